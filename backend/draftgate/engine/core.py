@@ -1,0 +1,192 @@
+"""The engine. `submit` and `cancel` are for any thread; `step` belongs to one."""
+
+import logging
+import threading
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from draftgate.engine.generation import Generation, Listener
+from draftgate.engine.inputs import prefill_arrays, round_arrays
+from draftgate.engine.launch import CudaCapture, Direct, Graphed, Launcher, on_device
+from draftgate.engine.pages import PagePool
+from draftgate.engine.request import Request, Terms
+from draftgate.engine.round import Speculator, outcomes
+from draftgate.engine.scheduler import Chunk, Plan, Scheduler, Sequence
+from draftgate.engine.text import Vocabulary
+from draftgate.engine.update import Update
+from draftgate.errors import GenerationError, OverloadedError, RequestError
+from draftgate.options import Limits, ModelOptions
+from draftgate.runners.protocol import Batch, Runner, Want
+from draftgate.verify.block import PivotScorer
+
+MIN_CANCELLABLE_ID = 16  # characters; a shorter id could be guessed by another client
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Pair:
+    """The loaded models."""
+
+    target: Runner
+    draft: Runner
+    vocabulary: Vocabulary
+    pivot_scorer: PivotScorer | None = None
+    random_weights: bool = False
+
+
+class Occupancy(NamedTuple):
+    running_requests: int
+    waiting_requests: int
+    target_pages_in_use: int
+    draft_pages_in_use: int
+
+
+class Engine:
+    def __init__(
+        self, pair: Pair, options: ModelOptions, limits: Limits, launcher: Launcher | None = None
+    ) -> None:
+        self.pair = pair
+        device = pair.target.device
+        self.terms = Terms(
+            limits, pair.target.capacity.context, pair.vocabulary.size, bool(pair.pivot_scorer)
+        )
+        self._speculator = Speculator(
+            pair.target, pair.draft, pair.vocabulary.size, limits.min_strict_tokens, pair.pivot_scorer
+        )
+        self._scheduler = Scheduler(
+            PagePool(pair.target.capacity, options.prefix_reuse),
+            PagePool(pair.draft.capacity, options.prefix_reuse),
+            options.max_batch_size,
+            options.prefill_tokens or (2048 if device.type == "cuda" else 256),
+        )
+        if launcher is None and device.type == "cuda" and pair.target.capturable:
+            launcher = Graphed(device, CudaCapture(device))
+        self.launcher = launcher or Direct(device)
+        self._server_facts: dict[str, Any] = {"min_strict_tokens": limits.min_strict_tokens}
+        if pair.random_weights:
+            self._server_facts["synthetic_acceptance"] = True
+
+        self._lock = threading.Lock()  # guards the next two, which other threads reach
+        self._generations: dict[Sequence, Generation] = {}
+        self._arrivals: list[Sequence] = []
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._generations)
+
+    @property
+    def occupancy(self) -> Occupancy:
+        scheduler = self._scheduler
+        running = len(scheduler.running)
+        waiting = max(0, len(self._generations) - running)
+        return Occupancy(running, waiting, scheduler.target.in_use, scheduler.draft.in_use)
+
+    def submit(
+        self, prompt: list[int], settings: Mapping[str, Any], listener: Listener
+    ) -> Generation:
+        """Raises RequestError, or promises the listener exactly one final update."""
+        request = Request.admit(prompt, settings, self.terms)
+        generation = Generation(request, self.pair.vocabulary, listener, self._server_facts)
+        places = self._scheduler.max_batch_size + self.terms.limits.max_queue
+        with self._lock:
+            if len(self._generations) >= places:
+                raise OverloadedError(f"all {places} places are taken; retry later")
+            self._generations[generation.sequence] = generation
+            self._arrivals.append(generation.sequence)
+        return generation
+
+    def cancel(self, request_id: str) -> None:
+        if len(request_id) < MIN_CANCELLABLE_ID:
+            raise RequestError(
+                "id", f"must have at least {MIN_CANCELLABLE_ID} characters to cancel a request"
+            )
+        found = [each for each in self._in_flight() if each.request.settings.id == request_id]
+        if not found:
+            raise RequestError("id", "no request with this id is in flight")
+        for generation in found:
+            generation.cancel()
+
+    def cancel_all(self) -> None:
+        for generation in self._in_flight():
+            generation.cancel()
+
+    def generate(self, prompts: list[list[int]], settings: Mapping[str, Any]) -> list[Update]:
+        """Run prompts to their ends on this thread, and return each one's whole answer."""
+        answers: list[list[Update]] = [[] for _ in prompts]
+        for prompt, answer in zip(prompts, answers, strict=True):
+            self.submit(prompt, {**settings, "stream": False}, answer.append)
+        while self.busy:
+            self.step()
+        for (update,) in answers:
+            if update.error:
+                raise update.error
+        return [update for (update,) in answers]
+
+    @torch.inference_mode()
+    def step(self) -> None:
+        self._take_in()
+        plan = self._scheduler.plan()
+        running = [self._generations[sequence] for sequence in self._scheduler.running]
+        for generation in running:
+            generation.note_time("first_scheduled_time_ns")
+        try:
+            self._prefill(plan)
+            self._round([self._generations[sequence] for sequence in plan.round])
+        except Exception as error:
+            # The caches of those who ran are suspect. Those who wait have lost nothing.
+            _log.exception("an engine step failed")
+            for generation in running:
+                if generation.sequence in self._generations:
+                    generation.error = GenerationError(f"the engine failed: {error}")
+                    self._report(generation)
+
+    def _take_in(self) -> None:
+        """Queue what arrived, and end what was cancelled or is out of time."""
+        with self._lock:
+            self._scheduler.waiting.extend(self._arrivals)
+            self._arrivals.clear()
+            generations = list(self._generations.values())
+        now = time.monotonic()
+        for generation in generations:
+            generation.check_interruption(now)
+            if generation.ended:
+                self._report(generation)
+
+    def _prefill(self, plan: Plan) -> None:
+        target, draft = plan.target_prefill, plan.draft_prefill
+        _fill(self.pair.target, target, [chunk.sequence.target.pages for chunk in target])
+        _fill(self.pair.draft, draft, [chunk.sequence.draft.pages for chunk in draft])
+        self._scheduler.prefilled(plan)
+
+    def _round(self, generations: list[Generation]) -> None:
+        if not generations:
+            return
+        bucketed = isinstance(self.launcher, Graphed)
+        shape, arrays = round_arrays(generations, self.pair.vocabulary.size, bucketed)
+        packed = self.launcher(shape, partial(self._speculator.run, shape), arrays)
+        for generation, outcome in zip(generations, outcomes(packed.cpu().numpy()), strict=False):
+            self._scheduler.committed(generation.sequence, generation.commit(outcome))
+            self._report(generation)
+
+    def _report(self, generation: Generation) -> None:
+        # Its place is freed first, so that a client who hears "done" is never refused for it.
+        if generation.ended:
+            self._scheduler.remove(generation.sequence)
+            with self._lock:
+                del self._generations[generation.sequence]
+        generation.report()
+
+    def _in_flight(self) -> list[Generation]:
+        with self._lock:
+            return list(self._generations.values())
+
+
+def _fill(runner: Runner, chunks: list[Chunk], pages: list[list[int]]) -> None:
+    if chunks:
+        runner.forward(Batch(**on_device(prefill_arrays(chunks, pages), runner.device)), Want.NONE)

@@ -1,0 +1,205 @@
+"""One request in flight: the single path by which its tokens become text, and by which it ends."""
+
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from draftgate.engine.chance import stream_key
+from draftgate.engine.request import Request
+from draftgate.engine.scheduler import Sequence
+from draftgate.engine.text import Detokenizer, PhraseMatcher, Vocabulary
+from draftgate.engine.update import FinishReason, Summary, Update
+from draftgate.errors import DraftgateError, GenerationError
+from draftgate.verify.verdict import Origin
+
+# After these a model starts its real answer or its action, long after its first tokens.
+REARM_MARKERS = ("</think>", "<tool_call>")
+
+Listener = Callable[[Update], None]
+
+
+class Outcome(NamedTuple):
+    """One row of a round's verdict, on the host."""
+
+    tokens: list[int]  # the accepted drafts, then one drawn token
+    origins: list[int]
+    log_probs: list[float]
+    failed: bool  # the drawn token is void
+
+
+class Generation:
+    def __init__(
+        self,
+        request: Request,
+        vocabulary: Vocabulary,
+        listener: Listener,
+        server_facts: dict[str, Any],
+    ) -> None:
+        settings = request.settings
+        self.request = request
+        self.sequence = Sequence(
+            tokens=list(request.prompt),
+            max_length=len(request.prompt) + request.max_tokens,
+            max_drafts=request.k,
+            needs_draft_bonus=request.rule.needs_draft_bonus,
+            salt=settings.cache_salt.encode(errors="surrogatepass"),
+        )
+        self.key = stream_key(settings.seed)
+        self.end_ids = vocabulary.eos_ids
+        if settings.end_id is not None:
+            self.end_ids = frozenset({settings.end_id} - {-1})
+        self.rounds = 0
+        self.since_armed = 0  # SecureSD's j, for the latest token
+        self.cancelled = False  # any thread may set it
+        self.finish_reason: FinishReason | None = None
+        self.error: DraftgateError | None = None
+
+        self._vocabulary = vocabulary
+        self._listener = listener
+        self._server_facts = server_facts
+        self._detokenizer = Detokenizer(vocabulary, request.prompt)
+        self._stops = PhraseMatcher(settings.stop_words)
+        self._markers = PhraseMatcher(REARM_MARKERS + settings.rearm_on)
+        self._origins: list[int] = []
+        self._drafted = self._accepted = 0
+        self._cum_log_prob = 0.0
+        self._times = {"arrival_time_ns": time.monotonic_ns()}
+        self._deadline = time.monotonic() + request.timeout_s
+        self._update = self._blank_update()
+        if not settings.exclude_input_in_output:
+            self._update.text = vocabulary.decode(request.prompt)
+            self._update.echoed_ids = request.prompt
+
+    @property
+    def generated(self) -> int:
+        return len(self._origins)
+
+    @property
+    def ended(self) -> bool:
+        return self.finish_reason is not None or self.error is not None
+
+    def cancel(self) -> None:
+        self.cancelled = True
+
+    def note_time(self, event: str) -> None:
+        if event not in self._times:
+            self._times[event] = time.monotonic_ns()
+
+    def check_interruption(self, now: float) -> None:
+        if self.cancelled:
+            self.finish_reason = "cancelled"
+        elif now > self._deadline:
+            self.finish_reason = "timeout"
+
+    def commit(self, outcome: Outcome) -> int:
+        """Take a round's tokens one at a time, and return how many were taken."""
+        self.rounds += 1
+        self.note_time("first_token_time_ns")
+        accepted, taken = len(outcome.tokens) - 1, 0
+        for token, origin, log_prob in zip(*outcome[:3], strict=True):
+            if outcome.failed and taken == accepted:
+                self.error = GenerationError("the target model produced NaN or infinite logits")
+                break
+            taken += 1
+            rearmed = self._take(token, origin, log_prob)
+            # What follows a marker was verified too leniently, so it is drafted again.
+            if self.ended or rearmed:
+                break
+        # A block cut short among its accepted drafts says nothing about those that follow.
+        self._drafted += self.sequence.k if taken > accepted else taken
+        self._accepted += min(taken, accepted)
+        return taken
+
+    def report(self) -> None:
+        """Tell the listener what is new: at the end, and after every round of a stream."""
+        if not (self.ended or self.request.settings.stream):
+            return
+        update, self._update = self._update, self._blank_update()
+        update.cum_log_prob = self._cum_log_prob
+        if self.error:
+            update.error = self.error
+        elif self.finish_reason:
+            update.text += self._stops.held
+            update.summary = self._summary(self.finish_reason)
+        self._listener(update)
+
+    def _take(self, token: int, origin: int, log_prob: float) -> bool:
+        """Returns whether this token re-armed the correction."""
+        settings, update = self.request.settings, self._update
+        self.sequence.tokens.append(token)
+        self._origins.append(origin)
+        update.token_ids.append(token)
+        if update.log_probs is not None:
+            update.log_probs.append(log_prob)
+            self._cum_log_prob += log_prob
+
+        spelling = self._vocabulary.special.get(token, "")
+        if (token in self.end_ids and not settings.ignore_eos) or spelling in settings.stop_words:
+            self.finish_reason = "stop"
+            return False
+        piece = self._detokenizer.push(token)
+        text, stopped = self._stops.push(piece)
+        update.text += text
+        if stopped:
+            self.finish_reason, self._stops.held = "stop", ""
+        elif self.generated == self.request.max_tokens:
+            self.finish_reason = "length"
+
+        _, marked = self._markers.push(piece + spelling)
+        rearmed = marked or token in self.end_ids or token in self._vocabulary.eos_ids
+        self.since_armed = 0 if rearmed else self.since_armed + 1
+        return rearmed
+
+    def _blank_update(self) -> Update:
+        wants_log_probs = self.request.settings.return_log_probs
+        return Update(len(self.request.prompt), log_probs=[] if wants_log_probs else None)
+
+    def _summary(self, finish_reason: FinishReason) -> Summary:
+        self.note_time("last_token_time_ns")
+        metrics = self._times | {"kv_cache_reused_blocks": self.sequence.reused_pages}
+        wanted = self.request.settings.return_perf_metrics
+        return Summary(
+            finish_reason, self._drafted, self._accepted, self._receipt(), metrics if wanted else None
+        )
+
+    def _receipt(self) -> dict[str, Any]:
+        request, settings = self.request, self.request.settings
+        receipt = {
+            "verifier": request.rule.name,
+            **request.rule.model_dump(),
+            "schedule": settings.schedule,
+            "strict_tokens": request.strict_tokens,
+            **({"gamma": request.gamma} if settings.schedule == "power" else {}),
+            "rearm_on": [*REARM_MARKERS, *settings.rearm_on],
+            **self._server_facts,
+            "num_draft_tokens": request.k,
+            "max_tokens": request.max_tokens,
+            "temperature": request.temperature,
+            "top_p": request.top_p,
+            **settings.model_dump(include=_APPLIED_AS_SENT),
+            "timeout_s": request.timeout_s,
+            "rounds": self.rounds,
+            "preemptions": self.sequence.preemptions,
+            "relaxed_tokens": self._origins.count(Origin.RELAXED),
+        }
+        if settings.return_token_origins:
+            receipt["origins"] = [Origin(origin).name.lower() for origin in self._origins]
+            receipt["pieces"] = self._pieces()
+        return receipt
+
+    def _pieces(self) -> list[str]:
+        """Each token's share of the text, so that a client can show origins without a tokenizer."""
+        prompt = self.request.prompt
+        detokenizer = Detokenizer(self._vocabulary, prompt)
+        return [detokenizer.push(token) for token in self.sequence.tokens[len(prompt) :]]
+
+
+_APPLIED_AS_SENT = {
+    "min_tokens",
+    "top_k",
+    "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+    "seed",
+    "ignore_eos",
+}

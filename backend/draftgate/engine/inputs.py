@@ -1,0 +1,156 @@
+"""A step's requests as arrays. With `round.py`, which reads them, it is the host-device boundary."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from draftgate.engine.chance import uniforms
+from draftgate.engine.generation import Generation
+from draftgate.engine.launch import Arrays
+from draftgate.engine.request import Request
+from draftgate.engine.scheduler import DRAFT_LAG, Chunk, Sequence
+from draftgate.verify.rule import Rule
+from draftgate.verify.rules import MAX_PARAMETERS, RULES
+from draftgate.verify.schedule import EXPONENTS
+
+_FEW_CANDIDATES = 128
+
+
+@dataclass(frozen=True)
+class RoundShape:
+    """With the arrays' names and shapes, all that decides which kernels a round launches."""
+
+    k: int
+    draft_steps: int
+    rules: tuple[type[Rule], ...]
+    candidates: int  # the tokens that top-k and top-p rank; 0 if no row cuts
+    log_probs: bool
+
+
+def bucket(size: int, smallest: int = 1) -> int:
+    """The next of 1, 2, 3, 4, 6, 8, 12, 16, 24...: few sizes, and at most a third is padding."""
+    size = max(size, smallest)
+    power = 1 << (size - 1).bit_length()
+    return power * 3 // 4 if power * 3 // 4 >= size else power
+
+
+def prefill_arrays(chunks: list[Chunk], pages: list[list[int]]) -> Arrays:
+    """The fields of a `Batch`."""
+    return {
+        "tokens": table([each.tokens[start : start + count] for each, start, count in chunks]),
+        "starts": np.array([chunk.start for chunk in chunks]),
+        "counts": np.array([chunk.count for chunk in chunks]),
+        "pages": table(pages),
+    }
+
+
+def round_arrays(
+    generations: list[Generation], vocab_size: int, bucketed: bool
+) -> tuple[RoundShape, Arrays]:
+    """`bucketed` rounds sizes up, so that many rounds share one CUDA graph."""
+    sequences = [generation.sequence for generation in generations]
+    requests = [generation.request for generation in generations]
+    k = max(each.max_drafts if bucketed and each.k else each.k for each in sequences)
+    used = {type(request.rule) for request in requests}
+    shape = RoundShape(
+        k=k,
+        draft_steps=k + any(rule.needs_draft_bonus for rule in used) if k else 0,
+        rules=tuple(rule for rule in RULES.values() if rule in used) if k else (),
+        candidates=max(_candidates(request, vocab_size) for request in requests),
+        log_probs=any(request.settings.return_log_probs for request in requests),
+    )
+    arrays = _positions(sequences) | _sampling(generations, vocab_size)
+    arrays["uniforms"] = uniforms(
+        [each.key for each in generations], [each.rounds for each in generations], k + 1
+    )
+    if k:
+        arrays |= _verifiers(generations, shape.rules)
+    return shape, _padded(arrays) if bucketed else arrays
+
+
+def table(rows: list[list[Any]], width: int = 1, dtype: Any = np.int64) -> NDArray[Any]:
+    """Rows of unequal length, padded with zeros to at least `width`."""
+    result = np.zeros((len(rows), max(width, *map(len, rows))), dtype)
+    for padded, row in zip(result, rows, strict=True):
+        padded[: len(row)] = row
+    return result
+
+
+def _column(values: list[Any], dtype: Any = np.float32) -> NDArray[Any]:
+    return np.array(values, dtype)[:, None]
+
+
+def _positions(sequences: list[Sequence]) -> Arrays:
+    unseen = [each.tokens[each.draft.computed :] if each.k else [] for each in sequences]
+    return {
+        "k": _column([each.k for each in sequences], np.int64),
+        "last_token": _column([each.tokens[-1] for each in sequences], np.int64),
+        "target_starts": np.array([each.target.computed for each in sequences]),
+        "target_counts": np.array([each.k + 1 for each in sequences]),
+        "target_pages": table([each.target.pages for each in sequences]),
+        "draft_tokens": table(unseen, DRAFT_LAG),
+        "draft_starts": np.array([each.draft.computed for each in sequences]),
+        "draft_counts": np.array([len(tokens) for tokens in unseen]),
+        "draft_steps": np.array([each.draft_steps for each in sequences]),
+        "draft_pages": table([each.draft.pages for each in sequences]),
+    }
+
+
+def _sampling(generations: list[Generation], vocab_size: int) -> Arrays:
+    requests = [generation.request for generation in generations]
+    settings = [request.settings for request in requests]
+    arrays = {"temperature": _column([request.temperature for request in requests])}
+    if not all(request.greedy for request in requests):
+        arrays["greedy"] = _column([request.greedy for request in requests], np.bool_)
+        arrays["top_k"] = _column([min(each.top_k, vocab_size) for each in settings], np.int64)
+        arrays["top_p"] = _column([max(request.top_p, 1e-9) for request in requests])
+    if any(request.penalised for request in requests):
+        histories = [each.sequence.tokens if each.request.penalised else [] for each in generations]
+        arrays["history"] = table(histories)
+        arrays["prompt_length"] = _column([len(each.prompt) for each in requests], np.int64)
+        arrays["length"] = _column([len(history) for history in histories], np.int64)
+        arrays["repetition"] = _column([each.repetition_penalty for each in settings])
+        arrays["presence"] = _column([each.presence_penalty for each in settings])
+        arrays["frequency"] = _column([each.frequency_penalty for each in settings])
+    banned_for = [
+        each.request.settings.min_tokens - each.generated if each.end_ids else 0
+        for each in generations
+    ]
+    if max(banned_for) > 0:
+        width = max(1, *(len(each.end_ids) for each in generations))
+        arrays["banned"] = table([(sorted(each.end_ids) * width)[:width] for each in generations])
+        arrays["banned_until"] = _column(banned_for, np.int64)
+    return arrays
+
+
+def _verifiers(generations: list[Generation], rules: tuple[type[Rule], ...]) -> Arrays:
+    requests = [generation.request for generation in generations]
+    return {
+        "rule": _column([rules.index(type(request.rule)) for request in requests], np.int64),
+        "rule_numbers": table([one.rule.numbers() for one in requests], MAX_PARAMETERS, np.float32),
+        "since_armed": _column([generation.since_armed for generation in generations]),
+        "strict_tokens": _column([request.strict_tokens for request in requests]),
+        "exponent": _column([EXPONENTS.get(one.settings.schedule, one.gamma) for one in requests]),
+    }
+
+
+def _candidates(request: Request, vocab_size: int) -> int:
+    top_k = request.settings.top_k
+    if request.greedy or (not top_k and request.top_p == 1):
+        return 0
+    return min(_FEW_CANDIDATES, vocab_size) if 0 < top_k <= _FEW_CANDIDATES else vocab_size
+
+
+def _padded(arrays: Arrays) -> Arrays:
+    """A row of zeros has no real tokens, so it touches no cache."""
+    rows = bucket(len(arrays["k"]))
+    padded = {}
+    for name, array in arrays.items():
+        shape = [rows, *array.shape[1:]]
+        if name in ("target_pages", "draft_pages", "history"):
+            shape[1] = max(256, 1 << (shape[1] - 1).bit_length())
+        padded[name] = np.zeros(shape, array.dtype)
+        padded[name][tuple(map(slice, array.shape))] = array
+    return padded

@@ -1,0 +1,100 @@
+"""Which pages of one model's KV cache are in use, and which still hold a reusable prefix."""
+
+import hashlib
+import heapq
+from array import array
+from collections import Counter, OrderedDict
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """A runner's KV memory. A linear cache is the case of one page per sequence."""
+
+    page_size: int
+    pages: int
+    context: int  # the longest sequence, which must fit on its own
+
+
+@dataclass
+class Holding:
+    """One sequence's share of one cache."""
+
+    pages: list[int] = field(default_factory=list)
+    computed: int = 0  # leading tokens whose keys and values are in those pages
+    digests: list[bytes] = field(default_factory=list)  # of its full pages, each with all before
+
+
+class PagePool:
+    def __init__(self, capacity: Capacity, reuse: bool) -> None:
+        self.capacity = capacity
+        self._reuse = reuse
+        self._users: Counter[int] = Counter()
+        # A heap, since low pages first keeps a linear cache's batch short.
+        self._blank = list(range(capacity.pages))
+        self._idle: OrderedDict[int, None] = OrderedDict()  # reusable, longest unused first
+        self._page_of: dict[bytes, int] = {}
+        self._digest_of: dict[int, bytes] = {}
+
+    @property
+    def in_use(self) -> int:
+        return self.capacity.pages - len(self._blank) - len(self._idle)
+
+    def adopt_prefix(self, holding: Holding, tokens: list[int], salt: bytes) -> None:
+        """Start an empty holding on cached pages. The last token is left: a round must feed it."""
+        size = self.capacity.page_size
+        while self._reuse and holding.computed + size < len(tokens):
+            digest = self._next_digest(holding, tokens, salt)
+            page = self._page_of.get(digest)
+            if page is None:
+                return
+            self._idle.pop(page, None)
+            self._users[page] += 1
+            holding.pages.append(page)
+            holding.digests.append(digest)
+            holding.computed += size
+
+    def grow(self, holding: Holding, length: int) -> bool:
+        """Make room for `length` tokens, or take nothing and return False."""
+        missing = -(-length // self.capacity.page_size) - len(holding.pages)
+        if missing > self.capacity.pages - self.in_use:
+            return False
+        for _ in range(missing):
+            page = heapq.heappop(self._blank) if self._blank else self._evict()
+            self._users[page] = 1
+            holding.pages.append(page)
+        return True
+
+    def advance(self, holding: Holding, computed: int, tokens: list[int], salt: bytes) -> None:
+        """Record that `tokens[:computed]` are cached for good, and offer their full pages."""
+        holding.computed = computed
+        while self._reuse and len(holding.digests) < computed // self.capacity.page_size:
+            page = holding.pages[len(holding.digests)]
+            digest = self._next_digest(holding, tokens, salt)
+            holding.digests.append(digest)
+            if self._page_of.setdefault(digest, page) == page:
+                self._digest_of[page] = digest
+
+    def release(self, holding: Holding) -> None:
+        # Last page first, so that eviction eats a prefix from its end and the rest stays useful.
+        for page in reversed(holding.pages):
+            self._users[page] -= 1
+            if self._users[page]:
+                continue
+            if page in self._digest_of:
+                self._idle[page] = None
+            else:
+                heapq.heappush(self._blank, page)
+        holding.pages, holding.computed, holding.digests = [], 0, []
+
+    def _evict(self) -> int:
+        page, _ = self._idle.popitem(last=False)
+        del self._page_of[self._digest_of.pop(page)]
+        return page
+
+    def _next_digest(self, holding: Holding, tokens: list[int], salt: bytes) -> bytes:
+        # A cryptographic hash, because a collision would hand one client another's context.
+        size = self.capacity.page_size
+        start = len(holding.digests) * size
+        parent = holding.digests[-1] if holding.digests else hashlib.sha256(salt).digest()
+        return hashlib.sha256(parent + array("q", tokens[start : start + size]).tobytes()).digest()

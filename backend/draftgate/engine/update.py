@@ -1,0 +1,47 @@
+"""What the engine tells a request's owner."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, Self
+
+from draftgate.errors import DraftgateError
+
+FinishReason = Literal["stop", "length", "cancelled", "timeout"]
+
+
+@dataclass(frozen=True)
+class Summary:
+    finish_reason: FinishReason
+    drafted: int
+    accepted: int
+    receipt: dict[str, Any]
+    perf_metrics: dict[str, int] | None
+
+    @property
+    def acceptance_rate(self) -> float:
+        return self.accepted / self.drafted if self.drafted else 0.0
+
+
+@dataclass
+class Update:
+    """What is new since the previous update. The last has a summary or an error."""
+
+    prompt_tokens: int
+    text: str = ""
+    echoed_ids: list[int] = field(default_factory=list)  # the prompt, if it was asked back
+    token_ids: list[int] = field(default_factory=list)
+    log_probs: list[float] | None = None
+    cum_log_prob: float = 0.0
+    summary: Summary | None = None
+    error: DraftgateError | None = None
+
+    @property
+    def final(self) -> bool:
+        return self.summary is not None or self.error is not None
+
+    def absorb(self, later: Self) -> None:
+        self.text += later.text
+        self.token_ids += later.token_ids
+        if self.log_probs is not None and later.log_probs is not None:
+            self.log_probs += later.log_probs
+        self.cum_log_prob = later.cum_log_prob
+        self.summary, self.error = later.summary, later.error

@@ -1,0 +1,53 @@
+"""What a model is made from, wherever it comes from."""
+
+import hashlib
+from abc import ABC, abstractmethod
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from draftgate.model.architecture import Architecture
+
+
+class Checkpoint(ABC):
+    random = False
+
+    def __init__(self, name: str, config: Any) -> None:
+        self.name = name
+        self.config = config
+        self.architecture = Architecture.from_config(config, name)
+
+    @abstractmethod
+    def tensor(self, name: str, device: torch.device, rows: int | None = None) -> Tensor:
+        """One of `architecture.tensor_shapes()`, or its first rows, in the dtype it is stored in."""
+
+    @abstractmethod
+    def load_tokenizer(self) -> Any: ...
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        return self.load_tokenizer()
+
+    @property
+    def eos_ids(self) -> frozenset[int]:
+        return as_ids(self.config.eos_token_id) | as_ids(self.tokenizer.eos_token_id)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Identifies the weights whatever their folder, sharding or width of float.
+
+        It reads the first row of every tensor, which tells fine-tunes apart in a moment. It is a
+        guard against mistakes, not against tampering.
+        """
+        digest = hashlib.sha256()
+        for name, shape in sorted(self.architecture.tensor_shapes().items()):
+            sample = self.tensor(name, torch.device("cpu"), rows=1)
+            digest.update(f"{name}{shape}".encode())
+            digest.update(sample.bfloat16().float().numpy().tobytes())
+        return digest.hexdigest()[:16]
+
+
+def as_ids(value: int | list[int] | None) -> frozenset[int]:
+    return frozenset([value] if isinstance(value, int) else value or [])

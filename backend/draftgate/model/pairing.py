@@ -1,0 +1,99 @@
+"""Choosing a draft and a target, and checking that they speak the same tokens."""
+
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from draftgate.engine.text import Vocabulary
+from draftgate.errors import SetupError, quoted
+from draftgate.model.checkpoint import Checkpoint
+from draftgate.model.shapes import SHAPES, RandomCheckpoint
+from draftgate.model.stored import StoredCheckpoint
+from draftgate.options import ModelOptions
+
+GPU_TARGET = "Qwen/Qwen3-8B"
+SMALL_TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+USUAL_DRAFTS = {
+    GPU_TARGET: "Qwen/Qwen3-0.6B",
+    SMALL_TARGET: "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "qwen3-8b": "qwen3-0.6b",
+    "toy-target": "toy-draft",
+}
+_GPU_PAIR_BYTES = 21 * 2**30  # 16.4 GiB of weights, a cache, and room to work
+
+
+def open_checkpoint(name: str) -> Checkpoint:
+    if name in SHAPES and not Path(name).is_dir():
+        return RandomCheckpoint(name)
+    return StoredCheckpoint(name)
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    kind, _, index = name.lower().partition(":")
+    if kind == "cpu" and not index:
+        return torch.device("cpu")
+    if kind != "cuda" or not (index or "0").isdecimal():
+        raise SetupError(f"--device must be auto, cpu, cuda or cuda:N; got {quoted(name)}")
+    if int(index or 0) >= torch.cuda.device_count():
+        raise SetupError(f"--device {name}: torch sees {torch.cuda.device_count()} CUDA devices")
+    return torch.device("cuda", int(index or 0))
+
+
+def choose_dtype(name: str, device: torch.device) -> torch.dtype:
+    if name != "auto":
+        return getattr(torch, name)
+    if device.type == "cpu":
+        return torch.float32
+    return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float16
+
+
+def choose_models(options: ModelOptions) -> tuple[str, str]:
+    """The draft's name and the target's, with the defaults filled in."""
+    target = options.target
+    if target is None:
+        if options.draft:
+            raise SetupError("--draft needs --target as well")
+        device = choose_device(options.device)
+        memory = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
+        target = GPU_TARGET if memory >= _GPU_PAIR_BYTES else SMALL_TARGET
+    draft = options.draft or USUAL_DRAFTS.get(target)
+    if draft is None:
+        raise SetupError(f"--target {target} needs --draft: a smaller model with the same tokenizer")
+    return draft, target
+
+
+def open_pair(options: ModelOptions) -> tuple[Checkpoint, Checkpoint]:
+    draft, target = choose_models(options)
+    return open_checkpoint(draft), open_checkpoint(target)
+
+
+def shared_vocabulary(draft: Checkpoint, target: Checkpoint) -> Vocabulary:
+    spelt_by_draft, spelt_by_target = (
+        {index: token for token, index in each.tokenizer.get_vocab().items()}
+        for each in (draft, target)
+    )
+    size = max(spelt_by_target) + 1
+    for index in range(max(size, max(spelt_by_draft) + 1)):
+        ours, theirs = spelt_by_target.get(index), spelt_by_draft.get(index)
+        if ours != theirs:
+            raise SetupError(
+                f"the tokenizers differ at id {index}: it is {quoted(ours)} in {target.name} "
+                f"and {quoted(theirs)} in {draft.name}"
+            )
+    for each in (draft, target):
+        if each.architecture.vocab_size < size:
+            raise SetupError(
+                f"{each.name} predicts {each.architecture.vocab_size} ids, "
+                f"but its tokenizer has {size}"
+            )
+    backend = target.tokenizer.backend_tokenizer
+    added = backend.get_added_tokens_decoder()
+    return Vocabulary(
+        size=size,
+        eos_ids=frozenset(index for index in target.eos_ids if 0 <= index < size),
+        special={index: token.content for index, token in added.items() if token.special},
+        decode=partial(backend.decode, skip_special_tokens=True),
+    )

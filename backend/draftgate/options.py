@@ -1,0 +1,54 @@
+"""What an operator chooses: the models, and the limits that every request is held to.
+
+These classes are the single source of the command-line flags and of the parameters in
+config.pbtxt. They need no torch.
+"""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import Field
+
+from draftgate.schema import Schema
+
+MAX_DRAFT_TOKENS = 16
+DEFAULT_DRAFT_TOKENS = 5
+DEFAULT_STRICT_TOKENS = 4
+MAX_STRICT_TOKENS = 1_000_000
+
+
+class ModelOptions(Schema):
+    draft: str | None = Field(None, description="Draft model: hub name, folder or named shape.")
+    target: str | None = Field(None, description="Target model: hub name, folder or named shape.")
+    runtime: Literal["torch"] = Field("torch", description="What executes the models.")
+    pivot_head: Path | None = Field(None, description="The head file that verifier=pad uses.")
+    device: str = Field("auto", description="cpu, cuda, cuda:N, or auto.")
+    dtype: Literal["auto", "float32", "float16", "bfloat16"] = Field(
+        "auto", description="auto is bfloat16 on CUDA and float32 on the CPU."
+    )
+    max_batch_size: int = Field(32, ge=1, le=1024, description="Requests that run at once.")
+    max_model_len: int | None = Field(
+        None, ge=2, description="Context in tokens. Default: all that the target and cache allow."
+    )
+    kv_cache_tokens: int | None = Field(
+        None, ge=2, description="Tokens in each model's KV cache. Default: sized from free memory."
+    )
+    prefill_tokens: int | None = Field(
+        None, ge=1, description="Prompt tokens read per step. Default: 2048 on CUDA, else 256."
+    )
+    prefix_reuse: bool = Field(True, description="Share cached prompt prefixes between requests.")
+    eager: bool = Field(False, description="On CUDA, use neither fused kernels nor graphs.")
+
+
+class Limits(Schema):
+    min_strict_tokens: int = Field(
+        DEFAULT_STRICT_TOKENS,
+        ge=0,
+        le=MAX_STRICT_TOKENS,
+        description="Tokens at the start of every answer that are verified losslessly.",
+    )
+    max_queue: int = Field(256, ge=0, description="Requests that may wait for a place.")
+    max_request_seconds: float = Field(
+        600, gt=0, description="The default and the largest timeout_s."
+    )
+    max_prompt_bytes: int = Field(1 << 20, ge=1, description="Largest prompt, before tokenizing.")

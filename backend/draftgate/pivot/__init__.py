@@ -1,0 +1,1 @@
+"""PAD: the head that tells a pivot from a harmless mismatch."""

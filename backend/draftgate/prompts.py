@@ -1,0 +1,133 @@
+"""Text or a chat, to token ids."""
+
+import inspect
+import json
+from typing import Any
+
+from transformers.utils.chat_template_utils import render_jinja_template
+
+from draftgate.errors import RequestError, quoted
+
+MAX_JSON_DEPTH = 32
+_TURN_OPTIONS = {"add_generation_prompt", "continue_final_message"}
+
+
+class PromptEncoder:
+    def __init__(self, tokenizer: Any, max_bytes: int) -> None:
+        self._tokenizer = tokenizer
+        self._max_bytes = max_bytes
+        # A client may set the template's variables, but not the renderer's own arguments: one of
+        # those replaces the template with the client's code.
+        arguments = {"messages", "self"}
+        for function in (tokenizer.apply_chat_template, render_jinja_template):
+            arguments |= set(inspect.signature(function).parameters)
+        self._reserved = arguments - _TURN_OPTIONS
+
+    def encode(
+        self,
+        text_input: str | None = None,
+        messages: str | None = None,
+        tools: str | None = None,
+        chat_template_kwargs: str | None = None,
+    ) -> list[int]:
+        """The arguments are the Triton inputs of the same names."""
+        chat_parts = {"tools": tools, "chat_template_kwargs": chat_template_kwargs}
+        if (text_input is None) == (messages is None):
+            raise RequestError("text_input", "send either text_input or messages, and not both")
+        field = "text_input" if messages is None else "messages"
+        self._check_size(field, text_input, messages, *chat_parts.values())
+        if messages is not None:
+            text = self._render(messages, tools, chat_template_kwargs)
+            self._check_size(field, text)
+            return self._ids(field, text, add_special_tokens=False)
+        for name, value in chat_parts.items():
+            if value is not None:
+                raise RequestError(name, "applies to messages, not to text_input")
+        ids = self._ids(field, text_input or "", add_special_tokens=True)
+        # Text that was rendered from a template already starts with the BOS that was just added.
+        bos = self._tokenizer.bos_token_id
+        return ids[1:] if ids[:2] == [bos, bos] and self._adds_bos() else ids
+
+    def _adds_bos(self) -> bool:
+        return self._tokenizer.encode("a")[0] == self._tokenizer.bos_token_id
+
+    def _ids(self, field: str, text: str, add_special_tokens: bool) -> list[int]:
+        ids = self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+        if not (text and ids):
+            raise RequestError(field, "must not be empty")
+        return ids
+
+    def _check_size(self, field: str, *texts: str | None) -> None:
+        try:
+            size = sum(len(text.encode()) for text in texts if text)
+        except UnicodeEncodeError:
+            raise RequestError(field, "must be valid Unicode, with no lone surrogate") from None
+        if size > self._max_bytes:
+            raise RequestError(field, f"must be at most {self._max_bytes} bytes; got {size}")
+
+    def _render(self, messages: str, tools: str | None, variables: str | None) -> str:
+        if not self._tokenizer.chat_template:
+            raise RequestError("messages", "this model has no chat template; send text_input")
+        turns = [_turn(each) for each in _objects("messages", messages)]
+        if not turns:
+            raise RequestError("messages", "must not be empty")
+        extra = parse_json("chat_template_kwargs", variables or "{}")
+        if not isinstance(extra, dict):
+            raise RequestError("chat_template_kwargs", "must be a JSON object")
+        if reserved := sorted(self._reserved & extra.keys()):
+            raise RequestError("chat_template_kwargs", f"{reserved[0]} is not a template variable")
+        extra.setdefault("add_generation_prompt", not extra.get("continue_final_message"))
+        tool_list = _objects("tools", tools or "[]") or None
+        try:
+            return self._tokenizer.apply_chat_template(turns, tool_list, tokenize=False, **extra)
+        except Exception as error:  # a template is a program, and can raise anything
+            reason = quoted(str(error), 300)
+            raise RequestError("messages", f"the chat template refused them: {reason}") from None
+
+
+def _turn(message: dict[str, Any]) -> dict[str, Any]:
+    """Templates expect text, so OpenAI's list of text parts is joined, and no content is ""."""
+    content = message.get("content")
+    if content is None and message.get("tool_calls"):
+        content = ""
+    if isinstance(content, list):
+        texts = [part.get("text") if isinstance(part, dict) else None for part in content]
+        if all(isinstance(text, str) for text in texts):
+            content = "\n".join(map(str, texts))
+    if not (isinstance(message.get("role"), str) and isinstance(content, str)):
+        raise RequestError("messages", 'each must have a "role" and a "content" that are text')
+    return message | {"content": content}
+
+
+def _objects(field: str, text: str) -> list[dict[str, Any]]:
+    items = parse_json(field, text)
+    if not (isinstance(items, list) and all(isinstance(item, dict) for item in items)):
+        raise RequestError(field, "must be a JSON list of objects")
+    return items
+
+
+def parse_json(field: str, text: str) -> Any:
+    """Refuses duplicate keys, which two parsers may read differently, and deep nesting."""
+
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        result: dict[str, Any] = {}
+        for key, value in pairs:
+            if key in result:
+                raise RequestError(field, f"the key {quoted(key)} is given twice")
+            result[key] = value
+        return result
+
+    too_deep = RequestError(field, f"must nest at most {MAX_JSON_DEPTH} levels deep")
+    try:
+        parsed = json.loads(text, object_pairs_hook=unique)
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
+        raise RequestError(field, f"must be valid JSON: {error}") from None
+    level = [parsed]
+    for _ in range(MAX_JSON_DEPTH + 1):
+        containers = [each for each in level if isinstance(each, dict | list)]
+        if not containers:
+            return parsed
+        level = [x for each in containers for x in (each.values() if isinstance(each, dict) else each)]
+    raise too_deep

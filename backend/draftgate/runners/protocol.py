@@ -1,0 +1,53 @@
+"""The one seam between the engine and a model."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from draftgate.engine.pages import Capacity
+
+
+class Want(Enum):
+    """Which positions' logits a pass returns."""
+
+    NONE = auto()  # prefill: only the cache is filled
+    LAST = auto()  # a draft step: each row's last real token
+    ALL = auto()  # a verify pass
+
+
+@dataclass(frozen=True)
+class Batch:
+    """New tokens for some sequences. All tensors are int64, on the runner's device.
+
+    A row attends to its cache below `starts` and overwrites it from there on, so a rollback is just
+    a smaller start.
+    """
+
+    tokens: Tensor  # [rows, width], padded on the right
+    starts: Tensor  # [rows], the position of each row's first token
+    counts: Tensor  # [rows], its real tokens; a row with none is left untouched
+    pages: Tensor  # [rows, pages], its cache pages in order, padded with 0
+
+
+class Output(NamedTuple):
+    """What padding yields is arbitrary, NaN included. Both stay valid after later passes."""
+
+    logits: Tensor  # [rows, 0 or 1 or width, head rows]
+    hidden: Tensor | None = None  # [rows, width, hidden], the tapped layer, for Want.ALL
+
+
+class Runner(Protocol):
+    @property
+    def device(self) -> torch.device: ...
+
+    @property
+    def capacity(self) -> Capacity: ...
+
+    @property
+    def capturable(self) -> bool:
+        """Passes that return logits read nothing back to the host, so a CUDA graph can hold them."""
+
+    def forward(self, batch: Batch, want: Want) -> Output: ...

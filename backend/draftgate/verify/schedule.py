@@ -1,0 +1,19 @@
+"""SecureSD: how far a token may lean from lossless verification towards the request's rule."""
+
+import math
+
+import torch
+from torch import Tensor
+
+# All three schedules are min(1, j / (L + 1)) ** exponent. `power` takes the request's gamma.
+EXPONENTS = {"step": math.inf, "linear": 1.0}
+
+
+def leniency(position: Tensor, strict_tokens: Tensor, exponent: Tensor, floor: int) -> Tensor:
+    """The paper's eta: 0 is lossless, 1 is the bare rule.
+
+    position: [rows, slots], counted from 1 since the answer began or was last re-armed.
+    strict_tokens, exponent: [rows, 1].
+    """
+    ramp = (position / (strict_tokens + 1)) ** exponent
+    return torch.where(position > strict_tokens, 1, ramp).masked_fill(position <= floor, 0)

@@ -1,0 +1,91 @@
+"""One round's verdict for a batch of mixed verifiers: which drafts stand, and what follows them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from draftgate.verify.block import Block
+from draftgate.verify.rule import Rule, Source
+from draftgate.verify.sampling import draw, pick
+
+
+class Origin(IntEnum):
+    ACCEPTED = 0  # a draft that lossless verification takes with the same random number
+    RELAXED = 1  # any token that lossless verification would not have given
+    RECOVERED = 2  # drawn in place of a rejected draft
+    BONUS = 3  # drawn after every draft stood
+
+
+@dataclass(frozen=True)
+class Verifiers:
+    rules: Sequence[type[Rule]]  # those that some row uses
+    choice: Tensor  # [rows, 1], each row's index into `rules`
+    numbers: Tensor  # [rows, parameters]
+    leniency: Tensor  # [rows, slots]
+
+
+class Chance(NamedTuple):
+    """Independent uniforms on [0, 1), each [rows, slots]."""
+
+    accept: Tensor
+    component: Tensor  # chooses between the rule's distribution and the lossless one
+    token: Tensor
+
+
+class Verdict(NamedTuple):
+    tokens: Tensor  # [rows, slots]: the accepted drafts, one drawn token, then -1
+    origins: Tensor  # [rows, slots]
+    failed: Tensor  # [rows, 1] bool: the last token is void, as the target gave no distribution
+
+
+def decide(block: Block, verifiers: Verifiers, chance: Chance) -> Verdict:
+    drafted = block.slots < block.k
+    lossless_source = torch.where(drafted, Source.RESIDUAL, Source.TARGET)
+    accept, source = block.lossless, lossless_source
+    for index, rule in enumerate(verifiers.rules):
+        ruling = rule.rule_on(block, verifiers.numbers)
+        chosen = verifiers.choice == index
+        accept = torch.where(chosen, ruling.accept.float(), accept)
+        source = torch.where(chosen, torch.where(drafted, ruling.recovery, ruling.bonus), source)
+
+    accept = torch.lerp(block.lossless, accept, verifiers.leniency)
+    source = torch.where(chance.component < verifiers.leniency, source, lossless_source)
+
+    # Without a usable draft there is nothing to lean towards, whatever the rule says.
+    target_alone = (block.k == 0) | (block.draft.broken & (drafted | (source == Source.DRAFT)))
+    source = source.masked_fill(target_alone, Source.TARGET)
+    lossless_source = lossless_source.masked_fill(target_alone, Source.TARGET)
+
+    banned = pick(block.target.adjusted, block.tokens) == -torch.inf
+    eligible = drafted & ~(target_alone | banned | block.target.broken)
+    stands = eligible & (chance.accept < accept)
+    last = (~stands).int().argmax(1, keepdim=True)  # the bonus slot never stands
+
+    sources = torch.cat([source.gather(1, last), lossless_source.gather(1, last)], 1)
+    drawn, lossless_drawn = _draw_at(block, last, sources, chance.token).split(1, dim=1)
+    ending = torch.where(last == block.k, Origin.BONUS, Origin.RECOVERED)
+    ending = ending.masked_fill(drawn != lossless_drawn, Origin.RELAXED)
+    kept = torch.where(chance.accept < block.lossless, Origin.ACCEPTED, Origin.RELAXED)
+    return Verdict(
+        block.tokens.scatter(1, last, drawn).masked_fill(block.slots > last, -1),
+        kept.scatter(1, last, ending),
+        block.target.broken.gather(1, last),
+    )
+
+
+def _draw_at(block: Block, slot: Tensor, sources: Tensor, uniforms: Tensor) -> Tensor:
+    """slot: [rows, 1]; sources: [rows, n]; uniforms: [rows, slots]. One draw from each source."""
+    best = block.target.best.gather(1, slot)
+    if block.target.probs is None or block.draft.probs is None:
+        return torch.where(sources == Source.DRAFT, block.draft.best.gather(1, slot), best)
+    target_probs = block.target.probs.take_along_dim(slot[..., None], 1)
+    draft_probs = block.draft.probs.take_along_dim(slot[..., None], 1)
+    residual = (target_probs - draft_probs).clamp(min=0)
+    from_residual = (sources == Source.RESIDUAL) & (residual.sum(-1) > 0)
+    weights = torch.where((sources == Source.DRAFT)[..., None], draft_probs, target_probs)
+    weights = torch.where(from_residual[..., None], residual, weights)
+    return torch.where(sources == Source.ARGMAX, best, draw(weights, uniforms.gather(1, slot)))
