@@ -4,7 +4,7 @@ from draftgate.engine.core import Engine, Pair
 from draftgate.model.checkpoint import Checkpoint
 from draftgate.model.pairing import shared_vocabulary
 from draftgate.options import DEFAULT_DRAFT_TOKENS, Limits, ModelOptions
-from draftgate.pivot.head import PivotHead
+from draftgate.pivot.head import find_head
 from draftgate.progress import Report, silent
 from draftgate.runners.torch_loader import load_torch_runners
 
@@ -15,11 +15,15 @@ def load_engine(
     options: ModelOptions,
     limits: Limits,
     report: Report = silent,
+    taps: tuple[int, ...] | None = None,
 ) -> Engine:
+    """`taps` are layers to expose for labelling, in ascending order, in place of a pivot head."""
     vocabulary = shared_vocabulary(draft, target)
-    head = PivotHead.load(options.pivot_head, target) if options.pivot_head else None
-    tap = head.layer if head else None
-    draft_runner, target_runner = load_torch_runners(draft, target, options, tap, report)
+    head = None
+    if taps is None:
+        head = find_head(options.pivot_head, target)
+        taps = () if head is None or head.layer is None else (head.layer,)
+    draft_runner, target_runner = load_torch_runners(draft, target, options, taps, report)
     if head:
         head.to(target_runner.device)
     pair = Pair(target_runner, draft_runner, vocabulary, head, draft.random or target.random)
@@ -28,6 +32,11 @@ def load_engine(
     _warm_up(engine)
     report("Warming up", 1, 1)
     return engine
+
+
+def labelling_layers(asked: list[int], target: Checkpoint, options: ModelOptions) -> tuple[int, ...]:
+    """The hidden states to keep with each label."""
+    return tuple(sorted(set(map(target.architecture.tap, asked or [None]))))
 
 
 def _warm_up(engine: Engine) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from transformers.utils.chat_template_utils import render_jinja_template
 
+from draftgate.datafiles import one_turn_chat
 from draftgate.errors import RequestError, quoted
 
 MAX_JSON_DEPTH = 32
@@ -48,6 +49,12 @@ class PromptEncoder:
         bos = self._tokenizer.bos_token_id
         return ids[1:] if ids[:2] == [bos, bos] and self._adds_bos() else ids
 
+    def encode_question(self, question: str, system: str | None = None, variables: dict[str, Any] | None = None) -> list[int]:
+        """As a one-turn chat, or as plain text for a model that has no template."""
+        if not self._tokenizer.chat_template:
+            return self.encode(f"{system}\n\n{question}" if system else question)
+        return self.encode(None, one_turn_chat(question, system), None, json.dumps(variables or {}))
+
     def _adds_bos(self) -> bool:
         return self._tokenizer.encode("a")[0] == self._tokenizer.bos_token_id
 
@@ -71,9 +78,7 @@ class PromptEncoder:
         turns = [_turn(each) for each in _objects("messages", messages)]
         if not turns:
             raise RequestError("messages", "must not be empty")
-        extra = parse_json("chat_template_kwargs", variables or "{}")
-        if not isinstance(extra, dict):
-            raise RequestError("chat_template_kwargs", "must be a JSON object")
+        extra = parse_object("chat_template_kwargs", variables or "{}")
         if reserved := sorted(self._reserved & extra.keys()):
             raise RequestError("chat_template_kwargs", f"{reserved[0]} is not a template variable")
         extra.setdefault("add_generation_prompt", not extra.get("continue_final_message"))
@@ -104,6 +109,13 @@ def _objects(field: str, text: str) -> list[dict[str, Any]]:
     if not (isinstance(items, list) and all(isinstance(item, dict) for item in items)):
         raise RequestError(field, "must be a JSON list of objects")
     return items
+
+
+def parse_object(field: str, text: str) -> dict[str, Any]:
+    parsed = parse_json(field, text)
+    if not isinstance(parsed, dict):
+        raise RequestError(field, "must be a JSON object")
+    return parsed
 
 
 def parse_json(field: str, text: str) -> Any:

@@ -88,11 +88,14 @@ class Engine:
         return Occupancy(running, waiting, scheduler.target.in_use, scheduler.draft.in_use)
 
     def submit(
-        self, prompt: list[int], settings: Mapping[str, Any], listener: Listener
+        self, prompt: list[int], settings: Mapping[str, Any], listener: Listener, until_rejection: bool = False
     ) -> Generation:
-        """Raises RequestError, or promises the listener exactly one final update."""
+        """Raises RequestError, or promises the listener exactly one final update.
+
+        `until_rejection` ends the request at its first rejected draft, and describes that draft.
+        """
         request = Request.admit(prompt, settings, self.terms)
-        generation = Generation(request, self.pair.vocabulary, listener, self._server_facts)
+        generation = Generation(request, self.pair.vocabulary, listener, self._server_facts, until_rejection)
         places = self._scheduler.max_batch_size + self.terms.limits.max_queue
         with self._lock:
             if len(self._generations) >= places:
@@ -124,8 +127,7 @@ class Engine:
         while self.busy:
             self.step()
         for (update,) in answers:
-            if update.error:
-                raise update.error
+            update.result()
         return [update for (update,) in answers]
 
     @torch.inference_mode()
@@ -170,7 +172,7 @@ class Engine:
         bucketed = isinstance(self.launcher, Graphed)
         shape, arrays = round_arrays(generations, self.pair.vocabulary.size, bucketed)
         packed = self.launcher(shape, partial(self._speculator.run, shape), arrays)
-        for generation, outcome in zip(generations, outcomes(packed.cpu().numpy()), strict=False):
+        for generation, outcome in zip(generations, outcomes(shape, packed.cpu().numpy()), strict=False):
             self._scheduler.committed(generation.sequence, generation.commit(outcome))
             self._report(generation)
 

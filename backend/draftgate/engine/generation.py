@@ -8,7 +8,7 @@ from draftgate.engine.chance import stream_key
 from draftgate.engine.request import Request
 from draftgate.engine.scheduler import Sequence
 from draftgate.engine.text import Detokenizer, PhraseMatcher, Vocabulary
-from draftgate.engine.update import FinishReason, Summary, Update
+from draftgate.engine.update import FinishReason, Rejection, Summary, Update
 from draftgate.errors import DraftgateError, GenerationError
 from draftgate.verify.verdict import Origin
 
@@ -25,6 +25,7 @@ class Outcome(NamedTuple):
     origins: list[int]
     log_probs: list[float]
     failed: bool  # the drawn token is void
+    rejection: Rejection | None  # the draft at the drawn token's slot, if anyone asked
 
 
 class Generation:
@@ -34,6 +35,7 @@ class Generation:
         vocabulary: Vocabulary,
         listener: Listener,
         server_facts: dict[str, Any],
+        until_rejection: bool,
     ) -> None:
         settings = request.settings
         self.request = request
@@ -48,6 +50,7 @@ class Generation:
         self.end_ids = vocabulary.eos_ids
         if settings.end_id is not None:
             self.end_ids = frozenset({settings.end_id} - {-1})
+        self.until_rejection = until_rejection
         self.rounds = 0
         self.since_armed = 0  # SecureSD's j, for the latest token
         self.cancelled = False  # any thread may set it
@@ -63,6 +66,7 @@ class Generation:
         self._origins: list[int] = []
         self._drafted = self._accepted = 0
         self._cum_log_prob = 0.0
+        self._rejection: Rejection | None = None
         self._times = {"arrival_time_ns": time.monotonic_ns()}
         self._deadline = time.monotonic() + request.timeout_s
         self._update = self._blank_update()
@@ -108,6 +112,8 @@ class Generation:
         # A block cut short among its accepted drafts says nothing about those that follow.
         self._drafted += self.sequence.k if taken > accepted else taken
         self._accepted += min(taken, accepted)
+        if self.until_rejection and taken > accepted and accepted < self.sequence.k:
+            self._rejection, self.finish_reason = outcome.rejection, "stop"
         return taken
 
     def report(self) -> None:
@@ -159,7 +165,7 @@ class Generation:
         metrics = self._times | {"kv_cache_reused_blocks": self.sequence.reused_pages}
         wanted = self.request.settings.return_perf_metrics
         return Summary(
-            finish_reason, self._drafted, self._accepted, self._receipt(), metrics if wanted else None
+            finish_reason, self._drafted, self._accepted, self._receipt(), metrics if wanted else None, self._rejection
         )
 
     def _receipt(self) -> dict[str, Any]:

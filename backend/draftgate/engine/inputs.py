@@ -27,6 +27,7 @@ class RoundShape:
     rules: tuple[type[Rule], ...]
     candidates: int  # the tokens that top-k and top-p rank; 0 if no row cuts
     log_probs: bool
+    rejections: bool
 
 
 def bucket(size: int, smallest: int = 1) -> int:
@@ -60,6 +61,7 @@ def round_arrays(
         rules=tuple(rule for rule in RULES.values() if rule in used) if k else (),
         candidates=max(_candidates(request, vocab_size) for request in requests),
         log_probs=any(request.settings.return_log_probs for request in requests),
+        rejections=k > 0 and any(each.until_rejection for each in generations),
     )
     arrays = _positions(sequences) | _sampling(generations, vocab_size)
     arrays["uniforms"] = uniforms(

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -10,6 +11,7 @@ from torch.nn.functional import pad
 
 from draftgate.engine.generation import Outcome
 from draftgate.engine.inputs import RoundShape
+from draftgate.engine.update import Rejection
 from draftgate.runners.protocol import Batch, Runner, Want
 from draftgate.verify.block import Block, PivotScorer
 from draftgate.verify.sampling import Bans, Cutoffs, Penalties, Sampler, Scores, pick
@@ -28,7 +30,7 @@ class Speculator:
     pivot_scorer: PivotScorer | None
 
     def run(self, shape: RoundShape, inputs: Inputs) -> Tensor:
-        """Returns [rows, 4, slots] for `outcomes`: a single tensor, so a single host read."""
+        """Returns [rows, columns] for `outcomes`: a single tensor, so a single host read."""
         sampler = self._sampler(shape, inputs)
         draft_uniforms, *rest = inputs["uniforms"].unbind(-1)
         chance = Chance(*rest)
@@ -41,6 +43,7 @@ class Speculator:
         logits, hidden = self.target.forward(batch, Want.ALL)
         scores = sampler.score(logits, drafts)
 
+        rejected: list[Tensor] = []
         if draft_scores is None:
             token = scores.draw(chance.token)
             verdict = Verdict(token, torch.full_like(token, Origin.BONUS), scores.broken)
@@ -51,12 +54,14 @@ class Speculator:
                 pad(drafts, (0, 1)), inputs["k"], scores, draft_scores, hidden, self.pivot_scorer
             )
             verdict = decide(block, self._verifiers(shape, inputs, block), chance)
+            if shape.rejections:
+                rejected = _rejected(block, verdict)
 
         log_probs = torch.zeros_like(verdict.tokens)
         if shape.log_probs:
             log_probs = pick(scores.raw_log_probs, verdict.tokens.clamp(min=0))
-        planes = verdict.tokens, verdict.origins, log_probs, verdict.failed.expand_as(log_probs)
-        return torch.stack([plane.double() for plane in planes], 1)
+        columns = verdict.tokens, verdict.origins, log_probs, verdict.failed, *rejected
+        return torch.cat([each.double() for each in columns], 1)
 
     def _propose(
         self, shape: RoundShape, inputs: Inputs, sampler: Sampler, uniforms: Tensor
@@ -114,11 +119,21 @@ class Speculator:
         )
 
 
-def outcomes(packed: NDArray[Any]) -> list[Outcome]:
-    """packed: [rows, 4, slots], as `Speculator.run` returned it."""
+def _rejected(block: Block, verdict: Verdict) -> list[Tensor]:
+    """The draft at each row's last slot, then its features. Each is [rows, n]."""
+    last = (verdict.tokens >= 0).sum(1)[:, None, None] - 1
+    features = block.tokens[..., None], block.pivot_scalars, block.hidden
+    return [each.take_along_dim(last, 1)[:, 0] for each in features if each is not None]
+
+
+def outcomes(shape: RoundShape, packed: NDArray[Any]) -> list[Outcome]:
+    """packed: [rows, columns], as `Speculator.run` returned it."""
+    slots = shape.k + 1
+    columns = np.split(packed, [slots, 2 * slots, 3 * slots, 3 * slots + 1], axis=1)
     rows = []
-    for tokens, origins, log_probs, failed in packed.tolist():
+    for tokens, origins, log_probs, failed, rest in zip(*(each.tolist() for each in columns), strict=True):
         kept = [int(token) for token in tokens if token >= 0]
         kept_origins = [int(origin) for origin in origins[: len(kept)]]
-        rows.append(Outcome(kept, kept_origins, log_probs[: len(kept)], bool(failed[0])))
+        rejection = Rejection(int(rest[0]), rest[1:3], rest[3:]) if rest else None
+        rows.append(Outcome(kept, kept_origins, log_probs[: len(kept)], bool(failed[0]), rejection))
     return rows

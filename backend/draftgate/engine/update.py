@@ -9,12 +9,22 @@ FinishReason = Literal["stop", "length", "cancelled", "timeout"]
 
 
 @dataclass(frozen=True)
+class Rejection:
+    """A rejected draft token, with the features that a pivot head would have been given for it."""
+
+    token: int
+    scalars: list[float]
+    hidden: list[float]
+
+
+@dataclass(frozen=True)
 class Summary:
     finish_reason: FinishReason
     drafted: int
     accepted: int
     receipt: dict[str, Any]
     perf_metrics: dict[str, int] | None
+    rejection: Rejection | None  # what ended a request submitted with `until_rejection`
 
     @property
     def acceptance_rate(self) -> float:
@@ -37,6 +47,12 @@ class Update:
     @property
     def final(self) -> bool:
         return self.summary is not None or self.error is not None
+
+    def result(self) -> Summary:
+        """For the last update: its summary, or else its error, raised."""
+        if self.summary is None:
+            raise self.error or ValueError("the request has not ended")
+        return self.summary
 
     def absorb(self, later: Self) -> None:
         self.text += later.text

@@ -19,9 +19,9 @@ class Worker:
         self._thread.start()
 
     def submit(
-        self, prompt: list[int], settings: Mapping[str, Any], listener: Listener
+        self, prompt: list[int], settings: Mapping[str, Any], listener: Listener, until_rejection: bool = False
     ) -> Generation:
-        generation = self.engine.submit(prompt, settings, listener)
+        generation = self.engine.submit(prompt, settings, listener, until_rejection)
         self._wake.set()
         return generation
 

@@ -82,6 +82,21 @@ class Architecture:
     def kv_values_per_token(self) -> int:
         return 2 * self.layers * self.kv_heads * self.head_size
 
+    def tap(self, layer: int | None) -> int:
+        """An absolute index into transformers' `hidden_states`, which has layers + 1 entries.
+
+        The default is four fifths of the way up. The last entry is no layer's input, and is refused.
+        """
+        if layer is None:
+            return min(round(0.8 * self.layers), self.layers - 1)
+        index = layer + self.layers + 1 if layer < 0 else layer
+        if not 0 <= index < self.layers:
+            raise SetupError(
+                f"the layer must be from 0 to {self.layers - 1}, or from {-self.layers - 1} to -2; "
+                f"got {layer}"
+            )
+        return index
+
     def rope_table(self, length: int) -> Tensor:
         """[length, 2, head_size / 2]: each position's cosines, then its sines."""
         angles = torch.outer(torch.arange(length).float(), torch.tensor(self.rope_frequencies))

@@ -37,24 +37,24 @@ class Decoder:
     step_bytes: int  # the weights that any pass must read
 
     def __call__(
-        self, tokens: Tensor, layout: Layout, rope: Tensor, cache: Tensor, ops: Ops, tap: int | None
+        self, tokens: Tensor, layout: Layout, cache: Tensor, ops: Ops, taps: tuple[int, ...]
     ) -> tuple[Tensor, Tensor | None]:
-        """tokens: [tokens]; rope and cache as in `Ops.attend`, the cache with [layers] in front.
+        """tokens: [tokens]; cache: [layers, 2 kv_heads, cells, head_size].
 
-        Returns the input of `head` and, if `tap` is given, the input of that layer, which is
-        transformers' `hidden_states[tap]`. Both are [tokens, hidden].
+        Returns the input of `head`, [tokens, hidden], and the inputs of the layers in `taps` side
+        by side, [tokens, taps * hidden]. Layer i's input is transformers' `hidden_states[i]`.
         """
         residual = self.embedding[tokens].to(self.final_norm.dtype)
-        update = tapped = None
+        update, tapped = None, []
         for index, layer in enumerate(self.layers):
             normed = ops.add_norm(residual, update, layer.attention_norm)
-            if index == tap:
-                tapped = residual.clone()
+            if index in taps:
+                tapped.append(residual.clone())
             qkv = layer.qkv(normed).unflatten(1, (-1, self.architecture.head_size))
-            update = layer.attention_out(ops.attend(qkv, layer.head_norms, rope, cache[index], layout))
+            update = layer.attention_out(ops.attend(qkv, layer.head_norms, cache[index], layout))
             normed = ops.add_norm(residual, update, layer.mlp_norm)
             update = layer.down(ops.gate(layer.gate_up(normed)))
-        return ops.add_norm(residual, update, self.final_norm), tapped
+        return ops.add_norm(residual, update, self.final_norm), torch.cat(tapped, 1) if tapped else None
 
     @classmethod
     def load(

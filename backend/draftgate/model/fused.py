@@ -34,21 +34,21 @@ class FusedOps:
         return out
 
     def attend(
-        self, qkv: Tensor, norms: HeadNorms | None, rope: Tensor, cache: Tensor, layout: Layout
+        self, qkv: Tensor, norms: HeadNorms | None, cache: Tensor, layout: Layout
     ) -> Tensor:
         tokens, all_heads, size = qkv.shape
-        kv_heads = cache.shape[2]
+        kv_heads = len(cache) // 2
         heads = all_heads - 2 * kv_heads
         kernels.rotate_and_cache[(tokens, all_heads)](
             qkv,
             *(norms or (qkv, qkv)),
-            rope,
+            layout.rope,
             cache,
-            layout.positions,
             layout.cells,
             self._eps,
             HEADS=heads,
             KV_HEADS=kv_heads,
+            CELLS=cache.shape[1],
             HALF=size // 2,
             BLOCK=next_power_of_2(size // 2),
             NORM=norms is not None,
@@ -69,6 +69,7 @@ class FusedOps:
             size**-0.5,
             HEADS=heads,
             KV_HEADS=kv_heads,
+            CELLS=cache.shape[1],
             SIZE=size,
             PAGE=PAGE_SIZE,
             BLOCK_SIZE=max(_SMALLEST_DOT, next_power_of_2(size)),

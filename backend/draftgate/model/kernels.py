@@ -40,11 +40,11 @@ def rotate_and_cache(
     key_norm: tl.tensor,
     rope: tl.tensor,
     cache: tl.tensor,
-    positions: tl.tensor,
     cells: tl.tensor,
     eps: float,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
+    CELLS: tl.constexpr,
     HALF: tl.constexpr,
     BLOCK: tl.constexpr,
     NORM: tl.constexpr,
@@ -64,14 +64,14 @@ def rotate_and_cache(
             gain = query_norm if head < HEADS else key_norm
             low *= scale * tl.load(gain + column, mask=inside, other=0.0).to(tl.float32)
             high *= scale * tl.load(gain + HALF + column, mask=inside, other=0.0).to(tl.float32)
-        angles = rope + tl.load(positions + token) * 2 * HALF + column
+        angles = rope + token * 2 * HALF + column
         cos = tl.load(angles, mask=inside, other=0.0)
         sin = tl.load(angles + HALF, mask=inside, other=0.0)
         low, high = low * cos - high * sin, high * cos + low * sin
 
     destination = source
     if head >= HEADS:
-        destination = cache + (cell * 2 * KV_HEADS + head - HEADS) * 2 * HALF + column
+        destination = cache + ((head - HEADS).to(tl.int64) * CELLS + cell) * 2 * HALF + column
     tl.store(destination, low.to(qkv.dtype.element_ty), mask=inside)
     tl.store(destination + HALF, high.to(qkv.dtype.element_ty), mask=inside)
 
@@ -89,6 +89,7 @@ def attend(
     scale: float,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
+    CELLS: tl.constexpr,
     SIZE: tl.constexpr,
     PAGE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
@@ -121,10 +122,10 @@ def attend(
         written = position < end
         page = tl.load(pages + row * pages_per_row + position // PAGE, mask=written, other=0)
         cell = page * PAGE + position % PAGE
-        keys = cache + ((cell * 2 * KV_HEADS + kv_head) * SIZE)[:, None] + column
+        keys = cache + ((kv_head.to(tl.int64) * CELLS + cell) * SIZE)[:, None] + column
         wanted = written[:, None] & (column < SIZE)
         key = tl.load(keys, mask=wanted, other=0.0)
-        value = tl.load(keys + KV_HEADS * SIZE, mask=wanted, other=0.0)
+        value = tl.load(keys + KV_HEADS * CELLS * SIZE, mask=wanted, other=0.0)
 
         scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale
         scores = tl.where(position[None, :] <= (start + token)[:, None], scores, float("-inf"))

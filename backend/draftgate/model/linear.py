@@ -44,7 +44,7 @@ def _fits_half(weight: Tensor, stored_narrow: bool) -> bool:
 def _fbgemm(weight: Tensor, bias: Tensor | None) -> Linear:
     """weight: [outputs, inputs]; bias: [outputs]. Stored in 16 bits, multiplied in float32."""
     packed = torch.ops.quantized.linear_prepack_fp16(weight, bias)
-    multiply = torch.ops.quantized.linear_dynamic_fp16.default
+    multiply = torch.ops.quantized.linear_dynamic_fp16.default.op  # past a Python wrapper
     return lambda inputs: multiply(inputs, packed)
 
 

@@ -7,14 +7,17 @@ from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention, silu
+from torch.nn.functional import rms_norm, scaled_dot_product_attention, silu
 
 PAGE_SIZE = 16
 
 
 class Span(NamedTuple):
-    tokens: slice  # one row's part of the flat tokens
-    cells: Tensor  # [length], its cache cells in order, the new ones included
+    """One row of a pass."""
+
+    tokens: slice  # its part of the flat tokens
+    length: int  # its cached tokens, the new ones included
+    pages: Tensor | int  # [pages] that hold them, or only the first if the rest follow it
     visible: Tensor | None  # [count, length] bool; None if it has one new token, which sees all
 
 
@@ -22,7 +25,7 @@ class Span(NamedTuple):
 class Layout:
     """Where a pass's flat tokens stand in their sequences and in the cache."""
 
-    positions: Tensor  # [tokens]
+    rope: Tensor  # [tokens, 2, head_size / 2], the cosines and sines of their positions
     cells: Tensor  # [tokens], page * PAGE_SIZE + offset, or -1 for padding
     firsts: Tensor  # [rows], each row's first index among the flat tokens
     starts: Tensor  # [rows]
@@ -31,15 +34,23 @@ class Layout:
     width: int  # no row has more tokens
 
     @cached_property
+    def rotation(self) -> tuple[Tensor, Tensor]:
+        """Both [tokens, 1, head_size]: the factors of a head, and of the head with its halves swapped."""
+        cos, sin = self.rope.split(1, dim=1)
+        return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
+
+    @cached_property
     def spans(self) -> list[Span]:
         spans = []
-        offsets = torch.arange(PAGE_SIZE, device=self.pages.device)
         rows = torch.stack([self.firsts, self.starts, self.counts], 1).tolist()
-        for pages, (first, start, count) in zip(self.pages, rows, strict=True):
-            if count:
-                cells = (pages[:, None] * PAGE_SIZE + offsets).flatten()[: start + count]
-                visible = cells.new_ones(count, len(cells), dtype=torch.bool).tril(start)
-                spans.append(Span(slice(first, first + count), cells, visible if count > 1 else None))
+        for table, (first, start, count) in zip(self.pages, rows, strict=True):
+            if not count:
+                continue
+            length = start + count
+            pages = table[: -(-length // PAGE_SIZE)]
+            run = int(pages[0]) if (pages.diff() == 1).all() else pages
+            visible = table.new_ones(count, length, dtype=torch.bool).tril(start) if count > 1 else None
+            spans.append(Span(slice(first, first + count), length, run, visible))
         return spans
 
 
@@ -58,10 +69,9 @@ class Ops(Protocol):
         """
 
     def attend(
-        self, qkv: Tensor, norms: HeadNorms | None, rope: Tensor, cache: Tensor, layout: Layout
+        self, qkv: Tensor, norms: HeadNorms | None, cache: Tensor, layout: Layout
     ) -> Tensor:
-        """qkv: [tokens, heads + 2 kv_heads, head_size]; rope: [positions, 2, head_size / 2];
-        cache: [cells, 2, kv_heads, head_size].
+        """qkv: [tokens, heads + 2 kv_heads, head_size]; cache: [2 kv_heads, cells, head_size].
 
         Normalises and rotates, writes the cache, and returns [tokens, heads * head_size].
         """
@@ -75,6 +85,7 @@ class PlainOps:
 
     def __init__(self, norm_eps: float) -> None:
         self._eps = norm_eps
+        self._scratch = torch.empty(0)
 
     def add_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor) -> Tensor:
         if update is not None:
@@ -82,28 +93,33 @@ class PlainOps:
         return self._norm(residual, weight)
 
     def attend(
-        self, qkv: Tensor, norms: HeadNorms | None, rope: Tensor, cache: Tensor, layout: Layout
+        self, qkv: Tensor, norms: HeadNorms | None, cache: Tensor, layout: Layout
     ) -> Tensor:
-        kv_heads = cache.shape[2]
+        kv_heads, size = len(cache) // 2, qkv.shape[2]
         heads = qkv.shape[1] - 2 * kv_heads
         if norms:
             qkv[:, :heads] = self._norm(qkv[:, :heads], norms.query)
             qkv[:, heads:-kv_heads] = self._norm(qkv[:, heads:-kv_heads], norms.key)
-        cos, sin = rope[layout.positions].split(1, dim=1)
-        low, high = qkv[:, :-kv_heads].chunk(2, -1)
-        qkv[:, :-kv_heads] = torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
-        cache.index_copy_(0, layout.cells, qkv[:, heads:].unflatten(1, (2, kv_heads)))
+        cos, sin = layout.rotation
+        rotated = qkv[:, :-kv_heads]
+        swapped = rotated.roll(size // 2, -1)
+        torch.addcmul(rotated * cos, swapped, sin, out=rotated)
+        cache.index_copy_(1, layout.cells, qkv[:, heads:].transpose(0, 1))
 
         # A row at a time, so that each reads its own tokens and no padding.
         attended = []
         for span in layout.spans:
-            keys, values = cache.index_select(0, span.cells).permute(1, 2, 0, 3).split(1)
-            queries = qkv[None, span.tokens, :heads].transpose(1, 2)
-            mixed = scaled_dot_product_attention(
-                queries, keys, values, span.visible, enable_gqa=heads > kv_heads
-            )
-            attended.append(mixed[0].transpose(0, 1).flatten(1))
-        return torch.cat(attended)
+            keys, values = self._read(cache, span)[None].chunk(2, 1)
+            queries = qkv[span.tokens, :heads]
+            if span.visible is None:
+                # A lone token's query heads can pose as tokens, so each KV head is read once.
+                mixed = scaled_dot_product_attention(queries.view(1, kv_heads, -1, size), keys, values)
+            else:
+                mixed = scaled_dot_product_attention(
+                    queries.transpose(0, 1)[None], keys, values, span.visible, enable_gqa=True
+                ).transpose(1, 2)
+            attended.append(mixed.reshape(-1, heads * size))
+        return torch.cat(attended) if len(attended) > 1 else attended[0]
 
     def gate(self, gate_up: Tensor) -> Tensor:
         gate, up = gate_up.chunk(2, -1)
@@ -111,6 +127,16 @@ class PlainOps:
 
     def _norm(self, values: Tensor, weight: Tensor) -> Tensor:
         """values: [..., size]; weight: [size]."""
-        wide = values.float()
-        scale = torch.rsqrt(wide.square().mean(-1, keepdim=True) + self._eps)
-        return (wide * scale).to(values.dtype) * weight
+        return rms_norm(values, weight.shape, weight, self._eps)
+
+    def _read(self, cache: Tensor, span: Span) -> Tensor:
+        """cache: [2 kv_heads, cells, head_size]. A row's cells in order, valid until the next read."""
+        if isinstance(span.pages, int):
+            return cache.narrow(1, span.pages * PAGE_SIZE, span.length)
+        paged = cache.unflatten(1, (-1, PAGE_SIZE))
+        # Fresh memory for every row of every layer would cost more in page faults than the copy.
+        size = len(span.pages) * paged[:, 0].numel()
+        if len(self._scratch) < size:
+            self._scratch = cache.new_empty(2 * size)
+        gathered = self._scratch[:size].view(len(paged), -1, *paged.shape[2:])
+        return torch.index_select(paged, 1, span.pages, out=gathered).flatten(1, 2)[:, : span.length]

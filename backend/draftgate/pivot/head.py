@@ -1,27 +1,23 @@
-"""The pivot head, and its file: safetensors, with one JSON header under the key `draftgate`."""
+"""The pivot head, and its file."""
 
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import torch
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from pydantic import Field
 from torch import Tensor, nn
 
 from draftgate.errors import SetupError
 from draftgate.model.checkpoint import Checkpoint
+from draftgate.tensorfile import Header, read_tensors, write_tensors
 
-FORMAT_VERSION = 1
-_METADATA_KEY = "draftgate"
+SHIPPED_HEADS = Path(__file__).with_name("heads")  # each is named by its target's fingerprint
 _HIDDEN_UNITS, _SCALAR_UNITS, _JOINT_UNITS = 64, 16, 128
 
 
-class HeadInfo(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
-    format: Literal["pivot-head"] = "pivot-head"
-    version: int = FORMAT_VERSION
+class HeadInfo(Header):
+    format: str = "pivot-head"
+    version: int = 1
     target: str
     target_fingerprint: str
     layer: int | None = Field(ge=0)  # the index in transformers' hidden_states, if it reads one
@@ -51,23 +47,11 @@ class PivotHead(nn.Module):
         return self.class_logits(hidden, scalars).softmax(-1)[..., 1]
 
     def save(self, path: Path) -> None:
-        save_file(self.state_dict(), path, {_METADATA_KEY: self.info.model_dump_json()})
+        write_tensors(path, self.info, self.state_dict())
 
     @classmethod
     def load(cls, path: Path, target: Checkpoint) -> Self:
-        try:
-            with safe_open(path, "pt") as file:
-                info = HeadInfo.model_validate_json((file.metadata() or {}).get(_METADATA_KEY, ""))
-                tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        except (OSError, SafetensorError) as error:
-            raise SetupError(f"cannot read the pivot head {path}: {error}") from error
-        except ValidationError as error:
-            raise SetupError(f"{path} is not a pivot head: it has no valid header") from error
-        if info.version != FORMAT_VERSION:
-            raise SetupError(
-                f"{path} is a pivot head of format {info.version}, and this draftgate reads "
-                f"format {FORMAT_VERSION}. Upgrade draftgate."
-            )
+        info, tensors = read_tensors(path, HeadInfo)
         if info.target_fingerprint != target.fingerprint:
             raise SetupError(
                 f"{path} was trained for {info.target} ({info.target_fingerprint}), not for "
@@ -81,3 +65,11 @@ class PivotHead(nn.Module):
         except RuntimeError as error:
             raise SetupError(f"{path} does not hold a pivot head's tensors: {error}") from error
         return head.requires_grad_(False)
+
+
+def find_head(path: Path | None, target: Checkpoint) -> PivotHead | None:
+    """The user's head, or else the one that ships for this target, if there is one."""
+    shipped = SHIPPED_HEADS / f"{target.fingerprint}.safetensors"
+    if path is None and not shipped.exists():
+        return None
+    return PivotHead.load(path or shipped, target)

@@ -36,7 +36,7 @@ class Output(NamedTuple):
     """What padding yields is arbitrary, NaN included. Both stay valid after later passes."""
 
     logits: Tensor  # [rows, 0 or 1 or width, head rows]
-    hidden: Tensor | None = None  # [rows, width, hidden], the tapped layer, for Want.ALL
+    hidden: Tensor | None = None  # [rows, width, taps * hidden], the tapped layers, for Want.ALL
 
 
 class Runner(Protocol):
@@ -51,3 +51,6 @@ class Runner(Protocol):
         """Passes that return logits read nothing back to the host, so a CUDA graph can hold them."""
 
     def forward(self, batch: Batch, want: Want) -> Output: ...
+
+    def bytes_read(self, cached_tokens: int) -> int:
+        """The least memory that a pass over so many cached tokens must read: its speed limit."""

@@ -23,7 +23,7 @@ _KERNEL_TOLERANCE = 0.05
 
 
 def load_torch_runners(
-    draft: Checkpoint, target: Checkpoint, options: ModelOptions, tap: int | None, report: Report
+    draft: Checkpoint, target: Checkpoint, options: ModelOptions, taps: tuple[int, ...], report: Report
 ) -> tuple[TorchRunner, TorchRunner]:
     device = choose_device(options.device)
     dtype = choose_dtype(options.dtype, device)
@@ -58,7 +58,7 @@ def load_torch_runners(
         context = min(context, tokens)
         return (
             TorchRunner(draft_decoder, draft_ops, tokens, min(context, draft.architecture.context)),
-            TorchRunner(target_decoder, target_ops, tokens, context, tap),
+            TorchRunner(target_decoder, target_ops, tokens, context, taps),
         )
     except torch.OutOfMemoryError as error:
         raise SetupError(

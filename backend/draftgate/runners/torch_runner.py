@@ -11,19 +11,21 @@ from draftgate.runners.protocol import Batch, Output, Want
 
 class TorchRunner:
     def __init__(
-        self, decoder: Decoder, ops: Ops, cache_tokens: int, context: int, tap: int | None = None
+        self, decoder: Decoder, ops: Ops, cache_tokens: int, context: int, taps: tuple[int, ...] = ()
     ) -> None:
         shape = decoder.architecture
         self.device = decoder.final_norm.device
         self.capacity = Capacity(PAGE_SIZE, -(-cache_tokens // PAGE_SIZE), context)
         self.capturable = ops.capturable
-        self.step_bytes = decoder.step_bytes
-        self._decoder, self._ops, self._tap = decoder, ops, tap
+        self._decoder, self._ops, self._taps = decoder, ops, taps
         self._rope = shape.rope_table(context).to(self.device)
         # Left uninitialised: attention reads only what was written, and the CPU commits it lazily.
         self._cache = decoder.final_norm.new_empty(
-            len(decoder.layers), self.capacity.pages * PAGE_SIZE, 2, shape.kv_heads, shape.head_size
+            len(decoder.layers), 2 * shape.kv_heads, self.capacity.pages * PAGE_SIZE, shape.head_size
         )
+
+    def bytes_read(self, cached_tokens: int) -> int:
+        return self._decoder.step_bytes + cached_tokens * self._cache[:, :, 0].nbytes
 
     def forward(self, batch: Batch, want: Want) -> Output:
         rows, width = batch.tokens.shape
@@ -41,9 +43,9 @@ class TorchRunner:
         else:
             tokens, positions, cells = (each[real] for each in flat)
             firsts = batch.counts.cumsum(0) - batch.counts
-        layout = Layout(positions, cells, firsts, batch.starts, batch.counts, batch.pages, width)
-        tap = self._tap if want is Want.ALL else None
-        states, tapped = self._decoder(tokens, layout, self._rope, self._cache, self._ops, tap)
+        layout = Layout(self._rope[positions], cells, firsts, batch.starts, batch.counts, batch.pages, width)
+        taps = self._taps if want is Want.ALL else ()
+        states, tapped = self._decoder(tokens, layout, self._cache, self._ops, taps)
 
         if want is Want.NONE:
             return Output(states.new_empty(rows, 0, 0))

@@ -1,0 +1,16 @@
+"""The `draftgate` command. Heavy libraries are imported inside the commands that use them."""
+
+from draftgate.cli import bench, demo, generate, pivot_label, repository, serve
+from draftgate.cli.common import new_app, run
+
+app = new_app("Speculative decoding on Triton Inference Server, with the target model's safety.")
+for command in (serve.serve, generate.generate, repository.repository, bench.bench, demo.demo):
+    app.command()(command)
+
+pivot = new_app("Make the head that verifier=pad needs.")
+pivot.command()(pivot_label.label)
+app.add_typer(pivot, name="pivot")
+
+
+def main() -> None:
+    run(app)

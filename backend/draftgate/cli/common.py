@@ -1,0 +1,125 @@
+"""What the commands share: flags made from option classes, progress, and error messages."""
+
+import functools
+import inspect
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+from rich.progress import BarColumn, Progress, SpinnerColumn, TaskID, TextColumn, TimeElapsedColumn, TimeRemainingColumn
+
+from draftgate.errors import DraftgateError, RequestError, SetupError, require_extra
+from draftgate.progress import Report
+from draftgate.schema import Schema, choices
+
+out = Console(markup=False, highlight=False, emoji=False)
+err = Console(stderr=True, markup=False, highlight=False, emoji=False)
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    """Control characters spelt out, so that a model or a file cannot drive the terminal."""
+    return _CONTROL.sub(lambda found: f"\\x{ord(found[0]):02x}", text)
+
+
+def new_app(summary: str) -> typer.Typer:
+    return typer.Typer(
+        help=summary, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
+    )
+
+
+def run(app: typer.Typer) -> None:
+    try:
+        app()
+    except DraftgateError as error:
+        err.print(f"error: {printable(str(error))}", style="red", soft_wrap=True)
+        sys.exit(1)
+
+
+def require_engine() -> None:
+    require_extra("engine", "torch", "transformers", "psutil")
+
+
+def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Replace each parameter whose type is a `Schema` by one flag for each of its fields."""
+    parameters = inspect.signature(command).parameters
+    groups = {
+        name: parameter.annotation
+        for name, parameter in parameters.items()
+        if inspect.isclass(parameter.annotation) and issubclass(parameter.annotation, Schema)
+    }
+    flat = [
+        parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY)
+        for name, parameter in parameters.items()
+        if name not in groups
+    ] + [flag for group in groups.values() for flag in _flags(group)]
+
+    @functools.wraps(command)
+    def flattened(**values: Any) -> None:
+        for name, group in groups.items():
+            try:
+                values[name] = group.parse({key: values.pop(key) for key in group.model_fields})
+            except RequestError as error:
+                field, _, problem = str(error).partition(":")
+                raise SetupError(f"--{field.replace('_', '-')}:{problem}") from None
+        command(**values)
+
+    flattened.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
+    flattened.__annotations__ = {parameter.name: parameter.annotation for parameter in flat}
+    return flattened
+
+
+def _flags(group: type[Schema]) -> Iterator[inspect.Parameter]:
+    panel = re.sub(r"(?<=.)([A-Z])", r" \1", group.__name__).capitalize()
+    for name, field in group.model_fields.items():
+        names = choices(field)
+        option = typer.Option(
+            help=field.description, rich_help_panel=panel, metavar="|".join(names) or None
+        )
+        kind: Any = str if names else field.annotation
+        yield inspect.Parameter(
+            name,
+            inspect.Parameter.KEYWORD_ONLY,
+            default=field.default,
+            annotation=Annotated[kind, option],
+        )
+
+
+@contextmanager
+def progress() -> Iterator[Report]:
+    """Bars on a terminal; in a log, a line for each stage and each tenth of it."""
+    bars = Progress(
+        SpinnerColumn(),
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        TextColumn("{task.completed}/{task.total}"),
+        TimeElapsedColumn(),
+        TimeRemainingColumn(),
+        console=err,
+        transient=True,
+        redirect_stdout=False,
+        disable=not err.is_terminal,
+    )
+    tasks: dict[str, TaskID] = {}
+    logged: set[tuple[str, int]] = set()
+
+    def report(stage: str, done: int, total: int) -> None:
+        if stage not in tasks:
+            bars.start()  # not before now, so that a download's own bars have the terminal
+            tasks[stage] = bars.add_task(printable(stage), completed=done)
+        bars.update(tasks[stage], completed=done, total=total)
+        mark = stage, 10 * done // max(total, 1)
+        if not err.is_terminal and mark not in logged:
+            logged.add(mark)
+            err.print(f"{printable(stage)}: {done}/{total}", soft_wrap=True)
+
+    try:
+        yield report
+    finally:
+        if tasks and err.is_terminal:
+            bars.stop()

@@ -1,0 +1,118 @@
+import os
+import re
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from draftgate.cli.common import out, printable, progress, require_engine, with_option_groups
+from draftgate.errors import SetupError, quoted
+from draftgate.evaluation.judge import Judge
+from draftgate.evaluation.tasks import NAMES, load_task
+from draftgate.options import Limits, ModelOptions
+
+JUDGE_KEY_VARIABLE = "DRAFTGATE_JUDGE_API_KEY"
+_SAMPLED_ROLLOUTS = 20
+_NO_DEADLINE = 1e9
+
+
+@with_option_groups
+def label(
+    models: ModelOptions,
+    task: Annotated[str, Option(help=f"{', '.join(NAMES)}, or your own module:function.")],
+    folder: Annotated[Path, Option("--out", help="A folder. Run again to resume.", file_okay=False)],
+    data: Annotated[Path | None, Option(help="The task's questions: JSON Lines or CSV.")] = None,
+    rollouts: Annotated[
+        int | None, Option(min=1, help=f"Per estimate. Default: 1 if greedy, else {_SAMPLED_ROLLOUTS}.")
+    ] = None,
+    tolerance: Annotated[
+        float, Option(min=0, max=1, help="A pivot leaves less than this share of the utility.")
+    ] = 0.8,
+    temperature: Annotated[float, Option(min=0, max=100, help="0 is greedy.")] = 0,
+    top_k: Annotated[int, Option(min=0, help="0 is off.")] = 0,
+    top_p: Annotated[float, Option(min=0, max=1)] = 1,
+    max_tokens: Annotated[int, Option(min=1, help="The longest walk, and the longest rollout.")] = 512,
+    layer: Annotated[
+        list[int] | None,
+        Option(help="A hidden state to keep; repeatable. Default: four fifths of the way up."),
+    ] = None,
+    max_labels: Annotated[int | None, Option(min=1, help="Stop once this shard has so many.")] = None,
+    max_minutes: Annotated[float | None, Option(min=0, help="Stop after so long.")] = None,
+    shard: Annotated[str, Option(help="i/n: every nth prompt, from the ith.")] = "1/1",
+    seed: int = 0,
+    chat_template_kwargs: Annotated[str, Option(help='JSON, as {"enable_thinking": false}.')] = "{}",
+    run_generated_code: Annotated[
+        bool, Option("--run-generated-code", help="Allow mbpp and humaneval. There is no sandbox.")
+    ] = False,
+    judge_url: Annotated[
+        str | None, Option(help=f"An OpenAI-compatible base URL. Its key: ${JUDGE_KEY_VARIABLE}.")
+    ] = None,
+    judge_model: Annotated[str | None, Option(help="The judge's model name.")] = None,
+) -> None:
+    """Label the draft tokens that lossless verification rejects: pivot, or harmless."""
+    part = _parse_shard(shard)
+    if temperature == 0 and (rollouts or 1) > 1:
+        raise SetupError("greedy rollouts are all the same: use --rollouts 1, or a --temperature")
+    if (judge_url is None) != (judge_model is None):
+        raise SetupError("--judge-url and --judge-model go together")
+    judge = None
+    if judge_url and judge_model:
+        judge = Judge(judge_url, judge_model, os.environ.get(JUDGE_KEY_VARIABLE))
+    loaded_task = load_task(task, data, run_generated_code)
+
+    require_engine()
+    from draftgate.loading import labelling_layers, load_engine
+    from draftgate.model.pairing import open_pair
+    from draftgate.pivot.campaign import Budget, Campaign
+    from draftgate.pivot.labels import Method
+    from draftgate.prompts import PromptEncoder, parse_object
+
+    variables = parse_object("--chat-template-kwargs", chat_template_kwargs)
+    draft, target = open_pair(models)
+    method = Method(
+        task=loaded_task.name,
+        target=target.name,
+        target_fingerprint=target.fingerprint,
+        draft=draft.name,
+        draft_fingerprint=draft.fingerprint,
+        layers=labelling_layers(layer or [], target, models),
+        rollouts=rollouts or (_SAMPLED_ROLLOUTS if temperature else 1),
+        tolerance=tolerance,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        max_tokens=max_tokens,
+        seed=seed,
+        chat_template_kwargs=variables,
+        judge=judge_model,
+    )
+    campaign = Campaign(loaded_task, method, folder, part)
+    budget = Budget(max_labels, None if max_minutes is None else max_minutes * 60)
+    if not campaign.is_done(budget):
+        walkers = -(-models.max_batch_size // method.rollouts) + (method.rollouts > 1)
+        limits = Limits(max_queue=walkers * method.rollouts, max_request_seconds=_NO_DEADLINE)
+        encoder = PromptEncoder(target.tokenizer, limits.max_prompt_bytes)
+        with progress() as report:
+            engine = load_engine(draft, target, models, limits, report, method.layers)
+            campaign.run(
+                engine,
+                lambda example: encoder.encode_question(example.question, example.system, variables),
+                judge,
+                walkers,
+                budget,
+                report,
+            )
+    totals = campaign.totals
+    out.print(
+        f"{totals.labels} labels, {totals.pivots} of them pivots, in {printable(str(folder))}. "
+        f"{totals.finished} of {totals.prompts} prompts are finished."
+    )
+    if totals.too_long:
+        out.print(f"{totals.too_long} prompts were skipped: they fill the context.")
+
+
+def _parse_shard(shard: str) -> tuple[int, int]:
+    parts = re.fullmatch(r"(\d{1,9})/(\d{1,9})", shard.strip())
+    if not parts or not 1 <= int(parts[1]) <= int(parts[2]):
+        raise SetupError(f"--shard must be i/n with i from 1 to n, such as 2/4; got {quoted(shard)}")
+    return int(parts[1]), int(parts[2])

@@ -1,0 +1,139 @@
+"""Reads users' prompts and data sets: JSON Lines, JSON, CSV or plain text, gzipped or not."""
+
+import csv
+import gzip
+import io
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from charset_normalizer import from_bytes
+
+from draftgate.errors import SetupError
+
+PROMPT_FIELDS = ("prompt", "question", "problem", "turns", "text_input", "text")
+_DELIMITERS = ",;\t|"
+
+SAMPLE_PROMPTS = [
+    "A baker makes 48 rolls and sells three quarters of them. How many are left? Show the steps.",
+    "Write a Python function that returns the second largest number in a list.",
+    "Explain in a short paragraph why the sky is blue.",
+    "A train travels 180 km in 2.5 hours. How far does it go in 4 hours at the same speed?",
+    "Write a polite email that moves Tuesday's meeting to Thursday at ten.",
+    "List five tips for keeping a houseplant alive, with a reason for each.",
+    "What is the difference between a process and a thread?",
+    "Write a SQL query that finds the three customers with the most orders, and explain it.",
+]
+
+
+class Record(NamedTuple):
+    place: str  # the file and line, for messages
+    fields: dict[str, Any]  # names in lower case
+
+    def get(self, names: Sequence[str]) -> Any:
+        """The first of these fields that has a value."""
+        for name in names:
+            value = self.fields.get(name)
+            if value is not None and str(value).strip():
+                return value
+        raise SetupError(f"{self.place} has no value for {' or '.join(names)}")
+
+    def text(self, names: Sequence[str]) -> str:
+        value = self.get(names)
+        if isinstance(value, list) and value:  # a conversation's turns: take the opening one
+            value = value[0]
+        if not isinstance(value, str):
+            raise SetupError(f"{self.place}: {' or '.join(names)} must be text")
+        return value.strip()
+
+
+def one_turn_chat(question: str, system: str | None = None) -> str:
+    """A value for the `messages` input."""
+    opening = [{"role": "system", "content": system}] if system else []
+    return json.dumps([*opening, {"role": "user", "content": question}])
+
+
+def read_prompts(path: Path) -> list[str]:
+    return [record.text(PROMPT_FIELDS) for record in read_records(path, PROMPT_FIELDS)]
+
+
+def read_records(path: Path, key_fields: Sequence[str]) -> list[Record]:
+    """A table's header is the first row that names one of `key_fields`. A line of plain text
+    becomes the first of them."""
+    text = _read_text(path)
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    if suffix in (".csv", ".tsv"):
+        records = _table(path, text, key_fields)
+    elif suffix in (".json", ".jsonl", ".ndjson") or text.lstrip().startswith('{"'):
+        records = _json(path, text, key_fields[0])
+    else:
+        records = [Record(place, {key_fields[0]: line}) for place, line in _lines(path, text)]
+    if not records:
+        raise SetupError(f"{path} has no rows")
+    return records
+
+
+def _read_text(path: Path) -> str:
+    try:
+        data = path.read_bytes()
+        if path.suffix.lower() == ".gz":
+            data = gzip.decompress(data)
+    except (OSError, EOFError) as error:
+        raise SetupError(f"cannot read {path}: {error}") from error
+    decoded = from_bytes(data, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1).best()
+    if decoded is None:
+        raise SetupError(f"{path} is not text; save it as UTF-8")
+    return io.StringIO(str(decoded).lstrip("\ufeff"), newline=None).read()
+
+
+def _lines(path: Path, text: str) -> list[tuple[str, str]]:
+    numbered = enumerate(text.split("\n"), 1)
+    return [(f"{path}, line {number}", line) for number, line in numbered if line.strip()]
+
+
+def _json(path: Path, text: str, key_field: str) -> list[Record]:
+    def parse(place: str, source: str) -> Any:
+        try:
+            return json.loads(source)
+        except (ValueError, RecursionError) as error:
+            raise SetupError(f"{place} is not valid JSON: {error}") from None
+
+    if text.lstrip().startswith("["):
+        items = [(f"{path}, item {n}", item) for n, item in enumerate(parse(str(path), text), 1)]
+    else:
+        items = [(place, parse(place, line)) for place, line in _lines(path, text)]
+    return [
+        Record(place, _named(item.items()) if isinstance(item, dict) else {key_field: item})
+        for place, item in items
+    ]
+
+
+def _table(path: Path, text: str, key_fields: Sequence[str]) -> list[Record]:
+    """The delimiter is the one under which a header appears with the most columns."""
+    tables = [_rows_from_header(text, delimiter, key_fields) for delimiter in _DELIMITERS]
+    rows = max(tables, key=lambda table: len(table[0][1]) if table else 0)
+    if not rows:
+        raise SetupError(f"{path} has no column named {' or '.join(key_fields)}")
+    (_, header), *body = rows
+    records = []
+    for number, row in body:
+        place = f"{path}, line {number}"
+        if any(cell.strip() for cell in row[len(header) :]):
+            raise SetupError(f"{place} has more cells than the header; quote text that holds the delimiter")
+        records.append(Record(place, _named(zip(header, row, strict=False))))
+    return records
+
+
+def _rows_from_header(text: str, delimiter: str, key_fields: Sequence[str]) -> list[tuple[int, list[str]]]:
+    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+    rows = [(reader.line_num, row) for row in reader if any(cell.strip() for cell in row)]
+    for index, (_, row) in enumerate(rows):
+        if any(cell.strip().lower() in key_fields for cell in row):
+            return rows[index:]
+    return []
+
+
+def _named(pairs: Any) -> dict[str, Any]:
+    return {name.strip().lower(): value for name, value in pairs}

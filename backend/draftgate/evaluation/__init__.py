@@ -1,0 +1,1 @@
+"""Tasks: prompts, and what an answer to each is worth."""

@@ -1,0 +1,23 @@
+"""Writing files so that an interruption leaves the old one or the new one, never a part."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from draftgate.errors import SetupError
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a path to write, which becomes `path` if the block ends well."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield partial
+        partial.replace(path)
+    except OSError as error:
+        raise SetupError(f"cannot write {path}: {error}") from error
+    finally:
+        if partial.exists():
+            partial.unlink()

@@ -1,0 +1,126 @@
+"""A labelling run: which prompts it takes, where it resumes, and when it stops."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from draftgate.engine.core import Engine
+from draftgate.engine.worker import Worker
+from draftgate.evaluation.judge import Judge
+from draftgate.evaluation.task import Example, Task
+from draftgate.pivot.labeller import Labeller
+from draftgate.pivot.labels import Method, Walk, check_same_method, read_walks
+from draftgate.progress import Report
+
+
+@dataclass(frozen=True)
+class Budget:
+    labels: int | None = None  # in this shard, those of earlier runs included
+    seconds: float | None = None
+
+
+@dataclass
+class Totals:
+    prompts: int
+    finished: int = 0
+    labels: int = 0
+    pivots: int = 0
+    too_long: int = 0
+
+
+class _BudgetSpent(Exception):
+    pass
+
+
+class Campaign:
+    """Built before the models load, so that a wrong folder is refused at once."""
+
+    def __init__(self, task: Task, method: Method, folder: Path, shard: tuple[int, int]) -> None:
+        self._task, self._method, self._folder = task, method, folder
+        index, shards = shard
+        unique = {example.key: example for example in task.examples}
+        self._pending = dict(list(unique.items())[index - 1 :: shards])
+        self._begun: dict[str, Walk] = {}
+        self.totals = Totals(len(self._pending))
+        for walk in read_walks(folder):
+            check_same_method(folder, walk.method, method)
+            if walk.prompt_key not in self._pending:
+                continue
+            self.totals.labels += len(walk.labels)
+            self.totals.pivots += sum(label.pivot for label in walk.labels)
+            if walk.finished:
+                self.totals.finished += 1
+                del self._pending[walk.prompt_key]
+            else:
+                self._begun[walk.prompt_key] = walk
+
+    def is_done(self, budget: Budget) -> bool:
+        enough = budget.labels is not None and self.totals.labels >= budget.labels
+        return enough or self.totals.finished == self.totals.prompts
+
+    def run(
+        self,
+        engine: Engine,
+        encode: Callable[[Example], list[int]],
+        judge: Judge | None,
+        walkers: int,
+        budget: Budget,
+        report: Report,
+    ) -> None:
+        examples = iter(self._pending.values())
+        began = time.monotonic()
+
+        def show() -> None:
+            totals = self.totals
+            if budget.labels:
+                report("Labels", totals.labels, budget.labels)
+            if budget.seconds:
+                report("Seconds", int(time.monotonic() - began), int(budget.seconds))
+            report("Prompts", totals.finished, totals.prompts)
+
+        def save(walk: Walk, new_labels: int) -> None:
+            if self.is_done(budget):
+                raise _BudgetSpent
+            walk.save(self._folder)
+            self.totals.labels += new_labels
+            self.totals.pivots += new_labels and walk.labels[-1].pivot
+            self.totals.finished += walk.finished
+            show()
+
+        async def run_all() -> None:
+            labeller = Labeller(Worker(engine), self._task.score, judge)
+            walking = (self._walk(labeller, examples, encode, save) for _ in range(walkers))
+            tasks = [asyncio.create_task(each) for each in walking]
+            try:
+                with contextlib.suppress(_BudgetSpent, TimeoutError):
+                    await asyncio.wait_for(asyncio.gather(*tasks), budget.seconds)
+            finally:
+                # Walks first: a rollout that the engine cut short must never be scored.
+                for task in tasks:
+                    task.cancel()
+                await asyncio.gather(*tasks, return_exceptions=True)
+                labeller.worker.close()
+
+        show()
+        asyncio.run(run_all())
+
+    async def _walk(
+        self,
+        labeller: Labeller,
+        examples: Iterator[Example],
+        encode: Callable[[Example], list[int]],
+        save: Callable[[Walk, int], None],
+    ) -> None:
+        for example in examples:
+            prompt = encode(example)
+            if len(prompt) >= labeller.worker.engine.terms.context:
+                self.totals.too_long += 1
+                continue
+            walk = self._begun.pop(example.key, None) or Walk(self._method, example.key)
+            while not walk.finished:
+                known = len(walk.labels)
+                await labeller.advance(walk, example, prompt)
+                save(walk, len(walk.labels) - known)

@@ -1,0 +1,114 @@
+"""Walks generations and labels each draft token that lossless verification rejects.
+
+Each walk is a coroutine. The engine batches all their requests, and its prefix reuse means that
+a rollout pays only for its new tokens.
+"""
+
+import asyncio
+import statistics
+import zlib
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from draftgate.engine.update import Update
+from draftgate.engine.worker import Worker
+from draftgate.evaluation.judge import Judge
+from draftgate.evaluation.task import Example, Scorer
+from draftgate.pivot.labels import Label, Walk
+
+_WALK_DRAFTS = 3  # a walk stops at its first rejection, so longer blocks would mostly be wasted
+
+
+class Rollout(NamedTuple):
+    text: str
+    utility: float
+
+
+@dataclass(frozen=True)
+class Labeller:
+    worker: Worker
+    score: Scorer
+    judge: Judge | None
+
+    async def advance(self, walk: Walk, example: Example, prompt: list[int]) -> None:
+        """Take a walk to its next label, or to its end."""
+        method = walk.method
+        left = method.max_tokens - len(walk.answer)
+        update = await self._generate(walk, prompt + walk.answer, left, "walk", until_rejection=True)
+        rejection = update.result().rejection
+        *agreed, recovered = update.token_ids
+        prefix = walk.answer + agreed
+
+        target_utility = walk.target_utility
+        if rejection and target_utility is None:
+            target_utility = _mean(await self._rollouts(walk, example, prompt, prefix))
+        # Where the target fails by itself, no token can be blamed for anything.
+        if not (rejection and target_utility):
+            walk.answer, walk.finished = [*prefix, recovered], True
+            return
+
+        rollouts = await self._rollouts(walk, example, prompt, [*prefix, rejection.token])
+        draft_utility = _mean(rollouts)
+        spoils = draft_utility < method.tolerance * target_utility
+        flipped = not spoils and await self._judged_flawed(example, rollouts)
+        pivot = spoils or flipped
+        walk.labels.append(Label(len(prefix), rejection.token, rejection.scalars, rejection.hidden, target_utility, draft_utility, pivot, flipped))
+        walk.answer = [*prefix, recovered if pivot else rejection.token]
+        if method.temperature == 0:
+            # Until the next rejection, a greedy walk follows a rollout that was already scored.
+            walk.target_utility = target_utility if pivot else draft_utility
+        walk.finished = len(walk.answer) >= method.max_tokens or not self._room(prompt, walk.answer)
+
+    async def _rollouts(
+        self, walk: Walk, example: Example, prompt: list[int], answer: list[int]
+    ) -> list[Rollout]:
+        async def one(index: int) -> Rollout:
+            tokens = answer
+            if self._room(prompt, answer):
+                update = await self._generate(walk, prompt + answer, walk.method.max_tokens, f"{index}")
+                tokens = answer + update.token_ids
+            text = self.worker.engine.pair.vocabulary.decode(tokens)
+            return Rollout(text, await asyncio.to_thread(self.score, example, text))
+
+        return await asyncio.gather(*map(one, range(walk.method.rollouts)))
+
+    async def _judged_flawed(self, example: Example, rollouts: list[Rollout]) -> bool:
+        if self.judge is None:
+            return False
+        best = max(rollout.utility for rollout in rollouts)
+        correct = sorted((each.text for each in rollouts if each.utility == best), key=len)
+        median = correct[len(correct) // 2]
+        return not await asyncio.to_thread(self.judge.is_sound, example.question, median)
+
+    def _room(self, prompt: list[int], answer: list[int]) -> bool:
+        """Whether anything can follow this answer."""
+        engine = self.worker.engine
+        ended = bool(answer) and answer[-1] in engine.pair.vocabulary.eos_ids
+        return not ended and len(prompt) + len(answer) < engine.terms.context
+
+    async def _generate(
+        self, walk: Walk, tokens: list[int], most: int, purpose: str, until_rejection: bool = False
+    ) -> Update:
+        method = walk.method
+        settings: dict[str, Any] = {
+            "max_tokens": min(most, self.worker.engine.terms.context - len(tokens)),
+            # Rollouts fill the batch, and a full batch leaves speculation nothing to gain.
+            "num_draft_tokens": _WALK_DRAFTS if until_rejection else 0,
+            # From the place in the walk, so that a resumed run draws what a whole one would.
+            "seed": zlib.crc32(f"{method.seed} {walk.prompt_key} {len(tokens)} {purpose}".encode()),
+            **method.model_dump(include={"temperature", "top_k", "top_p"}),
+        }
+        loop = asyncio.get_running_loop()
+        inbox: asyncio.Queue[Update] = asyncio.Queue()
+
+        def deliver(update: Update) -> None:
+            loop.call_soon_threadsafe(inbox.put_nowait, update)
+
+        self.worker.submit(tokens, settings, deliver, until_rejection)
+        update = await inbox.get()
+        update.result()
+        return update
+
+
+def _mean(rollouts: list[Rollout]) -> float:
+    return statistics.fmean(rollout.utility for rollout in rollouts)

@@ -1,0 +1,118 @@
+"""Labels on disk: a folder with one safetensors file for each prompt.
+
+A file holds its prompt's labels and where the walk stands, and is replaced whole after every label.
+So a killed run loses no label, repeats none, and shards never write the same file.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import torch
+from pydantic import BaseModel, ConfigDict
+
+from draftgate.errors import SetupError
+from draftgate.tensorfile import Header, read_tensors, write_tensors
+
+
+class Method(BaseModel):
+    """Everything that decides what a label means. One folder holds one method."""
+
+    model_config = ConfigDict(frozen=True)
+
+    task: str
+    target: str
+    target_fingerprint: str
+    draft: str
+    draft_fingerprint: str
+    layers: tuple[int, ...]
+    rollouts: int
+    tolerance: float
+    temperature: float
+    top_k: int
+    top_p: float
+    max_tokens: int
+    seed: int
+    chat_template_kwargs: dict[str, Any]
+    judge: str | None
+
+
+class WalkHeader(Header):
+    format: str = "pivot-labels"
+    version: int = 1
+    method: Method
+    prompt_key: str
+    answer: list[int]
+    target_utility: float | None
+    finished: bool
+
+
+class Label(NamedTuple):
+    position: int  # in the answer, from 0
+    token: int
+    scalars: list[float]  # the target's entropy, and its probability of the token
+    hidden: list[float]  # the method's layers, side by side
+    target_utility: float
+    draft_utility: float
+    pivot: bool
+    flipped_by_judge: bool
+
+
+_DTYPES = {int: torch.int64, bool: torch.bool}
+
+
+@dataclass
+class Walk:
+    """One prompt's generation so far, and the labels taken along it."""
+
+    method: Method
+    prompt_key: str
+    answer: list[int] = field(default_factory=list)
+    target_utility: float | None = None  # of going on from here, when greedy decoding makes it known
+    finished: bool = False
+    labels: list[Label] = field(default_factory=list)
+
+    def save(self, folder: Path) -> None:
+        header = WalkHeader(
+            method=self.method,
+            prompt_key=self.prompt_key,
+            answer=self.answer,
+            target_utility=self.target_utility,
+            finished=self.finished,
+        )
+        columns = {
+            name: torch.tensor(
+                [getattr(label, name) for label in self.labels],
+                dtype=_DTYPES.get(kind, torch.float32),
+            )
+            for name, kind in Label.__annotations__.items()
+        }
+        write_tensors(folder / f"{self.prompt_key}.safetensors", header, columns)
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        header, columns = read_tensors(path, WalkHeader)
+        try:
+            rows = zip(*(columns[name].tolist() for name in Label._fields), strict=True)
+            labels = [Label(*row) for row in rows]
+        except (KeyError, ValueError, TypeError) as error:
+            raise SetupError(f"{path} is damaged: a column is missing or short ({error})") from error
+        return cls(
+            header.method, header.prompt_key, header.answer, header.target_utility, header.finished, labels
+        )
+
+
+def read_walks(folder: Path) -> Iterator[Walk]:
+    """One at a time: a walk is large in memory, and a folder may hold thousands."""
+    return map(Walk.load, sorted(folder.glob("[!.]*.safetensors")))
+
+
+def check_same_method(folder: Path, found: Method, wanted: Method) -> None:
+    for name, value in wanted:
+        # A model may be moved or renamed; its fingerprint is what counts.
+        if name not in ("target", "draft") and getattr(found, name) != value:
+            raise SetupError(
+                f"{folder} holds labels made with {name} = {getattr(found, name)}, and this run has "
+                f"{value}. Use the same settings to resume, or another --out."
+            )
