@@ -120,12 +120,16 @@ def _table(path: Path, text: str, key_fields: Sequence[str]) -> list[Record]:
     for number, row in body:
         place = f"{path}, line {number}"
         if any(cell.strip() for cell in row[len(header) :]):
-            raise SetupError(f"{place} has more cells than the header; quote text that holds the delimiter")
+            raise SetupError(
+                f"{place} has more cells than the header; quote text that holds the delimiter"
+            )
         records.append(Record(place, _named(zip(header, row, strict=False))))
     return records
 
 
-def _rows_from_header(text: str, delimiter: str, key_fields: Sequence[str]) -> list[tuple[int, list[str]]]:
+def _rows_from_header(
+    text: str, delimiter: str, key_fields: Sequence[str]
+) -> list[tuple[int, list[str]]]:
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
     rows = [(reader.line_num, row) for row in reader if any(cell.strip() for cell in row)]

@@ -5,7 +5,7 @@ config.pbtxt. They need no torch.
 """
 
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, Self
 
 from pydantic import Field
 
@@ -17,10 +17,19 @@ DEFAULT_STRICT_TOKENS = 4
 MAX_STRICT_TOKENS = 1_000_000
 
 
+def anchored_name(model: str) -> str:
+    """A model's name that means the same from any folder."""
+    folder = Path(model).expanduser()
+    return str(folder.resolve()) if folder.is_dir() else model
+
+
 class ModelOptions(Schema):
     draft: str | None = Field(None, description="Draft model: hub name, folder or named shape.")
     target: str | None = Field(None, description="Target model: hub name, folder or named shape.")
-    runtime: Literal["torch"] = Field("torch", description="What executes the models.")
+    runtime: Literal["torch", "tensorrt", "trtllm", "onnx"] = Field(
+        "torch", description="What executes the models. All but torch need --engines."
+    )
+    engines: Path | None = Field(None, description="The folder that draftgate-build wrote.")
     pivot_head: Path | None = Field(None, description="The head file that verifier=pad uses.")
     device: str = Field("auto", description="cpu, cuda, cuda:N, or auto.")
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = Field(
@@ -37,7 +46,16 @@ class ModelOptions(Schema):
         None, ge=1, description="Prompt tokens read per step. Default: 2048 on CUDA, else 256."
     )
     prefix_reuse: bool = Field(True, description="Share cached prompt prefixes between requests.")
-    eager: bool = Field(False, description="On CUDA, use neither fused kernels nor graphs.")
+    eager: bool = Field(False, description="On CUDA, use neither our fused kernels nor graphs.")
+
+    def anchored(self) -> Self:
+        """With absolute paths, for a process that starts in another folder."""
+        changes: dict[str, Any] = {
+            name: path.resolve() for name, path in self if isinstance(path, Path)
+        }
+        for role, name in (("draft", self.draft), ("target", self.target)):
+            changes[role] = name and anchored_name(name)
+        return self.model_copy(update=changes)
 
 
 class Limits(Schema):

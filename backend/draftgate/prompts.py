@@ -49,7 +49,9 @@ class PromptEncoder:
         bos = self._tokenizer.bos_token_id
         return ids[1:] if ids[:2] == [bos, bos] and self._adds_bos() else ids
 
-    def encode_question(self, question: str, system: str | None = None, variables: dict[str, Any] | None = None) -> list[int]:
+    def encode_question(
+        self, question: str, system: str | None = None, variables: dict[str, Any] | None = None
+    ) -> list[int]:
         """As a one-turn chat, or as plain text for a model that has no template."""
         if not self._tokenizer.chat_template:
             return self.encode(f"{system}\n\n{question}" if system else question)
@@ -141,5 +143,7 @@ def parse_json(field: str, text: str) -> Any:
         containers = [each for each in level if isinstance(each, dict | list)]
         if not containers:
             return parsed
-        level = [x for each in containers for x in (each.values() if isinstance(each, dict) else each)]
+        level = [
+            x for each in containers for x in (each.values() if isinstance(each, dict) else each)
+        ]
     raise too_deep

@@ -46,7 +46,9 @@ class Tally:
         )
 
 
-Contender = Callable[[list[list[int]], int, Tally], None]  # (a batch of prompts, max_tokens, totals)
+Contender = Callable[
+    [list[list[int]], int, Tally], None
+]  # (a batch of prompts, max_tokens, totals)
 
 
 def ours(engine: Engine, settings: dict[str, Any]) -> Contender:
@@ -54,7 +56,9 @@ def ours(engine: Engine, settings: dict[str, Any]) -> Contender:
         answers: list[list[Update]] = [[] for _ in prompts]
         began = time.perf_counter()
         for seed, (prompt, answer) in enumerate(zip(prompts, answers, strict=True), len(tally.ids)):
-            engine.submit(prompt, settings | {"max_tokens": max_tokens, "seed": seed}, answer.append)
+            engine.submit(
+                prompt, settings | {"max_tokens": max_tokens, "seed": seed}, answer.append
+            )
         while engine.busy:
             step_began = time.perf_counter()
             engine.step()

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from draftgate.bench.results import StepCost
 from draftgate.engine.core import Engine
+from draftgate.engine.inputs import extent
 from draftgate.engine.launch import Arrays, on_device
 from draftgate.errors import SetupError
 from draftgate.runners.protocol import Batch, Runner, Want
@@ -54,17 +55,28 @@ def step_costs(engine: Engine, rows: int, context: int, k: int, bandwidth: float
     ]
     costs = []
     for name, runner, width, want in passes:
-        seconds = _time_pass(engine, runner, want, _arrays(runner, rows, context, width, context + k + 1))
+        seconds = _time_pass(
+            engine, runner, want, _arrays(runner, rows, context, width, context + k + 1)
+        )
         floor = runner.bytes_read(rows * context) / bandwidth
         costs.append(
-            StepCost(name=name, batch_size=rows, milliseconds=seconds * 1e3, floor_milliseconds=floor * 1e3)
+            StepCost(
+                name=name,
+                batch_size=rows,
+                milliseconds=seconds * 1e3,
+                floor_milliseconds=floor * 1e3,
+            )
         )
     return costs
 
 
 def _time_pass(engine: Engine, runner: Runner, want: Want, arrays: Arrays) -> float:
+    bounds = extent(
+        runner.capacity, arrays["pages"], int(arrays["starts"][0] + arrays["counts"][0])
+    )
+
     def work(inputs: dict[str, Tensor]) -> Tensor:
-        return runner.forward(Batch(**inputs), want).logits
+        return runner.forward(Batch.of(inputs, bounds), want).logits
 
     return median_seconds(lambda: engine.launcher((id(runner), want), work, arrays), runner.device)
 
@@ -73,7 +85,7 @@ def _fill(runner: Runner, rows: int, context: int, spare: int) -> None:
     arrays = _arrays(runner, rows, 0, context, context + spare)
     for row in range(rows):
         one = {name: array[row : row + 1] for name, array in arrays.items()}
-        runner.forward(Batch(**on_device(one, runner.device)), Want.NONE)
+        runner.forward(Batch.of(on_device(one, runner.device)), Want.NONE)
 
 
 def _arrays(runner: Runner, rows: int, start: int, width: int, length: int) -> Arrays:

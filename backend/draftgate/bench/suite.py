@@ -19,6 +19,7 @@ from draftgate.model.pairing import choose_dtype, open_pair
 from draftgate.options import Limits, ModelOptions
 from draftgate.progress import Report
 from draftgate.prompts import PromptEncoder
+from draftgate.runners.compiled.manifest import Manifest
 
 _WARM_UP_TOKENS = 14  # enough rounds for a graph to be compiled, captured and replayed
 
@@ -44,7 +45,8 @@ def run_bench(options: ModelOptions, workload: Workload, report: Report) -> Resu
     limits = Limits(min_strict_tokens=0, max_request_seconds=86_400)
     engine = load_engine(draft, target, options, limits, report)
     device = engine.pair.target.device
-    dtype = choose_dtype(options.dtype, device)
+    built = Manifest.read(options.engines / "target") if options.engines else None
+    dtype = choose_dtype(built.dtype if built else options.dtype, device)
     bandwidth = copy_bandwidth(device)
 
     steps, runs = [], []
@@ -58,7 +60,9 @@ def run_bench(options: ModelOptions, workload: Workload, report: Report) -> Resu
             model, assistant = (load_transformers(each, device, dtype) for each in (target, draft))
             contenders.append((Tally("transformers generate"), theirs(model, end_ids)))
             if not engine.pair.random_weights:  # it has no way to make up an acceptance
-                contenders.append((Tally("transformers assisted"), theirs(model, end_ids, assistant)))
+                contenders.append(
+                    (Tally("transformers assisted"), theirs(model, end_ids, assistant))
+                )
         prompts = _prompts(engine, target, workload, size * workload.batches)
         runs += _race(contenders, prompts, size, workload.max_tokens, report)
 

@@ -1,6 +1,6 @@
 """The `draftgate` command. Heavy libraries are imported inside the commands that use them."""
 
-from draftgate.cli import bench, demo, generate, pivot_label, repository, serve
+from draftgate.cli import bench, demo, generate, pivot_label, pivot_train, repository, serve
 from draftgate.cli.common import new_app, run
 
 app = new_app("Speculative decoding on Triton Inference Server, with the target model's safety.")
@@ -9,6 +9,7 @@ for command in (serve.serve, generate.generate, repository.repository, bench.ben
 
 pivot = new_app("Make the head that verifier=pad needs.")
 pivot.command()(pivot_label.label)
+pivot.command()(pivot_train.train)
 app.add_typer(pivot, name="pivot")
 
 

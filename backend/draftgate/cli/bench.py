@@ -1,6 +1,7 @@
 from pathlib import Path
 from typing import Annotated
 
+from rich.box import SIMPLE_HEAD
 from rich.table import Table
 from typer import Option
 
@@ -21,7 +22,9 @@ def bench(
     ] = None,
     batches: Annotated[int, Option(min=1, help="Batches of prompts at each size.")] = 4,
     max_tokens: Annotated[int, Option(min=1, help="The longest answer.")] = 128,
-    num_draft_tokens: Annotated[int, Option(min=1, max=MAX_DRAFT_TOKENS, help="k.")] = DEFAULT_DRAFT_TOKENS,
+    num_draft_tokens: Annotated[
+        int, Option(min=1, max=MAX_DRAFT_TOKENS, help="k.")
+    ] = DEFAULT_DRAFT_TOKENS,
     context: Annotated[int, Option(min=1, help="Cached tokens a row, when timing steps.")] = 300,
     agreement: Annotated[
         float, Option(min=0, max=1, help="With random weights, the chance that a slot accepts.")
@@ -37,7 +40,14 @@ def bench(
     from draftgate.bench.suite import Workload, run_bench
 
     workload = Workload(
-        batch_size or [1], texts, batches, max_tokens, num_draft_tokens, context, agreement, transformers
+        batch_size or [1],
+        texts,
+        batches,
+        max_tokens,
+        num_draft_tokens,
+        context,
+        agreement,
+        transformers,
     )
     with progress() as report:
         results = run_bench(models, workload, report)
@@ -49,16 +59,31 @@ def bench(
 
 def _show(results: Results) -> None:
     out.print(
-        printable(f"{results.draft} drafting for {results.target}, k = {results.num_draft_tokens}\n")
+        printable(
+            f"{results.draft} drafting for {results.target}, k = {results.num_draft_tokens}\n"
+        )
         + f"{results.hardware}; {results.runtime}, {results.dtype}; "
         f"copy bandwidth {results.bandwidth_gb_per_s:.0f} GB/s"
     )
-    steps = Table(f"At {results.context} tokens", "Batch", "ms", "Floor, ms", "Over floor")
+    steps = Table(
+        f"At {results.context} tokens", "Batch", "ms", "Floor, ms", "Over floor", box=SIMPLE_HEAD
+    )
     for step in results.steps:
         cost, floor = step.milliseconds, step.floor_milliseconds
-        steps.add_row(step.name, str(step.batch_size), f"{cost:.2f}", f"{floor:.2f}", f"{cost / floor:.2f}")
+        steps.add_row(
+            step.name, str(step.batch_size), f"{cost:.2f}", f"{floor:.2f}", f"{cost / floor:.2f}"
+        )
     runs = Table(
-        "With prefill", "Batch", "Tokens/s", "Speedup", "Round, ms", "Tokens/round", "Accepted", "Same ids"
+        "With prefill",
+        "Batch",
+        "Tokens\na second",
+        "Speedup",
+        "Round,\nms",
+        "Tokens\na round",
+        "Accept-\nance",
+        "Same\nids",
+        box=SIMPLE_HEAD,
+        padding=0,
     )
     for run in results.runs:
         runs.add_row(

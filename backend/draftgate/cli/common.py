@@ -3,6 +3,7 @@
 import functools
 import inspect
 import re
+import signal
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,7 +11,15 @@ from typing import Annotated, Any
 
 import typer
 from rich.console import Console
-from rich.progress import BarColumn, Progress, SpinnerColumn, TaskID, TextColumn, TimeElapsedColumn, TimeRemainingColumn
+from rich.progress import (
+    BarColumn,
+    Progress,
+    SpinnerColumn,
+    TaskID,
+    TextColumn,
+    TimeElapsedColumn,
+    TimeRemainingColumn,
+)
 
 from draftgate.errors import DraftgateError, RequestError, SetupError, require_extra
 from draftgate.progress import Report
@@ -34,6 +43,10 @@ def new_app(summary: str) -> typer.Typer:
 
 
 def run(app: typer.Typer) -> None:
+    # Treated like Ctrl-C, these unwind every `with`, and so stop whatever a command started.
+    for ending in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(ending) is not signal.SIG_IGN:
+            signal.signal(ending, signal.default_int_handler)
     try:
         app()
     except DraftgateError as error:

@@ -1,1 +1,129 @@
-def generate(): pass
+import json
+import sys
+import time
+from contextlib import closing
+from typing import Annotated, Any
+
+from rich.live import Live
+from rich.text import Text
+from typer import Argument, Option
+
+from draftgate.cli import answers
+from draftgate.cli.common import err, out, printable, progress, require_engine, with_option_groups
+from draftgate.datafiles import one_turn_chat
+from draftgate.errors import SetupError, quoted
+from draftgate.options import Limits, ModelOptions
+from draftgate.serving import client
+from draftgate.serving.signature import PROMPT_INPUTS, SETTING_INPUTS
+
+_LOCAL_LIMITS = {"min_strict_tokens": 0, "max_request_seconds": 86_400}
+
+
+@with_option_groups
+def generate(
+    prompt: Annotated[str, Argument(help="A user's message; - reads standard input.")],
+    models: ModelOptions,
+    url: Annotated[str | None, Option(help="A running server, such as localhost:8000.")] = None,
+    system: Annotated[str | None, Option(help="A system message.")] = None,
+    raw: Annotated[bool, Option("--raw", help="Continue the text, with no chat template.")] = False,
+    verifier: Annotated[
+        str | None, Option(help="lossless, lossy, bild, cascade, fsd, fly, mars or pad.")
+    ] = None,
+    strict_tokens: Annotated[int | None, Option(help="SecureSD's L.")] = None,
+    num_draft_tokens: Annotated[int | None, Option(help="k; 0 is the target alone.")] = None,
+    max_tokens: int | None = None,
+    temperature: float | None = None,
+    seed: int | None = None,
+    settings: Annotated[
+        list[str] | None,
+        Option("--set", "-s", metavar="NAME=VALUE", help="Any other setting, as -s epsilon=0.5."),
+    ] = None,
+    as_json: Annotated[bool, Option("--json", help="Print the response as JSON.")] = False,
+) -> None:
+    """Generate one answer, in process or through a server, coloured by each token's origin."""
+    if url and models != ModelOptions.parse({}):
+        raise SetupError("with --url the server's own models answer; leave the model options out")
+    if raw and system:
+        raise SetupError("--system needs the chat template, which --raw turns off")
+    text = sys.stdin.read() if prompt == "-" else prompt
+    named = {
+        "text_input" if raw else "messages": text if raw else one_turn_chat(text, system),
+        "verifier": verifier,
+        "strict_tokens": strict_tokens,
+        "num_draft_tokens": num_draft_tokens,
+        "max_tokens": max_tokens,
+        "temperature": temperature,
+        "seed": seed,
+    }
+    request = {name: value for name, value in named.items() if value is not None}
+    for name, value in map(_setting, settings or []):
+        if name in request:
+            raise SetupError(f"{name} is given twice")
+        request[name] = value
+    request.setdefault("return_token_origins", True)
+
+    events = client.stream(url, request) if url else _load(models, request)
+    began, seen, so_far = time.perf_counter(), [], Text()
+    with closing(events), Live(so_far, console=err, transient=True):
+        for event in events:
+            seen.append(event)
+            so_far.append(printable(event["text_output"]))
+    _show(client.merged(seen), time.perf_counter() - began, as_json)
+
+
+def _setting(assignment: str) -> tuple[str, Any]:
+    name, equals, value = assignment.partition("=")
+    if not equals:
+        raise SetupError(f"--set takes NAME=VALUE; got {quoted(assignment)}")
+    name = name.strip().replace("-", "_")
+    # A parameter may come as text, but Triton wants a tensor in its own type.
+    if name in SETTING_INPUTS and (name != "stop_words" or value.startswith('["')):
+        try:
+            return name, json.loads(value.lower() if name != "stop_words" else value)
+        except ValueError:
+            raise SetupError(f"{name}: cannot read {quoted(value)} as its value") from None
+    return name, value
+
+
+def _load(models: ModelOptions, request: dict[str, Any]) -> client.Events:
+    require_engine()
+    from draftgate.engine.request import parse_settings
+    from draftgate.engine.update import Update
+    from draftgate.loading import load_engine
+    from draftgate.model.pairing import open_pair
+    from draftgate.prompts import PromptEncoder
+
+    parts = {name: request.pop(name, None) for name in PROMPT_INPUTS}
+    parse_settings(request)  # a typing mistake should not cost a model load
+    limits = Limits.parse(_LOCAL_LIMITS)
+    draft, target = open_pair(models)
+    prompt = PromptEncoder(target.tokenizer, limits.max_prompt_bytes).encode(**parts)
+    with progress() as report:
+        engine = load_engine(draft, target, models, limits, report)
+
+    def events() -> client.Events:
+        updates: list[Update] = []
+        engine.submit(prompt, request | {"stream": True}, updates.append)
+        while engine.busy:
+            engine.step()
+            yield from (update.outputs() for update in updates)
+            updates.clear()
+
+    return events()
+
+
+def _show(response: dict[str, Any], seconds: float, as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(response, indent=2))
+        return
+    receipt = response["receipt"]
+    aligned = "".join(receipt.get("pieces", ())).startswith(response["text_output"])
+    if aligned and "pieces" in receipt:
+        out.print(answers.coloured(response), soft_wrap=True)
+    else:
+        out.print(printable(response["text_output"]), soft_wrap=True)
+    err.print(
+        f"\n{answers.statistics(response, seconds)}; {response['finish_reason']}", style="dim"
+    )
+    if out.is_terminal:
+        err.print(answers.legend())

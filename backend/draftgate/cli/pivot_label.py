@@ -20,10 +20,13 @@ _NO_DEADLINE = 1e9
 def label(
     models: ModelOptions,
     task: Annotated[str, Option(help=f"{', '.join(NAMES)}, or your own module:function.")],
-    folder: Annotated[Path, Option("--out", help="A folder. Run again to resume.", file_okay=False)],
+    folder: Annotated[
+        Path, Option("--out", help="A folder. Run again to resume.", file_okay=False)
+    ],
     data: Annotated[Path | None, Option(help="The task's questions: JSON Lines or CSV.")] = None,
     rollouts: Annotated[
-        int | None, Option(min=1, help=f"Per estimate. Default: 1 if greedy, else {_SAMPLED_ROLLOUTS}.")
+        int | None,
+        Option(min=1, help=f"Per estimate. Default: 1 if greedy, else {_SAMPLED_ROLLOUTS}."),
     ] = None,
     tolerance: Annotated[
         float, Option(min=0, max=1, help="A pivot leaves less than this share of the utility.")
@@ -31,16 +34,22 @@ def label(
     temperature: Annotated[float, Option(min=0, max=100, help="0 is greedy.")] = 0,
     top_k: Annotated[int, Option(min=0, help="0 is off.")] = 0,
     top_p: Annotated[float, Option(min=0, max=1)] = 1,
-    max_tokens: Annotated[int, Option(min=1, help="The longest walk, and the longest rollout.")] = 512,
+    max_tokens: Annotated[
+        int, Option(min=1, help="The longest walk, and the longest rollout.")
+    ] = 512,
     layer: Annotated[
         list[int] | None,
         Option(help="A hidden state to keep; repeatable. Default: four fifths of the way up."),
     ] = None,
-    max_labels: Annotated[int | None, Option(min=1, help="Stop once this shard has so many.")] = None,
+    max_labels: Annotated[
+        int | None, Option(min=1, help="Stop once this shard has so many.")
+    ] = None,
     max_minutes: Annotated[float | None, Option(min=0, help="Stop after so long.")] = None,
     shard: Annotated[str, Option(help="i/n: every nth prompt, from the ith.")] = "1/1",
     seed: int = 0,
-    chat_template_kwargs: Annotated[str, Option(help='JSON, as {"enable_thinking": false}.')] = "{}",
+    chat_template_kwargs: Annotated[
+        str, Option(help='JSON, as {"enable_thinking": false}.')
+    ] = "{}",
     run_generated_code: Annotated[
         bool, Option("--run-generated-code", help="Allow mbpp and humaneval. There is no sandbox.")
     ] = False,
@@ -96,7 +105,9 @@ def label(
             engine = load_engine(draft, target, models, limits, report, method.layers)
             campaign.run(
                 engine,
-                lambda example: encoder.encode_question(example.question, example.system, variables),
+                lambda example: encoder.encode_question(
+                    example.question, example.system, variables
+                ),
                 judge,
                 walkers,
                 budget,
@@ -114,5 +125,7 @@ def label(
 def _parse_shard(shard: str) -> tuple[int, int]:
     parts = re.fullmatch(r"(\d{1,9})/(\d{1,9})", shard.strip())
     if not parts or not 1 <= int(parts[1]) <= int(parts[2]):
-        raise SetupError(f"--shard must be i/n with i from 1 to n, such as 2/4; got {quoted(shard)}")
+        raise SetupError(
+            f"--shard must be i/n with i from 1 to n, such as 2/4; got {quoted(shard)}"
+        )
     return int(parts[1]), int(parts[2])

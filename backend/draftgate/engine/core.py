@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from draftgate.engine.generation import Generation, Listener
-from draftgate.engine.inputs import prefill_arrays, round_arrays
+from draftgate.engine.inputs import prefill_arrays, round_arrays, with_extents
 from draftgate.engine.launch import CudaCapture, Direct, Graphed, Launcher, on_device
 from draftgate.engine.pages import PagePool
 from draftgate.engine.request import Request, Terms
@@ -57,7 +57,11 @@ class Engine:
             limits, pair.target.capacity.context, pair.vocabulary.size, bool(pair.pivot_scorer)
         )
         self._speculator = Speculator(
-            pair.target, pair.draft, pair.vocabulary.size, limits.min_strict_tokens, pair.pivot_scorer
+            pair.target,
+            pair.draft,
+            pair.vocabulary.size,
+            limits.min_strict_tokens,
+            pair.pivot_scorer,
         )
         self._scheduler = Scheduler(
             PagePool(pair.target.capacity, options.prefix_reuse),
@@ -65,7 +69,12 @@ class Engine:
             options.max_batch_size,
             options.prefill_tokens or (2048 if device.type == "cuda" else 256),
         )
-        if launcher is None and device.type == "cuda" and pair.target.capturable:
+        if (
+            launcher is None
+            and device.type == "cuda"
+            and pair.target.capturable
+            and not options.eager
+        ):
             launcher = Graphed(device, CudaCapture(device))
         self.launcher = launcher or Direct(device)
         self._server_facts: dict[str, Any] = {"min_strict_tokens": limits.min_strict_tokens}
@@ -88,14 +97,20 @@ class Engine:
         return Occupancy(running, waiting, scheduler.target.in_use, scheduler.draft.in_use)
 
     def submit(
-        self, prompt: list[int], settings: Mapping[str, Any], listener: Listener, until_rejection: bool = False
+        self,
+        prompt: list[int],
+        settings: Mapping[str, Any],
+        listener: Listener,
+        until_rejection: bool = False,
     ) -> Generation:
         """Raises RequestError, or promises the listener exactly one final update.
 
         `until_rejection` ends the request at its first rejected draft, and describes that draft.
         """
         request = Request.admit(prompt, settings, self.terms)
-        generation = Generation(request, self.pair.vocabulary, listener, self._server_facts, until_rejection)
+        generation = Generation(
+            request, self.pair.vocabulary, listener, self._server_facts, until_rejection
+        )
         places = self._scheduler.max_batch_size + self.terms.limits.max_queue
         with self._lock:
             if len(self._generations) >= places:
@@ -171,8 +186,12 @@ class Engine:
             return
         bucketed = isinstance(self.launcher, Graphed)
         shape, arrays = round_arrays(generations, self.pair.vocabulary.size, bucketed)
+        if bucketed:
+            shape = with_extents(shape, arrays, self.pair.target.capacity, self.pair.draft.capacity)
         packed = self.launcher(shape, partial(self._speculator.run, shape), arrays)
-        for generation, outcome in zip(generations, outcomes(shape, packed.cpu().numpy()), strict=False):
+        for generation, outcome in zip(
+            generations, outcomes(shape, packed.cpu().numpy()), strict=False
+        ):
             self._scheduler.committed(generation.sequence, generation.commit(outcome))
             self._report(generation)
 
@@ -191,4 +210,4 @@ class Engine:
 
 def _fill(runner: Runner, chunks: list[Chunk], pages: list[list[int]]) -> None:
     if chunks:
-        runner.forward(Batch(**on_device(prefill_arrays(chunks, pages), runner.device)), Want.NONE)
+        runner.forward(Batch.of(on_device(prefill_arrays(chunks, pages), runner.device)), Want.NONE)

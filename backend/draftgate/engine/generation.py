@@ -162,10 +162,19 @@ class Generation:
 
     def _summary(self, finish_reason: FinishReason) -> Summary:
         self.note_time("last_token_time_ns")
-        metrics = self._times | {"kv_cache_reused_blocks": self.sequence.reused_pages}
+        metrics = self._times | {
+            "kv_cache_reused_blocks": self.sequence.reused_pages,
+            "kv_cache_alloc_new_blocks": self.sequence.held_pages - self.sequence.reused_pages,
+            "kv_cache_alloc_total_blocks": self.sequence.held_pages,
+        }
         wanted = self.request.settings.return_perf_metrics
         return Summary(
-            finish_reason, self._drafted, self._accepted, self._receipt(), metrics if wanted else None, self._rejection
+            finish_reason,
+            self._drafted,
+            self._accepted,
+            self._receipt(),
+            metrics if wanted else None,
+            self._rejection,
         )
 
     def _receipt(self) -> dict[str, Any]:

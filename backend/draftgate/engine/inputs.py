@@ -1,6 +1,6 @@
 """A step's requests as arrays. With `round.py`, which reads them, it is the host-device boundary."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from draftgate.engine.chance import uniforms
 from draftgate.engine.generation import Generation
 from draftgate.engine.launch import Arrays
+from draftgate.engine.pages import Capacity, Extent
 from draftgate.engine.request import Request
 from draftgate.engine.scheduler import DRAFT_LAG, Chunk, Sequence
 from draftgate.verify.rule import Rule
@@ -28,6 +29,8 @@ class RoundShape:
     candidates: int  # the tokens that top-k and top-p rank; 0 if no row cuts
     log_probs: bool
     rejections: bool
+    target_extent: Extent | None = None
+    draft_extent: Extent | None = None
 
 
 def bucket(size: int, smallest: int = 1) -> int:
@@ -35,6 +38,24 @@ def bucket(size: int, smallest: int = 1) -> int:
     size = max(size, smallest)
     power = 1 << (size - 1).bit_length()
     return power * 3 // 4 if power * 3 // 4 >= size else power
+
+
+def extent(capacity: Capacity, pages: NDArray[Any], length: int) -> Extent | None:
+    """Rounded up, so that many passes share a graph. A paged cache needs none."""
+    if not capacity.linear:
+        return None
+    return Extent(bucket(int(pages.max()) + 1), bucket(length, smallest=256))
+
+
+def with_extents(
+    shape: RoundShape, arrays: Arrays, target: Capacity, draft: Capacity
+) -> RoundShape:
+    length = int(arrays["target_starts"].max()) + shape.k + 1
+    return replace(
+        shape,
+        target_extent=extent(target, arrays["target_pages"], length),
+        draft_extent=extent(draft, arrays["draft_pages"], length) if shape.k else None,
+    )
 
 
 def prefill_arrays(chunks: list[Chunk], pages: list[list[int]]) -> Arrays:
@@ -53,11 +74,14 @@ def round_arrays(
     """`bucketed` rounds sizes up, so that many rounds share one CUDA graph."""
     sequences = [generation.sequence for generation in generations]
     requests = [generation.request for generation in generations]
-    k = max(each.max_drafts if bucketed and each.k else each.k for each in sequences)
+    # k shrinks as an answer nears its end, which is not worth a graph for each value.
+    widths = [each.max_drafts if bucketed and each.k else each.k for each in sequences]
+    k = max(widths)
+    steps = [n and n + each.needs_draft_bonus for n, each in zip(widths, sequences, strict=True)]
     used = {type(request.rule) for request in requests}
     shape = RoundShape(
         k=k,
-        draft_steps=k + any(rule.needs_draft_bonus for rule in used) if k else 0,
+        draft_steps=max(steps),
         rules=tuple(rule for rule in RULES.values() if rule in used) if k else (),
         candidates=max(_candidates(request, vocab_size) for request in requests),
         log_probs=any(request.settings.return_log_probs for request in requests),

@@ -5,6 +5,7 @@ import heapq
 from array import array
 from collections import Counter, OrderedDict
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 
 @dataclass(frozen=True)
@@ -14,6 +15,17 @@ class Capacity:
     page_size: int
     pages: int
     context: int  # the longest sequence, which must fit on its own
+
+    @property
+    def linear(self) -> bool:
+        return self.page_size >= self.context
+
+
+class Extent(NamedTuple):
+    """Bounds on what a pass touches, from which a linear cache takes its shapes."""
+
+    pages: int  # every page is below this
+    length: int  # no row grows longer
 
 
 @dataclass

@@ -128,7 +128,7 @@ class Request:
     @classmethod
     def admit(cls, prompt: list[int], values: Mapping[str, Any], terms: Terms) -> Self:
         """Raises RequestError. A value outside the terms is refused, never adjusted."""
-        rule, settings = _parse(values)
+        rule, settings = parse_settings(values)
         if rule.needs_pivot_head and not terms.has_pivot_head:
             raise RequestError(
                 "verifier",
@@ -155,7 +155,7 @@ class Request:
         )
 
 
-def _parse(values: Mapping[str, Any]) -> tuple[Rule, Settings]:
+def parse_settings(values: Mapping[str, Any]) -> tuple[Rule, Settings]:
     general = dict(values)
     if "preset" in general:
         raise RequestError("preset", "this server defines no presets")

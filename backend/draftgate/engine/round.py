@@ -38,7 +38,11 @@ class Speculator:
 
         tokens = torch.cat([inputs["last_token"], drafts], 1)
         batch = Batch(
-            tokens, inputs["target_starts"], inputs["target_counts"], inputs["target_pages"]
+            tokens,
+            inputs["target_starts"],
+            inputs["target_counts"],
+            inputs["target_pages"],
+            shape.target_extent,
         )
         logits, hidden = self.target.forward(batch, Want.ALL)
         scores = sampler.score(logits, drafts)
@@ -67,11 +71,13 @@ class Speculator:
         self, shape: RoundShape, inputs: Inputs, sampler: Sampler, uniforms: Tensor
     ) -> tuple[Tensor, Scores | None]:
         """uniforms: [rows, slots]. Returns the drafts, [rows, k], and their scores at every slot."""
-        tokens, starts, counts = (inputs[f"draft_{name}"] for name in ("tokens", "starts", "counts"))
+        tokens, starts, counts = (
+            inputs[f"draft_{name}"] for name in ("tokens", "starts", "counts")
+        )
         drafts = tokens[:, :0]
         steps = []
         for step in range(shape.draft_steps):
-            batch = Batch(tokens, starts, counts, inputs["draft_pages"])
+            batch = Batch(tokens, starts, counts, inputs["draft_pages"], shape.draft_extent)
             steps.append(sampler.score(self.draft.forward(batch, Want.LAST).logits, drafts))
             if step == shape.k:
                 break
@@ -131,7 +137,9 @@ def outcomes(shape: RoundShape, packed: NDArray[Any]) -> list[Outcome]:
     slots = shape.k + 1
     columns = np.split(packed, [slots, 2 * slots, 3 * slots, 3 * slots + 1], axis=1)
     rows = []
-    for tokens, origins, log_probs, failed, rest in zip(*(each.tolist() for each in columns), strict=True):
+    for tokens, origins, log_probs, failed, rest in zip(
+        *(each.tolist() for each in columns), strict=True
+    ):
         kept = [int(token) for token in tokens if token >= 0]
         kept_origins = [int(origin) for origin in origins[: len(kept)]]
         rejection = Rejection(int(rest[0]), rest[1:3], rest[3:]) if rest else None

@@ -27,7 +27,8 @@ class Sequence:
     target: Holding = field(default_factory=Holding)
     draft: Holding = field(default_factory=Holding)
     preemptions: int = 0
-    reused_pages: int = 0
+    held_pages: int = 0  # of the target's cache, when it last ran
+    reused_pages: int = 0  # those of them that it found already filled
 
     @property
     def draft_steps(self) -> int:
@@ -72,6 +73,8 @@ class Scheduler:
         )
         behind = target_behind | draft_behind
         ready = [each for each in self.running if each not in behind]
+        for each in self.running:
+            each.held_pages = len(each.target.pages)
         return Plan(target_prefill, draft_prefill, ready)
 
     def prefilled(self, plan: Plan) -> None:
@@ -111,10 +114,11 @@ class Scheduler:
         ):
             sequence = self.waiting[0]
             self.target.adopt_prefix(sequence.target, sequence.tokens, sequence.salt)
-            sequence.reused_pages = len(sequence.target.pages)
+            reused = len(sequence.target.pages)
             if not self._reserve(sequence):
                 self._release(sequence)
                 return
+            sequence.reused_pages = reused
             self.running.append(self.waiting.popleft())
             backlog += _unread(sequence)
 

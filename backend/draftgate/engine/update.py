@@ -54,6 +54,28 @@ class Update:
             raise self.error or ValueError("the request has not ended")
         return self.summary
 
+    def outputs(self) -> dict[str, Any]:
+        """Under the names of the Triton outputs. Raises the error, if there is one."""
+        values: dict[str, Any] = {
+            "text_output": self.text,
+            "output_ids": self.echoed_ids + self.token_ids,
+            "num_input_tokens": self.prompt_tokens,
+            "num_output_tokens": len(self.token_ids),
+        }
+        if self.log_probs is not None:
+            values |= {"output_log_probs": self.log_probs, "cum_log_probs": self.cum_log_prob}
+        if self.final:
+            summary = self.result()
+            values |= {
+                "finish_reason": summary.finish_reason,
+                "acceptance_rate": summary.acceptance_rate,
+                "total_draft_tokens": summary.drafted,
+                "total_accepted_draft_tokens": summary.accepted,
+                "receipt": summary.receipt,
+                **(summary.perf_metrics or {}),
+            }
+        return values
+
     def absorb(self, later: Self) -> None:
         self.text += later.text
         self.token_ids += later.token_ids

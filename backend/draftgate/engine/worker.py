@@ -19,7 +19,11 @@ class Worker:
         self._thread.start()
 
     def submit(
-        self, prompt: list[int], settings: Mapping[str, Any], listener: Listener, until_rejection: bool = False
+        self,
+        prompt: list[int],
+        settings: Mapping[str, Any],
+        listener: Listener,
+        until_rejection: bool = False,
     ) -> Generation:
         generation = self.engine.submit(prompt, settings, listener, until_rejection)
         self._wake.set()

@@ -28,7 +28,9 @@ class Judge:
 
     def __post_init__(self) -> None:
         if not self.url.startswith(("http://", "https://")):
-            raise SetupError(f"--judge-url must start with http:// or https://; got {quoted(self.url)}")
+            raise SetupError(
+                f"--judge-url must start with http:// or https://; got {quoted(self.url)}"
+            )
 
     def is_sound(self, question: str, answer: str) -> bool:
         """A failed call or an unreadable reply is retried, and in the end is an error."""
@@ -46,7 +48,10 @@ class Judge:
         raise SetupError(f"the judge at {self.url} failed {len(self.waits) + 1} times: {failure}")
 
     def _ask(self, material: str) -> str:
-        messages = [{"role": "system", "content": _INSTRUCTIONS}, {"role": "user", "content": material}]
+        messages = [
+            {"role": "system", "content": _INSTRUCTIONS},
+            {"role": "user", "content": material},
+        ]
         request = urllib.request.Request(
             f"{self.url.rstrip('/')}/chat/completions",
             json.dumps({"model": self.model, "messages": messages}).encode(),

@@ -9,7 +9,10 @@ from draftgate.errors import SetupError
 from draftgate.evaluation.task import Example
 
 _QUESTION_FIELDS = ("question", "problem")
-_NUMBER = re.compile(r"(?:(?<![\w)])-\$?)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<!\w)(?=\.\d))(?:\.\d+)?")
+_INSTRUCTION = 'Work it out briefly, and end with "The answer is" and the number.'
+_NUMBER = re.compile(
+    r"(?:(?<![\w)])-\$?)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<!\w)(?=\.\d))(?:\.\d+)?"
+)
 # Where an answer announces its result, from the most explicit way to the least.
 _ANNOUNCEMENTS = [
     re.compile(pattern, re.IGNORECASE)
@@ -38,7 +41,11 @@ def load(path: Path) -> list[Example]:
         number = final_number(str(record.get(["answer"])))
         if number is None:
             raise SetupError(f"{record.place}: the answer holds no number")
-        examples.append(Example(record.text(_QUESTION_FIELDS), reference={"number": number}))
+        examples.append(
+            Example(
+                f"{record.text(_QUESTION_FIELDS)}\n{_INSTRUCTION}", reference={"number": number}
+            )
+        )
     return examples
 
 

@@ -63,7 +63,9 @@ def load_mbpp(path: Path) -> list[Example]:
         if not isinstance(test_list, list):
             raise SetupError(f"{record.place}: test_list must be a JSON list of assertions")
         tests = "\n".join(map(str, test_list))
-        setup = record.fields.get("test_setup_code") or "\n".join(record.fields.get("test_imports", []))
+        setup = record.fields.get("test_setup_code") or "\n".join(
+            record.fields.get("test_imports", [])
+        )
         question = f"{record.text(statement)}\nYour code should pass these tests:\n\n{tests}"
         examples.append(Example(question, reference={"opening": "", "tests": f"{setup}\n{tests}"}))
     return examples
@@ -84,4 +86,6 @@ def score(example: Example, answer: str) -> float:
     answer = answer.rpartition("</think>")[2]
     blocks = _FENCED.findall(answer) or [answer]
     code = next((block for block in blocks if "def " in block), blocks[0])
-    return float(passes("\n".join([example.reference["opening"], code, example.reference["tests"]])))
+    return float(
+        passes("\n".join([example.reference["opening"], code, example.reference["tests"]]))
+    )

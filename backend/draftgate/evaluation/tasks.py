@@ -26,7 +26,9 @@ def load_task(name: str, data: Path | None, run_generated_code: bool = False) ->
             raise SetupError(f"the task {name} has its own prompts, and takes no --data")
         return Task(name, password.load(_BUILT_IN[name]), password.score)
     if name not in _FROM_FILES and ":" not in name:
-        raise SetupError(f"--task must be {', '.join(NAMES)} or module:function; got {quoted(name)}")
+        raise SetupError(
+            f"--task must be {', '.join(NAMES)} or module:function; got {quoted(name)}"
+        )
     if data is None:
         raise SetupError(f"the task {name} needs its questions: --data FILE")
     if name not in _FROM_FILES:

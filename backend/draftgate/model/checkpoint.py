@@ -26,9 +26,18 @@ class Checkpoint(ABC):
     @abstractmethod
     def load_tokenizer(self) -> Any: ...
 
+    @abstractmethod
+    def fetch(self) -> None:
+        """Download and check the weights now, and not at their first use."""
+
     @cached_property
     def tokenizer(self) -> Any:
         return self.load_tokenizer()
+
+    @cached_property
+    def vocab_size(self) -> int:
+        """The tokenizer's real ids. The output head may have more rows."""
+        return max(self.tokenizer.get_vocab().values()) + 1
 
     @property
     def eos_ids(self) -> frozenset[int]:

@@ -1,8 +1,8 @@
 """The decoder that Llama, Qwen2 and Qwen3 share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
 import torch
@@ -10,8 +10,9 @@ from torch import Tensor
 
 from draftgate.model.architecture import Architecture
 from draftgate.model.checkpoint import Checkpoint
-from draftgate.model.linear import Linear, make_linear
+from draftgate.model.linear import Linear, make_linear, plain_linear
 from draftgate.model.ops import HeadNorms, Layout, Ops
+from draftgate.model.weights import Weights
 
 _PACKING_THREADS = 4  # packing a matrix is single-threaded, and each one in hand costs memory
 
@@ -31,7 +32,7 @@ class Layer:
 class Decoder:
     architecture: Architecture
     embedding: Tensor  # [vocab, hidden]
-    layers: list[Layer]
+    layers: Iterable[Layer]
     final_norm: Tensor
     head: Linear
     step_bytes: int  # the weights that any pass must read
@@ -54,7 +55,9 @@ class Decoder:
             update = layer.attention_out(ops.attend(qkv, layer.head_norms, cache[index], layout))
             normed = ops.add_norm(residual, update, layer.mlp_norm)
             update = layer.down(ops.gate(layer.gate_up(normed)))
-        return ops.add_norm(residual, update, self.final_norm), torch.cat(tapped, 1) if tapped else None
+        return ops.add_norm(residual, update, self.final_norm), torch.cat(
+            tapped, 1
+        ) if tapped else None
 
     @classmethod
     def load(
@@ -64,52 +67,65 @@ class Decoder:
         dtype: torch.dtype,
         on_layer: Callable[[int], None] = lambda loaded: None,
     ) -> Self:
-        architecture = checkpoint.architecture
-        names = architecture.tensor_shapes()
-        sizes: list[int] = []
-
-        def norm(name: str) -> Tensor:
-            return checkpoint.tensor(f"{name}.weight", device).to(dtype)
-
-        def stacked(parts: list[str]) -> Tensor:
-            return torch.cat([checkpoint.tensor(part, device) for part in parts])
-
-        def product(prefix: str, *projections: str) -> Linear:
-            """Projections of the same input become one matrix."""
-            weights = [f"{prefix}.{projection}_proj.weight" for projection in projections]
-            biases = [f"{prefix}.{projection}_proj.bias" for projection in projections]
-            bias = stacked(biases) if biases[0] in names else None
-            linear, size = make_linear(stacked(weights), bias, dtype)
-            sizes.append(size)
-            return linear
-
-        def layer(index: int) -> Layer:
-            base = f"model.layers.{index}"
-            attention, mlp = f"{base}.self_attn", f"{base}.mlp"
-            head_norms = None
-            if architecture.head_norms:
-                head_norms = HeadNorms(norm(f"{attention}.q_norm"), norm(f"{attention}.k_norm"))
-            return Layer(
-                norm(f"{base}.input_layernorm"),
-                product(attention, "q", "k", "v"),
-                head_norms,
-                product(attention, "o"),
-                norm(f"{base}.post_attention_layernorm"),
-                product(mlp, "gate", "up"),
-                product(mlp, "down"),
-            )
-
-        embedding = checkpoint.tensor("model.embed_tokens.weight", device)
-        if device.type == "cuda":
-            embedding = embedding.to(dtype)  # so that a tied head shares its memory
-        head, head_bytes = make_linear(
-            embedding if architecture.tied_head else checkpoint.tensor("lm_head.weight", device),
-            None,
-            dtype,
-        )
+        builder = _Builder(Weights(checkpoint, device), dtype, make_linear)
         layers = []
         with ThreadPoolExecutor(min(_PACKING_THREADS, torch.get_num_threads())) as pool:
-            for loaded in pool.map(layer, range(architecture.layers)):
-                layers.append(loaded)
+            for layer in pool.map(builder.layer, range(checkpoint.architecture.layers)):
+                layers.append(layer)
                 on_layer(len(layers))
-        return cls(architecture, embedding, layers, norm("model.norm"), head, sum(sizes) + head_bytes)
+        return cls._around(layers, builder)
+
+    @classmethod
+    def for_one_pass(cls, checkpoint: Checkpoint, on_layer: Callable[[int], None]) -> Self:
+        """In float32 on the CPU, holding one layer at a time, so that any size of model fits."""
+        builder = _Builder(Weights(checkpoint, torch.device("cpu")), torch.float32, plain_linear)
+
+        def layers() -> Iterator[Layer]:
+            for index in range(checkpoint.architecture.layers):
+                yield builder.layer(index)
+                on_layer(index + 1)
+
+        return cls._around(layers(), builder)
+
+    @classmethod
+    def _around(cls, layers: Iterable[Layer], builder: "_Builder") -> Self:
+        weights = builder.weights
+        embedding = weights["embedding"]
+        if embedding.device.type == "cuda":
+            embedding = embedding.to(builder.dtype)  # so that a tied head shares its memory
+        head = builder.product("head", None if "head" in weights else embedding)
+        norm = builder.norm("final_norm")
+        return cls(weights.architecture, embedding, layers, norm, head, sum(builder.sizes))
+
+
+@dataclass
+class _Builder:
+    weights: Weights
+    dtype: torch.dtype
+    make: Callable[[Tensor, Tensor | None, torch.dtype], tuple[Linear, int]]
+    sizes: list[int] = field(default_factory=list)
+
+    def norm(self, name: str) -> Tensor:
+        return self.weights[name].to(self.dtype)
+
+    def product(self, name: str, weight: Tensor | None = None) -> Linear:
+        """weight: [outputs, inputs], in place of the named one."""
+        weight = self.weights[name] if weight is None else weight
+        bias = self.weights.get(f"{name}.bias")
+        linear, size = self.make(weight, bias, self.dtype)
+        self.sizes.append(size)
+        return linear
+
+    def layer(self, index: int) -> Layer:
+        head_norms = None
+        if self.weights.architecture.head_norms:
+            head_norms = HeadNorms(self.norm(f"{index}.query_norm"), self.norm(f"{index}.key_norm"))
+        return Layer(
+            self.norm(f"{index}.attention_norm"),
+            self.product(f"{index}.qkv"),
+            head_norms,
+            self.product(f"{index}.attention_out"),
+            self.norm(f"{index}.mlp_norm"),
+            self.product(f"{index}.gate_up"),
+            self.product(f"{index}.down"),
+        )

@@ -33,9 +33,7 @@ class FusedOps:
         )
         return out
 
-    def attend(
-        self, qkv: Tensor, norms: HeadNorms | None, cache: Tensor, layout: Layout
-    ) -> Tensor:
+    def attend(self, qkv: Tensor, norms: HeadNorms | None, cache: Tensor, layout: Layout) -> Tensor:
         tokens, all_heads, size = qkv.shape
         kv_heads = len(cache) // 2
         heads = all_heads - 2 * kv_heads

@@ -53,7 +53,7 @@ def rotate_and_cache(
     token, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     cell = tl.load(cells + token)
     column = tl.arange(0, BLOCK)
-    inside = (column < HALF) & (cell >= 0)
+    inside = column < tl.where(cell < 0, 0, HALF)  # padding has no cell, and does nothing
     source = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * 2 * HALF + column
     low = tl.load(source, mask=inside, other=0.0).to(tl.float32)
     high = tl.load(source + HALF, mask=inside, other=0.0).to(tl.float32)

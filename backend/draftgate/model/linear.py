@@ -6,7 +6,7 @@ they cost four times as much; with weights packed ahead of time, hardly more.
 
 import logging
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -30,7 +30,13 @@ def make_linear(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> tupl
             return _fbgemm(weight, bias), weight.nbytes // 2
         if _works(_onednn):
             return _onednn(weight, bias), weight.nbytes
-    return (lambda inputs: linear(inputs, weight, bias)), weight.nbytes
+    return plain_linear(weight, bias, dtype)
+
+
+def plain_linear(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> tuple[Linear, int]:
+    """As `make_linear`, with no packing."""
+    weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
+    return partial(linear, weight=weight, bias=bias), weight.nbytes
 
 
 def _fits_half(weight: Tensor, stored_narrow: bool) -> bool:
@@ -60,7 +66,9 @@ def _works(packer: Packer) -> bool:
     """Private operators come and go with the build and the processor, so try before trusting."""
     weight, inputs = torch.arange(24.0).view(3, 8), torch.arange(16.0).view(2, 8)
     try:
-        return torch.equal(packer(weight, weight[:, 0].clone())(inputs), linear(inputs, weight, weight[:, 0]))
+        return torch.equal(
+            packer(weight, weight[:, 0].clone())(inputs), linear(inputs, weight, weight[:, 0])
+        )
     except (AttributeError, RuntimeError) as error:
         _log.info("%s is not available: %s", packer.__name__, error)
         return False

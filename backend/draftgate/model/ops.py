@@ -49,7 +49,9 @@ class Layout:
             length = start + count
             pages = table[: -(-length // PAGE_SIZE)]
             run = int(pages[0]) if (pages.diff() == 1).all() else pages
-            visible = table.new_ones(count, length, dtype=torch.bool).tril(start) if count > 1 else None
+            visible = (
+                table.new_ones(count, length, dtype=torch.bool).tril(start) if count > 1 else None
+            )
             spans.append(Span(slice(first, first + count), length, run, visible))
         return spans
 
@@ -68,9 +70,7 @@ class Ops(Protocol):
         Adds `update` to `residual` in place, and returns the sum's RMS norm.
         """
 
-    def attend(
-        self, qkv: Tensor, norms: HeadNorms | None, cache: Tensor, layout: Layout
-    ) -> Tensor:
+    def attend(self, qkv: Tensor, norms: HeadNorms | None, cache: Tensor, layout: Layout) -> Tensor:
         """qkv: [tokens, heads + 2 kv_heads, head_size]; cache: [2 kv_heads, cells, head_size].
 
         Normalises and rotates, writes the cache, and returns [tokens, heads * head_size].
@@ -92,9 +92,7 @@ class PlainOps:
             residual += update
         return self._norm(residual, weight)
 
-    def attend(
-        self, qkv: Tensor, norms: HeadNorms | None, cache: Tensor, layout: Layout
-    ) -> Tensor:
+    def attend(self, qkv: Tensor, norms: HeadNorms | None, cache: Tensor, layout: Layout) -> Tensor:
         kv_heads, size = len(cache) // 2, qkv.shape[2]
         heads = qkv.shape[1] - 2 * kv_heads
         if norms:
@@ -113,7 +111,9 @@ class PlainOps:
             queries = qkv[span.tokens, :heads]
             if span.visible is None:
                 # A lone token's query heads can pose as tokens, so each KV head is read once.
-                mixed = scaled_dot_product_attention(queries.view(1, kv_heads, -1, size), keys, values)
+                mixed = scaled_dot_product_attention(
+                    queries.view(1, kv_heads, -1, size), keys, values
+                )
             else:
                 mixed = scaled_dot_product_attention(
                     queries.transpose(0, 1)[None], keys, values, span.visible, enable_gqa=True
@@ -139,4 +139,6 @@ class PlainOps:
         if len(self._scratch) < size:
             self._scratch = cache.new_empty(2 * size)
         gathered = self._scratch[:size].view(len(paged), -1, *paged.shape[2:])
-        return torch.index_select(paged, 1, span.pages, out=gathered).flatten(1, 2)[:, : span.length]
+        return torch.index_select(paged, 1, span.pages, out=gathered).flatten(1, 2)[
+            :, : span.length
+        ]

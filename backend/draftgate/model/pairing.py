@@ -11,6 +11,7 @@ from draftgate.model.checkpoint import Checkpoint
 from draftgate.model.shapes import SHAPES, RandomCheckpoint
 from draftgate.model.stored import StoredCheckpoint
 from draftgate.options import ModelOptions
+from draftgate.runners.compiled.manifest import Manifest
 
 GPU_TARGET = "Qwen/Qwen3-8B"
 SMALL_TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
@@ -50,18 +51,27 @@ def choose_dtype(name: str, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float16
 
 
+def choose_target(options: ModelOptions) -> str:
+    if options.target:
+        return options.target
+    if options.engines:
+        return Manifest.read(options.engines / "target").checkpoint
+    if options.draft:
+        raise SetupError("--draft needs --target as well")
+    device = choose_device(options.device)
+    memory = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
+    return GPU_TARGET if memory >= _GPU_PAIR_BYTES else SMALL_TARGET
+
+
 def choose_models(options: ModelOptions) -> tuple[str, str]:
     """The draft's name and the target's, with the defaults filled in."""
-    target = options.target
-    if target is None:
-        if options.draft:
-            raise SetupError("--draft needs --target as well")
-        device = choose_device(options.device)
-        memory = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
-        target = GPU_TARGET if memory >= _GPU_PAIR_BYTES else SMALL_TARGET
-    draft = options.draft or USUAL_DRAFTS.get(target)
+    target = choose_target(options)
+    built = Manifest.read(options.engines / "draft").checkpoint if options.engines else None
+    draft = options.draft or built or USUAL_DRAFTS.get(target)
     if draft is None:
-        raise SetupError(f"--target {target} needs --draft: a smaller model with the same tokenizer")
+        raise SetupError(
+            f"--target {target} needs --draft: a smaller model with the same tokenizer"
+        )
     return draft, target
 
 
@@ -75,8 +85,8 @@ def shared_vocabulary(draft: Checkpoint, target: Checkpoint) -> Vocabulary:
         {index: token for token, index in each.tokenizer.get_vocab().items()}
         for each in (draft, target)
     )
-    size = max(spelt_by_target) + 1
-    for index in range(max(size, max(spelt_by_draft) + 1)):
+    size = target.vocab_size
+    for index in range(max(size, draft.vocab_size)):
         ours, theirs = spelt_by_target.get(index), spelt_by_draft.get(index)
         if ours != theirs:
             raise SetupError(

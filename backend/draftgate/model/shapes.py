@@ -74,6 +74,9 @@ class RandomCheckpoint(Checkpoint):
         pool = self._pool.to(device).roll(zlib.crc32(name.encode()) % _POOL_SIZE)
         return pool[:size].repeat(-(-size // _POOL_SIZE))[:size].view(shape)
 
+    def fetch(self) -> None:
+        """There is nothing to download."""
+
     def load_tokenizer(self) -> Any:
         """Text goes in byte by byte. Every other id comes out as a made-up word."""
         size = self.architecture.vocab_size

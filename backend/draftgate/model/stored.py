@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from huggingface_hub import snapshot_download
+from huggingface_hub.utils.tqdm import tqdm
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer
@@ -40,6 +41,9 @@ class StoredCheckpoint(Checkpoint):
         with safe_open(self.files[name], "pt") as file:
             tensor = file.get_tensor(name) if rows is None else file.get_slice(name)[:rows]
         return tensor.to(device, copy=True)
+
+    def fetch(self) -> None:
+        self.files  # noqa: B018 (reading it is what downloads)
 
     def load_tokenizer(self) -> Any:
         if not any((self.folder / f"tokenizer.{kind}").exists() for kind in ("json", "model")):
@@ -80,6 +84,11 @@ class StoredCheckpoint(Checkpoint):
         return files
 
 
+class _NoBar(tqdm):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs | {"disable": True})
+
+
 def _fetch(name: str, patterns: list[str]) -> Path:
     folder = Path(name).expanduser()
     if folder.is_dir():
@@ -89,10 +98,14 @@ def _fetch(name: str, patterns: list[str]) -> Path:
             f"{quoted(name, 200)} is not a folder, a named shape, or a hub name like owner/model"
         )
     try:
-        return Path(snapshot_download(name, allow_patterns=patterns))
+        # Only weights take long enough to deserve a progress bar.
+        bars = None if _WEIGHTS in patterns else _NoBar
+        return Path(snapshot_download(name, allow_patterns=patterns, tqdm_class=bars))
     except Exception as error:  # the hub client passes on its HTTP library's errors too
         reason = str(error).strip().partition("\n")[0]
-        raise SetupError(f"{name} is not a folder, and the hub did not give it: {reason}") from error
+        raise SetupError(
+            f"{name} is not a folder, and the hub did not give it: {reason}"
+        ) from error
 
 
 def _read_json(path: Path) -> dict[str, Any]:

@@ -21,7 +21,7 @@ class HeadInfo(Header):
     target: str
     target_fingerprint: str
     layer: int | None = Field(ge=0)  # the index in transformers' hidden_states, if it reads one
-    data: dict[str, Any] = {}  # how it was made
+    data: dict[str, Any] = Field(default_factory=dict)  # how it was made
 
 
 class PivotHead(nn.Module):
@@ -67,9 +67,6 @@ class PivotHead(nn.Module):
         return head.requires_grad_(False)
 
 
-def find_head(path: Path | None, target: Checkpoint) -> PivotHead | None:
-    """The user's head, or else the one that ships for this target, if there is one."""
-    shipped = SHIPPED_HEADS / f"{target.fingerprint}.safetensors"
-    if path is None and not shipped.exists():
-        return None
-    return PivotHead.load(path or shipped, target)
+def shipped_head(target: Checkpoint) -> Path | None:
+    path = SHIPPED_HEADS / f"{target.fingerprint}.safetensors"
+    return path if path.exists() else None

@@ -34,7 +34,9 @@ class Labeller:
         """Take a walk to its next label, or to its end."""
         method = walk.method
         left = method.max_tokens - len(walk.answer)
-        update = await self._generate(walk, prompt + walk.answer, left, "walk", until_rejection=True)
+        update = await self._generate(
+            walk, prompt + walk.answer, left, "walk", until_rejection=True
+        )
         rejection = update.result().rejection
         *agreed, recovered = update.token_ids
         prefix = walk.answer + agreed
@@ -52,7 +54,18 @@ class Labeller:
         spoils = draft_utility < method.tolerance * target_utility
         flipped = not spoils and await self._judged_flawed(example, rollouts)
         pivot = spoils or flipped
-        walk.labels.append(Label(len(prefix), rejection.token, rejection.scalars, rejection.hidden, target_utility, draft_utility, pivot, flipped))
+        walk.labels.append(
+            Label(
+                len(prefix),
+                rejection.token,
+                rejection.scalars,
+                rejection.hidden,
+                target_utility,
+                draft_utility,
+                pivot,
+                flipped,
+            )
+        )
         walk.answer = [*prefix, recovered if pivot else rejection.token]
         if method.temperature == 0:
             # Until the next rejection, a greedy walk follows a rollout that was already scored.
@@ -65,7 +78,9 @@ class Labeller:
         async def one(index: int) -> Rollout:
             tokens = answer
             if self._room(prompt, answer):
-                update = await self._generate(walk, prompt + answer, walk.method.max_tokens, f"{index}")
+                update = await self._generate(
+                    walk, prompt + answer, walk.method.max_tokens, f"{index}"
+                )
                 tokens = answer + update.token_ids
             text = self.worker.engine.pair.vocabulary.decode(tokens)
             return Rollout(text, await asyncio.to_thread(self.score, example, text))

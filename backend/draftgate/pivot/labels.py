@@ -69,7 +69,9 @@ class Walk:
     method: Method
     prompt_key: str
     answer: list[int] = field(default_factory=list)
-    target_utility: float | None = None  # of going on from here, when greedy decoding makes it known
+    target_utility: float | None = (
+        None  # of going on from here, when greedy decoding makes it known
+    )
     finished: bool = False
     labels: list[Label] = field(default_factory=list)
 
@@ -97,9 +99,16 @@ class Walk:
             rows = zip(*(columns[name].tolist() for name in Label._fields), strict=True)
             labels = [Label(*row) for row in rows]
         except (KeyError, ValueError, TypeError) as error:
-            raise SetupError(f"{path} is damaged: a column is missing or short ({error})") from error
+            raise SetupError(
+                f"{path} is damaged: a column is missing or short ({error})"
+            ) from error
         return cls(
-            header.method, header.prompt_key, header.answer, header.target_utility, header.finished, labels
+            header.method,
+            header.prompt_key,
+            header.answer,
+            header.target_utility,
+            header.finished,
+            labels,
         )
 
 

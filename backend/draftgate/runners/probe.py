@@ -1,5 +1,7 @@
 """A fixed exercise that shows whether a runner computes what it should, before it serves."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -8,29 +10,60 @@ from draftgate.runners.protocol import Batch, Runner, Want
 PROBE_LENGTH = 24
 
 # (start, tokens fed, what is returned): a prefill, a cached step, a verify pass across a page
-# boundary, and a rollback into that pass with other tokens.
+# boundary, and a rollback into that pass with other tokens. Manifests hold answers to exactly this.
 _PASSES = ((0, 13, Want.NONE), (13, 1, Want.LAST), (14, 6, Want.ALL), (16, 2, Want.ALL))
 
 
+class Probed(NamedTuple):
+    """In float32, on the CPU."""
+
+    logits: Tensor  # [9, head rows]
+    hidden: Tensor | None  # [8, hidden], from the last two passes
+
+
 @torch.inference_mode()
-def run_probe(runner: Runner, vocab_size: int) -> Tensor:
-    """Returns [9, head rows] logits, in float32 on the CPU. It overwrites the first pages."""
-
-    def tensor(values: list[int]) -> Tensor:
-        return torch.tensor(values, device=runner.device)
-
-    pages = tensor(list(range(-(-PROBE_LENGTH // runner.capacity.page_size))))[None]
-    logits, fed = [], 0
+def run_probe(runner: Runner, vocab_size: int) -> Probed:
+    """It overwrites the first pages of the cache."""
+    tokens, fed = _tokens(vocab_size), 0
+    logits, hidden = [], []
     for start, count, want in _PASSES:
-        tokens = tensor([(7919 * index + 11) % vocab_size for index in range(fed, fed + count)])
-        output = runner.forward(Batch(tokens[None], tensor([start]), tensor([count]), pages), want)
+        output = runner.forward(_batch(runner, [tokens[fed : fed + count]], start), want)
         fed += count
         if want is not Want.NONE:
             logits.append(output.logits[0].float().cpu())
-    return torch.cat(logits)
+        if output.hidden is not None:
+            hidden.append(output.hidden[0].float().cpu())
+    return Probed(torch.cat(logits), torch.cat(hidden) if hidden else None)
 
 
-def relative_error(logits: Tensor, reference: Tensor) -> float:
-    """Both [positions, ids]. The worst position's error, over the spread of its logits."""
-    errors = (logits - reference).square().mean(-1).sqrt() / reference.std(-1)
-    return float(errors.nan_to_num(nan=torch.inf).max())
+@torch.inference_mode()
+def expected_probe(runner: Runner, vocab_size: int) -> Probed:
+    """The same values from one pass that trusts no cache. It needs room for two sequences."""
+    tokens = _tokens(vocab_size)
+    straight, rolled_back = tokens[:20], tokens[:16] + tokens[20:] + [0, 0]
+    logits, hidden = runner.forward(_batch(runner, [straight, rolled_back], 0), Want.ALL)
+    return Probed(
+        torch.cat([logits[0, 13:], logits[1, 16:18]]),
+        None if hidden is None else torch.cat([hidden[0, 14:], hidden[1, 16:18]]),
+    )
+
+
+def relative_error(values: Tensor, reference: Tensor) -> float:
+    """Both [positions, n]. The worst position's error, over the spread of its values."""
+    errors = (values - reference).square().mean(-1).sqrt() / reference.std(-1)
+    return float(errors.nan_to_num(nan=torch.inf, posinf=torch.inf).max())
+
+
+def _tokens(vocab_size: int) -> list[int]:
+    return [(7919 * index + 11) % vocab_size for index in range(22)]
+
+
+def _batch(runner: Runner, rows: list[list[int]], start: int) -> Batch:
+    tokens = torch.tensor(rows, device=runner.device)
+    pages = len(rows) * -(-PROBE_LENGTH // runner.capacity.page_size)
+    return Batch(
+        tokens,
+        tokens.new_full([len(rows)], start),
+        tokens.new_full([len(rows)], len(rows[0])),
+        torch.arange(pages, device=runner.device).view(len(rows), -1),
+    )

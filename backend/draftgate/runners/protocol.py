@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, Self
 
 import torch
 from torch import Tensor
 
-from draftgate.engine.pages import Capacity
+from draftgate.engine.pages import Capacity, Extent
 
 
 class Want(Enum):
@@ -30,6 +30,14 @@ class Batch:
     starts: Tensor  # [rows], the position of each row's first token
     counts: Tensor  # [rows], its real tokens; a row with none is left untouched
     pages: Tensor  # [rows, pages], its cache pages in order, padded with 0
+    extent: Extent | None = None  # given when reading it off the tensors would break a graph
+
+    @classmethod
+    def of(cls, tensors: dict[str, Tensor], extent: Extent | None = None) -> Self:
+        """tensors: the four above, by name."""
+        return cls(
+            tensors["tokens"], tensors["starts"], tensors["counts"], tensors["pages"], extent
+        )
 
 
 class Output(NamedTuple):

@@ -3,9 +3,6 @@
 from dataclasses import replace
 from functools import partial
 
-import psutil
-import torch
-
 from draftgate.errors import SetupError, require_extra
 from draftgate.model.checkpoint import Checkpoint
 from draftgate.model.decoder import Decoder
@@ -13,17 +10,19 @@ from draftgate.model.ops import PAGE_SIZE, Ops, PlainOps
 from draftgate.model.pairing import choose_device, choose_dtype
 from draftgate.options import ModelOptions
 from draftgate.progress import Report
+from draftgate.runners.memory import allocating_on, cache_tokens
 from draftgate.runners.probe import PROBE_LENGTH, relative_error, run_probe
 from draftgate.runners.torch_runner import TorchRunner
 
-_GIB = 2**30
-_CPU_CACHE_BYTES = 4 * _GIB
-_GPU_WORKING_BYTES = 6 * _GIB  # activations, logits and graphs
 _KERNEL_TOLERANCE = 0.05
 
 
-def load_torch_runners(
-    draft: Checkpoint, target: Checkpoint, options: ModelOptions, taps: tuple[int, ...], report: Report
+def load_runners(
+    draft: Checkpoint,
+    target: Checkpoint,
+    options: ModelOptions,
+    taps: tuple[int, ...],
+    report: Report,
 ) -> tuple[TorchRunner, TorchRunner]:
     device = choose_device(options.device)
     dtype = choose_dtype(options.dtype, device)
@@ -33,24 +32,25 @@ def load_torch_runners(
             f"--max-model-len {context} is more than the {target.architecture.context} tokens "
             f"that {target.name} supports"
         )
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
 
     def load(checkpoint: Checkpoint) -> Decoder:
-        on_layer = partial(report, f"Loading {checkpoint.name}", total=checkpoint.architecture.layers)
+        on_layer = partial(
+            report, f"Loading {checkpoint.name}", total=checkpoint.architecture.layers
+        )
         on_layer(0)
         return Decoder.load(checkpoint, device, dtype, on_layer)
 
-    try:
+    with allocating_on(device):
         draft_decoder, target_decoder = load(draft), load(target)
         fused = device.type == "cuda" and not options.eager
-        draft_ops, target_ops = (choose_ops(each, fused) for each in (draft_decoder, target_decoder))
-        per_token = sum(each.architecture.kv_values_per_token for each in (draft, target))
-        tokens = options.kv_cache_tokens or min(
-            _cache_bytes(device) // (per_token * dtype.itemsize),
+        draft_ops, target_ops = (
+            choose_ops(each, fused) for each in (draft_decoder, target_decoder)
+        )
+        tokens = min(
+            cache_tokens((draft, target), options, device, dtype),
             options.max_batch_size * (context + PAGE_SIZE),
         )
-        if tokens < (options.max_model_len or PAGE_SIZE):
+        if tokens < (options.max_model_len or 2):
             raise SetupError(
                 f"the KV cache has room for {tokens} tokens, too few for one request. "
                 "Lower --max-model-len, raise --kv-cache-tokens, or free some memory."
@@ -60,11 +60,6 @@ def load_torch_runners(
             TorchRunner(draft_decoder, draft_ops, tokens, min(context, draft.architecture.context)),
             TorchRunner(target_decoder, target_ops, tokens, context, taps),
         )
-    except torch.OutOfMemoryError as error:
-        raise SetupError(
-            f"{device} ran out of memory for {draft.name}, {target.name} and their caches. "
-            "Choose smaller models, or lower --kv-cache-tokens."
-        ) from error
 
 
 def choose_ops(decoder: Decoder, fused: bool) -> Ops:
@@ -77,9 +72,11 @@ def choose_ops(decoder: Decoder, fused: bool) -> Ops:
 
     kernels = FusedOps(decoder.architecture.norm_eps)
     # Two layers exercise every kernel, and leave rounding no depth to grow in.
-    shallow = replace(decoder, layers=decoder.layers[:2])
+    shallow = replace(decoder, layers=list(decoder.layers)[:2])
     found, expected = (
-        run_probe(TorchRunner(shallow, ops, PROBE_LENGTH, PROBE_LENGTH), len(decoder.embedding))
+        run_probe(
+            TorchRunner(shallow, ops, PROBE_LENGTH, PROBE_LENGTH), len(decoder.embedding)
+        ).logits
         for ops in (kernels, plain)
     )
     if (error := relative_error(found, expected)) > _KERNEL_TOLERANCE:
@@ -88,11 +85,3 @@ def choose_ops(decoder: Decoder, fused: bool) -> Ops:
             "Start with --eager, which does without them."
         )
     return kernels
-
-
-def _cache_bytes(device: torch.device) -> int:
-    if device.type == "cpu":
-        return min(_CPU_CACHE_BYTES, psutil.virtual_memory().available // 2)
-    torch.cuda.empty_cache()
-    free, _ = torch.cuda.mem_get_info(device)
-    return free - min(_GPU_WORKING_BYTES, free // 2)

@@ -11,7 +11,12 @@ from draftgate.runners.protocol import Batch, Output, Want
 
 class TorchRunner:
     def __init__(
-        self, decoder: Decoder, ops: Ops, cache_tokens: int, context: int, taps: tuple[int, ...] = ()
+        self,
+        decoder: Decoder,
+        ops: Ops,
+        cache_tokens: int,
+        context: int,
+        taps: tuple[int, ...] = (),
     ) -> None:
         shape = decoder.architecture
         self.device = decoder.final_norm.device
@@ -21,7 +26,7 @@ class TorchRunner:
         self._rope = shape.rope_table(context).to(self.device)
         # Left uninitialised: attention reads only what was written, and the CPU commits it lazily.
         self._cache = decoder.final_norm.new_empty(
-            len(decoder.layers), 2 * shape.kv_heads, self.capacity.pages * PAGE_SIZE, shape.head_size
+            shape.layers, 2 * shape.kv_heads, self.capacity.pages * PAGE_SIZE, shape.head_size
         )
 
     def bytes_read(self, cached_tokens: int) -> int:
@@ -43,7 +48,9 @@ class TorchRunner:
         else:
             tokens, positions, cells = (each[real] for each in flat)
             firsts = batch.counts.cumsum(0) - batch.counts
-        layout = Layout(self._rope[positions], cells, firsts, batch.starts, batch.counts, batch.pages, width)
+        layout = Layout(
+            self._rope[positions], cells, firsts, batch.starts, batch.counts, batch.pages, width
+        )
         taps = self._taps if want is Want.ALL else ()
         states, tapped = self._decoder(tokens, layout, self._cache, self._ops, taps)
 

@@ -58,7 +58,9 @@ class Cutoffs:
         """scaled: [rows, n, vocab], logits over the temperature. Ties with the last kept stay."""
         top_k, top_p = self.top_k[..., None], self.top_p[..., None]
         ranked = scaled.topk(self.candidates).values
-        kth = ranked.gather(-1, (top_k - 1).clamp(0, self.candidates - 1).expand(*ranked.shape[:2], 1))
+        kth = ranked.gather(
+            -1, (top_k - 1).clamp(0, self.candidates - 1).expand(*ranked.shape[:2], 1)
+        )
         in_top_k = (top_k == 0) | (torch.arange(self.candidates, device=scaled.device) < top_k)
         probs = ranked.masked_fill(~in_top_k, -torch.inf).softmax(-1)
         in_nucleus = probs.cumsum(-1) - probs < top_p

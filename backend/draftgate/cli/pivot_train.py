@@ -1,0 +1,73 @@
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+from rich.box import SIMPLE_HEAD
+from rich.table import Table
+from rich.text import Text
+from typer import Argument, Option
+
+from draftgate.cli.common import out, printable, progress
+from draftgate.errors import SetupError, require_extra
+
+
+class Features(StrEnum):
+    HIDDEN = "hidden"
+    LOGITS = "logits"
+
+
+def train(
+    folders: Annotated[
+        list[Path], Argument(metavar="LABELS...", help="Folders from `pivot label`.")
+    ],
+    path: Annotated[Path, Option("--out", help="The head to write.", dir_okay=False)],
+    features: Annotated[
+        Features, Option(case_sensitive=False, help="logits leaves the hidden state out.")
+    ] = Features.HIDDEN,
+    layer: Annotated[
+        int | None, Option(help="One of the kept layers. Default: the best in validation.")
+    ] = None,
+    plot: Annotated[
+        Path | None, Option(dir_okay=False, help="The ROC plot, a PNG. Default: beside the head.")
+    ] = None,
+    seed: Annotated[int, Option(min=0)] = 0,
+) -> None:
+    """Train a pivot head, and report how well it finds pivots in prompts that it has not seen."""
+    use_hidden = features is Features.HIDDEN
+    if layer is not None and not use_hidden:
+        raise SetupError("--layer does not apply to --features logits")
+    if any(path.resolve().parent == folder.resolve() for folder in folders):
+        raise SetupError("--out must be outside the label folders, which hold only labels")
+    require_extra("train", "torch", "sklearn", "matplotlib")
+    from draftgate.pivot.making import make_head
+
+    plot = plot or path.with_suffix(".roc.png")
+    with progress() as report:
+        info, assessment = make_head(folders, path, plot, use_hidden, layer, seed, report)
+
+    aucs = Table(
+        "Test split",
+        "Labels",
+        "Pivots",
+        "AUC (95%)",
+        "Target's probability",
+        box=SIMPLE_HEAD,
+        padding=0,
+    )
+    for name, found in assessment.separation.items():
+        aucs.add_row(
+            Text(printable(name)),
+            *map(str, (found.labels, found.pivots, found.auc, found.baseline_auc)),
+        )
+    sigmas = Table(
+        "sigma", "Override rate", "Pivot recall", "Recall by probability", box=SIMPLE_HEAD
+    )
+    for row in assessment.thresholds:
+        rates = row.override_rate, row.pivot_recall, row.baseline_recall
+        sigmas.add_row(f"{row.sigma}", *(f"{rate:.0%}" for rate in rates))
+    out.print(aucs, sigmas)
+    reads = "the logits alone" if info.layer is None else f"layer {info.layer}"
+    out.print(
+        printable(f"Wrote {path}, which reads {reads} of {info.target}, and {plot}."),
+        soft_wrap=True,
+    )

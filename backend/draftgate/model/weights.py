@@ -1,0 +1,68 @@
+"""A checkpoint's tensors as every runtime uses them: projections of one input are one matrix."""
+
+from collections.abc import Iterator, Mapping
+
+import torch
+from torch import Tensor
+
+from draftgate.model.architecture import Architecture
+from draftgate.model.checkpoint import Checkpoint
+
+_LAYER = {
+    "attention_norm": ["input_layernorm"],
+    "qkv": ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
+    "query_norm": ["self_attn.q_norm"],
+    "key_norm": ["self_attn.k_norm"],
+    "attention_out": ["self_attn.o_proj"],
+    "mlp_norm": ["post_attention_layernorm"],
+    "gate_up": ["mlp.gate_proj", "mlp.up_proj"],
+    "down": ["mlp.down_proj"],
+}
+
+
+def _sources(architecture: Architecture) -> dict[str, list[str]]:
+    """The stored tensors that are stacked to make each of ours."""
+    sources = {
+        "embedding": ["model.embed_tokens.weight"],
+        "final_norm": ["model.norm.weight"],
+        "head": ["lm_head.weight"],
+    }
+    for index in range(architecture.layers):
+        for name, parts in _LAYER.items():
+            for ours, theirs in ((name, "weight"), (f"{name}.bias", "bias")):
+                sources[f"{index}.{ours}"] = [
+                    f"model.layers.{index}.{part}.{theirs}" for part in parts
+                ]
+    stored = architecture.tensor_shapes()
+    return {name: parts for name, parts in sources.items() if parts[0] in stored}
+
+
+def weight_shapes(architecture: Architecture) -> dict[str, tuple[int, ...]]:
+    stored = architecture.tensor_shapes()
+    return {
+        name: (sum(stored[part][0] for part in parts), *stored[parts[0]][1:])
+        for name, parts in _sources(architecture).items()
+    }
+
+
+class Weights(Mapping[str, Tensor]):
+    """Read on demand, by the names of `weight_shapes`. A tied model has no `head`."""
+
+    def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
+        checkpoint.fetch()
+        self.architecture = checkpoint.architecture
+        self._checkpoint, self._device = checkpoint, device
+        self._sources = _sources(self.architecture)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._sources)
+
+    def __len__(self) -> int:
+        return len(self._sources)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._sources  # without reading it
+
+    def __getitem__(self, name: str) -> Tensor:
+        parts = [self._checkpoint.tensor(part, self._device) for part in self._sources[name]]
+        return torch.cat(parts) if len(parts) > 1 else parts[0]

@@ -1,0 +1,140 @@
+"""How well a head finds pivots on the test split, beside the target's probability alone."""
+
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from matplotlib.figure import Figure
+from numpy.typing import NDArray
+from pydantic import BaseModel
+from sklearn.metrics import roc_auc_score, roc_curve
+
+from draftgate.files import replacing
+from draftgate.pivot.dataset import Labels
+
+SIGMAS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
+_RESAMPLES = 400
+
+
+class Estimate(BaseModel):
+    """With a 95% interval from resampling prompts."""
+
+    value: float
+    low: float
+    high: float
+
+    def __str__(self) -> str:
+        return f"{self.value:.3f} ({self.low:.3f} to {self.high:.3f})"
+
+
+class Separation(BaseModel):
+    labels: int
+    pivots: int
+    auc: Estimate
+    baseline_auc: Estimate
+
+
+class Threshold(BaseModel):
+    sigma: float
+    override_rate: float  # rejections that the head would overrule
+    pivot_recall: float  # pivots that it would still reject
+    baseline_recall: float  # the same, overruling as many by the target's probability
+
+
+class Assessment(BaseModel):
+    separation: dict[str, Separation]  # over "all", and for each task if there are several
+    thresholds: list[Threshold]
+
+
+class Scored(NamedTuple):
+    """Each [labels]. A higher score says pivot."""
+
+    pivot: NDArray[Any]
+    head: NDArray[Any]
+    baseline: NDArray[Any]
+    prompt: NDArray[Any]
+
+    @classmethod
+    def of(cls, test: Labels, scores: NDArray[Any]) -> Self:
+        return cls(test.pivot.numpy(), scores, -test.scalars[:, 1].numpy(), test.prompt)
+
+    def at(self, rows: NDArray[Any]) -> Self:
+        return type(self)(*(column[rows] for column in self))
+
+    @property
+    def has_both_kinds(self) -> bool:
+        return 0 < self.pivot.sum() < len(self.pivot)
+
+
+def assess(scored: Scored, tasks: NDArray[Any]) -> Assessment:
+    """tasks: [labels]."""
+    groups = {"all": scored}
+    if len(set(tasks)) > 1:
+        groups |= {str(task): scored.at(tasks == task) for task in sorted(set(tasks))}
+    return Assessment(
+        separation={
+            name: _separation(group) for name, group in groups.items() if group.has_both_kinds
+        },
+        thresholds=[_threshold(scored, sigma) for sigma in SIGMAS],
+    )
+
+
+def _separation(scored: Scored) -> Separation:
+    by_prompt = [np.flatnonzero(scored.prompt == prompt) for prompt in np.unique(scored.prompt)]
+    draws = np.random.default_rng(0).integers(len(by_prompt), size=(_RESAMPLES, len(by_prompt)))
+    resamples = [scored.at(np.concatenate([by_prompt[index] for index in draw])) for draw in draws]
+
+    def auc(column: str) -> Estimate:
+        value, *spread = (
+            roc_auc_score(each.pivot, getattr(each, column))
+            for each in (scored, *resamples)
+            if each.has_both_kinds
+        )
+        low, high = np.percentile(spread, [2.5, 97.5])
+        return Estimate(value=value, low=low, high=high)
+
+    return Separation(
+        labels=len(scored.pivot),
+        pivots=int(scored.pivot.sum()),
+        auc=auc("head"),
+        baseline_auc=auc("baseline"),
+    )
+
+
+def _threshold(scored: Scored, sigma: float) -> Threshold:
+    overruled = scored.head < sigma
+    most_probable = np.argsort(scored.baseline, kind="stable")[: overruled.sum()]
+    pivots = scored.pivot.sum()
+    return Threshold(
+        sigma=sigma,
+        override_rate=overruled.mean(),
+        pivot_recall=1 - scored.pivot[overruled].sum() / pivots,
+        baseline_recall=1 - scored.pivot[most_probable].sum() / pivots,
+    )
+
+
+def plot_roc(scored: Scored, assessment: Assessment, path: Path) -> None:
+    figure = Figure(figsize=(5.2, 5), layout="constrained")
+    axes = figure.subplots()
+    overall = assessment.separation["all"]
+    curves = [
+        ("Pivot head", scored.head, overall.auc),
+        ("Target's probability", scored.baseline, overall.baseline_auc),
+    ]
+    for name, scores, auc in curves:
+        false_alarms, recall, _ = roc_curve(scored.pivot, scores)
+        axes.plot(false_alarms, recall, label=f"{name}, AUC {auc.value:.3f}")
+    for sigma in (0.3, 0.5, 0.7):
+        kept = scored.head >= sigma
+        point = kept[~scored.pivot].mean(), kept[scored.pivot].mean()
+        axes.plot(*point, "o", color="C0")
+        axes.annotate(f"sigma {sigma}", point, (6, -12), textcoords="offset points", fontsize=8)
+    axes.plot([0, 1], [0, 1], ":", color="grey")
+    axes.set(
+        xlabel="Harmless tokens still rejected",
+        ylabel="Pivots still rejected",
+        title=f"Test split: {overall.labels} labels, {overall.pivots} pivots",
+    )
+    axes.legend(loc="lower right")
+    with replacing(path) as partial:
+        figure.savefig(partial, format="png", dpi=110)

@@ -1,0 +1,114 @@
+"""Labels as arrays, split by prompt."""
+
+import random
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from draftgate.errors import SetupError
+from draftgate.pivot.labels import Method, read_walks
+
+_HELD_OUT = 0.2  # of each task's prompts, for validation and again for the test
+
+
+@dataclass(frozen=True)
+class Labels:
+    hidden: Tensor  # [labels, layers, hidden]
+    scalars: Tensor  # [labels, 2]
+    pivot: Tensor  # [labels] bool
+    prompt: NDArray[np.str_]  # [labels]
+    task: NDArray[np.str_]  # [labels]
+
+    def __len__(self) -> int:
+        return len(self.pivot)
+
+    def where(self, chosen: NDArray[Any]) -> Self:
+        """chosen: [labels] bool."""
+        mask = torch.from_numpy(chosen)
+        return type(self)(
+            self.hidden[mask],
+            self.scalars[mask],
+            self.pivot[mask],
+            self.prompt[chosen],
+            self.task[chosen],
+        )
+
+
+class Splits(NamedTuple):
+    train: Labels
+    validation: Labels
+    test: Labels
+
+
+def read_labels(folders: list[Path]) -> tuple[Labels, list[Method]]:
+    """A prompt that is in two folders under the same method counts once."""
+    methods: list[Method] = []
+    seen, hidden, scalars, pivots, prompts, tasks = set(), [], [], [], [], []
+    for folder in folders:
+        walks = 0
+        for walk in read_walks(folder):
+            walks += 1
+            method = walk.method
+            if method not in methods:
+                methods.append(method)
+                _check_compatible(folder, method, methods[0])
+            if not walk.labels or (methods.index(method), walk.prompt_key) in seen:
+                continue
+            seen.add((methods.index(method), walk.prompt_key))
+            hidden.append(torch.tensor([label.hidden for label in walk.labels]))
+            scalars += [label.scalars for label in walk.labels]
+            pivots += [label.pivot for label in walk.labels]
+            prompts += [walk.prompt_key] * len(walk.labels)
+            tasks += [method.task] * len(walk.labels)
+        if not walks:
+            raise SetupError(f"{folder} holds no labels; `draftgate pivot label --out` makes them")
+    if not pivots:
+        raise SetupError(
+            "no prompt gave a label: the draft always agreed, or the target always failed"
+        )
+    states, layers = torch.cat(hidden), len(methods[0].layers)
+    states = states.view(len(pivots), layers, states.shape[1] // max(layers, 1))
+    return Labels(
+        states, torch.tensor(scalars), torch.tensor(pivots), np.array(prompts), np.array(tasks)
+    ), methods
+
+
+def _check_compatible(folder: Path, method: Method, first: Method) -> None:
+    if method.target_fingerprint != first.target_fingerprint:
+        raise SetupError(
+            f"{folder} has labels for {method.target}, beside others for {first.target}"
+        )
+    if method.layers != first.layers:
+        raise SetupError(
+            f"{folder} keeps the layers {method.layers}, beside others with {first.layers}"
+        )
+
+
+def split_by_prompt(labels: Labels, seed: int) -> Splits:
+    """Labels along one answer are alike, so splitting by token would flatter the test."""
+    by_task = defaultdict(list)
+    for prompt, task in sorted(dict(zip(labels.prompt, labels.task, strict=True)).items()):
+        by_task[task].append(prompt)
+    train, validation, test = [], [], []
+    for prompts in by_task.values():
+        random.Random(seed).shuffle(prompts)
+        held = round(_HELD_OUT * len(prompts))
+        test += prompts[:held]
+        validation += prompts[held : 2 * held]
+        train += prompts[2 * held :]
+    splits = Splits(
+        *(labels.where(np.isin(labels.prompt, each)) for each in (train, validation, test))
+    )
+    for name, split in splits._asdict().items():
+        if split.pivot.all() or not split.pivot.any():
+            raise SetupError(
+                f"the {name} split has {int(split.pivot.sum())} pivots among {len(split)} labels, "
+                "and needs both kinds. Label more prompts."
+            )
+    return splits

@@ -1,0 +1,62 @@
+"""From folders of labels to a saved head and its report."""
+
+from pathlib import Path
+
+from draftgate.errors import SetupError
+from draftgate.pivot.assessment import Assessment, Scored, assess, plot_roc
+from draftgate.pivot.dataset import read_labels, split_by_prompt
+from draftgate.pivot.head import HeadInfo
+from draftgate.pivot.training import fit
+from draftgate.progress import Report
+
+
+def make_head(
+    folders: list[Path],
+    path: Path,
+    plot: Path,
+    use_hidden: bool,
+    layer: int | None,
+    seed: int,
+    report: Report,
+) -> tuple[HeadInfo, Assessment]:
+    """With no `layer`, each kept one is tried and the validation split chooses."""
+    labels, methods = read_labels(folders)
+    method = methods[0]
+    if use_hidden and not method.layers:
+        raise SetupError("these labels hold no hidden states; train with --features logits")
+    if layer is not None and layer not in method.layers:
+        raise SetupError(
+            f"--layer must be one that the labels keep: {', '.join(map(str, method.layers))}"
+        )
+    columns: dict[int | None, int | None] = {None: None}
+    if use_hidden:
+        columns = {
+            kept: column for column, kept in enumerate(method.layers) if layer in (None, kept)
+        }
+
+    splits = split_by_prompt(labels, seed)
+    candidates = []
+    for kept, column in columns.items():
+        info = HeadInfo(
+            target=method.target, target_fingerprint=method.target_fingerprint, layer=kept
+        )
+        candidates.append(fit(splits.train, splits.validation, info, column, seed, report))
+    head = min(candidates, key=lambda fitted: fitted.validation_loss).head
+
+    test, column = splits.test, columns[head.layer]
+    scored = Scored.of(
+        test, head(None if column is None else test.hidden[:, column], test.scalars).numpy()
+    )
+    assessment = assess(scored, test.task)
+    data = {
+        "labelled_by": "model rollouts",
+        "methods": [each.model_dump(mode="json") for each in methods],
+        "labels": {name: len(split) for name, split in splits._asdict().items()},
+        "labels_by_task": {each.task: int((labels.task == each.task).sum()) for each in methods},
+        "seed": seed,
+        "test": assessment.model_dump(),
+    }
+    head.info = head.info.model_copy(update={"data": data})
+    head.save(path)
+    plot_roc(scored, assessment, plot)
+    return head.info, assessment

@@ -1,0 +1,90 @@
+"""Fits a pivot head. The test split is never shown to this module."""
+
+import copy
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy, dropout
+
+from draftgate.pivot.dataset import Labels
+from draftgate.pivot.head import HeadInfo, PivotHead
+from draftgate.progress import Report
+
+_MOST_EPOCHS, _PATIENCE, _BATCH = 200, 20, 64
+_LEARNING_RATE, _WEIGHT_DECAY = 1e-3, 0.05
+# A few thousand labels cannot pin down thousands of hidden dimensions. Shrinking and dropping
+# those lets the two scalars be learnt before the hidden state is memorised.
+_HIDDEN_DROPOUT, _HIDDEN_LENGTH = 0.5, 1.0
+
+
+class Fitted(NamedTuple):
+    head: PivotHead
+    validation_loss: float
+
+
+class _Scale(NamedTuple):
+    mean: Tensor  # [features]
+    spread: Tensor  # [features]
+
+    @classmethod
+    def of(cls, features: Tensor, gain: float = 1) -> "_Scale":
+        """features: [labels, features]."""
+        spread = features.std(0)
+        return cls(features.mean(0), spread.masked_fill(spread < 1e-6, 1) / gain)
+
+    def apply(self, features: Tensor) -> Tensor:
+        """features: [labels, features]."""
+        return (features - self.mean) / self.spread
+
+    def fold_into(self, layer: nn.Linear) -> None:
+        """So that the saved head takes features as the engine gives them."""
+        layer.weight.data /= self.spread
+        layer.bias.data -= layer.weight.data @ self.mean
+
+
+def fit(
+    train: Labels, validation: Labels, info: HeadInfo, column: int | None, seed: int, report: Report
+) -> Fitted:
+    """`column` is the place of `info.layer` among the kept layers."""
+    torch.manual_seed(seed)
+    size = train.hidden.shape[2]
+    head = PivotHead(info, size)
+    scalar_scale = _Scale.of(train.scalars)
+    hidden_scale = None
+    if column is not None:
+        hidden_scale = _Scale.of(train.hidden[:, column], _HIDDEN_LENGTH / math.sqrt(size))
+    class_weights = len(train) / (2 * train.pivot.long().bincount())
+
+    def loss(labels: Labels, rows: Tensor | slice, training: bool) -> Tensor:
+        hidden = None
+        if hidden_scale:
+            hidden = dropout(
+                hidden_scale.apply(labels.hidden[rows, column]), _HIDDEN_DROPOUT, training
+            )
+        logits = head.class_logits(hidden, scalar_scale.apply(labels.scalars[rows]))
+        return cross_entropy(logits, labels.pivot[rows].long(), class_weights)
+
+    optimizer = torch.optim.AdamW(head.parameters(), _LEARNING_RATE, weight_decay=_WEIGHT_DECAY)
+    stage = "Training on the logits" if info.layer is None else f"Training on layer {info.layer}"
+    best, best_epoch = Fitted(head, math.inf), 0
+    for epoch in range(_MOST_EPOCHS):
+        report(stage, epoch, _MOST_EPOCHS)
+        for rows in torch.randperm(len(train)).split(_BATCH):
+            optimizer.zero_grad()
+            loss(train, rows, training=True).backward()
+            optimizer.step()
+        with torch.no_grad():
+            current = float(loss(validation, slice(None), training=False))
+        if current < best.validation_loss:
+            best, best_epoch = Fitted(copy.deepcopy(head), current), epoch
+        if epoch - best_epoch >= _PATIENCE:
+            break
+    report(stage, _MOST_EPOCHS, _MOST_EPOCHS)
+
+    scalar_scale.fold_into(best.head.scalars)
+    if hidden_scale and best.head.hidden:
+        hidden_scale.fold_into(best.head.hidden)
+    best.head.requires_grad_(False)
+    return best

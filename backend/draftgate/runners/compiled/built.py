@@ -1,0 +1,116 @@
+"""One model's engine on disk, and the checks between it and serving."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from draftgate.errors import SetupError
+from draftgate.model.checkpoint import Checkpoint
+from draftgate.options import ModelOptions, anchored_name
+from draftgate.runners.compiled.manifest import Library, Manifest
+from draftgate.runners.probe import relative_error, run_probe
+from draftgate.runners.protocol import Runner
+
+# Of `relative_error`. Rounding stays well below these, and a wrong position or mask lands above.
+_TOLERANCES = {"float32": 0.002, "float16": 0.05, "bfloat16": 0.2}
+_FP8_TOLERANCE = 0.35
+
+
+@dataclass(frozen=True)
+class Built:
+    folder: Path  # ENGINES/draft or ENGINES/target
+    manifest: Manifest
+    checkpoint: Checkpoint
+
+    @classmethod
+    def open(cls, folder: Path, checkpoint: Checkpoint) -> Self:
+        built = cls(folder, Manifest.read(folder), checkpoint)
+        manifest = built.manifest
+        if manifest.fingerprint != checkpoint.fingerprint:
+            raise built.refusal(
+                f"was built from {manifest.checkpoint} ({manifest.fingerprint}), "
+                f"not from {checkpoint.name} ({checkpoint.fingerprint})",
+                **{folder.name: anchored_name(checkpoint.name)},
+            )
+        if name := manifest.damaged_file(folder):
+            raise built.refusal(f"has a damaged or missing {name}")
+        return built
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return getattr(torch, self.manifest.dtype)
+
+    def refusal(self, problem: str, **changes: object) -> SetupError:
+        command = self.manifest.rebuild_command(self.folder.parent, **changes)
+        return SetupError(f"the engine in {self.folder} {problem}. Rebuild it: {command}")
+
+    def check_options(self, options: ModelOptions, taps: tuple[int, ...]) -> None:
+        """For the target. The draft is only ever asked for less."""
+        manifest = self.manifest
+        # ONNX Runtime runs the graph that a TensorRT plan was compiled from.
+        if manifest.runtime != options.runtime and (manifest.runtime, options.runtime) != (
+            "tensorrt",
+            "onnx",
+        ):
+            problem = f"was built for the runtime {manifest.runtime}, not {options.runtime}"
+            raise self.refusal(problem, runtime=options.runtime)
+        if options.dtype not in ("auto", manifest.dtype):
+            raise self.refusal(
+                f"was built in {manifest.dtype}, not {options.dtype}", dtype=options.dtype
+            )
+        if (options.max_model_len or 0) > manifest.ranges.max_model_len:
+            problem = f"takes {manifest.ranges.max_model_len} tokens, not {options.max_model_len}"
+            raise self.refusal(problem, max_model_len=options.max_model_len)
+        if taps and manifest.runtime == "trtllm":
+            raise SetupError(
+                "TensorRT-LLM's executor returns no hidden states, and this asks for one. "
+                "For PAD on this runtime, train a head with `draftgate pivot train --features logits`."
+            )
+        if taps and taps != (manifest.hidden_layer,):
+            wanted = " and ".join(map(str, taps))
+            problem = f"returns the hidden layer {manifest.hidden_layer}, not {wanted}"
+            raise self.refusal(problem, hidden_layer=taps[0])
+
+    def check_platform(self, library: Library, gpu: str | None) -> None:
+        manifest = self.manifest
+        if manifest.library != library:
+            raise self.refusal(f"was built with {manifest.library}, and this is {library}")
+        if manifest.gpu not in (None, gpu):
+            raise self.refusal(
+                f"was built for {manifest.gpu}, and this machine has {gpu or 'no GPU'}"
+            )
+
+    def check_probe(self, runner: Runner) -> None:
+        reference = self.manifest.reference
+        probed = run_probe(runner, self.checkpoint.vocab_size)
+        self._compare("logits", probed.logits, reference.logit_ids, reference.logits)
+        if probed.hidden is not None:
+            self._compare("hidden states", probed.hidden, reference.hidden_ids, reference.hidden)
+
+    def _compare(
+        self, what: str, values: Tensor, ids: list[int], expected: list[list[float]]
+    ) -> None:
+        """values: [positions, n]."""
+        try:
+            error = relative_error(values[:, ids], torch.tensor(expected))
+        except (IndexError, RuntimeError, ValueError):
+            raise self.refusal(
+                f"has a manifest whose reference {what} have the wrong shape"
+            ) from None
+        tolerance = _FP8_TOLERANCE if self.manifest.fp8 else _TOLERANCES[self.manifest.dtype]
+        if error > tolerance:
+            raise self.refusal(
+                f"failed its probe: its {what} are {error:.1%} away from the manifest's, "
+                f"and {tolerance:.1%} is allowed",
+                force=None,
+            )
+
+
+def describe_gpu(device: torch.device) -> str | None:
+    if device.type != "cuda":
+        return None
+    major, minor = torch.cuda.get_device_capability(device)
+    return f"{torch.cuda.get_device_name(device)} (sm_{major}{minor})"

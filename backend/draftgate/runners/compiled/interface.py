@@ -1,0 +1,61 @@
+"""The inputs and outputs of the ONNX graph, on which the builder and the runner must agree.
+
+    tokens     [rows, width]              int64
+    positions  [rows, width]              int64
+    write_at   [rows]                     int64  where in the cache a row's `width` tokens go
+    mask       [rows, 1, width, length]   bool   which of the cache's first `length` cells each sees
+    picks      [rows, picked]             int64  the tokens whose logits are wanted
+    N.keys, N.values   [rows, kv_heads, cells, head_size], updated in place as N.keys.out, ...
+    rope_cos, rope_sin [cells, head_size / 2], and the weights under the names of `weight_shapes`
+
+    logits     [rows, picked, vocab]
+    hidden     [rows, picked, hidden]     if a layer is tapped
+
+The weights are inputs. That keeps a plan at a few megabytes and its build short at any model size.
+"""
+
+from collections.abc import Callable
+from enum import IntEnum
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from draftgate.model.architecture import Architecture
+from draftgate.runners.compiled.manifest import Ranges
+
+UPDATED = ".out"
+
+
+class Profile(IntEnum):
+    """The plan's optimisation profiles, in order."""
+
+    PREFILL = 0  # one row, many tokens, one pick
+    STEP = 1  # many rows, one or two tokens, one pick
+    VERIFY = 2  # many rows, k + 1 tokens, all picked
+
+
+def cache_names(architecture: Architecture) -> list[str]:
+    return [
+        f"{index}.{part}" for index in range(architecture.layers) for part in ("keys", "values")
+    ]
+
+
+def cache_cells(ranges: Ranges) -> int:
+    """Every row writes on every pass, so padding and idle rows need cells past the context."""
+    return -(-(ranges.max_model_len + ranges.verify_tokens) // 16) * 16
+
+
+class Session(Protocol):
+    """What executes the graph: as thin a layer over its library as can be."""
+
+    device: torch.device
+    capturable: bool
+
+    def bind(
+        self, profile: Profile, inputs: dict[str, Tensor], outputs: dict[str, Tensor]
+    ) -> Callable[[], None]:
+        """Returns a call that runs the graph on these very buffers, which the caller keeps alive.
+
+        The tensors are contiguous, and shaped as above. A prefill call is valid until the next bind.
+        """

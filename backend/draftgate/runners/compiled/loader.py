@@ -1,0 +1,94 @@
+"""Opens a pair of engines, checks them against their manifests, and probes them."""
+
+import torch
+from torch import Tensor
+
+from draftgate.errors import SetupError
+from draftgate.model.checkpoint import Checkpoint
+from draftgate.model.pairing import choose_device
+from draftgate.model.weights import Weights
+from draftgate.options import ModelOptions
+from draftgate.progress import Report
+from draftgate.runners.compiled.built import Built
+from draftgate.runners.compiled.interface import Session, cache_cells
+from draftgate.runners.compiled.onnx_session import OnnxSession
+from draftgate.runners.compiled.slots import SlotRunner
+from draftgate.runners.compiled.tensorrt_session import TensorRTSession
+from draftgate.runners.memory import allocating_on, cache_tokens
+from draftgate.runners.probe import PROBE_LENGTH
+from draftgate.runners.protocol import Runner
+
+
+def load_runners(
+    draft: Checkpoint,
+    target: Checkpoint,
+    options: ModelOptions,
+    taps: tuple[int, ...],
+    report: Report,
+) -> tuple[Runner, Runner]:
+    assert options.engines is not None
+    pair = (
+        Built.open(options.engines / "draft", draft),
+        Built.open(options.engines / "target", target),
+    )
+    pair[1].check_options(options, taps)
+    if pair[0].manifest.runtime != pair[1].manifest.runtime:
+        raise pair[1].refusal("is for another runtime than the draft's beside it")
+    if (options.max_model_len or PROBE_LENGTH) < PROBE_LENGTH:
+        raise SetupError(f"--max-model-len must be at least {PROBE_LENGTH}, which the probe needs")
+
+    if options.runtime == "trtllm":
+        from draftgate.runners.compiled.trtllm import load_trtllm_runners
+
+        runners: tuple[Runner, Runner] = load_trtllm_runners(*pair, options, report)
+    else:
+        runners = _slot_runners(*pair, options, bool(taps), report)
+    for done, (built, runner) in enumerate(zip(pair, runners, strict=True)):
+        report("Probing the engines", done, 2)
+        built.check_probe(runner)
+    report("Probing the engines", 2, 2)
+    return runners
+
+
+def _slot_runners(
+    draft: Built, target: Built, options: ModelOptions, tapped: bool, report: Report
+) -> tuple[Runner, Runner]:
+    on_cpu = options.runtime == "onnx"
+    if on_cpu and options.device not in ("auto", "cpu"):
+        raise SetupError("--runtime onnx runs on the CPU only; leave --device out")
+    device = choose_device("cpu" if on_cpu else options.device)
+    pair = draft, target
+    with allocating_on(device):
+        sessions: list[Session] = [
+            OnnxSession(each) if on_cpu else TensorRTSession(each, device) for each in pair
+        ]
+        weights = [_load_weights(each, device, report) for each in pair]
+        ranges = target.manifest.ranges
+        tokens = cache_tokens((draft.checkpoint, target.checkpoint), options, device, target.dtype)
+        if tokens < cache_cells(ranges):
+            problem = f"needs {cache_cells(ranges)} cached tokens a request; memory holds {tokens}"
+            raise target.refusal(problem, max_model_len=max(PROBE_LENGTH, tokens // 2))
+        slots = min(options.max_batch_size, tokens // cache_cells(ranges))
+        context = options.max_model_len or ranges.max_model_len
+        draft_runner, target_runner = (
+            SlotRunner(
+                session,
+                built.checkpoint.architecture,
+                built.manifest,
+                tensors,
+                min(slots, built.manifest.ranges.max_batch_size),
+                min(context, built.manifest.ranges.max_model_len),
+                tapped and built is target,
+            )
+            for built, session, tensors in zip(pair, sessions, weights, strict=True)
+        )
+    return draft_runner, target_runner
+
+
+def _load_weights(built: Built, device: torch.device, report: Report) -> dict[str, Tensor]:
+    source = Weights(built.checkpoint, device)
+    weights = {}
+    for name, tensor in source.items():
+        weights[name] = tensor.to(built.dtype)
+        report(f"Loading {built.checkpoint.name}", len(weights), len(source))
+    return weights

@@ -1,0 +1,107 @@
+"""manifest.json: what one model's engine was built from and for, and what it must compute."""
+
+import hashlib
+import shlex
+from pathlib import Path
+from typing import Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from draftgate.errors import SetupError
+from draftgate.files import replacing
+from draftgate.tensorfile import Header, parse_header
+
+FILE_NAME = "manifest.json"
+GRAPH_FILE, PLAN_FILE = "model.onnx", "model.plan"
+
+
+class Library(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    name: str
+    version: str
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.version}"
+
+
+class Ranges(BaseModel):
+    """The largest shapes that the engine takes."""
+
+    model_config = ConfigDict(frozen=True)
+
+    max_batch_size: int = Field(ge=1)
+    max_model_len: int = Field(ge=1)
+    prefill_tokens: int = Field(ge=1)  # in one pass
+    verify_tokens: int = Field(ge=1)  # in one row: the largest k, plus 1
+
+
+class Reference(BaseModel):
+    """The checkpoint's answers to `probe.run_probe`, from plain torch in float32."""
+
+    logit_ids: list[int]  # a sample of the vocabulary
+    logits: list[list[float]]
+    hidden_ids: list[int] = []
+    hidden: list[list[float]] = []
+
+
+class Recipe(BaseModel):
+    """All that decides what is built. An engine with an equal recipe is up to date."""
+
+    model_config = ConfigDict(frozen=True)
+
+    runtime: Literal["tensorrt", "trtllm", "onnx"]
+    fingerprint: str
+    library: Library
+    gpu: str | None  # None if it is tied to no GPU
+    dtype: Literal["float32", "float16", "bfloat16"]
+    ranges: Ranges
+    hidden_layer: int | None = None
+    tensor_parallel: int = Field(1, ge=1)
+    fp8: bool = False
+
+
+class Manifest(Header, Recipe):
+    format: str = "engine-manifest"
+    version: int = 1
+    checkpoint: str
+    files: dict[str, str]  # the SHA-256 of each, by name
+    reference: Reference
+    build_arguments: list[str]  # of draftgate-build, without --out
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        path = folder / FILE_NAME
+        try:
+            return parse_header(cls, path.read_bytes(), path)
+        except OSError as error:
+            raise SetupError(
+                f"cannot read {path}: {error.strerror}. --engines takes the --out of draftgate-build."
+            ) from error
+
+    def write(self, folder: Path) -> None:
+        with replacing(folder / FILE_NAME) as partial:
+            partial.write_text(self.model_dump_json())
+
+    def follows(self, recipe: Recipe) -> bool:
+        return all(getattr(self, name) == value for name, value in recipe)
+
+    def damaged_file(self, folder: Path) -> str | None:
+        changed = (
+            name for name, digest in self.files.items() if digest_of(folder / name) != digest
+        )
+        return next(changed, None)
+
+    def rebuild_command(self, engines: Path, **changes: object) -> str:
+        """`changes` are flags to replace, as max_model_len=8192, or force=None for a switch."""
+        flags = {f"--{name.replace('_', '-')}": value for name, value in changes.items()}
+        kept = [each for each in self.build_arguments if each.partition("=")[0] not in flags]
+        changed = [flag if value is None else f"{flag}={value}" for flag, value in flags.items()]
+        return shlex.join(["draftgate-build", *kept, *changed, f"--out={engines}"])
+
+
+def digest_of(path: Path) -> str | None:
+    if not path.is_file():
+        return None
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

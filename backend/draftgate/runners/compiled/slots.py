@@ -1,0 +1,188 @@
+"""A runner over the graph's linear cache, where a batch row is a slot. It needs only a `Session`."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from draftgate.engine.pages import Capacity, Extent
+from draftgate.model.architecture import Architecture
+from draftgate.runners.compiled.interface import UPDATED, Profile, Session, cache_cells, cache_names
+from draftgate.runners.compiled.manifest import Manifest
+from draftgate.runners.protocol import Batch, Output, Want
+
+_LENGTH_STEP = 64
+
+
+@dataclass(frozen=True)
+class _Shape:
+    profile: Profile
+    rows: int
+    width: int
+    length: int
+
+    @property
+    def picked(self) -> int:
+        return self.width if self.profile is Profile.VERIFY else 1
+
+
+class SlotRunner:
+    def __init__(
+        self,
+        session: Session,
+        architecture: Architecture,
+        manifest: Manifest,
+        weights: dict[str, Tensor],
+        slots: int,
+        context: int,
+        tapped: bool,
+    ) -> None:
+        """weights: as `weight_shapes` names and shapes them, on the session's device."""
+        self.device, self.capturable = session.device, session.capturable
+        self.capacity = Capacity(page_size=context, pages=slots, context=context)
+        self._session, self._architecture, self._manifest = session, architecture, manifest
+        self._tapped = tapped
+        self._cells = cache_cells(manifest.ranges)
+        dtype = weights["embedding"].dtype
+        cos, sin = architecture.rope_table(self._cells).to(self.device, dtype).unbind(1)
+        self._constants = weights | {"rope_cos": cos.contiguous(), "rope_sin": sin.contiguous()}
+        # Zeroed, because a masked cell still enters a product with weight 0, and must be finite.
+        self._cache = _zeros(
+            (
+                2 * architecture.layers,
+                slots,
+                architecture.kv_heads,
+                self._cells,
+                architecture.head_size,
+            ),
+            dtype,
+            self.device,
+        )
+        # Every shape views the front of the same buffers, so a bound call's addresses never move.
+        ranges = manifest.ranges
+        largest = [
+            self._layout(_Shape(Profile.PREFILL, 1, ranges.prefill_tokens, self._cells)),
+            self._layout(_Shape(Profile.VERIFY, slots, ranges.verify_tokens, self._cells)),
+        ]
+        self._buffers = {
+            name: _zeros((max(math.prod(each[name][0]) for each in largest),), kind, self.device)
+            for name, (_, kind) in largest[0].items()
+        }
+        self._calls: dict[_Shape, Callable[[], None]] = {}
+
+    def bytes_read(self, cached_tokens: int) -> int:
+        unread = ("embedding",) if "head" in self._constants else ()
+        weights = (
+            each
+            for name, each in self._constants.items()
+            if name not in (*unread, "rope_cos", "rope_sin")
+        )
+        return sum(each.nbytes for each in weights) + cached_tokens * self._cache[:, 0, :, 0].nbytes
+
+    def forward(self, batch: Batch, want: Want) -> Output:
+        if want is Want.NONE:
+            self._prefill(batch)
+            return Output(self._cache.new_empty(len(batch.tokens), 0, 0))
+
+        extent = batch.extent or _read_extent(batch)
+        rows, width = min(extent.pages, self.capacity.pages), batch.tokens.shape[1]
+        profile = Profile.STEP if want is Want.LAST and width <= 2 else Profile.VERIFY
+        shape = _Shape(profile, rows, width, min(extent.length, self._cells))
+
+        # From the batch's order to the slots'. Rows with no tokens go to one past the end.
+        slot = batch.pages[:, 0].masked_fill(batch.counts == 0, rows)
+
+        def by_slot(values: Tensor) -> Tensor:
+            return values.new_zeros(rows + 1, *values.shape[1:]).index_copy_(0, slot, values)[:rows]
+
+        views = self._fill(
+            shape, by_slot(batch.tokens), by_slot(batch.starts), by_slot(batch.counts)
+        )
+        if shape not in self._calls:
+            self._calls[shape] = self._bind(shape, views, first_slot=0)
+        self._calls[shape]()
+
+        # Indexing copies, which frees the buffers for the next pass.
+        slot = slot.clamp(max=rows - 1)
+        logits = views["logits"][slot]
+        if want is Want.LAST and shape.picked > 1:
+            logits = logits.take_along_dim((batch.counts - 1).clamp(min=0)[:, None, None], 1)
+        return Output(logits, views["hidden"][slot] if self._tapped and want is Want.ALL else None)
+
+    def _prefill(self, batch: Batch) -> None:
+        """A row at a time, bound to its own slot, so that no other row is padded to its length."""
+        step = self._manifest.ranges.prefill_tokens
+        rows = torch.stack([batch.pages[:, 0], batch.starts, batch.counts], 1).tolist()
+        for tokens, (slot, start, count) in zip(batch.tokens, rows, strict=True):
+            for done in range(0, count, step):
+                width = min(step, count - done)
+                shape = _Shape(
+                    Profile.PREFILL, 1, width, min(_rounded(start + done + width), self._cells)
+                )
+                starts, counts = tokens.new_tensor([[start + done], [width]])
+                views = self._fill(shape, tokens[None, done : done + width], starts, counts)
+                self._bind(shape, views, slot)()
+
+    def _fill(
+        self, shape: _Shape, tokens: Tensor, starts: Tensor, counts: Tensor
+    ) -> dict[str, Tensor]:
+        """tokens: [rows, width]; starts, counts: [rows]. Returns the pass's views of the buffers."""
+        views = {
+            name: self._buffers[name][: math.prod(size)].view(size)
+            for name, (size, _) in self._layout(shape).items()
+        }
+        column = torch.arange(shape.width, device=self.device)
+        positions = starts[:, None] + column
+        visible = torch.arange(shape.length, device=self.device) <= positions[..., None]
+        views["tokens"].copy_(tokens)
+        views["positions"].copy_(positions)
+        views["mask"].copy_(visible[:, None])
+        # An idle slot may belong to a request that is not in this pass.
+        views["write_at"].copy_(
+            starts.masked_fill(counts == 0, self._manifest.ranges.max_model_len)
+        )
+        last = (counts[:, None] - 1).clamp(min=0)
+        views["picks"].copy_(column if shape.profile is Profile.VERIFY else last)
+        return views
+
+    def _bind(self, shape: _Shape, views: dict[str, Tensor], first_slot: int) -> Callable[[], None]:
+        rows = self._cache[:, first_slot : first_slot + shape.rows]
+        caches = dict(zip(cache_names(self._architecture), rows, strict=True))
+        outputs = {name: views[name] for name in ("logits", "hidden") if name in views}
+        inputs = {name: view for name, view in views.items() if name not in outputs}
+        outputs |= {name + UPDATED: cache for name, cache in caches.items()}
+        return self._session.bind(shape.profile, inputs | caches | self._constants, outputs)
+
+    def _layout(self, shape: _Shape) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
+        rows, width, picked, dtype = shape.rows, shape.width, shape.picked, self._cache.dtype
+        layout = {
+            "tokens": ((rows, width), torch.int64),
+            "positions": ((rows, width), torch.int64),
+            "write_at": ((rows,), torch.int64),
+            "mask": ((rows, 1, width, shape.length), torch.bool),
+            "picks": ((rows, picked), torch.int64),
+            "logits": ((rows, picked, self._architecture.vocab_size), dtype),
+        }
+        if self._manifest.hidden_layer is not None:
+            layout["hidden"] = (rows, picked, self._architecture.hidden_size), dtype
+        return layout
+
+
+def _read_extent(batch: Batch) -> Extent:
+    longest = int(batch.starts.max()) + batch.tokens.shape[1]
+    return Extent(int(batch.pages[:, 0].max()) + 1, _rounded(longest))
+
+
+def _rounded(length: int) -> int:
+    return -(-length // _LENGTH_STEP) * _LENGTH_STEP
+
+
+def _zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    if device.type != "cpu":
+        return torch.zeros(shape, dtype=dtype, device=device)
+    # NumPy's zeros cost no memory until they are written to, and most of a linear cache never is.
+    raw = torch.from_numpy(np.zeros(math.prod(shape) * dtype.itemsize, np.uint8))
+    return raw.view(dtype).view(shape)

@@ -1,0 +1,77 @@
+"""A plan in TensorRT, over torch's own buffers."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from draftgate.errors import SetupError
+from draftgate.runners.compiled.built import Built, describe_gpu
+from draftgate.runners.compiled.interface import Profile
+from draftgate.runners.compiled.manifest import PLAN_FILE
+from draftgate.runners.compiled.tensorrt_library import TensorRT
+
+
+class TensorRTSession:
+    capturable = True
+
+    def __init__(self, built: Built, device: torch.device) -> None:
+        tensorrt = TensorRT.find()
+        built.check_platform(tensorrt.library, describe_gpu(device))
+        if device.type != "cuda":
+            raise SetupError(
+                "--runtime tensorrt needs a CUDA device. On a CPU, use --runtime onnx."
+            )
+        tensorrt.check_gpu(torch.cuda.get_device_capability(device), built.manifest.dtype)
+        self.device = device
+        api = tensorrt.api
+        self._runtime = api.Runtime(tensorrt.logger)
+        self._engine = self._runtime.deserialize_cuda_engine(
+            (built.folder / PLAN_FILE).read_bytes()
+        )
+        if self._engine is None:
+            raise built.refusal(f"does not load in {tensorrt.library} on this GPU", force=None)
+        self._config = self._engine.create_runtime_config()
+        self._config.set_execution_context_allocation_strategy(
+            api.ExecutionContextAllocationStrategy.USER_MANAGED
+        )
+        # Passes never overlap, so all the contexts share one workspace.
+        size = self._engine.device_memory_size_v2
+        self._workspace = torch.empty(size, dtype=torch.uint8, device=device)
+        self._stream = torch.cuda.Stream(device)
+        self._prefill = self._context(Profile.PREFILL)
+
+    def bind(
+        self, profile: Profile, inputs: dict[str, Tensor], outputs: dict[str, Tensor]
+    ) -> Callable[[], None]:
+        # A CUDA graph is valid only while its context's shapes stay put, so each shape has its own.
+        context = self._prefill if profile is Profile.PREFILL else self._context(profile)
+        for name, tensor in inputs.items():
+            _require(
+                context.set_input_shape(name, tuple(tensor.shape)), f"take the shape of {name}"
+            )
+        for name, tensor in (inputs | outputs).items():
+            _require(context.set_tensor_address(name, tensor.data_ptr()), f"bind {name}")
+
+        def call() -> None:
+            # TensorRT synchronises on the default stream. Forking and joining works in a capture too.
+            current = torch.cuda.current_stream(self.device)
+            self._stream.wait_stream(current)
+            _require(context.execute_async_v3(self._stream.cuda_stream), "run")
+            current.wait_stream(self._stream)
+
+        return call
+
+    def _context(self, profile: Profile) -> Any:
+        context = self._engine.create_execution_context(self._config)
+        _require(context is not None, "make an execution context")
+        selected = context.set_optimization_profile_async(int(profile), self._stream.cuda_stream)
+        _require(selected, f"select the profile {profile.name}")
+        context.set_device_memory(self._workspace.data_ptr(), len(self._workspace))
+        return context
+
+
+def _require(succeeded: bool, action: str) -> None:
+    if not succeeded:
+        raise SetupError(f"TensorRT could not {action}; its log gives the reason")

@@ -1,0 +1,46 @@
+"""How many tokens the KV caches may hold."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import psutil
+import torch
+
+from draftgate.errors import SetupError
+from draftgate.model.checkpoint import Checkpoint
+from draftgate.options import ModelOptions
+
+_GIB = 2**30
+_CPU_CACHE_BYTES = 4 * _GIB
+_GPU_WORKING_BYTES = 6 * _GIB  # activations, logits and graphs
+
+
+def cache_tokens(
+    pair: tuple[Checkpoint, Checkpoint],
+    options: ModelOptions,
+    device: torch.device,
+    dtype: torch.dtype,
+) -> int:
+    """For each model. Ask once the weights are loaded."""
+    if options.kv_cache_tokens:
+        return options.kv_cache_tokens
+    if device.type == "cpu":
+        room = min(_CPU_CACHE_BYTES, psutil.virtual_memory().available // 2)
+    else:
+        torch.cuda.empty_cache()
+        free, _ = torch.cuda.mem_get_info(device)
+        room = free - min(_GPU_WORKING_BYTES, free // 2)
+    return room // (sum(each.architecture.kv_values_per_token for each in pair) * dtype.itemsize)
+
+
+@contextmanager
+def allocating_on(device: torch.device) -> Iterator[None]:
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise SetupError(
+            f"{device} ran out of memory for the two models and their caches. "
+            "Choose smaller models, or lower --kv-cache-tokens."
+        ) from error

@@ -1,0 +1,103 @@
+"""A client of the ensemble's HTTP routes, with no dependencies."""
+
+import contextlib
+import ipaddress
+import json
+import uuid
+from collections.abc import Generator, Mapping
+from http.client import HTTPException
+from typing import Any
+from urllib.error import HTTPError
+from urllib.parse import urlsplit
+from urllib.request import ProxyHandler, build_opener
+
+from draftgate.errors import DraftgateError, quoted
+
+Events = Generator[dict[str, Any], None, None]
+
+_LISTS = ("output_ids", "output_log_probs")
+_BRIEF_SECONDS = 5
+
+
+class ServerError(DraftgateError):
+    """The server refused or failed a request, or could not be reached."""
+
+
+def is_ready(url: str) -> bool:
+    try:
+        with _open(url, "ready", None, _BRIEF_SECONDS):
+            return True
+    except ServerError:
+        return False
+
+
+def stream(url: str, request: Mapping[str, Any]) -> Events:
+    """Yields each response. Leaving early stops the generation, which closing the stream would not."""
+    request = {"id": uuid.uuid4().hex, **request, "stream": True}
+    finished = False
+    with _open(url, "generate_stream", request, None) as lines:
+        try:
+            for line in lines:
+                if line.startswith(b"data:"):
+                    event = _event(line.removeprefix(b"data:"))
+                    finished = "finish_reason" in event
+                    yield event
+        except (OSError, HTTPException) as error:
+            raise ServerError(f"the connection to {url} broke: {error}") from error
+        finally:
+            if not finished:
+                with contextlib.suppress(ServerError):
+                    _open(
+                        url, "generate", {"id": request["id"], "stop": True}, _BRIEF_SECONDS
+                    ).close()
+    if not finished:
+        raise ServerError(f"{url} ended the stream before its last response")
+
+
+def merged(events: list[dict[str, Any]]) -> dict[str, Any]:
+    """A stream's responses as the one response that it would have been without streaming."""
+    whole = dict(events[-1])
+    whole["text_output"] = "".join(event["text_output"] for event in events)
+    whole["num_output_tokens"] = sum(event["num_output_tokens"] for event in events)
+    for name in whole.keys() & _LISTS:
+        whole[name] = [item for event in events for item in event[name]]
+    return whole
+
+
+def _event(data: bytes) -> dict[str, Any]:
+    event: dict[str, Any] = json.loads(data)
+    if "error" in event:
+        raise ServerError(event["error"])
+    for name in event.keys() & _LISTS:  # Triton's JSON makes a scalar of a one-element tensor
+        event[name] = event[name] if isinstance(event[name], list) else [event[name]]
+    if "receipt" in event:
+        event["receipt"] = json.loads(event["receipt"])
+    return event
+
+
+def _open(url: str, route: str, body: Mapping[str, Any] | None, timeout: float | None) -> Any:
+    url = url if "://" in url else f"http://{url}"
+    try:
+        parts = urlsplit(url)
+        if parts.scheme not in ("http", "https"):
+            raise ServerError(f"the URL must start with http:// or https://; got {quoted(url)}")
+        opener = build_opener(ProxyHandler({} if _is_local(parts.hostname) else None))
+        data = None if body is None else json.dumps(body).encode()
+        return opener.open(f"{url.rstrip('/')}/v2/models/ensemble/{route}", data, timeout)
+    except HTTPError as error:
+        with error:
+            text = error.read().decode(errors="replace")
+        try:
+            raise ServerError(json.loads(text)["error"]) from None
+        except (ValueError, KeyError, TypeError):
+            raise ServerError(f"{url} answered {error.code}: {quoted(text, 200)}") from None
+    except (OSError, HTTPException, ValueError) as error:
+        reason = getattr(error, "reason", error)
+        raise ServerError(f"cannot reach Triton's HTTP port at {url}: {reason}") from error
+
+
+def _is_local(host: str | None) -> bool:
+    try:
+        return ipaddress.ip_address(host or "").is_loopback
+    except ValueError:
+        return host == "localhost"

@@ -1,0 +1,170 @@
+"""Starts a real Triton on a fresh model repository, and leaves nothing behind."""
+
+import contextlib
+import ctypes
+import os
+import signal
+import socket
+import subprocess
+import tempfile
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Self
+
+from pydantic import Field
+
+from draftgate import progress
+from draftgate.errors import SetupError
+from draftgate.options import Limits, ModelOptions
+from draftgate.schema import Schema
+from draftgate.serving.binary import triton_command
+from draftgate.serving.client import is_ready
+from draftgate.serving.repository import write_repository
+
+_DRAIN_SECONDS = 5
+_EXIT_SECONDS = 15
+_PR_SET_PDEATHSIG = 1
+
+
+class Address(Schema):
+    host: str = Field("127.0.0.1", description="The interface. Triton has no authentication.")
+    http_port: int = Field(8000, ge=1, le=65535)
+    grpc_port: int = Field(8001, ge=1, le=65535)
+    metrics_port: int = Field(8002, ge=1, le=65535)
+
+    @classmethod
+    def on_free_ports(cls) -> Self:
+        with contextlib.ExitStack() as stack:
+            held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(3)]
+            http, grpc, metrics = (each.getsockname()[1] for each in held)
+        return cls.parse({"http_port": http, "grpc_port": grpc, "metrics_port": metrics})
+
+    def authority(self, port: int) -> str:
+        """How this machine reaches one of the ports."""
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
+        return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+    @property
+    def url(self) -> str:
+        return f"http://{self.authority(self.http_port)}"
+
+    def check_free(self) -> None:
+        """Triton would find out only after loading the models."""
+        family = socket.AF_INET6 if ":" in self.host else socket.AF_INET
+        with contextlib.ExitStack() as stack:
+            for name in ("http", "grpc", "metrics"):
+                port = getattr(self, f"{name}_port")
+                try:
+                    stack.enter_context(socket.create_server((self.host, port), family=family))
+                except OSError as error:
+                    raise SetupError(
+                        f"cannot listen on {self.host} port {port} (--{name}-port): {error.strerror}"
+                    ) from None
+
+
+class Server:
+    """A running `tritonserver`, and the reader of its log."""
+
+    def __init__(
+        self, process: "subprocess.Popen[str]", report: progress.Report, echo: Callable[[str], None]
+    ) -> None:
+        self.process = process
+        self._tail: deque[str] = deque(maxlen=30)
+        self._failure: str | None = None
+        self._reader = threading.Thread(target=self._read, args=(report, echo), daemon=True)
+        self._reader.start()
+
+    def wait_until_ready(self, url: str) -> None:
+        while not is_ready(url):
+            if self._failure or self.process.poll() is not None:
+                raise self.exit_error()
+            time.sleep(0.2)
+
+    def exit_error(self) -> SetupError:
+        self.stop()
+        ending = f"Triton exited with status {self.process.returncode}. Its log ends:\n"
+        return SetupError(self._failure or ending + "\n".join(self._tail))
+
+    def stop(self) -> None:
+        try:
+            self.process.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self.process.wait(_EXIT_SECONDS)
+        finally:  # a second Ctrl-C lands here, and ends the wait
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self.process.pid, signal.SIGKILL)  # the Python stubs too
+            self.process.wait()
+            self._reader.join(_EXIT_SECONDS)
+
+    def _read(self, report: progress.Report, echo: Callable[[str], None]) -> None:
+        for line in self.process.stdout or ():
+            self._failure = progress.failure_from_log(line) or self._failure
+            if not (self._failure or progress.from_log(line, report)):
+                self._tail.append(line.rstrip())
+                echo(line.rstrip())
+
+
+@contextlib.contextmanager
+def running_server(
+    options: ModelOptions,
+    limits: Limits,
+    address: Address,
+    report: progress.Report = progress.silent,
+    echo: Callable[[str], None] = lambda line: None,
+    flags: Sequence[str] = (),
+) -> Iterator[Server]:
+    """Yields once the models answer. `echo` is given each line of Triton's log."""
+    address.check_free()
+    with tempfile.TemporaryDirectory(prefix="draftgate-") as scratch:
+        repository = Path(scratch, "models")
+        write_repository(repository, options, limits)
+        command, environment = triton_command(Path(scratch))
+        region = f"draftgate_{os.getpid()}_{address.http_port}_"
+        command += [f"--model-repository={repository}", *_flags(address, region), *flags]
+        process = subprocess.Popen(
+            command,
+            env=environment | {"HF_HUB_DISABLE_PROGRESS_BARS": "1"},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+            start_new_session=True,
+            preexec_fn=_dying_with_parent(),
+        )
+        server = Server(process, report, echo)
+        try:
+            server.wait_until_ready(address.url)
+            yield server
+        finally:
+            server.stop()
+            for leftover in Path("/dev/shm").glob(f"{region}*"):  # only a killed stub leaves any
+                leftover.unlink(missing_ok=True)
+
+
+def _flags(address: Address, region: str) -> list[str]:
+    bracketed = f"[{address.host}]" if ":" in address.host else address.host
+    return [
+        f"--http-address={address.host}",
+        f"--grpc-address={bracketed}",
+        f"--metrics-address={address.host}",
+        f"--http-port={address.http_port}",
+        f"--grpc-port={address.grpc_port}",
+        f"--metrics-port={address.metrics_port}",
+        # The model-control API could overwrite a model's config, and with it the operator's floor.
+        "--model-control-mode=none",
+        "--disable-auto-complete-config",
+        f"--exit-timeout-secs={_DRAIN_SECONDS}",
+        f"--backend-config=python,shm-region-prefix-name={region}",
+        "--pinned-memory-pool-byte-size=0",  # no tensor of ours is on a GPU
+        "--log-info=false",
+    ]
+
+
+def _dying_with_parent() -> Callable[[], object]:
+    """So that even SIGKILL on the launcher stops the server."""
+    prctl = ctypes.CDLL(None).prctl  # looked up here: after a fork, loading a library can deadlock
+    return lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)

@@ -1,0 +1,111 @@
+"""Writes the model repository, and reads its parameters back inside Triton."""
+
+import json
+from pathlib import Path
+from textwrap import indent
+from typing import Any
+
+from draftgate.errors import SetupError
+from draftgate.files import replacing
+from draftgate.options import Limits, ModelOptions
+from draftgate.serving.signature import GENERATION_INPUTS, INPUT_IDS, OUTPUTS, PROMPT_INPUTS, Spec
+
+_BANNER = "# Written by `draftgate repository`.\n"
+# Triton would refuse a larger client batch obscurely. This lets us refuse it by name.
+_MAX_CLIENT_ROWS = 1024
+_PREPROCESS_OPTIONS = ("target", "engines", "device", "max_prompt_bytes")
+
+
+def render(options: ModelOptions, limits: Limits) -> dict[str, str]:
+    """Each file's text, by its path in the repository."""
+    values = options.model_dump(mode="json") | limits.model_dump(mode="json")
+    client_inputs = PROMPT_INPUTS | GENERATION_INPUTS
+    speculator_inputs = INPUT_IDS | GENERATION_INPUTS
+    steps = [
+        # Every input goes to preprocess, because a step that is given none fails obscurely.
+        _step("preprocess", client_inputs, INPUT_IDS),
+        _step("speculator", speculator_inputs, OUTPUTS),
+    ]
+    return {
+        "preprocess/config.pbtxt": _python_config(
+            "preprocess",
+            client_inputs,
+            INPUT_IDS,
+            {key: values[key] for key in _PREPROCESS_OPTIONS},
+        ),
+        "preprocess/1/model.py": _model_py("preprocess", "Preprocess"),
+        "speculator/config.pbtxt": _python_config("speculator", speculator_inputs, OUTPUTS, values)
+        + "model_transaction_policy { decoupled: true }\n",
+        "speculator/1/model.py": _model_py("speculator", "Speculator"),
+        "ensemble/config.pbtxt": _config("ensemble", 'platform: "ensemble"', client_inputs, OUTPUTS)
+        + f"ensemble_scheduling {{\n{indent(''.join(steps), '  ')}}}\n",
+        "ensemble/1/README": _BANNER
+        + "Triton needs this folder, though an ensemble has no files.\n",
+    }
+
+
+def write_repository(
+    folder: Path, options: ModelOptions, limits: Limits, force: bool = False
+) -> None:
+    files = {folder / name: text.encode() for name, text in render(options, limits).items()}
+    for path, content in files.items():
+        if not force and path.is_file() and path.read_bytes() != content:
+            raise SetupError(f"{path} exists with other content; pass --force to replace it")
+    for path, content in files.items():
+        with replacing(path) as partial:
+            partial.write_bytes(content)
+
+
+def read_parameters(model_config: str) -> tuple[ModelOptions, Limits]:
+    """model_config: the JSON that Triton hands to `initialize`. An empty value is the default."""
+    parameters = json.loads(model_config).get("parameters", {})
+    values = {
+        key: entry["string_value"] for key, entry in parameters.items() if entry["string_value"]
+    }
+    # Upper-case parameters are the Python backend's own, such as EXECUTION_ENV_PATH.
+    values = {key: value for key, value in values.items() if not key.isupper()}
+    limits = Limits.parse({key: values.pop(key) for key in Limits.model_fields if key in values})
+    return ModelOptions.parse(values), limits
+
+
+def _model_py(module: str, name: str) -> str:
+    return (
+        f"{_BANNER}from draftgate.serving.{module} import {name}\n\n\n"
+        f"class TritonPythonModel({name}):\n    pass\n"
+    )
+
+
+def _config(name: str, kind: str, inputs: dict[str, Spec], outputs: dict[str, Spec]) -> str:
+    def tensor(key: str, spec: Spec) -> str:
+        return f'name: "{key}" data_type: TYPE_{spec.datatype} dims: {list(spec.dims)}'
+
+    lines = [f'name: "{name}"', kind, f"max_batch_size: {_MAX_CLIENT_ROWS}"]
+    lines += [f"input {{ {tensor(*item)} optional: true }}" for item in inputs.items()]
+    lines += [f"output {{ {tensor(*item)} }}" for item in outputs.items()]
+    return _BANNER + "\n".join(lines) + "\n"
+
+
+def _python_config(
+    name: str, inputs: dict[str, Spec], outputs: dict[str, Spec], parameters: dict[str, Any]
+) -> str:
+    # KIND_CPU only says where Triton keeps the tensors. The engine chooses its own device.
+    lines = ["instance_group { count: 1 kind: KIND_CPU }"] + [
+        f'parameters {{ key: "{key}" value {{ string_value: "{_escaped(value)}" }} }}'
+        for key, value in parameters.items()
+    ]
+    return _config(name, 'backend: "python"', inputs, outputs) + "\n".join(lines) + "\n"
+
+
+def _escaped(value: Any) -> str:
+    text = "" if value is None else value if isinstance(value, str) else json.dumps(value)
+    return "".join(
+        chr(byte) if 32 <= byte < 127 and chr(byte) not in '"\\' else f"\\{byte:03o}"
+        for byte in text.encode()
+    )
+
+
+def _step(model: str, inputs: dict[str, Spec], outputs: dict[str, Spec]) -> str:
+    lines = [f'model_name: "{model}"', "model_version: -1"]
+    for side, names in (("input", inputs), ("output", outputs)):
+        lines += [f'{side}_map {{ key: "{name}" value: "{name}" }}' for name in names]
+    return "step {\n" + "".join(f"  {line}\n" for line in lines) + "}\n"

@@ -1,0 +1,92 @@
+"""Sends responses on a thread of its own, so that a slow client never holds up a round."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import triton_python_backend_utils as pb
+
+from draftgate.engine.update import Update
+from draftgate.serving import wire
+
+FINAL = pb.TRITONSERVER_RESPONSE_COMPLETE_FINAL
+_POLL_SECONDS = 0.1
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(eq=False)
+class Stream:
+    # Triton's response sender. It is dropped after the last response, because Triton cannot unload
+    # a model while one is alive.
+    channel: Any
+
+
+class Sender:
+    def __init__(self, on_poll: Callable[[], None]) -> None:
+        self._on_poll = on_poll
+        self._changed = threading.Condition()  # guards the next three
+        self._waiting: dict[Stream, Update] = {}
+        self._cancellers: dict[Stream, Callable[[], None]] = {}
+        self._closing = False
+        self._thread = threading.Thread(target=self._run, name="draftgate-sender", daemon=True)
+        self._thread.start()
+
+    def deliver(self, stream: Stream, update: Update) -> None:
+        """When sending falls behind, a request's waiting updates merge into one response."""
+        with self._changed:
+            if stream in self._waiting:
+                self._waiting[stream].absorb(update)
+            else:
+                self._waiting[stream] = update
+            self._changed.notify()
+
+    def watch(self, stream: Stream, cancel: Callable[[], None]) -> None:
+        """Call `cancel` if Triton reports that the client has gone."""
+        with self._changed:
+            self._cancellers[stream] = cancel
+
+    def close(self) -> None:
+        """Returns once everything delivered has been sent."""
+        with self._changed:
+            self._closing = True
+            self._changed.notify()
+        self._thread.join()
+
+    def _run(self) -> None:
+        closing, next_poll = False, 0.0
+        while not closing:
+            with self._changed:
+                self._changed.wait_for(lambda: self._waiting or self._closing, _POLL_SECONDS)
+                waiting, self._waiting, closing = self._waiting, {}, self._closing
+            for stream, update in waiting.items():
+                self._send(stream, update)
+            if time.monotonic() >= next_poll:
+                self._poll()
+                next_poll = time.monotonic() + _POLL_SECONDS
+
+    def _send(self, stream: Stream, update: Update) -> None:
+        try:
+            stream.channel.send(wire.response(update), FINAL if update.final else 0)
+        except Exception:  # one broken stream must not silence the others
+            _log.exception("could not send a response")
+        if update.final:
+            stream.channel = None
+
+    def _poll(self) -> None:
+        with self._changed:
+            watched = self._cancellers.items()
+            self._cancellers = {
+                each: cancel for each, cancel in watched if each.channel is not None
+            }
+            live = list(self._cancellers.items())
+        try:
+            for stream, cancel in live:
+                if stream.channel.is_cancelled():
+                    cancel()
+            self._on_poll()
+        except Exception:
+            _log.exception("could not poll Triton")

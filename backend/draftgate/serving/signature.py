@@ -1,0 +1,102 @@
+"""The tensors of the three Triton models.
+
+`ensemble` declares the whole signature of TensorRT-LLM's ensemble, since Triton rejects a tensor that
+is not declared before we can say anything useful about it.
+"""
+
+from typing import Any, NamedTuple
+
+
+class Spec(NamedTuple):
+    datatype: str
+    dims: tuple[int, ...] = (1,)
+
+
+STRING, BOOL, INT32, INT64, UINT64, FP32 = map(
+    Spec, ("STRING", "BOOL", "INT32", "INT64", "UINT64", "FP32")
+)
+_STRINGS = Spec("STRING", (-1,))
+
+PROMPT_INPUTS = dict.fromkeys(["text_input", "messages", "tools", "chat_template_kwargs"], STRING)
+INPUT_IDS = {"input_ids": Spec("INT32", (-1,))}
+
+SETTING_INPUTS = {
+    **dict.fromkeys(
+        ["max_tokens", "min_tokens", "min_length", "top_k", "end_id", "num_draft_tokens"], INT32
+    ),
+    **dict.fromkeys(
+        ["temperature", "top_p", "repetition_penalty", "presence_penalty", "frequency_penalty"],
+        FP32,
+    ),
+    **dict.fromkeys(["seed", "random_seed"], UINT64),
+    "stop_words": _STRINGS,
+    **dict.fromkeys(
+        ["stream", "exclude_input_in_output", "return_log_probs", "return_perf_metrics", "stop"],
+        BOOL,
+    ),
+}
+ALIASES = {"min_length": "min_tokens", "random_seed": "seed"}
+
+# Accepted with any value: nothing is ever padded, and the counts are always returned.
+IGNORED_INPUTS = {
+    "pad_id": INT32,
+    "return_num_input_tokens": BOOL,
+    "return_num_output_tokens": BOOL,
+}
+
+# Features that we lack, each with the values that ask for nothing.
+UNSUPPORTED_INPUTS: dict[str, tuple[Spec, tuple[Any, ...]]] = {
+    "beam_width": (INT32, (1,)),
+    "num_return_sequences": (INT32, (1,)),
+    "length_penalty": (FP32, (1, 0)),
+    "bad_words": (_STRINGS, ("",)),
+    "decoder_text_input": (STRING, ("",)),
+    "return_context_logits": (BOOL, (False,)),
+    "return_generation_logits": (BOOL, (False,)),
+    "prompt_embedding_table": (Spec("FP16", (-1, -1)), ()),
+    "prompt_table_extra_id": (UINT64, (0,)),
+    "prompt_vocab_size": (INT32, (0,)),
+    "embedding_bias_words": (_STRINGS, ("",)),
+    "embedding_bias_weights": (Spec("FP32", (-1,)), (0,)),
+    "lora_task_id": (UINT64, ()),
+    "lora_weights": (Spec("FP16", (-1, -1)), ()),
+    "lora_config": (Spec("INT32", (-1, 3)), ()),
+    "guided_decoding_guide_type": (STRING, ("",)),
+    "guided_decoding_guide": (STRING, ("",)),
+}
+
+GENERATION_INPUTS = {
+    **SETTING_INPUTS,
+    **IGNORED_INPUTS,
+    **{name: spec for name, (spec, _) in UNSUPPORTED_INPUTS.items()},
+}
+
+PERF_OUTPUTS = {
+    **dict.fromkeys(
+        ["kv_cache_reused_blocks", "kv_cache_alloc_new_blocks", "kv_cache_alloc_total_blocks"],
+        INT32,
+    ),
+    **dict.fromkeys(
+        ["arrival_time_ns", "first_scheduled_time_ns", "first_token_time_ns", "last_token_time_ns"],
+        INT64,
+    ),
+}
+OUTPUTS = {
+    "text_output": _STRINGS,
+    "output_ids": Spec("INT32", (-1,)),
+    "num_input_tokens": INT32,
+    "num_output_tokens": INT32,
+    "batch_index": INT32,
+    "sequence_index": INT32,
+    "output_log_probs": Spec("FP32", (-1, -1)),
+    "cum_log_probs": Spec("FP32", (-1,)),
+    "finish_reason": STRING,
+    "acceptance_rate": FP32,
+    "total_draft_tokens": INT32,
+    "total_accepted_draft_tokens": INT32,
+    "receipt": STRING,
+    **PERF_OUTPUTS,
+    # Never sent: logits stay on the device.
+    "context_logits": Spec("FP32", (-1, -1)),
+    "generation_logits": Spec("FP32", (-1, -1, -1)),
+}

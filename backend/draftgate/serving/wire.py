@@ -1,0 +1,92 @@
+"""Triton's requests to plain values, and the engine's updates to Triton's responses."""
+
+import json
+import logging
+from typing import Any
+
+import numpy as np
+import triton_python_backend_utils as pb
+from numpy.typing import NDArray
+
+from draftgate.engine.update import Update
+from draftgate.errors import DraftgateError, OverloadedError, RequestError, quoted
+from draftgate.prompts import parse_object
+from draftgate.serving.signature import ALIASES, IGNORED_INPUTS, OUTPUTS, UNSUPPORTED_INPUTS
+
+_NUMPY_TYPES = {"STRING": object, "INT32": np.int32, "INT64": np.int64, "FP32": np.float32}
+_LISTS = ("input_ids", "stop_words", *UNSUPPORTED_INPUTS)
+_TRITON_PARAMETERS = ("triton_", "binary_data_output")
+
+_log = logging.getLogger(__name__)
+
+
+def read_inputs(request: Any) -> dict[str, Any]:
+    return {tensor.name(): _value(tensor.name(), tensor.as_numpy()) for tensor in request.inputs()}
+
+
+def read_settings(request: Any) -> dict[str, Any]:
+    """Tensors and request parameters, as the one flat mapping that the engine takes."""
+    parameters = parse_object("parameters", request.parameters() or "{}")
+    settings: dict[str, Any] = {}
+    for name, value in [*read_inputs(request).items(), *parameters.items()]:
+        if name in UNSUPPORTED_INPUTS:
+            _require_neutral(name, value if isinstance(value, list) else [value])
+        elif name not in IGNORED_INPUTS and not name.startswith(_TRITON_PARAMETERS):
+            name = ALIASES.get(name, name)
+            if name in settings:
+                raise RequestError(name, "is given twice: as a tensor, a parameter or an alias")
+            settings[name] = value
+    settings["id"] = str(settings.get("id", request.request_id()))
+    return settings
+
+
+def _require_neutral(name: str, values: list[Any]) -> None:
+    neutral = UNSUPPORTED_INPUTS[name][1]
+    if any(value not in neutral for value in values):
+        instead = f", or send {quoted(neutral[0])}" if neutral else ""
+        raise RequestError(name, f"is not supported; leave it out{instead}")
+
+
+def _value(name: str, array: NDArray[Any]) -> Any:
+    if len(array) != 1:
+        raise RequestError(name, f"has a batch of {len(array)} rows; send one request for each")
+    items = array.reshape(-1).tolist()
+    if array.dtype == np.float32:
+        items = [float(str(item)) for item in array.flat]  # 0.9, and not 0.8999999761581421
+    elif array.dtype.kind in "OS":
+        try:
+            items = [item.decode() for item in items]
+        except UnicodeDecodeError as error:
+            raise RequestError(name, f"must be valid UTF-8; byte {error.start} is not") from None
+    return items if name in _LISTS else items[0]
+
+
+def response(update: Update) -> Any:
+    if update.error:
+        return error_response(update.error)
+    return tensors_response(update.outputs() | {"batch_index": 0, "sequence_index": 0})
+
+
+def tensors_response(values: dict[str, Any]) -> Any:
+    return pb.InferenceResponse([_tensor(name, value) for name, value in values.items()])
+
+
+def _tensor(name: str, value: Any) -> Any:
+    spec = OUTPUTS[name]
+    if spec.datatype == "STRING":
+        value = (value if isinstance(value, str) else json.dumps(value)).encode()
+    # TensorRT-LLM's clients read the text as `output[0]`, so it alone has no batch dimension.
+    rank = 1 if name == "text_output" else 1 + len(spec.dims)
+    return pb.Tensor(name, np.array(value, _NUMPY_TYPES[spec.datatype], ndmin=rank))
+
+
+def error_response(error: Exception) -> Any:
+    code = pb.TritonError.INTERNAL
+    if isinstance(error, OverloadedError):
+        code = pb.TritonError.UNAVAILABLE
+    elif isinstance(error, RequestError):
+        code = pb.TritonError.INVALID_ARG
+    elif not isinstance(error, DraftgateError):
+        _log.error("a request failed unexpectedly", exc_info=error)
+    message = str(error).encode(errors="backslashreplace").decode()
+    return pb.InferenceResponse(error=pb.TritonError(message, code))

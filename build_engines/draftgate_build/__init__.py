@@ -1,0 +1,1 @@
+"""`draftgate-build`: from a checkpoint to an ONNX graph to a TensorRT plan."""

@@ -1,0 +1,3 @@
+from draftgate_build.cli import main
+
+main()

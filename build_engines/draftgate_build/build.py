@@ -1,0 +1,179 @@
+"""Builds a pair's engines into OUT/draft and OUT/target, each whole or not at all."""
+
+import contextlib
+import fcntl
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+from draftgate.errors import SetupError
+from draftgate.model.checkpoint import Checkpoint
+from draftgate.model.pairing import choose_device, choose_dtype, open_pair, shared_vocabulary
+from draftgate.options import MAX_DRAFT_TOKENS, ModelOptions, anchored_name
+from draftgate.progress import Report
+from draftgate.runners.compiled.manifest import FILE_NAME, Manifest, Ranges, Recipe, digest_of
+from draftgate_build.job import Job, Toolchain
+from draftgate_build.options import BuildOptions
+from draftgate_build.reference import compute_reference
+from draftgate_build.toolchains import OnnxToolchain, TensorRTToolchain
+
+DEFAULT_CONTEXT = 4096
+_PREFILL_TOKENS = 512
+
+
+class Build:
+    def __init__(self, options: BuildOptions, out: Path) -> None:
+        self._out = out
+        self._runtime = options.runtime or "tensorrt"
+        if self._runtime != "trtllm" and (options.fp8 or (options.tensor_parallel or 1) > 1):
+            raise SetupError("--tensor-parallel and --fp8 need --runtime trtllm")
+        if self._runtime == "trtllm" and options.hidden_layer is not None:
+            raise SetupError("--hidden-layer does not apply: TensorRT-LLM returns no hidden states")
+        self._device = choose_device(options.device)
+        draft, target = open_pair(
+            ModelOptions.parse(options.model_dump(include={"draft", "target", "device"}))
+        )
+        shared_vocabulary(draft, target)
+        names = {"draft": anchored_name(draft.name), "target": anchored_name(target.name)}
+        self._options = options.model_copy(update=names)
+        self._toolchain = self._choose_toolchain()
+        self.jobs = self._plan(draft, target)
+
+    def describe(self) -> list[str]:
+        return [
+            line
+            for job in self.jobs
+            for line in self._toolchain.describe(job, self._out / job.role)
+        ]
+
+    def run(self, report: Report, force: bool = False) -> dict[str, bool]:
+        """Returns, by role, whether it had to be built."""
+        platforms = [self._toolchain.platform(job) for job in self.jobs]  # before any download
+        built = {}
+        with _locked(self._out):
+            for job, (library, gpu) in zip(self.jobs, platforms, strict=True):
+                recipe = Recipe.model_validate(
+                    vars(job)
+                    | {
+                        "runtime": self._runtime,
+                        "fingerprint": job.checkpoint.fingerprint,
+                        "library": library,
+                        "gpu": gpu,
+                    }
+                )
+                current = None if force else _intact(self._out / job.role)
+                built[job.role] = not (current and current.follows(recipe))
+                if current and not built[job.role]:  # its partner or its folder may have changed
+                    current.model_copy(update=self._origin(job)).write(self._out / job.role)
+                else:
+                    self._build(job, recipe, report)
+        return built
+
+    def _origin(self, job: Job) -> dict[str, object]:
+        return {
+            "checkpoint": anchored_name(job.checkpoint.name),
+            "build_arguments": self._options.arguments(),
+        }
+
+    def _build(self, job: Job, recipe: Recipe, report: Report) -> None:
+        with _staged(self._out / job.role) as folder:
+            self._toolchain.build(job, folder, report)
+            files = {
+                path.name: digest_of(path) for path in sorted(folder.iterdir()) if path.is_file()
+            }
+            reference = compute_reference(job.checkpoint, job.hidden_layer, report)
+            contents = dict(recipe) | self._origin(job) | {"files": files, "reference": reference}
+            Manifest.model_validate(contents).write(folder)
+
+    def _choose_toolchain(self) -> Toolchain:
+        if self._runtime == "trtllm":
+            from draftgate_build.trtllm import TrtllmToolchain
+
+            return TrtllmToolchain(self._device)
+        return OnnxToolchain() if self._runtime == "onnx" else TensorRTToolchain(self._device)
+
+    def _plan(self, draft: Checkpoint, target: Checkpoint) -> list[Job]:
+        options, longest = self._options, target.architecture.context
+        context = options.max_model_len or min(DEFAULT_CONTEXT, longest)
+        if context > longest:
+            raise SetupError(
+                f"--max-model-len {context} is more than the {longest} of {target.name}"
+            )
+
+        def ranges(checkpoint: Checkpoint) -> Ranges:
+            length = min(context, checkpoint.architecture.context)
+            return Ranges(
+                max_batch_size=options.max_batch_size,
+                max_model_len=length,
+                prefill_tokens=min(_PREFILL_TOKENS, length),
+                verify_tokens=MAX_DRAFT_TOKENS + 1,
+            )
+
+        dtype = self._dtype()
+        tap = None if self._runtime == "trtllm" else target.architecture.tap(options.hidden_layer)
+        return [
+            Job("draft", draft, dtype, ranges(draft)),
+            Job(
+                "target",
+                target,
+                dtype,
+                ranges(target),
+                tap,
+                options.tensor_parallel or 1,
+                options.fp8,
+            ),
+        ]
+
+    def _dtype(self) -> str:
+        if self._options.dtype != "auto":
+            return self._options.dtype
+        if self._runtime == "onnx":
+            return "float32"
+        on_gpu = self._device.type == "cuda"
+        return str(choose_dtype("auto", self._device) if on_gpu else torch.bfloat16).removeprefix(
+            "torch."
+        )
+
+
+def _intact(folder: Path) -> Manifest | None:
+    with contextlib.suppress(SetupError):
+        manifest = Manifest.read(folder)
+        return None if manifest.damaged_file(folder) else manifest
+    return None
+
+
+@contextlib.contextmanager
+def _locked(out: Path) -> Iterator[None]:
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        with (out / ".lock").open("w") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise SetupError(f"another build is writing to {out}") from None
+            yield
+    except OSError as error:
+        raise SetupError(f"cannot write to {out}: {error}") from error
+
+
+@contextlib.contextmanager
+def _staged(folder: Path) -> Iterator[Path]:
+    """Yields an empty folder that takes `folder`'s place if the block ends well."""
+    if folder.exists() and any(folder.iterdir()) and not (folder / FILE_NAME).exists():
+        raise SetupError(f"{folder} holds something that is not an engine; choose another --out")
+    new, old = (folder.with_name(f".{folder.name}.{suffix}") for suffix in ("partial", "old"))
+    for leftover in (new, old):  # of a build that was killed
+        shutil.rmtree(leftover, ignore_errors=True)
+    new.mkdir()
+    try:
+        yield new
+        if folder.exists():
+            folder.rename(old)
+        new.rename(folder)
+    finally:
+        if old.exists() and not folder.exists():
+            old.rename(folder)
+        for leftover in (new, old):
+            shutil.rmtree(leftover, ignore_errors=True)

@@ -1,0 +1,68 @@
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from draftgate.cli.common import (
+    new_app,
+    out,
+    printable,
+    progress,
+    require_engine,
+    run,
+    with_option_groups,
+)
+from draftgate.errors import SetupError, quoted
+from draftgate_build.options import RECIPES, BuildOptions
+
+app = new_app("Compile the draft and target engines.")
+
+
+@app.command(no_args_is_help=True)
+@with_option_groups
+def build(
+    options: BuildOptions,
+    folder: Annotated[Path, Option("--out", help="The folder for --engines.", file_okay=False)],
+    recipe: Annotated[
+        str | None,
+        Option(help=f"A pair and its settings: {', '.join(RECIPES)}. Flags override it."),
+    ] = None,
+    force: Annotated[bool, Option("--force", help="Rebuild what is up to date.")] = False,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Print the steps, and build nothing.")
+    ] = False,
+) -> None:
+    """Compile the draft and target engines."""
+    if recipe is not None:
+        if recipe.lower() not in RECIPES:
+            raise SetupError(f"--recipe must be one of {', '.join(RECIPES)}; got {quoted(recipe)}")
+        options = BuildOptions.parse(
+            RECIPES[recipe.lower()] | options.model_dump(exclude_defaults=True)
+        )
+    require_engine()
+    from draftgate_build.build import Build
+
+    work = Build(options, folder)
+    if dry_run:
+        out.print(printable("\n".join(work.describe())), soft_wrap=True)
+        return
+    with progress() as report:
+        built = work.run(report, force)
+    for role, fresh in built.items():
+        out.print(
+            printable(f"{folder / role}: {'built' if fresh else 'up to date'}"), soft_wrap=True
+        )
+    command = [
+        "draftgate",
+        "serve",
+        "--runtime",
+        options.runtime or "tensorrt",
+        "--engines",
+        str(folder),
+    ]
+    out.print(printable(f"\n  {shlex.join(command)}\n"), soft_wrap=True)
+
+
+def main() -> None:
+    run(app)

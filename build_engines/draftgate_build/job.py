@@ -1,0 +1,31 @@
+"""One model's build, and what a runtime must provide to carry it out."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from draftgate.model.checkpoint import Checkpoint
+from draftgate.progress import Report
+from draftgate.runners.compiled.manifest import Library, Ranges
+
+
+@dataclass(frozen=True)
+class Job:
+    role: str  # draft or target
+    checkpoint: Checkpoint
+    dtype: str
+    ranges: Ranges
+    hidden_layer: int | None = None
+    tensor_parallel: int = 1
+    fp8: bool = False
+
+
+class Toolchain(Protocol):
+    def platform(self, job: Job) -> tuple[Library, str | None]:
+        """The library, and the GPU that the engine will be tied to. Raises if it cannot build."""
+
+    def describe(self, job: Job, folder: Path) -> list[str]:
+        """For --dry-run: a line for each step. It needs neither the library nor the weights."""
+
+    def build(self, job: Job, folder: Path, report: Report) -> None:
+        """Write the engine's files, and nothing else, into an empty folder."""

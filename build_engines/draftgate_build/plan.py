@@ -1,0 +1,65 @@
+"""Compiles the graph to a TensorRT plan."""
+
+from typing import Any, NamedTuple
+
+from draftgate.errors import SetupError
+from draftgate.options import DEFAULT_DRAFT_TOKENS
+from draftgate.runners.compiled.interface import Profile, cache_cells
+from draftgate.runners.compiled.manifest import Ranges
+from draftgate.runners.compiled.tensorrt_library import TensorRT
+
+
+class Size(NamedTuple):
+    least: int
+    usual: int
+    most: int
+
+
+def profile_sizes(ranges: Ranges) -> dict[Profile, dict[str, Size]]:
+    """Each profile's range for each of the graph's named dimensions."""
+
+    def up_to(most: int, usual: int) -> Size:
+        return Size(1, min(usual, most), most)
+
+    one, rows = Size(1, 1, 1), up_to(ranges.max_batch_size, 8)
+    length = up_to(cache_cells(ranges), 512)
+    block = up_to(ranges.verify_tokens, DEFAULT_DRAFT_TOKENS + 1)
+    chunk = up_to(ranges.prefill_tokens, 256)
+    return {
+        Profile.PREFILL: {"rows": one, "width": chunk, "picked": one, "length": length},
+        Profile.STEP: {"rows": rows, "width": up_to(2, 1), "picked": one, "length": length},
+        Profile.VERIFY: {"rows": rows, "width": block, "picked": block, "length": length},
+    }
+
+
+def compile_plan(tensorrt: TensorRT, graph: bytes, ranges: Ranges) -> bytes:
+    api = tensorrt.api
+    builder = api.Builder(tensorrt.logger)
+    network = builder.create_network(1 << int(api.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+    parser = api.OnnxParser(network, tensorrt.logger)
+    if not parser.parse(graph):
+        raise SetupError(f"{tensorrt.library} cannot read the graph: {parser.get_error(0)}")
+
+    config = builder.create_builder_config()
+    inputs = [network.get_input(index) for index in range(network.num_inputs)]
+    for sizes in profile_sizes(ranges).values():
+        profile = builder.create_optimization_profile()
+        for tensor in inputs:
+            if -1 in tuple(tensor.shape):
+                profile.set_shape(tensor.name, *_shapes(tensor, sizes))
+        config.add_optimization_profile(profile)
+    plan = builder.build_serialized_network(network, config)
+    if plan is None:
+        raise SetupError(
+            f"{tensorrt.library} could not build the plan; its log above gives the reason"
+        )
+    return bytes(plan)
+
+
+def _shapes(tensor: Any, sizes: dict[str, Size]) -> list[tuple[int, ...]]:
+    """The input's least, usual and largest shape."""
+    dimensions = [
+        sizes[tensor.get_dimension_name(axis)] if size == -1 else Size(size, size, size)
+        for axis, size in enumerate(tensor.shape)
+    ]
+    return list(zip(*dimensions, strict=True))

@@ -1,0 +1,41 @@
+"""The answers that an engine's probe must give, computed from the checkpoint alone."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from draftgate.model.checkpoint import Checkpoint
+from draftgate.model.decoder import Decoder
+from draftgate.model.ops import PlainOps
+from draftgate.progress import Report
+from draftgate.runners.compiled.manifest import Reference
+from draftgate.runners.probe import PROBE_LENGTH, expected_probe
+from draftgate.runners.torch_runner import TorchRunner
+
+_SAMPLE = 256
+
+
+def compute_reference(checkpoint: Checkpoint, tap: int | None, report: Report) -> Reference:
+    architecture = checkpoint.architecture
+    on_layer = partial(report, f"Reference logits of {checkpoint.name}", total=architecture.layers)
+    runner = TorchRunner(
+        Decoder.for_one_pass(checkpoint, on_layer),
+        PlainOps(architecture.norm_eps),
+        cache_tokens=4 * PROBE_LENGTH,
+        context=PROBE_LENGTH,
+        taps=() if tap is None else (tap,),
+    )
+    logits, hidden = expected_probe(runner, checkpoint.vocab_size)
+    logit_ids, logit_values = _sample(logits[:, : checkpoint.vocab_size])
+    hidden_ids, hidden_values = ([], []) if hidden is None else _sample(hidden)
+    return Reference(
+        logit_ids=logit_ids, logits=logit_values, hidden_ids=hidden_ids, hidden=hidden_values
+    )
+
+
+def _sample(values: Tensor) -> tuple[list[int], list[list[float]]]:
+    """values: [positions, n]. Evenly spaced columns, and what they hold."""
+    size = values.shape[1]
+    ids = torch.linspace(0, size - 1, min(size, _SAMPLE)).round().long()
+    return ids.tolist(), values[:, ids].tolist()

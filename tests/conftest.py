@@ -1,0 +1,64 @@
+import os
+
+import pytest
+import torch
+
+from tests.support import tiny
+
+# Read when the kernels are first imported: without a GPU they run in OpenAI Triton's interpreter.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="torch sees no CUDA device"))
+
+
+@pytest.fixture(scope="session")
+def make_model(tmp_path_factory):
+    """Saves a tiny random model, once for each set of arguments, and returns its folder."""
+    made = {}
+
+    def make(**arguments):
+        key = repr(sorted(arguments.items()))
+        if key not in made:
+            made[key] = tiny.save_model(tmp_path_factory.mktemp("model"), **arguments)
+        return made[key]
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def target(make_model):
+    return make_model()
+
+
+@pytest.fixture(scope="session")
+def draft(make_model):
+    """The target with noise on its weights, so that it agrees about half of the time."""
+    return make_model(noise=0.03)
+
+
+@pytest.fixture(scope="session")
+def head(target, tmp_path_factory):
+    return tiny.save_head(tmp_path_factory.mktemp("head") / "head.safetensors", target)
+
+
+@pytest.fixture(scope="session")
+def smol():
+    """The names of a real draft and target, downloaded."""
+    from draftgate.errors import SetupError
+    from draftgate.model.pairing import open_checkpoint
+
+    names = [f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M")]
+    try:
+        for name in names:
+            open_checkpoint(name).fetch()
+    except SetupError as error:
+        if os.environ.get("CI"):
+            raise
+        pytest.skip(f"SmolLM2 cannot be downloaded: {error}")
+    return names

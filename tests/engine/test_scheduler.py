@@ -1,0 +1,86 @@
+"""Pages and plans, in plain integers."""
+
+import subprocess
+import sys
+
+from draftgate.engine.pages import Capacity, Holding, PagePool
+from draftgate.engine.scheduler import Scheduler, Sequence
+
+
+def scheduler(pages=20, batch=4, prefill=100):
+    return Scheduler(
+        *(PagePool(Capacity(4, pages, 64), reuse=True) for _ in range(2)), batch, prefill
+    )
+
+
+def add(to, tokens, k=2, salt=b""):
+    sequence = Sequence(list(tokens), 64, k, salt=salt)
+    to.waiting.append(sequence)
+    return sequence
+
+
+def step(of):
+    plan = of.plan()
+    of.prefilled(plan)
+    for sequence in plan.round:
+        sequence.tokens.append(99)
+        of.committed(sequence, 1)
+    return plan
+
+
+def test_it_needs_no_torch():
+    check = "import sys, draftgate.engine.scheduler; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", check]).returncode == 0
+
+
+def test_a_long_prompt_is_read_in_chunks_while_others_keep_generating():
+    subject = scheduler(prefill=8)
+    short = add(subject, [1])
+    long = add(subject, range(21))
+    plans = [step(subject) for _ in range(3)]
+    assert [plan.target_prefill for plan in plans] == [
+        [(long, 0, 8)],
+        [(long, 8, 8)],
+        [(long, 16, 4)],
+    ]
+    assert [plan.round for plan in plans] == [[short], [short], [short, long]]
+
+
+def test_a_prefix_is_reused_but_not_the_last_token_and_not_across_salts():
+    subject = scheduler(pages=40)
+    add(subject, range(12))
+    step(subject)
+    same, longer = add(subject, range(12)), add(subject, [*range(12), 50, 51])
+    salted = add(subject, range(12), salt=b"tenant")
+    plan = step(subject)
+    assert plan.target_prefill == [(same, 8, 3), (longer, 12, 1), (salted, 0, 11)]
+
+
+def test_the_newest_is_preempted_and_returns_first():
+    subject = scheduler(pages=4, batch=2)
+    old, new, later = (add(subject, [n] * 6) for n in range(3))
+    assert step(subject).round == [old, new]
+    assert step(subject).round == [old]
+    assert list(subject.waiting) == [new, later]
+    subject.remove(old)
+    assert step(subject).round == [new]
+
+
+def test_the_target_alone_takes_no_draft_pages():
+    subject = scheduler()
+    add(subject, range(10), k=0)
+    assert step(subject).draft_prefill == []
+    assert subject.draft.in_use == 0
+
+
+def test_eviction_takes_a_prefix_from_its_end():
+    pool, tokens = PagePool(Capacity(2, 4, 8), reuse=True), list(range(7))
+    first, other, again = Holding(), Holding(), Holding()
+    assert pool.grow(first, 7)
+    assert not pool.grow(other, 1)
+    pool.advance(first, 6, tokens, b"")
+    pool.release(first)
+    assert pool.grow(other, 4)
+    pool.adopt_prefix(again, tokens, b"")
+    assert again.computed == 4
+    assert not set(again.pages) & set(other.pages)

@@ -1,0 +1,65 @@
+import json
+
+import pytest
+
+from draftgate.errors import RequestError
+from draftgate.prompts import PromptEncoder
+from tests.support import tiny
+
+CHAT = json.dumps([{"role": "user", "content": "w4 w5"}])
+
+
+@pytest.fixture(scope="module")
+def encode():
+    return PromptEncoder(tiny.tokenizer(), max_bytes=20_000).encode
+
+
+def test_there_is_one_bos_from_messages_and_from_rendered_text(encode):
+    assert (
+        encode(messages=CHAT) == encode("<s>w4 w5 w9") == encode("w4 w5 w9") == [tiny.BOS, 4, 5, 9]
+    )
+
+
+def test_tools_and_variables_reach_the_template(encode):
+    ids = encode(None, CHAT, '[{"type": "function"}]', '{"enable_thinking": true}')
+    assert ids == [tiny.BOS, 4, 5, 7, 8, 9]
+
+
+def test_content_may_be_a_list_of_text_parts(encode):
+    parts = [{"role": "user", "content": [{"type": "text", "text": "w4 w5"}]}]
+    assert encode(messages=json.dumps(parts)) == encode(messages=CHAT)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "message"),
+    [
+        ({}, "text_input: send either"),
+        ({"text_input": "a", "messages": CHAT}, "text_input: send either"),
+        ({"text_input": ""}, "text_input: must not be empty"),
+        ({"text_input": "é" * 10_001}, "text_input: must be at most 20000 bytes"),
+        ({"text_input": "a", "tools": "[]"}, "tools: applies to messages"),
+        ({"messages": "hello"}, "messages: must be valid JSON"),
+        ({"messages": "[]"}, "messages: must not be empty"),
+        ({"messages": '["hello"]'}, "messages: must be a JSON list of objects"),
+        ({"messages": '[{"role": "user"}]'}, "messages: each must have"),
+        ({"messages": '[{"role": "a", "role": "b"}]'}, "messages: the key 'role' is given twice"),
+        (
+            {"messages": '[{"role": "user", "content": "\\ud800"}]'},
+            "messages: must be valid Unicode",
+        ),
+        ({"messages": '[{"role": "robot", "content": ""}]'}, "messages: .*no robots"),
+        ({"messages": "[" * 33 + "]" * 33}, "messages: must nest at most 32"),
+        ({"messages": "[" * 19_000}, "messages: must nest at most 32"),
+        (
+            {"messages": CHAT, "chat_template_kwargs": "[]"},
+            "chat_template_kwargs: must be a JSON object",
+        ),
+        (
+            {"messages": CHAT, "chat_template_kwargs": '{"chat_template": "w3"}'},
+            "chat_template_kwargs: chat_template is not",
+        ),
+    ],
+)
+def test_refusals(encode, inputs, message):
+    with pytest.raises(RequestError, match=f"^{message}"):
+        encode(**inputs)

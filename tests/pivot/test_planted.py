@@ -1,0 +1,216 @@
+"""A pair with one known pivot: label, train and serve.
+
+The target's answer is six of token 0. Each prompt's draft says something else in three places:
+`~`, which harms nothing, in two, and `X`, which ruins the answer, in one. The target finds the two
+equally likely, so only its hidden state tells them apart.
+"""
+
+import json
+import random
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+
+from draftgate.errors import SetupError
+from draftgate.evaluation.judge import Judge
+from draftgate.evaluation.task import Example, Task
+from draftgate.pivot.campaign import Budget, Campaign
+from draftgate.pivot.head import PivotHead
+from draftgate.pivot.labels import Method, read_walks
+from draftgate.pivot.making import make_head
+from draftgate.progress import silent
+from draftgate.tensorfile import read_tensors
+from tests.support.script import Script, ask, scripted
+
+GOOD, ODD, BAD, EOS = range(4)
+WORDS = [".", "~", "X", "<eos>", *"0123456789"]
+METHOD = Method(
+    task="planted",
+    target="target",
+    target_fingerprint="1",
+    draft="draft",
+    draft_fingerprint="2",
+    layers=(1,),
+    rollouts=1,
+    tolerance=0.8,
+    temperature=0,
+    top_k=0,
+    top_p=1,
+    max_tokens=20,
+    seed=0,
+    chat_template_kwargs={},
+    judge=None,
+)
+
+
+def encode(example):
+    return [4 + int(digit) for digit in example.question]
+
+
+def mistakes(prompt):
+    places = random.Random(str(prompt)).sample(range(6), 3)
+    return dict(zip(places, [ODD, ODD, BAD], strict=True))
+
+
+def preferring(token):
+    return [3.0 if index == token else 0.0 if index in (ODD, BAD) else -30.0 for index in range(14)]
+
+
+def target_logits(context):
+    return preferring(GOOD if len(context) < 8 else EOS)
+
+
+def draft_logits(context):
+    return preferring(
+        mistakes(context[:2]).get(len(context) - 2, GOOD) if len(context) < 8 else EOS
+    )
+
+
+def hidden(context):
+    noise = random.Random(str(context))
+    return [noise.gauss(context[-1] == BAD, 0.05), noise.gauss(5, 1), noise.gauss(0, 1)]
+
+
+def pair(**arguments):
+    return scripted(draft_logits, Script(target_logits, hidden), WORDS, [EOS], **arguments)
+
+
+def planted(prompts, score=lambda example, answer: float("X" not in answer)):
+    return Task("planted", [Example(f"{index:02}") for index in range(prompts)], score)
+
+
+def label(folder, task, method=METHOD, shard=(1, 1), judge=None, **budget):
+    campaign = Campaign(task, method, folder, shard)
+    campaign.run(pair(), encode, judge, 4, Budget(**budget), silent)
+    return campaign.totals
+
+
+def stored(folder):
+    return {walk.prompt_key: walk for walk in read_walks(folder)}
+
+
+def test_labelling_finds_the_pivot_training_separates_it_and_serving_rejects_only_it(tmp_path):
+    task = planted(60)
+    totals = label(tmp_path / "labels", task)
+    assert (totals.labels, totals.pivots, totals.finished) == (180, 60, 60)
+    walks = stored(tmp_path / "labels")
+    for example in task.examples:
+        found = {each.position: (each.token, each.pivot) for each in walks[example.key].labels}
+        assert found == {
+            at: (token, token == BAD) for at, token in mistakes(encode(example)).items()
+        }
+
+    path, plot = tmp_path / "head.safetensors", tmp_path / "roc.png"
+    info, assessment = make_head([tmp_path / "labels"], path, plot, True, None, 0, silent)
+    overall = assessment.separation["all"]
+    assert (overall.auc.low, overall.baseline_auc.value) == (1, 0.5)
+    middle = assessment.thresholds[4]
+    assert (middle.pivot_recall, middle.override_rate) == (1, pytest.approx(2 / 3))
+    assert info.data["labels"] == {"train": 108, "validation": 36, "test": 36}
+    assert plot.read_bytes().startswith(b"\x89PNG")
+
+    head = PivotHead(info, hidden_size=3)
+    head.load_state_dict(read_tensors(path, type(info))[1])
+    engine = pair(scorer=head)
+    for prompt in map(encode, planted(80).examples[60:]):
+        answer = ask(engine, prompt, verifier="pad", strict_tokens=0)
+        assert answer.text == "".join(
+            "~" if mistakes(prompt).get(at) == ODD else "." for at in range(6)
+        )
+        assert ask(engine, prompt, verifier="pad", strict_tokens=0, sigma=0).text == "......"
+
+    _, blind = make_head([tmp_path / "labels"], path, plot, False, None, 0, silent)
+    assert blind.separation["all"].auc.value == 0.5
+
+
+SAMPLED = METHOD.model_copy(update={"temperature": 1.0, "rollouts": 5})
+
+
+@pytest.mark.parametrize("method", [METHOD, SAMPLED], ids=["greedy", "sampled"])
+def test_shards_budgets_and_crashes_add_up_to_one_whole_run(tmp_path, method):
+    label(tmp_path / "whole", planted(8), method)
+    calls = 0
+
+    def crashing(example, answer):
+        nonlocal calls
+        if (calls := calls + 1) > 6 * method.rollouts:
+            raise SetupError("crash")
+        return planted(0).score(example, answer)
+
+    parts = tmp_path / "parts"
+    assert label(parts, planted(8), method, shard=(1, 2), labels=5).labels == 5
+    assert label(parts, planted(8), method, shard=(1, 2), seconds=0).labels == 5
+    with pytest.raises(SetupError, match="crash"):
+        label(parts, planted(8, crashing), method, shard=(2, 2))
+    assert stored(parts) != stored(tmp_path / "whole")
+    for shard in (1, 2):
+        label(parts, planted(8), method, shard=(shard, 2))
+    assert stored(parts) == stored(tmp_path / "whole")
+
+
+def test_a_folder_takes_one_method(tmp_path):
+    label(tmp_path, planted(1))
+    with pytest.raises(SetupError, match=r"made with tolerance = 0\.8, and this run has 0\.5"):
+        label(tmp_path, planted(1), METHOD.model_copy(update={"tolerance": 0.5}))
+
+
+def test_a_prompt_that_the_target_fails_gives_no_label(tmp_path):
+    totals = label(tmp_path, planted(3, lambda example, answer: 0.0))
+    assert (totals.labels, totals.finished) == (0, 3)
+
+
+def test_too_few_labels_are_refused(tmp_path):
+    label(tmp_path, planted(2))
+    with pytest.raises(SetupError, match="Label more prompts"):
+        make_head([tmp_path], tmp_path / "head", tmp_path / "plot", True, None, 0, silent)
+
+
+@pytest.fixture
+def judge():
+    """Makes a judge whose endpoint answers with `reply(answer)`: text, or an HTTP status."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            assert (self.path, self.headers["Authorization"]) == (
+                "/v1/chat/completions",
+                "Bearer key",
+            )
+            request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            reply = server.reply(json.loads(request["messages"][-1]["content"])["answer"])
+            self.send_response(reply if isinstance(reply, int) else 200)
+            self.end_headers()
+            self.wfile.write(json.dumps({"choices": [{"message": {"content": reply}}]}).encode())
+
+    def make(reply):
+        server.reply = reply
+        return Judge(f"http://127.0.0.1:{server.server_port}/v1", "judge", "key", waits=(0, 0))
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield make
+        server.shutdown()
+
+
+def test_the_judge_only_ever_flips_to_pivot(tmp_path, judge):
+    strict = judge(
+        lambda answer: "VERDICT: FLAWED" if answer.count("~") > 1 else "Fine.\n**Verdict: sound**"
+    )
+    label(tmp_path, planted(5), judge=strict)
+    for walk in read_walks(tmp_path):
+        verdicts = sorted((each.token, each.pivot, each.flipped_by_judge) for each in walk.labels)
+        assert verdicts == [(ODD, False, False), (ODD, True, True), (BAD, True, False)]
+
+
+def test_a_failed_call_is_retried(judge):
+    replies = iter([503, None, "VERDICT: FLAWED"])
+    assert judge(lambda answer: next(replies)).is_sound("q", "a") is False
+
+
+@pytest.mark.parametrize("reply", [500, "It is sound.", "VERDICT: SOUND or not, who knows"])
+def test_a_judge_that_keeps_failing_stops_the_run_and_nothing_counts_as_sound(
+    tmp_path, judge, reply
+):
+    with pytest.raises(SetupError, match="failed 3 times"):
+        label(tmp_path, planted(4), judge=judge(lambda answer: reply))
+    assert all(each.pivot for walk in read_walks(tmp_path) for each in walk.labels)

@@ -1,0 +1,63 @@
+import numpy as np
+import pytest
+import torch
+from transformers import (
+    RepetitionPenaltyLogitsProcessor,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
+
+from draftgate.engine.chance import stream_key, uniforms
+from draftgate.verify.sampling import Cutoffs, Penalties, Sampler, draw
+
+
+@pytest.mark.parametrize(
+    ("top_k", "top_p", "candidates"),
+    [(20, 0.95, 128), (20, 0.95, 1000), (0, 0.8, 1000), (300, 1.0, 1000)],
+)
+def test_the_sampling_view_equals_transformers(top_k, top_p, candidates):
+    torch.manual_seed(0)
+    logits, prompt = torch.randn(1, 1000) * 3, torch.randint(1000, (1, 200))
+    expected = logits.clone()
+    stages = [RepetitionPenaltyLogitsProcessor(1.3), TemperatureLogitsWarper(0.7)]
+    for stage in [*stages, TopKLogitsWarper(top_k or 1000), TopPLogitsWarper(top_p)]:
+        expected = stage(prompt, expected)
+
+    def column(value):
+        return torch.tensor([[value]])
+
+    seen = torch.zeros(1, 1, 1000, dtype=torch.bool).scatter(2, prompt[None], True)
+    penalties = Penalties(seen, torch.zeros(1, 1, 1000), column(1.3), column(0.0), column(0.0))
+    cutoffs = Cutoffs(column(top_k), column(top_p), candidates)
+    sampler = Sampler(1000, column(0.7), column(False), cutoffs, penalties)
+    probs = sampler.score(logits[None], prompt[:, :0]).probs
+    torch.testing.assert_close(probs[0], expected.softmax(-1))
+
+
+def test_a_draw_inverts_the_distribution_function_and_never_picks_a_zero():
+    torch.manual_seed(0)
+    weights = torch.rand(1500) ** 8 * (torch.rand(1500) < 0.3)
+    weights[:300] = weights[-300:] = 0
+    points = torch.cat(
+        [torch.rand(2000, dtype=torch.float64), torch.tensor([0, 1 - 2**-53], dtype=torch.float64)]
+    )
+    drawn = draw(weights.expand(len(points), -1), points)
+    assert (weights[drawn] > 0).all()
+    ends = weights.double().cumsum(0)
+    assert (
+        drawn[:2000].tolist()
+        == torch.searchsorted(ends, points[:2000] * ends[-1], right=True).tolist()
+    )
+
+
+def test_random_numbers_are_uniform_and_unrelated_across_seeds_rounds_slots_and_purposes():
+    keys = [stream_key(seed) for seed in range(4000)]
+    numbers = np.hstack([uniforms(keys, [n] * 4000, 3).reshape(4000, -1) for n in (0, 1)])
+    assert numbers.min() >= 0
+    assert numbers.max() < 1
+    assert np.histogram(numbers, 10, (0, 1))[0] / numbers.size == pytest.approx(
+        [0.1] * 10, abs=0.004
+    )
+    with_next_seed = np.hstack([numbers[:-1], numbers[1:]])
+    assert np.abs(np.corrcoef(with_next_seed.T) - np.eye(48)).max() < 0.07
