@@ -100,10 +100,10 @@ def test_a_folder_that_is_not_an_engine_is_left_alone(draft, target, tmp_path):
 
 
 def test_two_builds_do_not_share_a_folder(draft, target, tmp_path):
-    def meanwhile(*progress):
+    def meanwhile(stage, done, total):
         with pytest.raises(SetupError, match="another build"):
             engines.build(tmp_path, draft, target)
-        tried.append(progress)
+        tried.append(stage)
 
     tried = []
     build.Build(BuildOptions(draft=draft, target=target, runtime="onnx"), tmp_path).run(meanwhile)

@@ -49,7 +49,9 @@ def encode(example):
 
 
 def mistakes(prompt):
-    places = random.Random(str(prompt)).sample(range(6), 3)
+    """Never so far apart that one falls on a bonus token, where nothing is drafted."""
+    generator = random.Random(str(prompt))
+    places = generator.sample([pair + generator.randrange(2) for pair in (0, 2, 4)], 3)
     return dict(zip(places, [ODD, ODD, BAD], strict=True))
 
 
@@ -104,7 +106,7 @@ def test_labelling_finds_the_pivot_training_separates_it_and_serving_rejects_onl
     path, plot = tmp_path / "head.safetensors", tmp_path / "roc.png"
     info, assessment = make_head([tmp_path / "labels"], path, plot, True, None, 0, silent)
     overall = assessment.separation["all"]
-    assert (overall.auc.low, overall.baseline_auc.value) == (1, 0.5)
+    assert (overall.auc.low, overall.baseline_auc.value) == pytest.approx((1, 0.5))
     middle = assessment.thresholds[4]
     assert (middle.pivot_recall, middle.override_rate) == (1, pytest.approx(2 / 3))
     assert info.data["labels"] == {"train": 108, "validation": 36, "test": 36}

@@ -30,6 +30,7 @@ def tokenizer(size=64, swap=None):
     return PreTrainedTokenizerFast(
         tokenizer_object=backend,
         unk_token="<unk>",
+        pad_token="</s>",
         bos_token="<s>",
         eos_token="</s>",
         chat_template=TEMPLATE,

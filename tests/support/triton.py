@@ -3,10 +3,12 @@
 import json
 import queue
 import re
+import sys
 import time
 import urllib.error
 import urllib.request
 from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 import tritonclient.grpc as grpc
@@ -29,7 +31,9 @@ def eventually(condition):
 @contextmanager
 def serving(**arguments):
     address = Address.on_free_ports()
-    with running_server(*split_options(arguments), address, echo=print):
+    with running_server(
+        *split_options(arguments), address, echo=partial(print, file=sys.__stderr__)
+    ):
         yield Triton(address)
 
 

@@ -116,7 +116,8 @@ def label(
     totals = campaign.totals
     out.print(
         f"{totals.labels} labels, {totals.pivots} of them pivots, in {printable(str(folder))}. "
-        f"{totals.finished} of {totals.prompts} prompts are finished."
+        f"{totals.finished} of {totals.prompts} prompts are finished.",
+        soft_wrap=True,
     )
     if totals.too_long:
         out.print(f"{totals.too_long} prompts were skipped: they fill the context.")

@@ -63,7 +63,7 @@ def prefill_arrays(chunks: list[Chunk], pages: list[list[int]]) -> Arrays:
     return {
         "tokens": table([each.tokens[start : start + count] for each, start, count in chunks]),
         "starts": np.array([chunk.start for chunk in chunks]),
-        "counts": np.array([chunk.count for chunk in chunks]),
+        "counts": np.array([chunk.size for chunk in chunks]),
         "pages": table(pages),
     }
 

@@ -38,7 +38,7 @@ class Sequence:
 class Chunk(NamedTuple):
     sequence: Sequence
     start: int
-    count: int
+    size: int
 
 
 @dataclass

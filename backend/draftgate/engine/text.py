@@ -24,6 +24,8 @@ class Detokenizer:
 
     def __init__(self, vocabulary: Vocabulary, prompt: list[int]) -> None:
         self._vocabulary = vocabulary
+        self._window: list[int] = []
+        self._sent = 0  # characters of the window's text that were already returned
         tail = [token for token in prompt[-_LONGEST_WINDOW:] if token not in vocabulary.special]
         self._restart_after(tail)
 
@@ -47,8 +49,7 @@ class Detokenizer:
 
     def _restart_after(self, tokens: list[int]) -> None:
         """Keep the shortest tail of `tokens` that is whole characters."""
-        self._window: list[int] = []
-        self._sent = 0
+        self._window, self._sent = [], 0
         for length in range(1, min(len(tokens), _CHARACTER_TOKENS) + 1):
             text = self._vocabulary.decode(tokens[-length:])
             if _INCOMPLETE not in text:

@@ -15,8 +15,8 @@ _NUMBER = re.compile(
 )
 # Where an answer announces its result, from the most explicit way to the least.
 _ANNOUNCEMENTS = [
-    re.compile(pattern, re.IGNORECASE)
-    for pattern in (r"\\boxed\{(.*)", r"####[ \t]*([-$\d].*)", r"answer(?: is|:)[:\s]*(.*)")
+    re.compile(pattern + "(?=(.{0,200}))", re.IGNORECASE)
+    for pattern in (r"\\boxed\{", r"####[ \t]*(?=[-$\d])", r"answer(?: is|:)[:\s]*")
 ]
 
 

@@ -151,7 +151,7 @@ class SlotRunner:
     def _bind(self, shape: _Shape, views: dict[str, Tensor], first_slot: int) -> Callable[[], None]:
         rows = self._cache[:, first_slot : first_slot + shape.rows]
         caches = dict(zip(cache_names(self._architecture), rows, strict=True))
-        outputs = {name: views[name] for name in ("logits", "hidden") if name in views}
+        outputs = {name: view for name, view in views.items() if name in ("logits", "hidden")}
         inputs = {name: view for name, view in views.items() if name not in outputs}
         outputs |= {name + UPDATED: cache for name, cache in caches.items()}
         return self._session.bind(shape.profile, inputs | caches | self._constants, outputs)
