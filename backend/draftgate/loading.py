@@ -1,13 +1,12 @@
 """From options to a ready engine."""
 
-from pathlib import Path
-
 from draftgate.engine.core import Engine, Pair
+from draftgate.engine.timing import measure_costs
 from draftgate.errors import SetupError
 from draftgate.model.checkpoint import Checkpoint
 from draftgate.model.pairing import choose_device, open_pair, shared_vocabulary
 from draftgate.options import DEFAULT_DRAFT_TOKENS, Limits, ModelOptions
-from draftgate.pivot.head import PivotHead, shipped_head
+from draftgate.pivot.head import PivotHead
 from draftgate.progress import Report, silent
 from draftgate.runners import torch_loader
 from draftgate.runners.compiled import loader as compiled_loader
@@ -21,14 +20,17 @@ def load_engine(
     limits: Limits,
     report: Report = silent,
     taps: tuple[int, ...] | None = None,
+    adaptive: bool = False,
 ) -> Engine:
-    """`taps` are layers to expose for labelling, in ascending order, in place of a pivot head."""
+    """`taps` are layers to expose for labelling, in ascending order, in place of a pivot head.
+
+    `adaptive` spends a few seconds on measuring the passes, so that k can follow the load.
+    """
     _check_runtime(options)
     vocabulary = shared_vocabulary(draft, target)
     head = None
     if taps is None:
-        path = _head_file(options, target)
-        head = PivotHead.load(path, target) if path else None
+        head = PivotHead.load(options.pivot_head, target) if options.pivot_head else None
         taps = () if head is None or head.layer is None else (head.layer,)
     loader = torch_loader if options.runtime == "torch" else compiled_loader
     draft_runner, target_runner = loader.load_runners(draft, target, options, taps, report)
@@ -37,6 +39,10 @@ def load_engine(
     pair = Pair(target_runner, draft_runner, vocabulary, head, draft.random or target.random)
     engine = Engine(pair, options, limits)
     report("Warming up", 0, 1)
+    if adaptive:
+        engine.adapt(
+            measure_costs(engine.launcher, target_runner, draft_runner, options.max_batch_size)
+        )
     _warm_up(engine)
     report("Warming up", 1, 1)
     return engine
@@ -50,11 +56,9 @@ def prepare(options: ModelOptions) -> ModelOptions:
     shared_vocabulary(draft, target)
     draft.fetch()
     target.fetch()
-    head = _head_file(options, target)
-    if head:
-        PivotHead.load(head, target)
-    chosen = {"draft": draft.name, "target": target.name, "pivot_head": head}
-    return options.model_copy(update=chosen).anchored()
+    if options.pivot_head:
+        PivotHead.load(options.pivot_head, target)
+    return options.model_copy(update={"draft": draft.name, "target": target.name}).anchored()
 
 
 def labelling_layers(
@@ -62,28 +66,10 @@ def labelling_layers(
 ) -> tuple[int, ...]:
     """The hidden states to keep with each label."""
     if options.engines and not asked:
-        return _built_taps(options.engines)
+        layer = Manifest.read(options.engines / "target").hidden_layer
+        return () if layer is None else (layer,)
     defaulted: list[int | None] = [*asked] or [None]
     return tuple(sorted(set(map(target.architecture.tap, defaulted))))
-
-
-def _built_taps(engines: Path) -> tuple[int, ...]:
-    layer = Manifest.read(engines / "target").hidden_layer
-    return () if layer is None else (layer,)
-
-
-def _head_file(options: ModelOptions, target: Checkpoint) -> Path | None:
-    """The user's head, or else the one that ships for this target if the runtime can feed it."""
-    if options.pivot_head:
-        return options.pivot_head
-    shipped = shipped_head(target)
-    if shipped and options.engines:
-        return (
-            shipped
-            if PivotHead.load(shipped, target).layer in _built_taps(options.engines)
-            else None
-        )
-    return shipped
 
 
 def _check_runtime(options: ModelOptions) -> None:
@@ -100,5 +86,6 @@ def _warm_up(engine: Engine) -> None:
     on_gpu = engine.pair.target.device.type == "cuda"
     prompt = [1] * min(64 if on_gpu else 2, engine.terms.context // 2)
     length = min(3 if on_gpu else 1, engine.terms.context - len(prompt))
-    for k in (0, DEFAULT_DRAFT_TOKENS) if on_gpu else (DEFAULT_DRAFT_TOKENS,):
+    usual = min(DEFAULT_DRAFT_TOKENS, engine.terms.limits.max_draft_tokens)
+    for k in (0, usual) if on_gpu else (usual,):
         engine.generate([prompt], {"num_draft_tokens": k, "max_tokens": length, "ignore_eos": True})

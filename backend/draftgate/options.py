@@ -65,6 +65,12 @@ class Limits(Schema):
         le=MAX_STRICT_TOKENS,
         description="Tokens at the start of every answer that are verified losslessly.",
     )
+    max_draft_tokens: int = Field(
+        MAX_DRAFT_TOKENS,
+        ge=0,
+        le=MAX_DRAFT_TOKENS,
+        description="The largest k, asked for or chosen.",
+    )
     max_queue: int = Field(256, ge=0, description="Requests that may wait for a place.")
     max_request_seconds: float = Field(
         600, gt=0, description="The default and the largest timeout_s."

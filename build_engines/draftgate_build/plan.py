@@ -41,6 +41,8 @@ def compile_plan(tensorrt: TensorRT, graph: bytes, ranges: Ranges) -> bytes:
         raise SetupError(f"{tensorrt.library} cannot read the graph: {parser.get_error(0)}")
 
     config = builder.create_builder_config()
+    if tensorrt.is_rtx:
+        config.set_flag(api.BuilderFlag.REQUIRE_USER_ALLOCATION)  # or it cannot be captured
     inputs = [network.get_input(index) for index in range(network.num_inputs)]
     for sizes in profile_sizes(ranges).values():
         profile = builder.create_optimization_profile()

@@ -112,7 +112,7 @@ def test_repository_pins_folders_and_limits(target, tmp_path, monkeypatch):
     [
         (["serve", "--max-batch-size=0"], "--max-batch-size: must be a whole number, at least 1"),
         (["generate", "hi", "--dtype=int8"], "--dtype: must be one of auto, float32"),
-        (["generate", "hi", "-s", "epsilon"], "--set takes NAME=VALUE"),
+        (["generate", "hi", "-s", "epsilon"], "a setting is NAME=VALUE"),
         (["generate", "hi", "--verifier=mar"], "nearest is 'mars'"),
         (["generate", "hi", "--url=127.0.0.1:1", "--target=x"], "leave the model options out"),
         (["pivot", "label", "--task=password", "--out=x", "--shard=3/2"], "--shard must be i/n"),

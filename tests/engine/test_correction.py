@@ -76,6 +76,13 @@ def test_a_requests_markers_add_to_the_built_in_ones():
     assert answer.text == "t<tool_call>td"
 
 
+def test_a_requests_marker_cannot_hide_a_built_in_one():
+    engine = engine_with([D, 2, 3, 4, D])
+    engine.pair.target.logits = reciting([T, 2, 3, 4, T], len(WORDS))
+    answer = ask(engine, [T], **ANYTHING, strict_tokens=2, rearm_on="</", max_tokens=7)
+    assert answer.text == "t</think>ttd"
+
+
 def test_a_preemption_does_not_restart_the_count():
     engine = engine_with(cache={"pages": 7, "context": 28}, prefix_reuse=False)
     settings = ANYTHING | {"strict_tokens": 3, "num_draft_tokens": 2, "max_tokens": 21}

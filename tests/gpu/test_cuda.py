@@ -81,7 +81,13 @@ def test_triton_serves_every_verifier(runtime, make_model, tmp_path):
     ) as triton:
         for verifier in VERIFIERS:
             response = triton.generate(
-                {"text_input": "w4 w5", "max_tokens": 40, "end_id": -1, "verifier": verifier}
+                {
+                    "text_input": "w4 w5",
+                    "max_tokens": 40,
+                    "seed": 0,
+                    "end_id": -1,
+                    "verifier": verifier,
+                }
             )
             assert (response["num_output_tokens"], json.loads(response["receipt"])["verifier"]) == (
                 40,

@@ -12,7 +12,7 @@ from tests.support.script import VERIFIERS, ask
 from tests.support.triton import as_list, text_of
 
 TEXT, IDS = "w4 w5 w6", [tiny.BOS, 4, 5, 6]
-REQUEST = {"text_input": TEXT, "max_tokens": 24, "end_id": -1}
+REQUEST = {"text_input": TEXT, "max_tokens": 24, "end_id": -1, "num_draft_tokens": 5}
 
 
 def ends_at_once(local):
@@ -76,6 +76,14 @@ def test_parameters_arrive_exactly_over_both_protocols(triton):
         receipt = json.loads(text)
         assert (receipt["min_target_prob"], receipt["rearm_on"][2:]) == (1.25e-9, ['a"b', "é"])
         assert (receipt["strict_tokens"], receipt["min_strict_tokens"]) == (4, 4)
+
+
+def test_k_adapts_unless_it_or_a_seed_is_given(triton, local):
+    request = {"text_input": TEXT, "max_tokens": 24, "end_id": -1}
+    for extra, k in (({}, None), ({"seed": 1}, 5), ({"num_draft_tokens": 2}, 2)):
+        response = triton.generate(request | extra)
+        assert json.loads(response["receipt"])["num_draft_tokens"] == k
+        assert response["output_ids"] == ask(local, IDS, max_tokens=24, end_id=-1).ids
 
 
 def test_the_speculator_takes_ids_directly(triton, local):

@@ -15,13 +15,14 @@ from draftgate.bench.steps import copy_bandwidth, step_costs
 from draftgate.engine.core import Engine
 from draftgate.loading import load_engine
 from draftgate.model.checkpoint import Checkpoint
+from draftgate.model.ops import PAGE_SIZE
 from draftgate.model.pairing import choose_dtype, open_pair
 from draftgate.options import Limits, ModelOptions
 from draftgate.progress import Report
 from draftgate.prompts import PromptEncoder
 from draftgate.runners.compiled.manifest import Manifest
 
-_WARM_UP_TOKENS = 14  # enough rounds for a graph to be compiled, captured and replayed
+_WARM_UP_TOKENS = 4
 
 
 @dataclass(frozen=True)
@@ -38,10 +39,14 @@ class Workload:
 
 def run_bench(options: ModelOptions, workload: Workload, report: Report) -> Results:
     # Without this, whichever contender ran second would get its prompts for free.
-    options = options.model_copy(
-        update={"prefix_reuse": False, "max_batch_size": max(workload.batch_sizes)}
-    )
+    changes = {"prefix_reuse": False, "max_batch_size": max(workload.batch_sizes)}
     draft, target = open_pair(options)
+    prompts = _prompts(draft, target, workload, max(workload.batch_sizes) * workload.batches)
+    if options.runtime == "torch" and not options.kv_cache_tokens:
+        # No more than the work needs, which leaves transformers room for its own copy of the models.
+        longest = max(workload.context, *map(len, prompts)) + workload.max_tokens + 4 * PAGE_SIZE
+        changes["kv_cache_tokens"] = max(workload.batch_sizes) * longest
+    options = options.model_copy(update=changes)
     limits = Limits(min_strict_tokens=0, max_request_seconds=86_400)
     engine = load_engine(draft, target, options, limits, report)
     device = engine.pair.target.device
@@ -63,8 +68,8 @@ def run_bench(options: ModelOptions, workload: Workload, report: Report) -> Resu
                 contenders.append(
                     (Tally("transformers assisted"), theirs(model, end_ids, assistant))
                 )
-        prompts = _prompts(engine, target, workload, size * workload.batches)
-        runs += _race(contenders, prompts, size, workload.max_tokens, report)
+        batches = prompts[: size * workload.batches]
+        runs += _race(contenders, batches, size, workload.max_tokens, device, report)
 
     return Results(
         draft=draft.name,
@@ -104,11 +109,13 @@ def _our_contenders(engine: Engine, workload: Workload) -> list[tuple[Tally, Con
     return [(Tally("target alone"), ours(engine, alone)), (tally, ours(engine, speculative))]
 
 
-def _prompts(engine: Engine, target: Checkpoint, workload: Workload, count: int) -> list[list[int]]:
-    if engine.pair.random_weights:
+def _prompts(
+    draft: Checkpoint, target: Checkpoint, workload: Workload, count: int
+) -> list[list[int]]:
+    if draft.random or target.random:
         shape = count, workload.context
-        return np.random.default_rng(0).integers(engine.terms.vocab_size, size=shape).tolist()
-    encoder = PromptEncoder(target.tokenizer, engine.terms.limits.max_prompt_bytes)
+        return np.random.default_rng(0).integers(target.vocab_size, size=shape).tolist()
+    encoder = PromptEncoder(target.tokenizer, Limits().max_prompt_bytes)
     return [
         encoder.encode_question(workload.prompts[index % len(workload.prompts)])
         for index in range(count)
@@ -120,6 +127,7 @@ def _race(
     prompts: list[list[int]],
     size: int,
     max_tokens: int,
+    device: torch.device,
     report: Report,
 ) -> list[Run]:
     """Contenders take turns on each batch, so that a slow spell of the machine hits them all."""
@@ -127,7 +135,11 @@ def _race(
     total = len(prompts) // size * len(contenders)
     report(stage, done, total)
     for _, contender in contenders:
-        contender([prompt[-8:] for prompt in prompts[:size]], _WARM_UP_TOKENS, Tally("warm-up"))
+        if device.type == "cuda":  # each shape compiles when first met, and is captured when next
+            for _ in range(2):
+                contender(prompts[:size], max_tokens, Tally("warm-up"))
+        else:
+            contender([prompt[-8:] for prompt in prompts[:size]], _WARM_UP_TOKENS, Tally("warm-up"))
     for first in range(0, len(prompts), size):
         for tally, contender in contenders:
             contender(prompts[first : first + size], max_tokens, tally)

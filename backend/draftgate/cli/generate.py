@@ -11,10 +11,11 @@ from typer import Argument, Option
 from draftgate.cli import answers
 from draftgate.cli.common import err, out, printable, progress, require_engine, with_option_groups
 from draftgate.datafiles import one_turn_chat
-from draftgate.errors import SetupError, quoted
+from draftgate.errors import SetupError
 from draftgate.options import Limits, ModelOptions
 from draftgate.serving import client
-from draftgate.serving.signature import PROMPT_INPUTS, SETTING_INPUTS
+from draftgate.serving.settings_text import parse_assignment
+from draftgate.serving.signature import PROMPT_INPUTS
 
 _LOCAL_LIMITS = {"min_strict_tokens": 0, "max_request_seconds": 86_400}
 
@@ -56,7 +57,7 @@ def generate(
         "seed": seed,
     }
     request = {name: value for name, value in named.items() if value is not None}
-    for name, value in map(_setting, settings or []):
+    for name, value in map(parse_assignment, settings or []):
         if name in request:
             raise SetupError(f"{name} is given twice")
         request[name] = value
@@ -69,20 +70,6 @@ def generate(
             seen.append(event)
             so_far.append(printable(event["text_output"]))
     _show(client.merged(seen), time.perf_counter() - began, as_json)
-
-
-def _setting(assignment: str) -> tuple[str, Any]:
-    name, equals, value = assignment.partition("=")
-    if not equals:
-        raise SetupError(f"--set takes NAME=VALUE; got {quoted(assignment)}")
-    name = name.strip().replace("-", "_")
-    # A parameter may come as text, but Triton wants a tensor in its own type.
-    if name in SETTING_INPUTS and (name != "stop_words" or value.startswith('["')):
-        try:
-            return name, json.loads(value.lower() if name != "stop_words" else value)
-        except ValueError:
-            raise SetupError(f"{name}: cannot read {quoted(value)} as its value") from None
-    return name, value
 
 
 def _load(models: ModelOptions, request: dict[str, Any]) -> client.Events:

@@ -9,7 +9,13 @@ from draftgate.options import Limits, ModelOptions
 from draftgate.serving.launcher import Address, running_server
 
 # What Triton says on every machine that has no GPU.
-_NO_GPU_NOTICES = ("CUDA driver version is insufficient", "no CUDA-capable device", "nv_gpu")
+_NO_GPU_NOTICES = (
+    "CUDA driver version is insufficient",
+    "no CUDA-capable device",
+    "CudaDriverHelper",
+    "NVML",
+    "DCGM unable",
+)
 
 
 @with_option_groups

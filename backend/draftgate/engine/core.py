@@ -4,7 +4,7 @@ import logging
 import threading
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ import torch
 from draftgate.engine.generation import Generation, Listener
 from draftgate.engine.inputs import prefill_arrays, round_arrays, with_extents
 from draftgate.engine.launch import CudaCapture, Direct, Graphed, Launcher, on_device
+from draftgate.engine.pacer import Costs, Pacer, Row
 from draftgate.engine.pages import PagePool
 from draftgate.engine.request import Request, Terms
 from draftgate.engine.round import Speculator, outcomes
@@ -48,9 +49,7 @@ class Occupancy(NamedTuple):
 
 
 class Engine:
-    def __init__(
-        self, pair: Pair, options: ModelOptions, limits: Limits, launcher: Launcher | None = None
-    ) -> None:
+    def __init__(self, pair: Pair, options: ModelOptions, limits: Limits) -> None:
         self.pair = pair
         device = pair.target.device
         self.terms = Terms(
@@ -69,14 +68,9 @@ class Engine:
             options.max_batch_size,
             options.prefill_tokens or (2048 if device.type == "cuda" else 256),
         )
-        if (
-            launcher is None
-            and device.type == "cuda"
-            and pair.target.capturable
-            and not options.eager
-        ):
-            launcher = Graphed(device, CudaCapture(device))
-        self.launcher = launcher or Direct(device)
+        self._graphs = device.type == "cuda" and pair.target.capturable and not options.eager
+        self.launcher = self._new_launcher()
+        self._pacer: Pacer | None = None
         self._server_facts: dict[str, Any] = {"min_strict_tokens": limits.min_strict_tokens}
         if pair.random_weights:
             self._server_facts["synthetic_acceptance"] = True
@@ -84,6 +78,12 @@ class Engine:
         self._lock = threading.Lock()  # guards the next two, which other threads reach
         self._generations: dict[Sequence, Generation] = {}
         self._arrivals: list[Sequence] = []
+
+    def adapt(self, costs: Costs) -> None:
+        """From now on, choose k for the requests that leave it open."""
+        largest = self.terms.limits.max_draft_tokens
+        self._pacer = Pacer(costs, largest, padded=isinstance(self.launcher, Graphed))
+        self.terms = replace(self.terms, adaptive=True)
 
     @property
     def busy(self) -> bool:
@@ -148,6 +148,7 @@ class Engine:
     @torch.inference_mode()
     def step(self) -> None:
         self._take_in()
+        self._choose_k()
         plan = self._scheduler.plan()
         running = [self._generations[sequence] for sequence in self._scheduler.running]
         for generation in running:
@@ -158,10 +159,16 @@ class Engine:
         except Exception as error:
             # The caches of those who ran are suspect. Those who wait have lost nothing.
             _log.exception("an engine step failed")
+            if isinstance(error, torch.OutOfMemoryError):
+                self.launcher = self._new_launcher()  # gives back what the graphs hold
             for generation in running:
                 if generation.sequence in self._generations:
                     generation.error = GenerationError(f"the engine failed: {error}")
                     self._report(generation)
+
+    def _new_launcher(self) -> Launcher:
+        device = self.pair.target.device
+        return Graphed(device, CudaCapture(device)) if self._graphs else Direct(device)
 
     def _take_in(self) -> None:
         """Queue what arrived, and end what was cancelled or is out of time."""
@@ -175,6 +182,17 @@ class Engine:
             if generation.ended:
                 self._report(generation)
 
+    def _choose_k(self) -> None:
+        if self._pacer is None:
+            return
+        foreseen = {each: self._generations[each].request for each in self._scheduler.foreseen}
+        if adaptive := [sequence for sequence, request in foreseen.items() if request.adaptive]:
+            k = self._pacer.choose(
+                [Row(one.rule.name, None if one.adaptive else one.k) for one in foreseen.values()]
+            )
+            for sequence in adaptive:
+                sequence.max_drafts = k
+
     def _prefill(self, plan: Plan) -> None:
         target, draft = plan.target_prefill, plan.draft_prefill
         _fill(self.pair.target, target, [chunk.sequence.target.pages for chunk in target])
@@ -184,14 +202,18 @@ class Engine:
     def _round(self, generations: list[Generation]) -> None:
         if not generations:
             return
+        began = time.perf_counter()
         bucketed = isinstance(self.launcher, Graphed)
         shape, arrays = round_arrays(generations, self.pair.vocabulary.size, bucketed)
         if bucketed:
             shape = with_extents(shape, arrays, self.pair.target.capacity, self.pair.draft.capacity)
         packed = self.launcher(shape, partial(self._speculator.run, shape), arrays)
-        for generation, outcome in zip(
-            generations, outcomes(shape, packed.cpu().numpy()), strict=False
-        ):
+        results = outcomes(shape, packed.cpu().numpy()[: len(generations)])
+        if self._pacer:
+            rows = [Row(each.request.rule.name, each.sequence.k) for each in generations]
+            accepted = [len(outcome.tokens) - 1 for outcome in results]
+            self._pacer.observe(rows, accepted, time.perf_counter() - began)
+        for generation, outcome in zip(generations, results, strict=True):
             self._scheduler.committed(generation.sequence, generation.commit(outcome))
             self._report(generation)
 

@@ -62,7 +62,8 @@ class Generation:
         self._server_facts = server_facts
         self._detokenizer = Detokenizer(vocabulary, request.prompt)
         self._stops = PhraseMatcher(settings.stop_words)
-        self._markers = PhraseMatcher(REARM_MARKERS + settings.rearm_on)
+        # A matcher each: in a shared one, a client's `<` would swallow the start of `<tool_call>`.
+        self._markers = [PhraseMatcher([one]) for one in REARM_MARKERS + settings.rearm_on]
         self._origins: list[int] = []
         self._drafted = self._accepted = 0
         self._cum_log_prob = 0.0
@@ -151,8 +152,8 @@ class Generation:
         elif self.generated == self.request.max_tokens:
             self.finish_reason = "length"
 
-        _, marked = self._markers.push(piece + spelling)
-        rearmed = marked or token in self.end_ids or token in self._vocabulary.eos_ids
+        marked = [matcher.push(piece + spelling)[1] for matcher in self._markers]
+        rearmed = any(marked) or token in self.end_ids or token in self._vocabulary.eos_ids
         self.since_armed = 0 if rearmed else self.since_armed + 1
         return rearmed
 
@@ -187,7 +188,7 @@ class Generation:
             **({"gamma": request.gamma} if settings.schedule == "power" else {}),
             "rearm_on": [*REARM_MARKERS, *settings.rearm_on],
             **self._server_facts,
-            "num_draft_tokens": request.k,
+            "num_draft_tokens": None if request.adaptive else request.k,
             "max_tokens": request.max_tokens,
             "temperature": request.temperature,
             "top_p": request.top_p,

@@ -33,18 +33,21 @@ class RoundShape:
     draft_extent: Extent | None = None
 
 
-def bucket(size: int, smallest: int = 1) -> int:
+def bucket(size: int) -> int:
     """The next of 1, 2, 3, 4, 6, 8, 12, 16, 24...: few sizes, and at most a third is padding."""
-    size = max(size, smallest)
     power = 1 << (size - 1).bit_length()
     return power * 3 // 4 if power * 3 // 4 >= size else power
+
+
+def _doubling(length: int) -> int:
+    return max(256, 1 << (length - 1).bit_length())
 
 
 def extent(capacity: Capacity, pages: NDArray[Any], length: int) -> Extent | None:
     """Rounded up, so that many passes share a graph. A paged cache needs none."""
     if not capacity.linear:
         return None
-    return Extent(bucket(int(pages.max()) + 1), bucket(length, smallest=256))
+    return Extent(bucket(int(pages.max()) + 1), _doubling(length))
 
 
 def with_extents(
@@ -176,7 +179,7 @@ def _padded(arrays: Arrays) -> Arrays:
     for name, array in arrays.items():
         shape = [rows, *array.shape[1:]]
         if name in ("target_pages", "draft_pages", "history"):
-            shape[1] = max(256, 1 << (shape[1] - 1).bit_length())
+            shape[1] = _doubling(shape[1])
         padded[name] = np.zeros(shape, array.dtype)
         padded[name][tuple(map(slice, array.shape))] = array
     return padded

@@ -94,6 +94,7 @@ class Terms:
     context: int
     vocab_size: int
     has_pivot_head: bool
+    adaptive: bool = False
 
 
 @dataclass(frozen=True)
@@ -105,6 +106,7 @@ class Request:
     settings: Settings
     max_tokens: int
     k: int
+    adaptive: bool  # the engine chooses k anew for each round
     temperature: float
     strict_tokens: int
     gamma: float
@@ -141,13 +143,17 @@ class Request:
         if (settings.timeout_s or 0) > longest:
             raise RequestError("timeout_s", f"must be at most {longest:g} on this server")
         samples = bool(settings.top_k or settings.top_p)
-        asked_k = settings.num_draft_tokens
+        asked_k, largest_k = settings.num_draft_tokens, terms.limits.max_draft_tokens
+        if (asked_k or 0) > largest_k:
+            raise RequestError("num_draft_tokens", f"must be at most {largest_k} on this server")
         return cls(
             prompt=prompt,
             rule=rule,
             settings=settings,
             max_tokens=_max_tokens(len(prompt), settings, terms.context),
-            k=DEFAULT_DRAFT_TOKENS if asked_k is None else asked_k,
+            k=min(DEFAULT_DRAFT_TOKENS, largest_k) if asked_k is None else asked_k,
+            # A seed repeats only at a fixed k.
+            adaptive=terms.adaptive and asked_k is None and settings.seed is None,
             temperature=float(samples) if settings.temperature is None else settings.temperature,
             strict_tokens=strict_tokens,
             gamma=gamma,

@@ -6,6 +6,7 @@ and the return from a preemption are all that count being behind the sequence's 
 
 from collections import deque
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import NamedTuple
 
 from draftgate.engine.pages import Holding, PagePool
@@ -20,7 +21,7 @@ DRAFT_LAG = 2
 class Sequence:
     tokens: list[int]
     max_length: int
-    max_drafts: int  # the k that was asked for
+    max_drafts: int  # the k that was asked for, or chosen for the load
     needs_draft_bonus: bool = False
     salt: bytes = b""
     k: int = 0  # the k of this step's round
@@ -57,6 +58,12 @@ class Scheduler:
         self._prefill_tokens = prefill_tokens
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
+
+    @property
+    def foreseen(self) -> list[Sequence]:
+        """Those who run, and those who are about to."""
+        free = min(self.max_batch_size, self.target.capacity.pages) - len(self.running)
+        return [*self.running, *islice(self.waiting, free)]
 
     def remove(self, sequence: Sequence) -> None:
         (self.running if sequence in self.running else self.waiting).remove(sequence)
@@ -123,7 +130,7 @@ class Scheduler:
             backlog += _unread(sequence)
 
     def _reserve(self, sequence: Sequence) -> bool:
-        # k depends on the sequence alone, never on the load, so that a seed repeats.
+        # k shrinks for the sequence's own reasons, never for want of pages, so that a seed repeats.
         length = len(sequence.tokens)
         room = min(sequence.max_length, self.draft.capacity.context) - length
         sequence.k = max(0, min(sequence.max_drafts, room))

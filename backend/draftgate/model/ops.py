@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import rms_norm, scaled_dot_product_attention, silu
 
 PAGE_SIZE = 16
+_ZERO = torch.zeros(())
 
 
 class Span(NamedTuple):
@@ -127,6 +128,10 @@ class PlainOps:
 
     def _norm(self, values: Tensor, weight: Tensor) -> Tensor:
         """values: [..., size]; weight: [size]."""
+        if values.numel() == len(weight) and values.is_cpu and values.dtype == torch.float32:
+            # A draft step is mostly dispatch, and this is two operators where rms_norm is seven.
+            mean_square = float(torch.linalg.vector_norm(values)) ** 2 / len(weight)
+            return torch.addcmul(_ZERO, values, weight, value=(mean_square + self._eps) ** -0.5)
         return rms_norm(values, weight.shape, weight, self._eps)
 
     def _read(self, cache: Tensor, span: Span) -> Tensor:

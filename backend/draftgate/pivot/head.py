@@ -11,7 +11,6 @@ from draftgate.errors import SetupError
 from draftgate.model.checkpoint import Checkpoint
 from draftgate.tensorfile import Header, read_tensors, write_tensors
 
-SHIPPED_HEADS = Path(__file__).with_name("heads")  # each is named by its target's fingerprint
 _HIDDEN_UNITS, _SCALAR_UNITS, _JOINT_UNITS = 64, 16, 128
 
 
@@ -65,8 +64,3 @@ class PivotHead(nn.Module):
         except RuntimeError as error:
             raise SetupError(f"{path} does not hold a pivot head's tensors: {error}") from error
         return head.requires_grad_(False)
-
-
-def shipped_head(target: Checkpoint) -> Path | None:
-    path = SHIPPED_HEADS / f"{target.fingerprint}.safetensors"
-    return path if path.exists() else None

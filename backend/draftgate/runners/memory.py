@@ -6,13 +6,17 @@ from contextlib import contextmanager
 import psutil
 import torch
 
+from draftgate.engine.inputs import bucket
 from draftgate.errors import SetupError
 from draftgate.model.checkpoint import Checkpoint
-from draftgate.options import ModelOptions
+from draftgate.options import MAX_DRAFT_TOKENS, ModelOptions
 
 _GIB = 2**30
 _CPU_CACHE_BYTES = 4 * _GIB
-_GPU_WORKING_BYTES = 6 * _GIB  # activations, logits and graphs
+_GPU_ACTIVATION_BYTES = 2 * _GIB
+# Tensors the size of a round's logits that the costliest settings hold at once. It is an estimate,
+# doubled because graphs and direct runs draw on separate pools.
+_LOGIT_COPIES = 2 * 14
 
 
 def cache_tokens(
@@ -29,7 +33,8 @@ def cache_tokens(
     else:
         torch.cuda.empty_cache()
         free, _ = torch.cuda.mem_get_info(device)
-        room = free - min(_GPU_WORKING_BYTES, free // 2)
+        logits = bucket(options.max_batch_size) * (MAX_DRAFT_TOKENS + 1) * pair[1].vocab_size * 4
+        room = free - min(_GPU_ACTIVATION_BYTES + _LOGIT_COPIES * logits, free * 2 // 3)
     return room // (sum(each.architecture.kv_values_per_token for each in pair) * dtype.itemsize)
 
 

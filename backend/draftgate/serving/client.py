@@ -5,11 +5,12 @@ import ipaddress
 import json
 import uuid
 from collections.abc import Generator, Mapping
+from functools import cache
 from http.client import HTTPException
 from typing import Any
 from urllib.error import HTTPError
 from urllib.parse import urlsplit
-from urllib.request import ProxyHandler, build_opener
+from urllib.request import OpenerDirector, ProxyHandler, build_opener
 
 from draftgate.errors import DraftgateError, quoted
 
@@ -81,7 +82,7 @@ def _open(url: str, route: str, body: Mapping[str, Any] | None, timeout: float |
         parts = urlsplit(url)
         if parts.scheme not in ("http", "https"):
             raise ServerError(f"the URL must start with http:// or https://; got {quoted(url)}")
-        opener = build_opener(ProxyHandler({} if _is_local(parts.hostname) else None))
+        opener = _opener(direct=_is_local(parts.hostname))
         data = None if body is None else json.dumps(body).encode()
         return opener.open(f"{url.rstrip('/')}/v2/models/ensemble/{route}", data, timeout)
     except HTTPError as error:
@@ -94,6 +95,12 @@ def _open(url: str, route: str, body: Mapping[str, Any] | None, timeout: float |
     except (OSError, HTTPException, ValueError) as error:
         reason = getattr(error, "reason", error)
         raise ServerError(f"cannot reach Triton's HTTP port at {url}: {reason}") from error
+
+
+@cache
+def _opener(direct: bool) -> OpenerDirector:
+    """Kept, because making one loads the system's certificates."""
+    return build_opener(ProxyHandler({} if direct else None))
 
 
 def _is_local(host: str | None) -> bool:

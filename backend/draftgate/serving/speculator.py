@@ -18,7 +18,9 @@ class Speculator:
     def initialize(self, args: dict[str, str]) -> None:
         try:
             options, limits = read_parameters(args["model_config"])
-            engine = load_engine(*open_pair(options), options, limits, progress.to_log)
+            engine = load_engine(
+                *open_pair(options), options, limits, progress.to_log, adaptive=True
+            )
         except DraftgateError as error:
             progress.failure_to_log(error)
             raise

@@ -67,7 +67,9 @@ class TensorRT:
             raise SetupError(f"{self.library} does not support {gpu}. Use --runtime torch.")
         if capability < (8, 0) and dtype == "bfloat16":
             raise SetupError(f"{gpu} has no bfloat16. Build with --dtype float16.")
-        if self.is_rtx and capability == _HOPPER and self.release >= _RTX_WITHOUT_HOPPER:
+        # A portable TensorRT-RTX plan starts at Ampere.
+        dropped = capability == _HOPPER and self.release >= _RTX_WITHOUT_HOPPER
+        if self.is_rtx and (capability < (8, 0) or dropped):
             raise SetupError(
                 f"{self.library} does not support {gpu}. Run `pip install '.[tensorrt]'` in the "
                 "checkout, and build again."

@@ -32,10 +32,20 @@ class TensorRTSession:
         )
         if self._engine is None:
             raise built.refusal(f"does not load in {tensorrt.library} on this GPU", force=None)
-        self._config = self._engine.create_runtime_config()
-        self._config.set_execution_context_allocation_strategy(
-            api.ExecutionContextAllocationStrategy.USER_MANAGED
-        )
+        self._configs = {profile: self._engine.create_runtime_config() for profile in Profile}
+        for config in self._configs.values():
+            config.set_execution_context_allocation_strategy(
+                api.ExecutionContextAllocationStrategy.USER_MANAGED
+            )
+        if tensorrt.is_rtx:
+            # It compiles kernels at run time. They are shared between contexts, and a pass that
+            # will be captured waits for them, or its graph would keep the slow stand-ins for ever.
+            self._kernels = self._configs[Profile.PREFILL].create_runtime_cache()
+            eager = api.DynamicShapesKernelSpecializationStrategy.EAGER
+            for profile, config in self._configs.items():
+                config.set_runtime_cache(self._kernels)
+                if profile is not Profile.PREFILL:
+                    config.dynamic_shapes_kernel_specialization_strategy = eager
         # Passes never overlap, so all the contexts share one workspace.
         size = self._engine.device_memory_size_v2
         self._workspace = torch.empty(size, dtype=torch.uint8, device=device)
@@ -64,7 +74,7 @@ class TensorRTSession:
         return call
 
     def _context(self, profile: Profile) -> Any:
-        context = self._engine.create_execution_context(self._config)
+        context = self._engine.create_execution_context(self._configs[profile])
         _require(context is not None, "make an execution context")
         selected = context.set_optimization_profile_async(int(profile), self._stream.cuda_stream)
         _require(selected, f"select the profile {profile.name}")

@@ -1,0 +1,26 @@
+"""Request settings as people type them on a command line."""
+
+import json
+from typing import Any
+
+from draftgate.errors import SetupError, quoted
+from draftgate.serving.signature import SETTING_INPUTS
+
+
+def parse_assignment(assignment: str) -> tuple[str, Any]:
+    name, equals, value = assignment.partition("=")
+    if not equals:
+        raise SetupError(f"a setting is NAME=VALUE; got {quoted(assignment)}")
+    name = name.strip().replace("-", "_")
+    name = "num_draft_tokens" if name == "k" else name
+    # A parameter may come as text, but Triton wants a tensor in its own type.
+    if name not in SETTING_INPUTS:
+        return name, value
+    try:
+        if name == "stop_words":
+            return name, json.loads(value) if value.startswith('["') else [value]
+        if SETTING_INPUTS[name].datatype == "FP32":
+            return name, float(value)
+        return name, json.loads(value.lower())
+    except ValueError:
+        raise SetupError(f"{name}: cannot read {quoted(value)} as its value") from None

@@ -1,0 +1,3 @@
+from draftgate_load.cli import main
+
+main()

@@ -1,0 +1,196 @@
+import math
+import shlex
+import sys
+from contextlib import ExitStack
+from enum import StrEnum
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+from rich.box import SIMPLE_HEAD
+from rich.table import Table
+from rich.text import Text
+from typer import Exit, Option
+
+from draftgate.cli.common import (
+    err,
+    new_app,
+    out,
+    printable,
+    progress,
+    require_engine,
+    run,
+    with_option_groups,
+)
+from draftgate.datafiles import read_prompts
+from draftgate.errors import SetupError, quoted, require_extra
+from draftgate.options import Limits, ModelOptions
+from draftgate.progress import Report
+from draftgate.serving.launcher import Address, running_server
+from draftgate_load.results import Objective, Results
+from draftgate_load.sweep import Level, Sweep
+from draftgate_load.workload import parse_mix
+
+BREACHED = 3  # the exit status; 1 is an error and 2 is wrong usage
+
+app = new_app("Measure latency and speedup under load, against the target alone.")
+
+
+class Protocol(StrEnum):
+    HTTP = "http"
+    GRPC = "grpc"
+
+
+@app.command()
+@with_option_groups
+def load(
+    models: ModelOptions,
+    url: Annotated[str | None, Option(help="A running server. Without it, one is started.")] = None,
+    protocol: Annotated[
+        Protocol, Option(case_sensitive=False, help="For grpc, --url is the gRPC port.")
+    ] = Protocol.HTTP,
+    verifier: Annotated[
+        list[str] | None,
+        Option(
+            help="Repeatable: lossless (default), lossy:epsilon=0.5,k=3, or a mix as 3*lossless+mars."
+        ),
+    ] = None,
+    users: Annotated[
+        str | None, Option(help="Closed-loop users at each level. Default: 1,4,16.")
+    ] = None,
+    rates: Annotated[
+        str | None, Option(help="In their place, Poisson requests a second, as 0.5,2.")
+    ] = None,
+    requests: Annotated[int, Option(min=1, help="The fewest requests in a run.")] = 8,
+    requests_per_user: Annotated[int, Option(min=1, help="The fewest from each user.")] = 2,
+    repeats: Annotated[int, Option(min=1, help="Runs of each setting at each level.")] = 1,
+    prompts: Annotated[
+        Path | None, Option(help="JSON Lines, CSV or text. Default: a built-in set.")
+    ] = None,
+    raw: Annotated[bool, Option("--raw", help="Send prompts with no chat template.")] = False,
+    max_tokens: Annotated[int, Option(min=1, help="The longest answer.")] = 128,
+    ignore_eos: Annotated[
+        bool, Option("--ignore-eos", help="Make every answer that long.")
+    ] = False,
+    slo: Annotated[
+        list[str] | None, Option(help="Repeatable: ttft_p95=500ms, tpot_p50=40ms, latency_p99=8s.")
+    ] = None,
+    max_error_rate: Annotated[
+        float, Option(min=0, max=1, help="The share of requests that may fail.")
+    ] = 0,
+    workers: Annotated[int, Option(min=1, help="Locust processes.")] = 1,
+    folder: Annotated[Path, Option("--out", file_okay=False, help="The report's folder.")] = Path(
+        "load-report"
+    ),
+) -> None:
+    """Measure latency and speedup under load, against the target alone.
+
+    Exits with 3 if an objective or the error budget is broken.
+    """
+    if url and models != ModelOptions.parse({}):
+        raise SetupError("with --url the server's own models answer; leave the model options out")
+    if users and rates:
+        raise SetupError("give --users or --rates, not both")
+    settings = verifier or ["lossless"]
+    for setting in settings:
+        parse_mix(setting)
+    objectives = [Objective.parse(part) for text in slo or [] for part in text.split(",")]
+    if rates:
+        levels = [
+            Level(rate, workers, rate / workers, -(-requests // workers))
+            for rate in _numbers("--rates", rates, float)
+        ]
+    else:
+        counts = map(int, _numbers("--users", users or "1,4,16", int))
+        levels = [
+            Level(count, count, 0, max(requests_per_user, -(-requests // count)))
+            for count in counts
+        ]
+    flags = [f"--protocol={protocol}", f"--max-tokens={max_tokens}"]
+    flags += (
+        ["--raw"] * raw + ["--ignore-eos"] * ignore_eos + [f"--processes={workers}"] * (workers > 1)
+    )
+    if prompts:
+        read_prompts(prompts)
+        flags.append(f"--prompts={prompts.resolve()}")
+    require_extra("load", "locust", "matplotlib", "jinja2", "tritonclient")
+    from draftgate_load.report import write_report
+
+    with ExitStack() as stack, progress() as report:
+        most = max(level.users * level.requests_per_user for level in levels)
+        host, server = (url, url) if url else _start(stack, models, protocol, most, report)
+        results = Results(
+            command=shlex.join(["draftgate-load", *sys.argv[1:]]),
+            server=f"{server}, over {protocol}",
+            load_unit="requests a second" if rates else "users",
+            objectives=objectives,
+            max_error_rate=max_error_rate,
+        )
+        Sweep(settings, levels, repeats, [f"--host={host}", *flags]).run(
+            results, partial(write_report, folder=folder), report
+        )
+    _show(results, folder)
+    if results.breaches:
+        raise Exit(BREACHED)
+
+
+def _numbers(flag: str, text: str, kind: type[float]) -> list[float]:
+    try:
+        numbers = sorted({kind(part) for part in text.split(",")})
+    except ValueError:
+        numbers = [0]
+    if not all(0 < number < math.inf for number in numbers):
+        raise SetupError(
+            f"{flag} takes positive numbers with commas between, as 1,4,16; got {quoted(text)}"
+        )
+    return numbers
+
+
+def _start(
+    stack: ExitStack, models: ModelOptions, protocol: Protocol, queue: int, report: Report
+) -> tuple[str, str]:
+    """Returns where the server listens, and what it is."""
+    require_engine()
+    from draftgate.bench.suite import describe_hardware
+    from draftgate.loading import prepare
+    from draftgate.model.pairing import choose_device
+
+    models, address = prepare(models), Address.on_free_ports()
+    limits = Limits.parse({"min_strict_tokens": 0, "max_queue": queue})
+    report("Starting Triton", 0, 1)
+    stack.enter_context(running_server(models, limits, address, report))
+    report("Starting Triton", 1, 1)
+    host = address.url if protocol is Protocol.HTTP else address.authority(address.grpc_port)
+    hardware = describe_hardware(choose_device(models.device))
+    return (
+        host,
+        f"{models.draft} drafting for {models.target} on {hardware}, runtime {models.runtime}",
+    )
+
+
+def _show(results: Results, folder: Path) -> None:
+    headings = "Speedup", "Tokens\na second", "First token,\np95 ms", "Per token,\np95 ms", "Errors"
+    table = Table(results.load_unit.capitalize(), "Setting", *headings, box=SIMPLE_HEAD)
+    for cell in results.cells:
+        times = (
+            cell.milliseconds.get(metric, {}).get("p95", math.nan) for metric in ("ttft", "tpot")
+        )
+        figures = (
+            f"{cell.speedup or math.nan:.2f}",
+            f"{cell.tokens_per_second:.1f}",
+            *(f"{each:.1f}" for each in times),
+        )
+        table.add_row(f"{cell.load:g}", Text(printable(cell.setting)), *figures, str(cell.errors))
+    out.print(table)
+    lines = [f"Break-even of {setting}: {point}." for setting, point in results.break_even.items()]
+    lines += [
+        "Synthetic acceptance: the server runs random weights."
+    ] * results.synthetic_acceptance
+    out.print(printable("\n".join([*lines, f"Report: {folder / 'report.html'}"])), soft_wrap=True)
+    for style, messages in (("yellow", results.warnings), ("red", results.breaches)):
+        for message in messages:
+            err.print(printable(message), style=style, soft_wrap=True)
+
+
+def main() -> None:
+    run(app)

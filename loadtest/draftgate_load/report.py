@@ -1,0 +1,128 @@
+"""Writes a sweep as JSON, CSV, a plot, and one page that needs nothing else."""
+
+import base64
+import csv
+import io
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+from jinja2 import Environment, PackageLoader
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from draftgate.files import replacing
+from draftgate_load.results import METRICS, PERCENTILES, Cell, Results
+from draftgate_load.workload import BASELINE
+
+_TEMPLATES = Environment(loader=PackageLoader("draftgate_load", "."), autoescape=True)
+
+
+def write_report(results: Results, folder: Path) -> None:
+    # A setting's name is the user's text, which matplotlib would otherwise read as TeX.
+    with matplotlib.rc_context(
+        {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
+    ):
+        speedup, latency = _speedup_plot(results), _latency_plot(results)
+    page = _TEMPLATES.get_template("report.html").render(
+        results=results,
+        metrics=METRICS,
+        percentiles=PERCENTILES,
+        speedup=base64.b64encode(speedup).decode(),
+        latency=base64.b64encode(latency).decode(),
+    )
+    files = {
+        "results.json": results.model_dump_json(indent=2).encode(),
+        "results.csv": _table(results).encode(),
+        "speedup.png": speedup,
+        "report.html": page.encode(),
+    }
+    for name, content in files.items():
+        with replacing(folder / name) as partial:
+            partial.write_bytes(content)
+
+
+def _table(results: Results) -> str:
+    rows = []
+    for cell in results.cells:
+        row = cell.model_dump(exclude={"milliseconds"}) | {
+            "synthetic_acceptance": results.synthetic_acceptance
+        }
+        for metric in METRICS:
+            row |= {
+                f"{metric}_{name}_ms": cell.milliseconds.get(metric, {}).get(name)
+                for name in PERCENTILES
+            }
+        rows.append({name: _inert(value) for name, value in row.items()})
+    text = io.StringIO()
+    writer = csv.DictWriter(text, rows[0])
+    writer.writeheader()
+    writer.writerows(rows)
+    return text.getvalue()
+
+
+def _inert(value: Any) -> Any:
+    """So that a spreadsheet does not run a server's error message as a formula."""
+    if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")):
+        return f"'{value}"
+    return round(value, 4) if isinstance(value, float) else value
+
+
+def _speedup_plot(results: Results) -> bytes:
+    figure = Figure(figsize=(10, 3.9), layout="constrained")
+    left, right = figure.subplots(1, 2)
+    _lines(left, results, "Speedup over the target alone", lambda cell: cell.speedup)
+    _lines(right, results, "Output tokens a second", lambda cell: cell.tokens_per_second)
+    return _finished(figure, results)
+
+
+def _latency_plot(results: Results) -> bytes:
+    figure = Figure(figsize=(10, 3.4), layout="constrained")
+    for axes, (metric, title) in zip(
+        figure.subplots(1, len(METRICS)), METRICS.items(), strict=True
+    ):
+
+        def p95(cell: Cell, metric: str = metric) -> float | None:
+            return cell.milliseconds.get(metric, {}).get("p95")
+
+        _lines(axes, results, f"{title}, p95, ms", p95)
+    return _finished(figure, results)
+
+
+def _lines(axes: Axes, results: Results, title: str, value: Callable[[Cell], float | None]) -> None:
+    for setting in results.settings:
+        points = [
+            (cell.load, found)
+            for cell in results.series(setting)
+            if (found := value(cell)) is not None
+        ]
+        style: dict[str, Any] = {"color": "black", "linestyle": "--"} if setting == BASELINE else {}
+        axes.plot(
+            [x for x, _ in points],
+            [y for _, y in points],
+            marker="o",
+            markersize=4,
+            label=setting,
+            **style,
+        )
+    loads = sorted({cell.load for cell in results.cells})
+    axes.set(xscale="log", xlabel=results.load_unit.capitalize(), ylim=(0, None))
+    axes.set_title(title, fontsize=10)
+    axes.set_xticks(loads, [f"{load:g}" for load in loads])
+    axes.minorticks_off()
+    axes.grid(alpha=0.25)
+
+
+def _finished(figure: Figure, results: Results) -> bytes:
+    figure.legend(
+        *figure.axes[0].get_legend_handles_labels(),
+        loc="outside lower center",
+        ncols=5,
+        frameon=False,
+    )
+    if results.synthetic_acceptance:
+        figure.suptitle("Synthetic acceptance: random weights", fontsize=10)
+    image = io.BytesIO()
+    figure.savefig(image, format="png", dpi=110)
+    return image.getvalue()

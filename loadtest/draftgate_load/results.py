@@ -1,0 +1,180 @@
+"""A sweep's figures, as results.json holds them. Within a version, fields are only ever added."""
+
+import re
+from itertools import pairwise
+from typing import Literal, Self
+
+import numpy as np
+from pydantic import BaseModel
+
+from draftgate.errors import SetupError, quoted
+from draftgate_load.sample import Sample
+from draftgate_load.workload import BASELINE
+
+METRICS = {
+    "ttft": "Time to first token",
+    "tpot": "Time per output token",
+    "latency": "Total latency",
+}
+PERCENTILES = ("p50", "p95", "p99")
+BUSY_GENERATOR = 0.8  # of a core
+_OBJECTIVE = re.compile(
+    rf"({'|'.join(METRICS)})[_ ]({'|'.join(PERCENTILES)}) *(?:<=?|=) *(\d*\.?\d+) *(ms|s)?"
+)
+
+
+class Objective(BaseModel):
+    metric: str
+    percentile: str
+    milliseconds: float
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        found = _OBJECTIVE.fullmatch(text.strip().lower())
+        if not found:
+            raise SetupError(
+                f"--slo takes {', '.join(METRICS)} with {', '.join(PERCENTILES)} and a time, "
+                f"as in ttft_p95=500ms or latency_p99=8s; got {quoted(text)}"
+            )
+        return cls(
+            metric=found[1],
+            percentile=found[2],
+            milliseconds=float(found[3]) * (1e3 if found[4] == "s" else 1),
+        )
+
+    def __str__(self) -> str:
+        return f"{self.metric} {self.percentile} within {self.milliseconds:g} ms"
+
+    def is_met_by(self, sample: Sample) -> bool:
+        return (getattr(sample, f"{self.metric}_ms") or 0) <= self.milliseconds
+
+
+class Cell(BaseModel):
+    """One setting at one level of load."""
+
+    setting: str
+    load: float
+    requests: int
+    errors: int
+    first_error: str | None
+    seconds: float
+    tokens_per_second: float
+    goodput: float  # requests a second that succeeded within every objective's time
+    milliseconds: dict[str, dict[str, float]]  # by metric, then percentile
+    acceptance_rate: float | None
+    tokens_per_round: float | None
+    generator_cpu: float
+    speedup: float | None = None  # tokens a second, over the target alone's at the same load
+
+    @classmethod
+    def of(
+        cls, setting: str, load: float, runs: list[list[Sample]], objectives: list[Objective]
+    ) -> Self:
+        """`runs` are its repeats. Each lasts from its first request to its last answer."""
+        seconds = sum(
+            max(one.began + one.latency_ms / 1e3 for one in run) - min(one.began for one in run)
+            for run in runs
+        )
+        samples = [sample for run in runs for sample in run]
+        good = [sample for sample in samples if not sample.error]
+        tokens, drafted, rounds = (
+            sum(getattr(one, name) for one in good) for name in ("tokens", "drafted", "rounds")
+        )
+        milliseconds = {}
+        for metric in METRICS:
+            if times := [
+                each for one in good if (each := getattr(one, f"{metric}_ms")) is not None
+            ]:
+                milliseconds[metric] = {
+                    name: float(np.percentile(times, int(name[1:]))) for name in PERCENTILES
+                }
+        return cls(
+            setting=setting,
+            load=load,
+            requests=len(samples),
+            errors=len(samples) - len(good),
+            first_error=next((one.error for one in samples if one.error), None),
+            seconds=seconds,
+            tokens_per_second=tokens / seconds,
+            goodput=sum(all(each.is_met_by(one) for each in objectives) for one in good) / seconds,
+            milliseconds=milliseconds,
+            acceptance_rate=sum(one.accepted for one in good) / drafted if drafted else None,
+            tokens_per_round=tokens / rounds if rounds else None,
+            generator_cpu=float(np.median([one.generator_cpu for one in samples])),
+        )
+
+
+class Results(BaseModel):
+    format: Literal["load-sweep"] = "load-sweep"
+    version: int = 1
+    command: str
+    server: str
+    load_unit: Literal["users", "requests a second"]
+    objectives: list[Objective]
+    max_error_rate: float
+    synthetic_acceptance: bool = False
+    complete: bool = False
+    cells: list[Cell] = []
+    break_even: dict[str, str] = {}  # by setting
+    breaches: list[str] = []
+    warnings: list[str] = []
+
+    @property
+    def settings(self) -> list[str]:
+        return list(dict.fromkeys(cell.setting for cell in self.cells))
+
+    def series(self, setting: str) -> list[Cell]:
+        return sorted(
+            (cell for cell in self.cells if cell.setting == setting), key=lambda cell: cell.load
+        )
+
+    def conclude(self, cells: list[Cell]) -> None:
+        """Take these cells, and work out all that follows from them."""
+        self.cells = cells
+        alone = {cell.load: cell.tokens_per_second for cell in self.series(BASELINE)}
+        for cell in cells:
+            cell.speedup = (
+                cell.tokens_per_second / alone[cell.load] if alone.get(cell.load) else None
+            )
+        self.break_even = {
+            name: self._break_even(name) for name in self.settings if name != BASELINE
+        }
+        self.breaches = [
+            f"{self._place(cell)}: {breach}" for cell in cells for breach in self._breaches(cell)
+        ]
+        self.warnings = [
+            f"{self._place(cell)}: the load generator used {cell.generator_cpu:.0%} of a core, so it may "
+            "be the bottleneck. Add --workers."
+            for cell in cells
+            if cell.generator_cpu > BUSY_GENERATOR
+        ]
+
+    def _place(self, cell: Cell) -> str:
+        return f"{cell.setting} at {cell.load:g} {self.load_unit}"
+
+    def _breaches(self, cell: Cell) -> list[str]:
+        breaches = []
+        if cell.errors > self.max_error_rate * cell.requests:
+            breaches.append(
+                f"{cell.errors} of {cell.requests} requests failed, first with: {cell.first_error}"
+            )
+        # The target alone is the yardstick, and is not held to the objectives.
+        for objective in self.objectives if cell.setting != BASELINE else []:
+            found = cell.milliseconds.get(objective.metric, {}).get(objective.percentile, 0)
+            if found > objective.milliseconds:
+                breaches.append(f"{found:.0f} ms misses {objective}")
+        return breaches
+
+    def _break_even(self, setting: str) -> str:
+        """The load at which the speedup falls to 1, between the two levels on either side."""
+        points = [
+            (cell.load, cell.speedup) for cell in self.series(setting) if cell.speedup is not None
+        ]
+        if not points:
+            return "not measured"
+        if all(speedup <= 1 for _, speedup in points):
+            return "no faster at any load measured"
+        for (low, before), (high, after) in pairwise(points):
+            if before > 1 >= after:
+                return f"about {low + (high - low) * (before - 1) / (before - after):.3g} {self.load_unit}"
+        return f"still faster at {points[-1][0]:g} {self.load_unit}"

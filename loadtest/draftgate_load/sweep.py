@@ -1,0 +1,120 @@
+"""Runs each setting at each level of load. Locust is a child process, which keeps gevent to itself."""
+
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from draftgate.errors import SetupError
+from draftgate.progress import Report
+from draftgate_load.results import Cell, Results
+from draftgate_load.sample import Sample
+from draftgate_load.workload import BASELINE
+
+_WARM_UP_TOKENS = 16
+_STOP_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class Level:
+    load: float
+    users: int
+    arrival_rate: float  # for each user; 0 is a closed loop
+    requests_per_user: int
+
+
+@dataclass(frozen=True)
+class Sweep:
+    settings: list[str]  # without the target alone
+    levels: list[Level]
+    repeats: int
+    locust_flags: list[str]  # what every run shares: the host, the prompts, the output length
+
+    def run(self, results: Results, save: Callable[[Results], None], report: Report) -> None:
+        """Saves after every run, so that an interrupted sweep keeps what it has."""
+        settings = list(dict.fromkeys([BASELINE, *self.settings]))
+        self._warm_up(settings, report)
+        runs: dict[tuple[float, str], list[list[Sample]]] = defaultdict(list)
+        total, done = len(settings) * len(self.levels) * self.repeats, 0
+        for level in self.levels:
+            for repeat in range(self.repeats):
+                # Back and forth, so that a machine that drifts favours no setting.
+                for setting in settings[:: -1 if repeat % 2 else 1]:
+                    report("Runs", done, total)
+                    samples = self._locust(setting, level)
+                    runs[level.load, setting].append(samples)
+                    done += 1
+                    results.synthetic_acceptance |= any(sample.synthetic for sample in samples)
+                    results.complete = done == total
+                    results.conclude(
+                        [
+                            Cell.of(name, load, each, results.objectives)
+                            for (load, name), each in runs.items()
+                        ]
+                    )
+                    save(results)
+        report("Runs", total, total)
+
+    def _warm_up(self, settings: list[str], report: Report) -> None:
+        """It also finds a setting that the server refuses, before any time is spent."""
+        for done, setting in enumerate(settings):
+            report("Warming up the settings", done, len(settings))
+            samples = self._locust(setting, Level(1, 1, 0, 1), f"--max-tokens={_WARM_UP_TOKENS}")
+            if samples[0].error:
+                raise SetupError(f"{setting} failed in the warm-up: {samples[0].error}")
+        report("Warming up the settings", len(settings), len(settings))
+
+    def _locust(self, setting: str, level: Level, *overrides: str) -> list[Sample]:
+        with tempfile.TemporaryDirectory(prefix="draftgate-load-") as scratch:
+            samples, log = Path(scratch, "samples.jsonl"), Path(scratch, "locust.log")
+            command = [
+                *(sys.executable, "-m", "locust", "-f", str(Path(__file__).with_name("users.py"))),
+                *(
+                    "--headless",
+                    "--only-summary",
+                    "--exit-code-on-error=0",
+                    "--master-bind-host=127.0.0.1",
+                ),
+                f"--users={level.users}",
+                f"--spawn-rate={level.users}",
+                f"--arrival-rate={level.arrival_rate}",
+                f"--requests-per-user={level.requests_per_user}",
+                f"--verifier={setting}",
+                f"--samples={samples}",
+                *self.locust_flags,
+                *overrides,
+            ]
+            # In the scratch folder, so that a locust.conf in the user's does not change the run.
+            with log.open("w") as output:
+                child = subprocess.Popen(
+                    command,
+                    cwd=scratch,
+                    stdin=subprocess.DEVNULL,
+                    stdout=output,
+                    stderr=output,
+                    start_new_session=True,
+                )
+            try:
+                child.wait()
+            finally:
+                _stop(child)
+            if child.returncode or not samples.exists():
+                raise SetupError(
+                    f"Locust failed. Its log ends:\n{log.read_text(errors='replace')[-2000:]}"
+                )
+            return [Sample.model_validate_json(line) for line in samples.read_bytes().splitlines()]
+
+
+def _stop(child: "subprocess.Popen[bytes]") -> None:
+    """Gently first, so that its users cancel what they have in flight."""
+    child.terminate()
+    with suppress(subprocess.TimeoutExpired):
+        child.wait(_STOP_SECONDS)
+    with suppress(ProcessLookupError):
+        os.killpg(child.pid, signal.SIGKILL)

@@ -1,0 +1,196 @@
+import csv
+import subprocess
+import sys
+
+import pytest
+
+from draftgate.errors import SetupError
+from draftgate_load.cli import app
+from draftgate_load.report import write_report
+from draftgate_load.results import Cell, Objective, Results
+from draftgate_load.sample import Sample
+from draftgate_load.workload import parse_mix
+from tests.support.commands import invoke
+from tests.support.triton import serving
+
+
+def read(folder):
+    return Results.model_validate_json((folder / "results.json").read_text())
+
+
+def test_a_sweep_starts_a_real_triton_and_fails_on_a_missed_objective(tmp_path):
+    lossy = "lossy:epsilon=1,strict_tokens=0,k=3,end_id=-1"
+    flags = [
+        "--target=toy-target",
+        "--device=cpu",
+        "--users=1,3",
+        "--requests=3",
+        "--requests-per-user=1",
+    ]
+    flags += [
+        "--max-tokens=12",
+        "--ignore-eos",
+        f"--verifier={lossy}",
+        "--slo=ttft_p50=0.001ms",
+        f"--out={tmp_path}",
+    ]
+    result = subprocess.run(
+        [sys.executable, "-m", "draftgate_load", *flags], capture_output=True, text=True
+    )
+    assert result.returncode == 3, result.stderr
+    results = read(tmp_path)
+    assert [
+        (cell.load, cell.setting, cell.requests, cell.errors, cell.tokens_per_round)
+        for cell in results.cells
+    ] == [
+        (load, setting, 3, 0, per_round)
+        for load in (1, 3)
+        for setting, per_round in (("target", 1), (lossy, 4))
+    ]
+    assert [cell.tokens_per_second * cell.seconds for cell in results.cells] == pytest.approx(
+        [36] * 4
+    )
+    assert (results.complete, results.synthetic_acceptance, len(results.breaches)) == (
+        True,
+        True,
+        2,
+    )
+    assert "Synthetic acceptance" in (tmp_path / "report.html").read_text()
+
+
+def test_a_sweep_over_grpc_against_a_running_server(tmp_path):
+    with serving(target="toy-target", min_strict_tokens=4) as triton:
+        grpc = [
+            f"--url=127.0.0.1:{triton.address.grpc_port}",
+            "--protocol=grpc",
+            f"--out={tmp_path}",
+        ]
+        mix = "mars:temperature=.5,stop_words=zzz+fly"
+        invoke(
+            app,
+            *grpc,
+            "--rates=40",
+            "--requests=6",
+            "--max-tokens=5",
+            "--ignore-eos",
+            f"--verifier={mix}",
+        )
+        with pytest.raises(
+            SetupError, match=r"failed in the warm-up: .*strict_tokens: must be at least 4"
+        ):
+            invoke(app, *grpc, "--verifier=lossy:strict_tokens=0")
+    cells = read(tmp_path).cells
+    assert [cell.tokens_per_second * cell.seconds for cell in cells] == pytest.approx([30, 30])
+
+
+def sample(began, seconds, **fields):
+    defaults = {"ttft_ms": 100, "tokens": 11, "drafted": 10, "accepted": 6, "rounds": 5}
+    return Sample(label="x", began=began, latency_ms=seconds * 1e3, **defaults | fields)
+
+
+def concluded(*cells, objectives=(), max_error_rate=0):
+    results = Results(
+        command="c",
+        server="s",
+        load_unit="users",
+        objectives=objectives,
+        max_error_rate=max_error_rate,
+    )
+    results.conclude(
+        [Cell.of(setting, load, [samples], objectives) for setting, load, samples in cells]
+    )
+    return results
+
+
+def test_a_cell_worked_by_hand():
+    samples = [
+        sample(10, 1.1),
+        sample(10, 2.1),
+        sample(11, 3.1),
+        sample(12, 3, error="overloaded: full"),
+    ]
+    objectives = [Objective.parse("latency_p50=2.5s"), Objective.parse("TPOT p95 <= 250")]
+    results = concluded(("lossless", 2, samples), objectives=objectives, max_error_rate=0.25)
+    (cell,) = results.cells
+    assert (cell.seconds, cell.tokens_per_second, cell.goodput) == pytest.approx((5, 33 / 5, 2 / 5))
+    assert cell.milliseconds["tpot"] == pytest.approx({"p50": 200, "p95": 290, "p99": 298})
+    assert (cell.acceptance_rate, cell.tokens_per_round, cell.errors) == (0.6, 2.2, 1)
+    assert results.breaches == ["lossless at 2 users: 290 ms misses tpot p95 within 250 ms"]
+    assert "1 of 4 requests failed" in concluded(("lossless", 2, samples)).breaches[0]
+
+
+@pytest.mark.parametrize(
+    ("speedups", "expected"),
+    [
+        ((2, 1.25, 0.5), "about 8 users"),
+        ((2, 2, 1.1), "still faster at 16 users"),
+        ((0.9, 1, 0.5), "no faster at any load measured"),
+    ],
+)
+def test_break_even(speedups, expected):
+    cells = []
+    for load, speedup in zip((1, 4, 16), speedups, strict=True):
+        cells += [("target", load, [sample(0, 1)]), ("lossless", load, [sample(0, 1 / speedup)])]
+    assert concluded(*cells).break_even == {"lossless": expected}
+
+
+def test_a_busy_generator_is_reported():
+    results = concluded(
+        ("target", 1, [sample(0, 1, generator_cpu=0.3)]),
+        ("mars", 1, [sample(0, 1, generator_cpu=0.95)]),
+    )
+    assert [warning.split(":")[0] for warning in results.warnings] == ["mars at 1 users"]
+
+
+def test_text_stays_text_in_the_page_and_the_table(tmp_path):
+    failed = sample(0, 1, error="=1+1<script>")
+    write_report(concluded(("<b>$\\x$", 1, [failed])), tmp_path)
+    page = (tmp_path / "report.html").read_text()
+    assert "=1+1&lt;script&gt;" in page
+    assert not any(part in page for part in ("<script", "<b>", 'src="http', "href="))
+    with (tmp_path / "results.csv").open() as file:
+        assert next(csv.DictReader(file))["first_error"] == "'=1+1<script>"
+
+
+def test_a_mix():
+    assert parse_mix('.5 * Target + fsd:threshold=1e+1, k=2,rearm_on=["a","b"]') == [
+        ("Target", 0.5, {"num_draft_tokens": 0}),
+        (
+            'fsd:threshold=1e+1, k=2,rearm_on=["a","b"]',
+            1,
+            {
+                "verifier": "fsd",
+                "threshold": "1e+1",
+                "num_draft_tokens": 2,
+                "rearm_on": '["a","b"]',
+            },
+        ),
+    ]
+
+
+@pytest.mark.parametrize(
+    "flag",
+    [
+        "--users=0",
+        "--users=1.5",
+        "--rates=nan",
+        "--slo=ttft=3",
+        "--verifier=0*mars",
+        "--verifier=mars:x",
+        "--prompts=absent",
+    ],
+)
+def test_bad_options_are_refused_before_a_server_starts(flag):
+    with pytest.raises(
+        SetupError, match=flag.partition("=")[2].rpartition(":")[2].replace("*", ".")
+    ):
+        invoke(app, flag, "--target=absent")
+
+
+def test_the_generator_needs_no_torch_and_the_server_no_gevent():
+    for modules, absent in (
+        ("draftgate_load.users, draftgate_load.cli", "torch"),
+        ("draftgate.loading, draftgate.cli", "gevent"),
+    ):
+        check = f"import sys, {modules}; sys.exit({absent!r} in sys.modules)"
+        assert subprocess.run([sys.executable, "-c", check]).returncode == 0
