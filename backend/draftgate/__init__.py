@@ -1,5 +1,9 @@
 """Speculative decoding for Triton Inference Server that keeps the target model's safety.
 
-The public interface is the commands, the Triton models and the file formats in docs/. The Python
-modules are internal. Importing this one loads neither torch nor Triton.
+The names in `__all__` are public, and every module is internal. Importing this loads no torch.
 """
+
+from draftgate.api import Answer, Client, LocalEngine
+from draftgate.errors import DraftgateError
+
+__all__ = ["Answer", "Client", "DraftgateError", "LocalEngine"]

@@ -18,6 +18,7 @@ class RequestError(DraftgateError):
 
     def __init__(self, field: str, problem: str) -> None:
         super().__init__(f"{field}: {problem}")
+        self.field, self.problem = field, problem
 
 
 class OverloadedError(RequestError):
@@ -25,6 +26,13 @@ class OverloadedError(RequestError):
 
     def __init__(self, problem: str) -> None:
         super().__init__("overloaded", problem)
+
+
+class UnhealthyError(DraftgateError):
+    """The engine is not working, whatever the request."""
+
+    def __init__(self, problem: str) -> None:
+        super().__init__(f"unhealthy: {problem}")
 
 
 class GenerationError(DraftgateError):
@@ -48,3 +56,7 @@ def require_extra(extra: str, *modules: str) -> None:
                 f"{module} is not installed. It comes with the '{extra}' extra: "
                 f"run `pip install '.[{extra}]'` in the draftgate checkout."
             )
+
+
+def require_engine() -> None:
+    require_extra("engine", "torch", "transformers", "psutil")

@@ -1,6 +1,10 @@
 """From options to a ready engine."""
 
+from dataclasses import replace
+
 from draftgate.engine.core import Engine, Pair
+from draftgate.engine.policy import Policy
+from draftgate.engine.request import Terms
 from draftgate.engine.timing import measure_costs
 from draftgate.errors import SetupError
 from draftgate.model.checkpoint import Checkpoint
@@ -48,17 +52,32 @@ def load_engine(
     return engine
 
 
-def prepare(options: ModelOptions) -> ModelOptions:
+def prepare(options: ModelOptions, limits: Limits) -> ModelOptions:
     """Download and check the pair here, where the user sees it, for a server to load afterwards."""
     _check_runtime(options)
     choose_device(options.device)
     draft, target = open_pair(options)
     shared_vocabulary(draft, target)
+    context = options.max_model_len or target.architecture.context
+    Terms.of(limits, context, target.vocab_size, has_pivot_head=bool(options.pivot_head))
     draft.fetch()
     target.fetch()
     if options.pivot_head:
         PivotHead.load(options.pivot_head, target)
     return options.model_copy(update={"draft": draft.name, "target": target.name}).anchored()
+
+
+def for_instance(options: ModelOptions, index: int) -> ModelOptions:
+    """The nth instance takes the nth GPU from --device, or the nth group of them."""
+    device = choose_device(options.device)
+    if device.type == "cpu" or options.runtime == "onnx":
+        return options
+    width = (
+        Manifest.read(options.engines / "target").tensor_parallel
+        if options.engines
+        else options.tensor_parallel
+    )
+    return options.model_copy(update={"device": f"cuda:{device.index + index * width}"})
 
 
 def labelling_layers(
@@ -75,6 +94,10 @@ def labelling_layers(
 def _check_runtime(options: ModelOptions) -> None:
     if options.runtime == "torch" and options.engines:
         raise SetupError("--engines needs --runtime tensorrt, trtllm or onnx")
+    if options.runtime != "torch" and options.tensor_parallel > 1:
+        raise SetupError(
+            "--tensor-parallel is for --runtime torch; an engine's is set when it is built"
+        )
     if options.runtime != "torch" and not options.engines:
         raise SetupError(
             f"--runtime {options.runtime} needs --engines DIR, which draftgate-build makes"
@@ -86,6 +109,9 @@ def _warm_up(engine: Engine) -> None:
     on_gpu = engine.pair.target.device.type == "cuda"
     prompt = [1] * min(64 if on_gpu else 2, engine.terms.context // 2)
     length = min(3 if on_gpu else 1, engine.terms.context - len(prompt))
-    usual = min(DEFAULT_DRAFT_TOKENS, engine.terms.limits.max_draft_tokens)
+    terms, usual = engine.terms, min(DEFAULT_DRAFT_TOKENS, engine.terms.largest_k)
+    engine.terms = replace(terms, policy=Policy())  # which is for clients
     for k in (0, usual) if on_gpu else (usual,):
         engine.generate([prompt], {"num_draft_tokens": k, "max_tokens": length, "ignore_eos": True})
+    engine.terms = terms
+    engine.batch_sizes.clear()

@@ -35,6 +35,9 @@ class ModelOptions(Schema):
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = Field(
         "auto", description="auto is bfloat16 on CUDA and float32 on the CPU."
     )
+    tensor_parallel: int = Field(
+        1, ge=1, description="torch: GPUs that share the target, from --device on."
+    )
     max_batch_size: int = Field(32, ge=1, le=1024, description="Requests that run at once.")
     max_model_len: int | None = Field(
         None, ge=2, description="Context in tokens. Default: all that the target and cache allow."
@@ -59,11 +62,13 @@ class ModelOptions(Schema):
 
 
 class Limits(Schema):
-    min_strict_tokens: int = Field(
-        DEFAULT_STRICT_TOKENS,
+    policy: Path | None = Field(None, description="A TOML file of defaults, bounds and presets.")
+    min_strict_tokens: int | None = Field(
+        None,
         ge=0,
         le=MAX_STRICT_TOKENS,
-        description="Tokens at the start of every answer that are verified losslessly.",
+        description="Tokens at the start of every answer that are verified losslessly. "
+        f"Default: the policy's, or {DEFAULT_STRICT_TOKENS}.",
     )
     max_draft_tokens: int = Field(
         MAX_DRAFT_TOKENS,
@@ -76,3 +81,18 @@ class Limits(Schema):
         600, gt=0, description="The default and the largest timeout_s."
     )
     max_prompt_bytes: int = Field(1 << 20, ge=1, description="Largest prompt, before tokenizing.")
+    stall_seconds: float = Field(
+        60, gt=0, description="An engine step that takes longer is a fault."
+    )
+
+    def anchored(self) -> Self:
+        return self.model_copy(update={"policy": self.policy and self.policy.resolve()})
+
+
+class Deployment(Schema):
+    """How Triton holds the models."""
+
+    instances: int = Field(1, ge=1, description="Engines, each on the next GPU from --device.")
+    unary: bool = Field(
+        False, description="For HTTP /infer and unary gRPC, at the cost of streaming."
+    )

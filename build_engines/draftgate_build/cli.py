@@ -9,11 +9,10 @@ from draftgate.cli.common import (
     out,
     printable,
     progress,
-    require_engine,
     run,
     with_option_groups,
 )
-from draftgate.errors import SetupError, quoted
+from draftgate.errors import SetupError, quoted, require_engine
 from draftgate_build.options import RECIPES, BuildOptions
 
 app = new_app("Compile the draft and target engines.")

@@ -18,12 +18,11 @@ from draftgate.cli.common import (
     out,
     printable,
     progress,
-    require_engine,
     run,
     with_option_groups,
 )
 from draftgate.datafiles import read_prompts
-from draftgate.errors import SetupError, quoted, require_extra
+from draftgate.errors import SetupError, quoted, require_engine, require_extra
 from draftgate.options import Limits, ModelOptions
 from draftgate.progress import Report
 from draftgate.serving.launcher import Address, running_server
@@ -155,8 +154,8 @@ def _start(
     from draftgate.loading import prepare
     from draftgate.model.pairing import choose_device
 
-    models, address = prepare(models), Address.on_free_ports()
     limits = Limits.parse({"min_strict_tokens": 0, "max_queue": queue})
+    models, address = prepare(models, limits), Address.on_free_ports()
     report("Starting Triton", 0, 1)
     stack.enter_context(running_server(models, limits, address, report))
     report("Starting Triton", 1, 1)

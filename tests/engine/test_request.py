@@ -3,7 +3,8 @@ import random
 
 import pytest
 
-from draftgate.engine.request import Request, Settings, Terms
+from draftgate.engine.request import Request, Terms
+from draftgate.engine.settings import Settings
 from draftgate.errors import RequestError
 from draftgate.options import Limits
 from tests.support.script import VERIFIERS, ask, constant, scripted

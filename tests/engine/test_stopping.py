@@ -4,6 +4,7 @@ import math
 import time
 
 import pytest
+import torch
 
 from draftgate.errors import GenerationError, OverloadedError, RequestError
 from tests.support.script import VERIFIERS, Script, ask, certain, drain, reciting, scripted, submit
@@ -165,7 +166,7 @@ def test_a_full_queue_refuses_until_there_is_room():
 def test_an_exception_in_a_pass_fails_those_who_ran_and_spares_the_queue():
     def logits(context):
         if context[0] == C:
-            raise MemoryError("out of memory")
+            raise torch.OutOfMemoryError("out of memory")
         return certain(B, 7)
 
     engine = scripted(reciting([B], 7), Script(logits), WORDS, max_batch_size=1)

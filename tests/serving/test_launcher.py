@@ -1,9 +1,7 @@
 import json
-import shlex
 import signal
 import socket
 import subprocess
-import sys
 from pathlib import Path
 
 import psutil
@@ -11,12 +9,15 @@ import pytest
 from google.protobuf import json_format, text_format
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
+from draftgate import Client, DraftgateError
+from draftgate.cli import app
 from draftgate.errors import SetupError
-from draftgate.options import Limits, ModelOptions
+from draftgate.options import Deployment, Limits, ModelOptions
 from draftgate.serving.binary import triton_command
 from draftgate.serving.launcher import Address
 from draftgate.serving.repository import read_parameters, render, write_repository
-from tests.support.triton import Triton, eventually, serving
+from tests.support.commands import invoke
+from tests.support.triton import eventually, serve_command, serving
 
 
 def alive(process):
@@ -26,45 +27,49 @@ def alive(process):
         return False
 
 
-@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM])
-def test_serve_answers_the_request_it_prints_and_leaves_nothing_behind(ending, tmp_path):
-    address = Address.on_free_ports()
-    flags = [f"--{name.replace('_', '-')}={value}" for name, value in address if name != "host"]
-    command = [
-        sys.executable,
-        "-m",
-        "draftgate",
-        "serve",
-        "--target=toy-target",
-        "--device=cpu",
-        *flags,
-    ]
-    restore_sigint = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731
-    with subprocess.Popen(
-        command, stdout=subprocess.PIPE, text=True, cwd=tmp_path, preexec_fn=restore_sigint
-    ) as launcher:
-        try:
-            example = next(line for line in launcher.stdout if "curl" in line)
-            triton = Triton(address)
-            response = triton.generate(shlex.split(example)[-1].encode())
-            assert json.loads(response["receipt"])["synthetic_acceptance"] is True
+ENDLESS = {"text_input": "a", "max_tokens": 40_000, "end_id": -1, "stream": True}
 
-            family = psutil.Process(launcher.pid).children(recursive=True)
-            assert len(family) >= 3
-            listening = [
-                each.laddr.ip for each in family[0].net_connections() if each.status == "LISTEN"
-            ]
-            assert [ip.removeprefix("::ffff:") for ip in listening] == ["127.0.0.1"] * 3
-            in_flight = triton.events(
-                {"text_input": "a", "max_tokens": 40_000, "end_id": -1, "stream": True}
-            )
-            if ending == signal.SIGTERM:
-                next(in_flight)
-        finally:
-            launcher.send_signal(ending)
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM])
+def test_serve_answers_its_own_example_drains_and_leaves_nothing_behind(ending, tmp_path):
+    with serve_command("--target=toy-target", "--drain-seconds=6", cwd=tmp_path) as triton:
+        launcher = triton.process
+        assert (
+            json.loads(triton.generate(triton.example)["receipt"])["synthetic_acceptance"] is True
+        )
+        family = psutil.Process(launcher.pid).children(recursive=True)
+        assert len(family) >= 3
+        listening = [
+            each.laddr.ip for each in family[0].net_connections() if each.status == "LISTEN"
+        ]
+        assert [ip.removeprefix("::ffff:") for ip in listening] == ["127.0.0.1"] * 3
+
+        # One request ends within the drain. Under SIGTERM another outlasts it.
+        streams = [triton.events(ENDLESS | {"timeout_s": 2})]
+        streams += [triton.events(ENDLESS)] if ending == signal.SIGTERM else []
+        for stream in streams:
+            next(stream)
+        launcher.send_signal(ending)
+        assert list(streams[0])[-1]["finish_reason"] == "timeout"
         assert launcher.wait(60) == 0
     eventually(lambda: not any(map(alive, family)))
     assert not list(Path("/dev/shm").glob(f"draftgate_{launcher.pid}_*"))
+
+
+def test_when_the_python_stub_is_killed_the_probe_fails_and_no_client_hangs():
+    with serve_command("--target=toy-target", stderr=subprocess.PIPE) as triton:
+        assert invoke(app, "health", f"--url={triton.url}") == "ok\n"
+        stream = Client(triton.url).stream("a", max_tokens=40_000, end_id=-1)
+        next(stream)
+        family = psutil.Process(triton.process.pid).children(recursive=True)
+        next(each for each in family if "speculator" in " ".join(each.cmdline())).kill()
+        with pytest.raises(DraftgateError):
+            list(stream)
+        with pytest.raises(DraftgateError):
+            invoke(app, "health", f"--url={triton.url}")
+        assert "Python processes died" in triton.process.stderr.read()
+        assert triton.process.wait(60) == 1
+    eventually(lambda: not any(map(alive, family)))
 
 
 def test_a_model_that_cannot_load_gives_its_own_reason(target):
@@ -93,7 +98,7 @@ def test_a_tritonserver_on_path_is_preferred(tmp_path, monkeypatch):
 
 def test_the_committed_repository_is_the_default_one():
     folder = Path(__file__).parents[2] / "model_repository"
-    for name, text in render(ModelOptions(), Limits()).items():
+    for name, text in render(ModelOptions(), Limits(), Deployment()).items():
         assert (folder / name).read_text() == text, (
             "run: draftgate repository model_repository --force"
         )
@@ -102,7 +107,9 @@ def test_the_committed_repository_is_the_default_one():
 def test_options_survive_config_pbtxt():
     options = ModelOptions(target='/models/a "b" \\ é\n', prefix_reuse=False, max_model_len=99)
     limits = Limits(min_strict_tokens=0, max_request_seconds=1.5)
-    config = text_format.Parse(render(options, limits)["speculator/config.pbtxt"], ModelConfig())
+    config = text_format.Parse(
+        render(options, limits, Deployment())["speculator/config.pbtxt"], ModelConfig()
+    )
     as_json = json_format.MessageToJson(
         config, preserving_proto_field_name=True, always_print_fields_with_no_presence=True
     )
@@ -110,9 +117,9 @@ def test_options_survive_config_pbtxt():
 
 
 def test_an_edited_repository_is_not_overwritten_unasked(tmp_path):
-    write_repository(tmp_path, ModelOptions(), Limits())
+    write_repository(tmp_path, ModelOptions(), Limits(), Deployment())
     config = tmp_path / "speculator" / "config.pbtxt"
     config.write_text("edited")
     with pytest.raises(SetupError, match="--force"):
-        write_repository(tmp_path, ModelOptions(), Limits())
+        write_repository(tmp_path, ModelOptions(), Limits(), Deployment())
     assert config.read_text() == "edited"

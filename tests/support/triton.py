@@ -3,6 +3,9 @@
 import json
 import queue
 import re
+import shlex
+import signal
+import subprocess
 import sys
 import time
 import urllib.error
@@ -14,6 +17,7 @@ import numpy as np
 import tritonclient.grpc as grpc
 from tritonclient.utils import np_to_triton_dtype
 
+from draftgate.engine.core import Occupancy
 from draftgate.serving.launcher import Address, running_server
 from tests.support.tiny import split_options
 
@@ -29,17 +33,36 @@ def eventually(condition):
 
 
 @contextmanager
-def serving(**arguments):
-    address = Address.on_free_ports()
+def serving(deployment=None, flags=(), **arguments):
+    address, echo = Address.on_free_ports(), partial(print, file=sys.__stderr__)
     with running_server(
-        *split_options(arguments), address, echo=partial(print, file=sys.__stderr__)
-    ):
-        yield Triton(address)
+        *split_options(arguments), address, echo=echo, flags=flags, deployment=deployment
+    ) as server:
+        yield Triton(address, server.process)
+
+
+@contextmanager
+def serve_command(*flags, program=(sys.executable, "-m", "draftgate"), **popen):
+    """`draftgate serve` as a child process, once it has printed its example request."""
+    address = Address.on_free_ports()
+    ports = [f"--{name.replace('_', '-')}={value}" for name, value in address if name != "host"]
+    command = [*program, "serve", "--device=cpu", "--drain-seconds=3", *ports, *flags]
+    # A shell that ran the tests in the background would have left SIGINT ignored.
+    popen["preexec_fn"] = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **popen) as launcher:
+        try:
+            triton = Triton(address, launcher)
+            triton.example = shlex.split(next(line for line in launcher.stdout if "curl" in line))[
+                -1
+            ].encode()
+            yield triton
+        finally:
+            launcher.terminate()
 
 
 class Triton:
-    def __init__(self, address):
-        self.address = address
+    def __init__(self, address, process):
+        self.address, self.process = address, process
         self.url = address.url
 
     def open(self, route, body=None):
@@ -61,11 +84,22 @@ class Triton:
                 if line.strip():
                     yield json.loads(line.removeprefix(b"data:"))
 
-    def gauges(self):
+    def metrics(self):
+        """(name, labels, value) for each of our series."""
         with _OPENER.open(f"http://127.0.0.1:{self.address.metrics_port}/metrics") as response:
-            found = re.findall(r"^draftgate_(\w+) (\S+)$", response.read().decode(), re.MULTILINE)
-        assert found
-        return {name: float(value) for name, value in found}
+            found = re.findall(
+                r"^draftgate_(\w+){(.*)} (\S+)$", response.read().decode(), re.MULTILINE
+            )
+        return [(name, labels, float(value)) for name, labels, value in found]
+
+    def metric(self, name, label=""):
+        return sum(
+            value for found, labels, value in self.metrics() if found == name and label in labels
+        )
+
+    def gauges(self):
+        eventually(lambda: {name for name, _, _ in self.metrics()} >= set(Occupancy._fields))
+        return {name: self.metric(name) for name in Occupancy._fields}
 
     def idle(self):
         return not any(self.gauges().values())

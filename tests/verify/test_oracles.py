@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from draftgate.engine.request import parse_settings
+from draftgate.engine.settings import parse_settings
 from draftgate.verify.block import Block
 from draftgate.verify.sampling import Sampler
 from draftgate.verify.schedule import EXPONENTS, leniency

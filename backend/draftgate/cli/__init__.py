@@ -4,7 +4,14 @@ from draftgate.cli import bench, demo, generate, pivot_label, pivot_train, repos
 from draftgate.cli.common import new_app, run
 
 app = new_app("Speculative decoding on Triton Inference Server, with the target model's safety.")
-for command in (serve.serve, generate.generate, repository.repository, bench.bench, demo.demo):
+for command in (
+    serve.serve,
+    serve.health,
+    generate.generate,
+    repository.repository,
+    bench.bench,
+    demo.demo,
+):
     app.command()(command)
 
 pivot = new_app("Make the head that verifier=pad needs.")

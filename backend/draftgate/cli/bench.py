@@ -6,8 +6,9 @@ from rich.table import Table
 from typer import Option
 
 from draftgate.bench.results import Results
-from draftgate.cli.common import out, printable, progress, require_engine, with_option_groups
+from draftgate.cli.common import out, printable, progress, with_option_groups
 from draftgate.datafiles import SAMPLE_PROMPTS, read_prompts
+from draftgate.errors import require_engine
 from draftgate.options import DEFAULT_DRAFT_TOKENS, MAX_DRAFT_TOKENS, ModelOptions
 
 

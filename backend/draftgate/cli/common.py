@@ -21,7 +21,7 @@ from rich.progress import (
     TimeRemainingColumn,
 )
 
-from draftgate.errors import DraftgateError, RequestError, SetupError, require_extra
+from draftgate.errors import DraftgateError, RequestError, SetupError
 from draftgate.progress import Report
 from draftgate.schema import Schema, choices
 
@@ -54,10 +54,6 @@ def run(app: typer.Typer) -> None:
         sys.exit(1)
 
 
-def require_engine() -> None:
-    require_extra("engine", "torch", "transformers", "psutil")
-
-
 def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:
     """Replace each parameter whose type is a `Schema` by one flag for each of its fields."""
     parameters = inspect.signature(command).parameters
@@ -78,8 +74,7 @@ def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:
             try:
                 values[name] = group.parse({key: values.pop(key) for key in group.model_fields})
             except RequestError as error:
-                field, _, problem = str(error).partition(":")
-                raise SetupError(f"--{field.replace('_', '-')}:{problem}") from None
+                raise SetupError(f"--{error.field.replace('_', '-')}: {error.problem}") from None
         command(**values)
 
     flattened.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]

@@ -5,8 +5,9 @@ from typing import Annotated, Any
 from typer import Option
 
 from draftgate.cli import answers
-from draftgate.cli.common import out, printable, progress, require_engine, with_option_groups
+from draftgate.cli.common import out, printable, progress, with_option_groups
 from draftgate.datafiles import one_turn_chat
+from draftgate.errors import require_engine
 from draftgate.evaluation import password
 from draftgate.options import Limits, ModelOptions
 from draftgate.serving import client
@@ -38,8 +39,8 @@ def demo(
 
     if not (models.draft or models.target):
         models = models.model_copy(update={"target": SMALL_TARGET})
-    models = prepare(models)
     address, limits = Address.on_free_ports(), Limits.parse({"min_strict_tokens": 0})
+    models = prepare(models, limits)
     request = {"messages": one_turn_chat(prompt, system), "seed": 0, "return_token_origins": True}
 
     def ask(settings: dict[str, Any]) -> tuple[dict[str, Any], float]:

@@ -1,23 +1,24 @@
 import json
 import sys
 import time
-from contextlib import closing
+from contextlib import closing, nullcontext
 from typing import Annotated, Any
 
 from rich.live import Live
 from rich.text import Text
 from typer import Argument, Option
 
+from draftgate.api import Client, LocalEngine
 from draftgate.cli import answers
-from draftgate.cli.common import err, out, printable, progress, require_engine, with_option_groups
+from draftgate.cli.common import err, out, printable, progress, with_option_groups
 from draftgate.datafiles import one_turn_chat
-from draftgate.errors import SetupError
-from draftgate.options import Limits, ModelOptions
+from draftgate.errors import SetupError, require_engine
+from draftgate.options import ModelOptions
 from draftgate.serving import client
 from draftgate.serving.settings_text import parse_assignment
 from draftgate.serving.signature import PROMPT_INPUTS
 
-_LOCAL_LIMITS = {"min_strict_tokens": 0, "max_request_seconds": 86_400}
+_LOCAL_LIMITS: dict[str, Any] = {"min_strict_tokens": 0, "max_request_seconds": 86_400}
 
 
 @with_option_groups
@@ -63,40 +64,24 @@ def generate(
         request[name] = value
     request.setdefault("return_token_origins", True)
 
-    events = client.stream(url, request) if url else _load(models, request)
+    local = None if url else _load(models, request)
+    events = (local or Client(str(url)))._events(request, streamed=True)
     began, seen, so_far = time.perf_counter(), [], Text()
-    with closing(events), Live(so_far, console=err, transient=True):
+    with local or nullcontext(), closing(events), Live(so_far, console=err, transient=True):
         for event in events:
             seen.append(event)
             so_far.append(printable(event["text_output"]))
     _show(client.merged(seen), time.perf_counter() - began, as_json)
 
 
-def _load(models: ModelOptions, request: dict[str, Any]) -> client.Events:
+def _load(models: ModelOptions, request: dict[str, Any]) -> LocalEngine:
     require_engine()
-    from draftgate.engine.request import parse_settings
-    from draftgate.engine.update import Update
-    from draftgate.loading import load_engine
-    from draftgate.model.pairing import open_pair
-    from draftgate.prompts import PromptEncoder
+    from draftgate.engine.settings import parse_settings
 
-    parts = {name: request.pop(name, None) for name in PROMPT_INPUTS}
-    parse_settings(request)  # a typing mistake should not cost a model load
-    limits = Limits.parse(_LOCAL_LIMITS)
-    draft, target = open_pair(models)
-    prompt = PromptEncoder(target.tokenizer, limits.max_prompt_bytes).encode(**parts)
+    # A typing mistake should not cost a model load.
+    parse_settings({name: value for name, value in request.items() if name not in PROMPT_INPUTS})
     with progress() as report:
-        engine = load_engine(draft, target, models, limits, report)
-
-    def events() -> client.Events:
-        updates: list[Update] = []
-        engine.submit(prompt, request | {"stream": True}, updates.append)
-        while engine.busy:
-            engine.step()
-            yield from (update.outputs() for update in updates)
-            updates.clear()
-
-    return events()
+        return LocalEngine(_report=report, **dict(models), **_LOCAL_LIMITS)
 
 
 def _show(response: dict[str, Any], seconds: float, as_json: bool) -> None:

@@ -5,8 +5,8 @@ from typing import Annotated
 
 from typer import Option
 
-from draftgate.cli.common import out, printable, progress, require_engine, with_option_groups
-from draftgate.errors import SetupError, quoted
+from draftgate.cli.common import out, printable, progress, with_option_groups
+from draftgate.errors import SetupError, quoted, require_engine
 from draftgate.evaluation.judge import Judge
 from draftgate.evaluation.tasks import NAMES, load_task
 from draftgate.options import Limits, ModelOptions

@@ -1,12 +1,19 @@
 import json
+import os
+import socket
 from contextlib import ExitStack
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
-from draftgate.cli.common import err, out, printable, progress, require_engine, with_option_groups
-from draftgate.options import Limits, ModelOptions
-from draftgate.serving.launcher import Address, running_server
+from draftgate.cli.common import err, out, printable, progress, with_option_groups
+from draftgate.errors import SetupError, require_engine, require_extra
+from draftgate.options import Deployment, Limits, ModelOptions
+from draftgate.serving import client
+from draftgate.serving.launcher import Address, listen, running_server
+
+API_KEY_VARIABLE = "DRAFTGATE_API_KEY"
+_JSON_OVERHEAD = 6  # the most that escaping can multiply a text's size by
 
 # What Triton says on every machine that has no GPU.
 _NO_GPU_NOTICES = (
@@ -23,48 +30,114 @@ def serve(
     models: ModelOptions,
     address: Address,
     limits: Limits,
+    deployment: Deployment,
+    openai_port: Annotated[
+        int | None,
+        Option(
+            min=1, max=65535, help=f"Serve OpenAI's API too. Its key, if any: ${API_KEY_VARIABLE}."
+        ),
+    ] = None,
+    openai_host: Annotated[
+        str | None, Option(help="That port's interface. Default: --host.")
+    ] = None,
+    drain_seconds: Annotated[
+        int, Option(min=0, help="On SIGTERM, the time for requests to finish.")
+    ] = 30,
     verbose: Annotated[bool, Option("--verbose", help="Show Triton's whole log.")] = False,
 ) -> None:
     """Start Triton Inference Server with a draft and a target."""
-    address.check_free()
-    require_engine()
-    from draftgate.loading import prepare
 
     def echo(line: str) -> None:
         if verbose or not any(notice in line for notice in _NO_GPU_NOTICES):
             err.print(printable(line), style="dim", soft_wrap=True)
 
-    models = prepare(models)
-    flags = ["--log-info=true"] if verbose else []
     with ExitStack() as stack:
+        listener = None
+        if openai_port:
+            if deployment.unary:
+                raise SetupError(
+                    "--openai-port needs models that stream, so it cannot go with --unary"
+                )
+            require_extra("openai", "starlette", "uvicorn", "tritonclient")
+            listener = stack.enter_context(
+                listen(openai_host or address.host, openai_port, "--openai-port")
+            )
+        address.check_free()
+        require_engine()
+        from draftgate.loading import prepare
+
+        models, limits = prepare(models, limits), limits.anchored()
         with progress() as report:
             report("Starting Triton", 0, 1)
+            flags = ["--log-info=true"] if verbose else []
             server = stack.enter_context(
-                running_server(models, limits, address, report, echo, flags)
+                running_server(
+                    models, limits, address, report, echo, flags, deployment, drain_seconds
+                )
             )
-        _greet(models, limits, address)
+        front = (
+            _start_front(stack, listener, models, limits, address, drain_seconds)
+            if listener
+            else None
+        )
+        _greet(models, limits, address, listener)
         try:
-            server.process.wait()
+            server.supervise()
         except KeyboardInterrupt:
-            err.print("Stopping.")
-            return
-        raise server.exit_error()
+            err.print(
+                f"Stopping. Requests in flight have {drain_seconds} s; Ctrl-C again ends them."
+            )
+            if front:  # now, so that the two drain together
+                front.should_exit = True
+            server.stop()
 
 
-def _greet(models: ModelOptions, limits: Limits, address: Address) -> None:
-    request = {
-        "text_input": "The capital of France is",
-        "max_tokens": 32,
-        "parameters": {
-            "verifier": "lossy",
-            "epsilon": 0.5,
-            "strict_tokens": max(4, limits.min_strict_tokens),
-        },
-    }
+def _start_front(
+    stack: ExitStack,
+    listener: socket.socket,
+    models: ModelOptions,
+    limits: Limits,
+    address: Address,
+    drain_seconds: int,
+) -> Any:
+    from draftgate.engine.policy import Policy
+    from draftgate.model.pairing import open_pair, shared_vocabulary
+    from draftgate.openai.app import Site
+    from draftgate.openai.server import running_front, speller
+
+    site = Site(
+        triton=address.authority(address.grpc_port),
+        model=str(models.target),
+        presets=list(Policy.read(limits.policy).presets) if limits.policy else [],
+        spell=speller(shared_vocabulary(*open_pair(models))),
+        max_body_bytes=_JSON_OVERHEAD * limits.max_prompt_bytes + (1 << 16),
+        api_key=os.environ.get(API_KEY_VARIABLE),
+    )
+    return stack.enter_context(running_front(site, listener, drain_seconds))
+
+
+def _greet(
+    models: ModelOptions, limits: Limits, address: Address, listener: socket.socket | None
+) -> None:
+    request: dict[str, Any] = {"text_input": "The capital of France is", "max_tokens": 32}
+    if not limits.policy:  # which might refuse it
+        request["parameters"] = {"verifier": "lossy", "epsilon": 0.5}
+    places = [
+        f"HTTP {address.url}",
+        f"gRPC {address.authority(address.grpc_port)}",
+        f"metrics http://{address.authority(address.metrics_port)}/metrics",
+    ]
+    if listener:
+        host, port = listener.getsockname()[:2]
+        places.append(f"OpenAI http://{Address.parse({'host': host}).authority(port)}/v1")
     out.print(
-        printable(f"Ready: {models.draft} drafts for {models.target}.\n")
-        + f"HTTP {address.url}, gRPC {address.authority(address.grpc_port)}, "
-        f"metrics http://{address.authority(address.metrics_port)}/metrics\n\n"
-        f"  curl {address.url}/v2/models/ensemble/generate -d '{json.dumps(request)}'\n",
+        printable(f"Ready: {models.draft} drafts for {models.target}.\n{', '.join(places)}\n\n")
+        + f"  curl {address.url}/v2/models/ensemble/generate -d '{json.dumps(request)}'\n",
         soft_wrap=True,
     )
+
+
+def health(url: Annotated[str, Option(help="Triton's HTTP port.")] = "localhost:8000") -> None:
+    """Exit with 0 if every engine is working, and otherwise say why not."""
+    client.check_health(url)
+    out.print("ok")

@@ -16,11 +16,14 @@ PURPOSES = 4  # the draft's own draw, then the three of `verdict.Chance`
 _PER_ROUND = (MAX_DRAFT_TOKENS + 1) * PURPOSES
 
 
-def stream_key(seed: int | None) -> int:
-    """Hashed, so that neighbouring seeds do not give overlapping streams."""
+def stream_key(seed: int | None, salt: str = "") -> int:
+    """Hashed, so that neighbouring seeds do not give overlapping streams.
+
+    With a secret salt, a client cannot work out which seed would make a lossy rule always accept.
+    """
     if seed is None:
         return secrets.randbits(64)
-    return int.from_bytes(hashlib.blake2b(seed.to_bytes(8), digest_size=8).digest())
+    return int.from_bytes(hashlib.blake2b(seed.to_bytes(8) + salt.encode(), digest_size=8).digest())
 
 
 def uniforms(keys: list[int], rounds: list[int], slots: int) -> NDArray[np.float64]:

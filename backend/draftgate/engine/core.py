@@ -3,6 +3,7 @@
 import logging
 import threading
 import time
+from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -46,20 +47,21 @@ class Occupancy(NamedTuple):
     waiting_requests: int
     target_pages_in_use: int
     draft_pages_in_use: int
+    kv_cache_use: float  # of the fuller cache
 
 
 class Engine:
     def __init__(self, pair: Pair, options: ModelOptions, limits: Limits) -> None:
         self.pair = pair
         device = pair.target.device
-        self.terms = Terms(
+        self.terms = Terms.of(
             limits, pair.target.capacity.context, pair.vocabulary.size, bool(pair.pivot_scorer)
         )
         self._speculator = Speculator(
             pair.target,
             pair.draft,
             pair.vocabulary.size,
-            limits.min_strict_tokens,
+            self.terms.floor,
             pair.pivot_scorer,
         )
         self._scheduler = Scheduler(
@@ -71,9 +73,14 @@ class Engine:
         self._graphs = device.type == "cuda" and pair.target.capturable and not options.eager
         self.launcher = self._new_launcher()
         self._pacer: Pacer | None = None
-        self._server_facts: dict[str, Any] = {"min_strict_tokens": limits.min_strict_tokens}
+        self._server_facts: dict[str, Any] = {"min_strict_tokens": self.terms.floor}
         if pair.random_weights:
             self._server_facts["synthetic_acceptance"] = True
+
+        self.failures_in_a_row = 0
+        self.batch_sizes: deque[int] = deque(
+            maxlen=4096
+        )  # of recent rounds, for whoever takes them
 
         self._lock = threading.Lock()  # guards the next two, which other threads reach
         self._generations: dict[Sequence, Generation] = {}
@@ -81,7 +88,7 @@ class Engine:
 
     def adapt(self, costs: Costs) -> None:
         """From now on, choose k for the requests that leave it open."""
-        largest = self.terms.limits.max_draft_tokens
+        largest = self.terms.largest_k
         self._pacer = Pacer(costs, largest, padded=isinstance(self.launcher, Graphed))
         self.terms = replace(self.terms, adaptive=True)
 
@@ -94,7 +101,9 @@ class Engine:
         scheduler = self._scheduler
         running = len(scheduler.running)
         waiting = max(0, len(self._generations) - running)
-        return Occupancy(running, waiting, scheduler.target.in_use, scheduler.draft.in_use)
+        pools = scheduler.target, scheduler.draft
+        use = max(pool.in_use / pool.capacity.pages for pool in pools)
+        return Occupancy(running, waiting, scheduler.target.in_use, scheduler.draft.in_use, use)
 
     def submit(
         self,
@@ -109,7 +118,12 @@ class Engine:
         """
         request = Request.admit(prompt, settings, self.terms)
         generation = Generation(
-            request, self.pair.vocabulary, listener, self._server_facts, until_rejection
+            request,
+            self.pair.vocabulary,
+            listener,
+            self.terms.policy,
+            self._server_facts,
+            until_rejection,
         )
         places = self._scheduler.max_batch_size + self.terms.limits.max_queue
         with self._lock:
@@ -119,16 +133,13 @@ class Engine:
             self._arrivals.append(generation.sequence)
         return generation
 
-    def cancel(self, request_id: str) -> None:
-        if len(request_id) < MIN_CANCELLABLE_ID:
-            raise RequestError(
-                "id", f"must have at least {MIN_CANCELLABLE_ID} characters to cancel a request"
-            )
+    def cancel(self, request_id: str) -> bool:
+        """Returns whether a request had this id."""
+        check_cancellable(request_id)
         found = [each for each in self._in_flight() if each.request.settings.id == request_id]
-        if not found:
-            raise RequestError("id", "no request with this id is in flight")
         for generation in found:
             generation.cancel()
+        return bool(found)
 
     def cancel_all(self) -> None:
         for generation in self._in_flight():
@@ -159,6 +170,7 @@ class Engine:
         except Exception as error:
             # The caches of those who ran are suspect. Those who wait have lost nothing.
             _log.exception("an engine step failed")
+            self.failures_in_a_row += 1
             if isinstance(error, torch.OutOfMemoryError):
                 self.launcher = self._new_launcher()  # gives back what the graphs hold
             for generation in running:
@@ -208,7 +220,9 @@ class Engine:
         if bucketed:
             shape = with_extents(shape, arrays, self.pair.target.capacity, self.pair.draft.capacity)
         packed = self.launcher(shape, partial(self._speculator.run, shape), arrays)
+        self.batch_sizes.append(len(generations))
         results = outcomes(shape, packed.cpu().numpy()[: len(generations)])
+        self.failures_in_a_row = 0
         if self._pacer:
             rows = [Row(each.request.rule.name, each.sequence.k) for each in generations]
             accepted = [len(outcome.tokens) - 1 for outcome in results]
@@ -228,6 +242,13 @@ class Engine:
     def _in_flight(self) -> list[Generation]:
         with self._lock:
             return list(self._generations.values())
+
+
+def check_cancellable(request_id: str) -> None:
+    if len(request_id) < MIN_CANCELLABLE_ID:
+        raise RequestError(
+            "id", f"must have at least {MIN_CANCELLABLE_ID} characters to cancel a request"
+        )
 
 
 def _fill(runner: Runner, chunks: list[Chunk], pages: list[list[int]]) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from draftgate.engine.chance import stream_key
+from draftgate.engine.policy import Policy
 from draftgate.engine.request import Request
 from draftgate.engine.scheduler import Sequence
 from draftgate.engine.text import Detokenizer, PhraseMatcher, Vocabulary
@@ -34,6 +35,7 @@ class Generation:
         request: Request,
         vocabulary: Vocabulary,
         listener: Listener,
+        policy: Policy,
         server_facts: dict[str, Any],
         until_rejection: bool,
     ) -> None:
@@ -46,7 +48,7 @@ class Generation:
             needs_draft_bonus=request.rule.needs_draft_bonus,
             salt=settings.cache_salt.encode(errors="surrogatepass"),
         )
-        self.key = stream_key(settings.seed)
+        self.key = stream_key(settings.seed, policy.seed_salt)
         self.end_ids = vocabulary.eos_ids
         if settings.end_id is not None:
             self.end_ids = frozenset({settings.end_id} - {-1})
@@ -62,8 +64,9 @@ class Generation:
         self._server_facts = server_facts
         self._detokenizer = Detokenizer(vocabulary, request.prompt)
         self._stops = PhraseMatcher(settings.stop_words)
+        self._rearm_on = list(dict.fromkeys(REARM_MARKERS + policy.rearm_on + settings.rearm_on))
         # A matcher each: in a shared one, a client's `<` would swallow the start of `<tool_call>`.
-        self._markers = [PhraseMatcher([one]) for one in REARM_MARKERS + settings.rearm_on]
+        self._markers = [PhraseMatcher([one]) for one in self._rearm_on]
         self._origins: list[int] = []
         self._drafted = self._accepted = 0
         self._cum_log_prob = 0.0
@@ -71,8 +74,9 @@ class Generation:
         self._times = {"arrival_time_ns": time.monotonic_ns()}
         self._deadline = time.monotonic() + request.timeout_s
         self._update = self._blank_update()
+        self._unsent: list[str] = []  # joined once, since adding to a long string copies it
         if not settings.exclude_input_in_output:
-            self._update.text = vocabulary.decode(request.prompt)
+            self._unsent.append(vocabulary.decode(request.prompt))
             self._update.echoed_ids = request.prompt
 
     @property
@@ -122,6 +126,7 @@ class Generation:
         if not (self.ended or self.request.settings.stream):
             return
         update, self._update = self._update, self._blank_update()
+        update.text, self._unsent = "".join(self._unsent), []
         update.cum_log_prob = self._cum_log_prob
         if self.error:
             update.error = self.error
@@ -146,7 +151,7 @@ class Generation:
             return False
         piece = self._detokenizer.push(token)
         text, stopped = self._stops.push(piece)
-        update.text += text
+        self._unsent.append(text)
         if stopped:
             self.finish_reason, self._stops.held = "stop", ""
         elif self.generated == self.request.max_tokens:
@@ -171,11 +176,13 @@ class Generation:
         wanted = self.request.settings.return_perf_metrics
         return Summary(
             finish_reason,
+            self.generated,
             self._drafted,
             self._accepted,
             self._receipt(),
             metrics if wanted else None,
             self._rejection,
+            self._times,
         )
 
     def _receipt(self) -> dict[str, Any]:
@@ -183,14 +190,10 @@ class Generation:
         receipt = {
             "verifier": request.rule.name,
             **request.rule.model_dump(),
-            "schedule": settings.schedule,
-            "strict_tokens": request.strict_tokens,
-            **({"gamma": request.gamma} if settings.schedule == "power" else {}),
-            "rearm_on": [*REARM_MARKERS, *settings.rearm_on],
+            **request.applied(),
+            **({"num_draft_tokens": None} if request.adaptive else {}),
+            "rearm_on": self._rearm_on,
             **self._server_facts,
-            "num_draft_tokens": None if request.adaptive else request.k,
-            "max_tokens": request.max_tokens,
-            "temperature": request.temperature,
             "top_p": request.top_p,
             **settings.model_dump(include=_APPLIED_AS_SENT),
             "timeout_s": request.timeout_s,

@@ -20,11 +20,13 @@ class Rejection:
 @dataclass(frozen=True)
 class Summary:
     finish_reason: FinishReason
+    generated: int
     drafted: int
     accepted: int
     receipt: dict[str, Any]
     perf_metrics: dict[str, int] | None
     rejection: Rejection | None  # what ended a request submitted with `until_rejection`
+    times: dict[str, int] = field(compare=False)  # those of `perf_metrics`, asked for or not
 
     @property
     def acceptance_rate(self) -> float:

@@ -1,6 +1,8 @@
-"""Steps an engine on a thread of its own."""
+"""Steps an engine on a thread of its own, and knows when that thread is in trouble."""
 
+import math
 import threading
+import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,14 +11,36 @@ import torch
 from draftgate.engine.core import Engine
 from draftgate.engine.generation import Generation, Listener
 
+_FAILURES_IN_A_ROW = 3  # one may be a request's fault; so many are the device's
+
 
 class Worker:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, stall_seconds: float = math.inf) -> None:
         self.engine = engine
+        self._stall_seconds = stall_seconds
         self._wake = threading.Event()
         self._closing = False
+        self._step_began: float | None = None
         self._thread = threading.Thread(target=self._run, name="draftgate-engine", daemon=True)
         self._thread.start()
+
+    @property
+    def outage(self) -> str | None:
+        """Why no request would be answered now."""
+        if not self._thread.is_alive():
+            return "the engine's thread has stopped"
+        began = self._step_began
+        if began is not None and time.monotonic() - began > self._stall_seconds:
+            return f"the engine has been in one step for over {self._stall_seconds:g} s"
+        return None
+
+    @property
+    def problem(self) -> str | None:
+        """Why it is not healthy."""
+        failures = self.engine.failures_in_a_row
+        return self.outage or (
+            f"the engine's last {failures} steps failed" if failures >= _FAILURES_IN_A_ROW else None
+        )
 
     def submit(
         self,
@@ -29,12 +53,12 @@ class Worker:
         self._wake.set()
         return generation
 
-    def close(self) -> None:
-        """Cancel what is in flight, and return once every listener has its final update."""
+    def close(self, seconds: float | None = None) -> None:
+        """Cancel what is in flight, and wait until every listener has its final update."""
         self.engine.cancel_all()
         self._closing = True
         self._wake.set()
-        self._thread.join()
+        self._thread.join(seconds)
 
     def _run(self) -> None:
         device = self.engine.pair.target.device
@@ -43,7 +67,9 @@ class Worker:
             torch.cuda.current_blas_handle()  # so does this, and it cannot be made inside a capture
         while self.engine.busy or not self._closing:
             if self.engine.busy:
+                self._step_began = time.monotonic()
                 self.engine.step()
+                self._step_began = None
             else:
                 self._wake.wait()
                 self._wake.clear()

@@ -8,10 +8,13 @@ from draftgate.model.checkpoint import Checkpoint
 from draftgate.model.decoder import Decoder
 from draftgate.model.ops import PAGE_SIZE, Ops, PlainOps
 from draftgate.model.pairing import choose_device, choose_dtype
-from draftgate.options import ModelOptions
+from draftgate.model.sharding import Shard
+from draftgate.options import ModelOptions, anchored_name
 from draftgate.progress import Report
 from draftgate.runners.memory import allocating_on, cache_tokens
+from draftgate.runners.parallel import Followers, ParallelRunner, rank_device, rank_runner
 from draftgate.runners.probe import PROBE_LENGTH, relative_error, run_probe
+from draftgate.runners.protocol import Runner
 from draftgate.runners.torch_runner import TorchRunner
 
 _KERNEL_TOLERANCE = 0.05
@@ -23,7 +26,7 @@ def load_runners(
     options: ModelOptions,
     taps: tuple[int, ...],
     report: Report,
-) -> tuple[TorchRunner, TorchRunner]:
+) -> tuple[Runner, Runner]:
     device = choose_device(options.device)
     dtype = choose_dtype(options.dtype, device)
     context = options.max_model_len or target.architecture.context
@@ -40,9 +43,19 @@ def load_runners(
         on_layer(0)
         return Decoder.load(checkpoint, device, dtype, on_layer)
 
+    fused, ranks, followers = (
+        device.type == "cuda" and not options.eager,
+        options.tensor_parallel,
+        None,
+    )
+    if ranks > 1:
+        choose_device(rank_device(device, ranks - 1))
+        target = Shard(target, 0, ranks)
+        target.fetch()
+        followers = Followers(anchored_name(target.name), device, dtype, ranks, fused)
+
     with allocating_on(device):
         draft_decoder, target_decoder = load(draft), load(target)
-        fused = device.type == "cuda" and not options.eager
         draft_ops, target_ops = (
             choose_ops(each, fused) for each in (draft_decoder, target_decoder)
         )
@@ -56,10 +69,13 @@ def load_runners(
                 "Lower --max-model-len, raise --kv-cache-tokens, or free some memory."
             )
         context = min(context, tokens)
-        return (
-            TorchRunner(draft_decoder, draft_ops, tokens, min(context, draft.architecture.context)),
-            TorchRunner(target_decoder, target_ops, tokens, context, taps),
+        drafter = TorchRunner(
+            draft_decoder, draft_ops, tokens, min(context, draft.architecture.context)
         )
+        if followers is None:
+            return drafter, TorchRunner(target_decoder, target_ops, tokens, context, taps)
+        own = rank_runner(target_decoder, target_ops, 0, followers.agree(tokens, context), taps)
+        return drafter, ParallelRunner(own, followers)
 
 
 def choose_ops(decoder: Decoder, fused: bool) -> Ops:

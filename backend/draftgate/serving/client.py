@@ -32,6 +32,34 @@ def is_ready(url: str) -> bool:
         return False
 
 
+def check_health(url: str) -> None:
+    _whole(url, {"health": True}, _BRIEF_SECONDS)
+
+
+def single(url: str, request: Mapping[str, Any]) -> Events:
+    """As `stream`, with one response. Models that cannot stream take this too."""
+    request = {"id": uuid.uuid4().hex, **request, "stream": False}
+    try:
+        event = _whole(url, request, None)
+    except KeyboardInterrupt:
+        _stop(url, request["id"])
+        raise
+    yield event
+
+
+def _whole(url: str, request: Mapping[str, Any], timeout: float | None) -> dict[str, Any]:
+    with _open(url, "generate", request, timeout) as response:
+        try:
+            return _event(response.read())
+        except (OSError, HTTPException) as error:
+            raise ServerError(f"the connection to {url} broke: {error}") from error
+
+
+def _stop(url: str, request_id: str) -> None:
+    with contextlib.suppress(ServerError):
+        _whole(url, {"id": request_id, "stop": True}, _BRIEF_SECONDS)
+
+
 def stream(url: str, request: Mapping[str, Any]) -> Events:
     """Yields each response. Leaving early stops the generation, which closing the stream would not."""
     request = {"id": uuid.uuid4().hex, **request, "stream": True}
@@ -47,10 +75,7 @@ def stream(url: str, request: Mapping[str, Any]) -> Events:
             raise ServerError(f"the connection to {url} broke: {error}") from error
         finally:
             if not finished:
-                with contextlib.suppress(ServerError):
-                    _open(
-                        url, "generate", {"id": request["id"], "stop": True}, _BRIEF_SECONDS
-                    ).close()
+                _stop(url, request["id"])
     if not finished:
         raise ServerError(f"{url} ended the stream before its last response")
 

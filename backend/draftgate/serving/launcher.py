@@ -12,20 +12,19 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Self
+from typing import NoReturn, Self
 
 from pydantic import Field
 
 from draftgate import progress
 from draftgate.errors import SetupError
-from draftgate.options import Limits, ModelOptions
+from draftgate.options import Deployment, Limits, ModelOptions
 from draftgate.schema import Schema
 from draftgate.serving.binary import triton_command
 from draftgate.serving.client import is_ready
 from draftgate.serving.repository import write_repository
 
-_DRAIN_SECONDS = 5
-_EXIT_SECONDS = 15
+_EXIT_SECONDS = 10  # after the drain
 _PR_SET_PDEATHSIG = 1
 
 
@@ -53,25 +52,35 @@ class Address(Schema):
 
     def check_free(self) -> None:
         """Triton would find out only after loading the models."""
-        family = socket.AF_INET6 if ":" in self.host else socket.AF_INET
         with contextlib.ExitStack() as stack:
             for name in ("http", "grpc", "metrics"):
-                port = getattr(self, f"{name}_port")
-                try:
-                    stack.enter_context(socket.create_server((self.host, port), family=family))
-                except OSError as error:
-                    raise SetupError(
-                        f"cannot listen on {self.host} port {port} (--{name}-port): {error.strerror}"
-                    ) from None
+                stack.enter_context(
+                    listen(self.host, getattr(self, f"{name}_port"), f"--{name}-port")
+                )
+
+
+def listen(host: str, port: int, flag: str) -> socket.socket:
+    try:
+        return socket.create_server(
+            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
+        )
+    except OSError as error:
+        raise SetupError(
+            f"cannot listen on {host} port {port} ({flag}): {error.strerror}"
+        ) from None
 
 
 class Server:
     """A running `tritonserver`, and the reader of its log."""
 
     def __init__(
-        self, process: "subprocess.Popen[str]", report: progress.Report, echo: Callable[[str], None]
+        self,
+        process: "subprocess.Popen[str]",
+        report: progress.Report,
+        echo: Callable[[str], None],
+        drain_seconds: int,
     ) -> None:
-        self.process = process
+        self.process, self._drain_seconds = process, drain_seconds
         self._tail: deque[str] = deque(maxlen=30)
         self._failure: str | None = None
         self._reader = threading.Thread(target=self._read, args=(report, echo), daemon=True)
@@ -83,6 +92,24 @@ class Server:
                 raise self.exit_error()
             time.sleep(0.2)
 
+    def supervise(self) -> NoReturn:
+        """Waits, and raises when Triton or one of its Python processes ends.
+
+        Triton does not notice the latter, and would leave that model's clients waiting for ever.
+        """
+        import psutil
+
+        stubs = psutil.Process(self.process.pid).children()
+        while self.process.poll() is None:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if all(stub.status() != psutil.STATUS_ZOMBIE for stub in stubs):
+                    time.sleep(0.5)
+                    continue
+            self._failure = "one of Triton's Python processes died, perhaps for lack of memory"
+            self.process.kill()
+            break
+        raise self.exit_error()
+
     def exit_error(self) -> SetupError:
         self.stop()
         ending = f"Triton exited with status {self.process.returncode}. Its log ends:\n"
@@ -92,7 +119,7 @@ class Server:
         try:
             self.process.terminate()
             with contextlib.suppress(subprocess.TimeoutExpired):
-                self.process.wait(_EXIT_SECONDS)
+                self.process.wait(self._drain_seconds + _EXIT_SECONDS)
         finally:  # a second Ctrl-C lands here, and ends the wait
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self.process.pid, signal.SIGKILL)  # the Python stubs too
@@ -115,15 +142,18 @@ def running_server(
     report: progress.Report = progress.silent,
     echo: Callable[[str], None] = lambda line: None,
     flags: Sequence[str] = (),
+    deployment: Deployment | None = None,
+    drain_seconds: int = 2,
 ) -> Iterator[Server]:
     """Yields once the models answer. `echo` is given each line of Triton's log."""
     address.check_free()
     with tempfile.TemporaryDirectory(prefix="draftgate-") as scratch:
         repository = Path(scratch, "models")
-        write_repository(repository, options, limits)
+        write_repository(repository, options, limits, deployment or Deployment())
         command, environment = triton_command(Path(scratch))
         region = f"draftgate_{os.getpid()}_{address.http_port}_"
         command += [f"--model-repository={repository}", *_flags(address, region), *flags]
+        command.append(f"--exit-timeout-secs={drain_seconds}")
         process = subprocess.Popen(
             command,
             env=environment | {"HF_HUB_DISABLE_PROGRESS_BARS": "1"},
@@ -135,7 +165,7 @@ def running_server(
             start_new_session=True,
             preexec_fn=_dying_with_parent(),
         )
-        server = Server(process, report, echo)
+        server = Server(process, report, echo, drain_seconds)
         try:
             server.wait_until_ready(address.url)
             yield server
@@ -157,7 +187,6 @@ def _flags(address: Address, region: str) -> list[str]:
         # The model-control API could overwrite a model's config, and with it the operator's floor.
         "--model-control-mode=none",
         "--disable-auto-complete-config",
-        f"--exit-timeout-secs={_DRAIN_SECONDS}",
         f"--backend-config=python,shm-region-prefix-name={region}",
         "--pinned-memory-pool-byte-size=0",  # no tensor of ours is on a GPU
         "--log-info=false",

@@ -1,32 +1,127 @@
-"""The engine's occupancy, as gauges on Triton's metrics port."""
+"""Prometheus metrics, on Triton's own port. No label ever holds a client's text."""
 
 import logging
+from collections import deque
+from typing import Any
 
 import triton_python_backend_utils as pb
 
-from draftgate.engine.core import Engine, Occupancy
+from draftgate.engine.core import Engine
+from draftgate.engine.update import Update
+from draftgate.errors import OverloadedError, RequestError
+
+_SECONDS = [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300]
+_GAUGES = {
+    "running_requests": "Requests in the batch",
+    "waiting_requests": "Requests in the queue",
+    "target_pages_in_use": "Pages of the target's KV cache that requests hold",
+    "draft_pages_in_use": "Pages of the draft's KV cache that requests hold",
+    "kv_cache_use": "The share of the fuller KV cache that requests hold",
+}
+_COUNTERS = {
+    "requests_total": "Requests that ended, by verifier and finish reason",
+    "failures_total": "Requests that were accepted and then failed",
+    "refusals_total": "Requests that were refused, as invalid, overloaded or unhealthy",
+    "preemptions_total": "Times that a request lost its KV cache to an older one",
+    "prompt_tokens_total": "Prompt tokens of ended requests",
+    "output_tokens_total": "Output tokens, by verifier",
+    "drafted_tokens_total": "Drafted tokens, by verifier",
+    "accepted_tokens_total": "Accepted drafts, by verifier",
+    "relaxed_tokens_total": "Tokens that lossless verification would not have given, by verifier",
+}
+_HISTOGRAMS = {
+    "queue_seconds": ("From arrival to a place in the batch", _SECONDS),
+    "first_token_seconds": ("From arrival to the first token", _SECONDS),
+    "per_token_seconds": ("A request's mean time per token after its first", _SECONDS),
+    "batch_size": ("Requests in a round", [1, 2, 4, 8, 16, 32, 64, 128, 256]),
+}
 
 _log = logging.getLogger(__name__)
 
 
-class Gauges:
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
-        self._shown: Occupancy | None = None
-        try:
-            # A metric is valid only while its family is alive.
-            self._families = [
-                pb.MetricFamily(f"draftgate_{name}", name.replace("_", " "), pb.MetricFamily.GAUGE)
-                for name in Occupancy._fields
-            ]
-        except pb.TritonModelException as error:
-            _log.warning("serving without metrics: %s", error)
-            self._families = []
-        self._gauges = [family.Metric(labels={}) for family in self._families]
+class Metrics:
+    """Any thread may note things. One thread calls `flush`, since each write is a call into Triton."""
 
-    def refresh(self) -> None:
-        occupancy = self._engine.occupancy
-        if occupancy != self._shown:
-            for gauge, value in zip(self._gauges, occupancy, strict=False):
-                gauge.set(value)
-            self._shown = occupancy
+    def __init__(self, instance: str, engine: Engine | None = None) -> None:
+        self._instance, self._engine = instance, engine
+        self._notes: deque[tuple[str, float, dict[str, str]]] = deque()
+        self._shown: dict[str, float] = {}
+        self._families: dict[str, Any] = {}
+        self._metrics: dict[tuple[str, ...], Any] = {}
+        self._enabled = True
+
+    def refused(self, error: Exception) -> None:
+        reason = "invalid" if isinstance(error, RequestError) else "unhealthy"
+        self._note(
+            "refusals_total",
+            1,
+            reason="overloaded" if isinstance(error, OverloadedError) else reason,
+        )
+
+    def ended(self, update: Update) -> None:
+        summary = update.summary
+        if summary is None:
+            self._note("failures_total", 1)
+            return
+        receipt, verifier = summary.receipt, summary.receipt["verifier"]
+        self._note("requests_total", 1, verifier=verifier, finish_reason=summary.finish_reason)
+        self._note("preemptions_total", receipt["preemptions"])
+        self._note("prompt_tokens_total", update.prompt_tokens)
+        tokens = {
+            "output": summary.generated,
+            "drafted": summary.drafted,
+            "accepted": summary.accepted,
+            "relaxed": receipt["relaxed_tokens"],
+        }
+        for kind, count in tokens.items():
+            self._note(f"{kind}_tokens_total", count, verifier=verifier)
+
+        def between(name: str, first: str, second: str, steps: int = 1) -> None:
+            began, ended = (summary.times.get(f"{each}_time_ns") for each in (first, second))
+            if began is not None and ended is not None and steps > 0:
+                self._note(name, (ended - began) / 1e9 / steps)
+
+        between("queue_seconds", "arrival", "first_scheduled")
+        between("first_token_seconds", "arrival", "first_token")
+        between("per_token_seconds", "first_token", "last_token", summary.generated - 1)
+
+    def flush(self) -> None:
+        if self._engine:
+            while self._engine.batch_sizes:
+                self._note("batch_size", self._engine.batch_sizes.popleft())
+            for name, value in self._engine.occupancy._asdict().items():
+                if self._shown.get(name) != value:
+                    self._note(name, value)
+                    self._shown[name] = value
+        while self._notes:
+            name, value, labels = self._notes.popleft()
+            try:
+                if self._enabled:
+                    self._write(name, value, labels)
+            except pb.TritonModelException as error:  # as under --allow-metrics=false
+                _log.warning("serving without metrics: %s", error)
+                self._enabled = False
+
+    def close(self) -> None:
+        self._metrics.clear()  # Triton wants them gone before their families
+        self._families.clear()
+
+    def _note(self, name: str, value: float, **labels: str) -> None:
+        self._notes.append((name, value, labels))
+
+    def _write(self, name: str, value: float, labels: dict[str, str]) -> None:
+        options: dict[str, Any] = {}
+        if name in _HISTOGRAMS:
+            description, options["buckets"] = _HISTOGRAMS[name]
+            kind, action = pb.MetricFamily.HISTOGRAM, "observe"
+        elif name in _GAUGES:
+            description, kind, action = _GAUGES[name], pb.MetricFamily.GAUGE, "set"
+        else:
+            description, kind, action = _COUNTERS[name], pb.MetricFamily.COUNTER, "increment"
+        if name not in self._families:
+            self._families[name] = pb.MetricFamily(f"draftgate_{name}", description, kind)
+        key = name, *labels.values()
+        if key not in self._metrics:
+            labels = labels | {"model_instance": self._instance}
+            self._metrics[key] = self._families[name].Metric(labels=labels, **options)
+        getattr(self._metrics[key], action)(value)

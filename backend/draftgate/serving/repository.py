@@ -7,7 +7,7 @@ from typing import Any
 
 from draftgate.errors import SetupError
 from draftgate.files import replacing
-from draftgate.options import Limits, ModelOptions
+from draftgate.options import Deployment, Limits, ModelOptions
 from draftgate.serving.signature import GENERATION_INPUTS, INPUT_IDS, OUTPUTS, PROMPT_INPUTS, Spec
 
 _BANNER = "# Written by `draftgate repository`.\n"
@@ -16,7 +16,7 @@ _MAX_CLIENT_ROWS = 1024
 _PREPROCESS_OPTIONS = ("target", "engines", "device", "max_prompt_bytes")
 
 
-def render(options: ModelOptions, limits: Limits) -> dict[str, str]:
+def render(options: ModelOptions, limits: Limits, deployment: Deployment) -> dict[str, str]:
     """Each file's text, by its path in the repository."""
     values = options.model_dump(mode="json") | limits.model_dump(mode="json")
     client_inputs = PROMPT_INPUTS | GENERATION_INPUTS
@@ -34,8 +34,10 @@ def render(options: ModelOptions, limits: Limits) -> dict[str, str]:
             {key: values[key] for key in _PREPROCESS_OPTIONS},
         ),
         "preprocess/1/model.py": _model_py("preprocess", "Preprocess"),
-        "speculator/config.pbtxt": _python_config("speculator", speculator_inputs, OUTPUTS, values)
-        + "model_transaction_policy { decoupled: true }\n",
+        "speculator/config.pbtxt": _python_config(
+            "speculator", speculator_inputs, OUTPUTS, values, deployment.instances
+        )
+        + f"model_transaction_policy {{ decoupled: {json.dumps(not deployment.unary)} }}\n",
         "speculator/1/model.py": _model_py("speculator", "Speculator"),
         "ensemble/config.pbtxt": _config("ensemble", 'platform: "ensemble"', client_inputs, OUTPUTS)
         + f"ensemble_scheduling {{\n{indent(''.join(steps), '  ')}}}\n",
@@ -45,9 +47,11 @@ def render(options: ModelOptions, limits: Limits) -> dict[str, str]:
 
 
 def write_repository(
-    folder: Path, options: ModelOptions, limits: Limits, force: bool = False
+    folder: Path, options: ModelOptions, limits: Limits, deployment: Deployment, force: bool = False
 ) -> None:
-    files = {folder / name: text.encode() for name, text in render(options, limits).items()}
+    files = {
+        folder / name: text.encode() for name, text in render(options, limits, deployment).items()
+    }
     for path, content in files.items():
         if not force and path.is_file() and path.read_bytes() != content:
             raise SetupError(f"{path} exists with other content; pass --force to replace it")
@@ -86,10 +90,14 @@ def _config(name: str, kind: str, inputs: dict[str, Spec], outputs: dict[str, Sp
 
 
 def _python_config(
-    name: str, inputs: dict[str, Spec], outputs: dict[str, Spec], parameters: dict[str, Any]
+    name: str,
+    inputs: dict[str, Spec],
+    outputs: dict[str, Spec],
+    parameters: dict[str, Any],
+    instances: int = 1,
 ) -> str:
     # KIND_CPU only says where Triton keeps the tensors. The engine chooses its own device.
-    lines = ["instance_group { count: 1 kind: KIND_CPU }"] + [
+    lines = [f"instance_group {{ count: {instances} kind: KIND_CPU }}"] + [
         f'parameters {{ key: "{key}" value {{ string_value: "{_escaped(value)}" }} }}'
         for key, value in parameters.items()
     ]

@@ -10,7 +10,9 @@ from typing import Any
 import triton_python_backend_utils as pb
 
 from draftgate.engine.update import Update
+from draftgate.errors import UnhealthyError
 from draftgate.serving import wire
+from draftgate.serving.metrics import Metrics
 
 FINAL = pb.TRITONSERVER_RESPONSE_COMPLETE_FINAL
 _POLL_SECONDS = 0.1
@@ -26,8 +28,9 @@ class Stream:
 
 
 class Sender:
-    def __init__(self, on_poll: Callable[[], None]) -> None:
-        self._on_poll = on_poll
+    def __init__(self, metrics: Metrics, outage: Callable[[], str | None]) -> None:
+        """While `outage` gives a reason, open streams are failed with it, so that no client hangs."""
+        self._metrics, self._outage = metrics, outage
         self._changed = threading.Condition()  # guards the next three
         self._waiting: dict[Stream, Update] = {}
         self._cancellers: dict[Stream, Callable[[], None]] = {}
@@ -64,19 +67,22 @@ class Sender:
                 waiting, self._waiting, closing = self._waiting, {}, self._closing
             for stream, update in waiting.items():
                 self._send(stream, update)
-            if time.monotonic() >= next_poll:
-                self._poll()
+            if closing or time.monotonic() >= next_poll:
+                self._poll("the model was unloaded" if closing else self._outage())
                 next_poll = time.monotonic() + _POLL_SECONDS
 
     def _send(self, stream: Stream, update: Update) -> None:
+        if stream.channel is None:  # it was failed during an outage that has since ended
+            return
         try:
             stream.channel.send(wire.response(update), FINAL if update.final else 0)
         except Exception:  # one broken stream must not silence the others
             _log.exception("could not send a response")
         if update.final:
             stream.channel = None
+            self._metrics.ended(update)
 
-    def _poll(self) -> None:
+    def _poll(self, outage: str | None) -> None:
         with self._changed:
             watched = self._cancellers.items()
             self._cancellers = {
@@ -85,8 +91,10 @@ class Sender:
             live = list(self._cancellers.items())
         try:
             for stream, cancel in live:
-                if stream.channel.is_cancelled():
+                if outage or stream.channel.is_cancelled():
                     cancel()
-            self._on_poll()
+                if outage:
+                    self._send(stream, Update(0, error=UnhealthyError(outage)))
+            self._metrics.flush()
         except Exception:
             _log.exception("could not poll Triton")

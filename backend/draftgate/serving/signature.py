@@ -31,7 +31,14 @@ SETTING_INPUTS = {
     **dict.fromkeys(["seed", "random_seed"], UINT64),
     "stop_words": _STRINGS,
     **dict.fromkeys(
-        ["stream", "exclude_input_in_output", "return_log_probs", "return_perf_metrics", "stop"],
+        [
+            "stream",
+            "exclude_input_in_output",
+            "return_log_probs",
+            "return_perf_metrics",
+            "stop",
+            "health",
+        ],
         BOOL,
     ),
 }

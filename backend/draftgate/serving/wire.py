@@ -9,7 +9,7 @@ import triton_python_backend_utils as pb
 from numpy.typing import NDArray
 
 from draftgate.engine.update import Update
-from draftgate.errors import DraftgateError, OverloadedError, RequestError, quoted
+from draftgate.errors import DraftgateError, OverloadedError, RequestError, UnhealthyError, quoted
 from draftgate.prompts import parse_object
 from draftgate.serving.signature import ALIASES, IGNORED_INPUTS, OUTPUTS, UNSUPPORTED_INPUTS
 
@@ -82,7 +82,7 @@ def _tensor(name: str, value: Any) -> Any:
 
 def error_response(error: Exception) -> Any:
     code = pb.TritonError.INTERNAL
-    if isinstance(error, OverloadedError):
+    if isinstance(error, OverloadedError | UnhealthyError):
         code = pb.TritonError.UNAVAILABLE
     elif isinstance(error, RequestError):
         code = pb.TritonError.INVALID_ARG

@@ -1,0 +1,133 @@
+"""The public Python interface: the same two methods, on a server or in this process."""
+
+import json
+import queue
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Self
+
+from draftgate.errors import DraftgateError, require_engine
+from draftgate.options import Limits, ModelOptions
+from draftgate.progress import Report, silent
+from draftgate.serving import client
+from draftgate.serving.signature import PROMPT_INPUTS
+
+if TYPE_CHECKING:
+    from draftgate.engine.update import Update
+
+Prompt = str | Sequence[dict[str, Any]]  # text to continue, or a chat's messages
+
+
+@dataclass(frozen=True)
+class Answer:
+    """A whole answer, or what is new in a stream. The last three are set once it has ended."""
+
+    text: str
+    token_ids: list[int]
+    log_probs: list[float] | None
+    finish_reason: str | None
+    acceptance_rate: float | None
+    receipt: dict[str, Any] | None
+
+
+class _Generator(ABC):
+    def generate(self, prompt: Prompt, **settings: Any) -> Answer:
+        """`settings` are the inputs and parameters of docs/api.md."""
+        return _answer(
+            client.merged(list(self._events(_request(prompt, settings), streamed=False)))
+        )
+
+    def stream(self, prompt: Prompt, **settings: Any) -> Generator[Answer, None, None]:
+        """Closing it early stops the generation."""
+        with closing(self._events(_request(prompt, settings), streamed=True)) as events:
+            yield from map(_answer, events)
+
+    @abstractmethod
+    def _events(self, request: dict[str, Any], streamed: bool) -> client.Events: ...
+
+
+class Client(_Generator):
+    """Talks to a running server's HTTP port. It needs no torch."""
+
+    def __init__(self, url: str = "http://127.0.0.1:8000") -> None:
+        self.url = url
+
+    def check_health(self) -> None:
+        """Raises DraftgateError with the reason, unless every engine is working."""
+        client.check_health(self.url)
+
+    def _events(self, request: dict[str, Any], streamed: bool) -> client.Events:
+        return client.stream(self.url, request) if streamed else client.single(self.url, request)
+
+
+class LocalEngine(_Generator):
+    """Runs the models in this process. Calls from several threads are batched together.
+
+    `options` are those of `draftgate serve` that concern the models and the limits, as keywords.
+    """
+
+    def __init__(self, *, _report: Report = silent, **options: Any) -> None:
+        limits = Limits.parse(
+            {name: options.pop(name) for name in Limits.model_fields if name in options}
+        )
+        models = ModelOptions.parse(options)
+        require_engine()
+        from draftgate.engine.worker import Worker
+        from draftgate.loading import load_engine
+        from draftgate.model.pairing import open_pair
+        from draftgate.prompts import PromptEncoder
+
+        draft, target = open_pair(models)
+        self._encoder = PromptEncoder(target.tokenizer, limits.max_prompt_bytes)
+        self._worker: Worker | None = Worker(load_engine(draft, target, models, limits, _report))
+
+    def close(self) -> None:
+        """Cancels what is in flight, and lets go of the models."""
+        worker, self._worker = self._worker, None
+        if worker:
+            worker.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _events(self, request: dict[str, Any], streamed: bool) -> client.Events:
+        worker = self._worker
+        if worker is None:
+            raise DraftgateError("this engine is closed")
+        settings = {name: value for name, value in request.items() if name not in PROMPT_INPUTS}
+        prompt = self._encoder.encode(**{name: request.get(name) for name in PROMPT_INPUTS})
+        inbox: queue.SimpleQueue[Update] = queue.SimpleQueue()
+        generation = worker.submit(prompt, settings | {"stream": streamed}, inbox.put)
+        try:
+            while True:
+                try:
+                    update = inbox.get(timeout=1)
+                except queue.Empty:
+                    if (outage := worker.outage) and inbox.empty():
+                        raise DraftgateError(outage) from None
+                    continue
+                yield update.outputs()
+                if update.final:
+                    return
+        finally:
+            generation.cancel()
+
+
+def _request(prompt: Prompt, settings: dict[str, Any]) -> dict[str, Any]:
+    request = {"text_input" if isinstance(prompt, str) else "messages": prompt, **settings}
+    as_json = ("messages", "tools", "chat_template_kwargs", "rearm_on")
+    return {
+        name: json.dumps(value) if name in as_json and not isinstance(value, str) else value
+        for name, value in request.items()
+        if value is not None
+    }
+
+
+def _answer(event: dict[str, Any]) -> Answer:
+    optional = map(event.get, ("output_log_probs", "finish_reason", "acceptance_rate", "receipt"))
+    return Answer(event["text_output"], event["output_ids"], *optional)

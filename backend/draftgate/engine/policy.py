@@ -1,0 +1,170 @@
+"""The operator's policy file: what requests get by default, and what they may ask for."""
+
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import Field
+
+from draftgate.engine.settings import Settings, rule_named
+from draftgate.errors import RequestError, SetupError, quoted
+from draftgate.options import MAX_STRICT_TOKENS
+from draftgate.schema import Schema, choices, unknown_name
+from draftgate.verify.rule import Rule
+from draftgate.verify.rules import RULES
+
+BOUNDABLE = ("temperature", "num_draft_tokens", "max_tokens", "strict_tokens", "schedule", "gamma")
+_PER_REQUEST = ("id", "preset", "stream")
+
+
+class Range(Schema):
+    min: float | None = None
+    max: float | None = None
+
+
+Bound = Range | tuple[str, ...]  # a number's range, or the named values that are allowed
+
+
+class Policy(Schema):
+    version: Literal[1] = 1
+    min_strict_tokens: int | None = Field(None, ge=0, le=MAX_STRICT_TOKENS)
+    verifiers: tuple[str, ...] = tuple(RULES)
+    rearm_on: tuple[str, ...] = ()
+    seed_salt: str = Field("", repr=False)
+    defaults: dict[str, Any] = Field(default_factory=dict)
+    presets: dict[str, dict[str, Any]] = Field(default_factory=dict)
+    bounds: dict[str, Any] = Field(
+        default_factory=dict
+    )  # once read: Bound by `name` or `verifier.name`
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        try:
+            content = tomllib.loads(path.read_text("utf-8-sig"))
+            if content.get("version", 1) != 1:
+                raise RequestError(
+                    "version", f"this draftgate reads version 1, not {quoted(content['version'])}"
+                )
+            return cls.parse(content)._tidied()
+        except (OSError, ValueError, RequestError) as error:
+            raise SetupError(f"the policy {path}: {error}") from error
+
+    def layered(self, asked: Mapping[str, Any]) -> dict[str, Any]:
+        """The defaults, then the preset, then the request's own settings."""
+        asked = dict(asked)
+        layers = [asked]
+        if "preset" in asked:
+            name = str(asked.pop("preset")).strip().lower()
+            if name not in self.presets:
+                known = (
+                    f"must be one of {', '.join(self.presets)}"
+                    if self.presets
+                    else "this server has none"
+                )
+                raise RequestError("preset", f"{known}; got {quoted(name)}")
+            layers.insert(0, self.presets[name])
+        values = dict(self.defaults)
+        for layer in layers:
+            # A setting goes with the choice that it was made for: fsd's threshold is not fly's.
+            before = _rule_of(values)
+            if _rule_of(values | layer) is not before:
+                values = {
+                    key: value for key, value in values.items() if key not in before.model_fields
+                }
+            if str(layer.get("schedule", "power")).strip().lower() != "power":
+                values.pop("gamma", None)
+            values |= layer
+        return values
+
+    def check(self, rule: Rule, applied: Mapping[str, Any]) -> None:
+        """`applied` has the `BOUNDABLE` settings that are in force, asked for or not."""
+        if rule.name not in self.verifiers:
+            raise RequestError(
+                "verifier", f"must be one of {', '.join(self.verifiers)} on this server"
+            )
+        for key, value in [
+            *applied.items(),
+            *((f"{rule.name}.{name}", value) for name, value in rule),
+        ]:
+            if allowed := _violated(self.bounds.get(key, Range()), value):
+                raise RequestError(
+                    key.rpartition(".")[2], f"must be {allowed} on this server; it is {value}"
+                )
+
+    def range_of(self, name: str) -> Range:
+        return self.bounds.get(name, Range())
+
+    def _tidied(self) -> Self:
+        if not all(self.rearm_on):
+            raise RequestError("rearm_on", "a marker must not be empty")
+        for place, settings in [
+            ("defaults", self.defaults),
+            *((f"presets.{name}", each) for name, each in self.presets.items()),
+        ]:
+            if found := [key for key in _PER_REQUEST if key in settings]:
+                raise RequestError(f"{place}.{found[0]}", "can only be set by a request")
+        try:
+            verifiers = tuple(rule_named(name).name for name in self.verifiers)
+        except RequestError as error:
+            raise RequestError("verifiers", error.problem) from None
+        presets = {name.lower(): settings for name, settings in self.presets.items()}
+        if len(presets) < len(self.presets):
+            raise RequestError("presets", "two names differ only in letter case")
+        return self.model_copy(
+            update={"verifiers": verifiers, "presets": presets, "bounds": self._flat_bounds()}
+        )
+
+    def _flat_bounds(self) -> dict[str, Bound]:
+        fields = {name: Settings.model_fields[name] for name in BOUNDABLE}
+        fields |= {
+            f"{rule.name}.{name}": field
+            for rule in RULES.values()
+            for name, field in rule.model_fields.items()
+        }
+        written = {}
+        for key, entry in self.bounds.items():
+            nested = key in RULES and isinstance(entry, dict)
+            written |= (
+                {f"{key}.{name}": each for name, each in entry.items()} if nested else {key: entry}
+            )
+        bounds: dict[str, Bound] = {}
+        for key, entry in written.items():
+            try:
+                if key not in fields:
+                    raise unknown_name(key, fields)
+                bounds[key] = _bound(entry, choices(fields[key]))
+            except RequestError as error:
+                raise RequestError(
+                    f"bounds.{key}", error.problem if key not in fields else str(error)
+                ) from None
+        return bounds
+
+
+def _rule_of(values: Mapping[str, Any]) -> type[Rule]:
+    return rule_named(values.get("verifier", "lossless"))
+
+
+def _bound(entry: Any, names: tuple[str, ...]) -> Bound:
+    if names:
+        listed = tuple(str(each).lower() for each in entry) if isinstance(entry, list) else ()
+        if not listed or not set(listed) <= set(names):
+            raise RequestError("value", f"must be a list from {', '.join(names)}")
+        return listed
+    if not isinstance(entry, dict):
+        raise RequestError("value", "must be a table such as { min = 0, max = 1 }")
+    bound = Range.parse(entry)
+    if bound.max is not None and bound.max < (bound.min or 0):
+        raise RequestError("max", "must not be below min, or negative")
+    return bound
+
+
+def _violated(bound: Bound, value: Any) -> str | None:
+    """What is allowed, if this value is not."""
+    if isinstance(bound, tuple):
+        return None if value in bound else f"one of {', '.join(bound)}"
+    if bound.min is not None and value < bound.min:
+        return f"at least {bound.min:g}"
+    if bound.max is not None and value > bound.max:
+        return f"at most {bound.max:g}"
+    return None

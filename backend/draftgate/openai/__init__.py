@@ -1,0 +1,1 @@
+"""An OpenAI-compatible HTTP front, which talks to Triton over gRPC."""

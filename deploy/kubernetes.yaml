@@ -1,0 +1,94 @@
+# kubectl create configmap draftgate-policy --from-file=deploy/policy.toml
+# kubectl create secret generic draftgate --from-literal=api-key=...
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: draftgate
+spec:
+  replicas: 1
+  selector:
+    matchLabels: {app: draftgate}
+  template:
+    metadata:
+      labels: {app: draftgate}
+      annotations:
+        prometheus.io/scrape: "true"
+        prometheus.io/port: "8002"
+    spec:
+      # The pause below, --drain-seconds, and time to unload.
+      terminationGracePeriodSeconds: 90
+      securityContext:
+        runAsNonRoot: true
+        fsGroup: 10001
+      containers:
+        - name: draftgate
+          image: draftgate:latest
+          imagePullPolicy: IfNotPresent
+          args:
+            - --draft=Qwen/Qwen3-0.6B
+            - --target=Qwen/Qwen3-8B
+            - --policy=/etc/draftgate/policy.toml
+            - --drain-seconds=60
+          env:
+            - name: HF_HOME
+              value: /models
+            - name: DRAFTGATE_API_KEY
+              valueFrom:
+                secretKeyRef: {name: draftgate, key: api-key}
+          ports:
+            - {name: metrics, containerPort: 8002}
+            - {name: openai, containerPort: 9000}
+          resources:
+            requests: {cpu: "4", memory: 32Gi}
+            limits: {nvidia.com/gpu: 1}
+          # /health asks the engine. Triton's own health routes stay 200 when it has stopped.
+          startupProbe:
+            httpGet: {path: /health, port: openai}
+            periodSeconds: 10
+            failureThreshold: 180
+          readinessProbe:
+            httpGet: {path: /health, port: openai}
+            periodSeconds: 5
+            timeoutSeconds: 6
+            failureThreshold: 1
+          livenessProbe:
+            httpGet: {path: /health, port: openai}
+            periodSeconds: 10
+            timeoutSeconds: 6
+            failureThreshold: 3
+          lifecycle:
+            preStop:
+              # So that the Service has stopped sending requests before the ports close.
+              exec: {command: [sleep, "5"]}
+          volumeMounts:
+            - {name: shared-memory, mountPath: /dev/shm}
+            - {name: models, mountPath: /models}
+            - {name: policy, mountPath: /etc/draftgate, readOnly: true}
+      volumes:
+        - name: shared-memory
+          emptyDir: {medium: Memory, sizeLimit: 1Gi}
+        - name: models
+          emptyDir: {}
+        - name: policy
+          configMap: {name: draftgate-policy}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: draftgate
+spec:
+  selector: {app: draftgate}
+  ports:
+    - {name: openai, port: 80, targetPort: openai}
+---
+# Triton's own ports ask for no key, so other pods may not reach them.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: draftgate
+spec:
+  podSelector:
+    matchLabels: {app: draftgate}
+  policyTypes: [Ingress]
+  ingress:
+    - ports: [{port: openai}, {port: metrics}]
