@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Annotated
 
 from rich.box import SIMPLE_HEAD
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 from typer import Exit, Option
 
@@ -169,7 +169,13 @@ def _start(
 
 def _show(results: Results, folder: Path) -> None:
     headings = "Speedup", "Tokens\na second", "First token,\np95 ms", "Per token,\np95 ms", "Errors"
-    table = Table(results.load_unit.capitalize(), "Setting", *headings, box=SIMPLE_HEAD)
+    table = Table(
+        results.load_unit.capitalize(),
+        Column("Setting", overflow="fold"),
+        *headings,
+        box=SIMPLE_HEAD,
+        padding=0,
+    )
     for cell in results.cells:
         times = (
             cell.milliseconds.get(metric, {}).get("p95", math.nan) for metric in ("ttft", "tpot")

@@ -20,8 +20,9 @@ _FADE = 0.99
 _RECENT, _TRUSTED = 5, 3  # timings kept of a kind of round, and needed before they count
 _STALE_ROUNDS = 500
 _TRIAL_EVERY = 64  # rounds
-# Drafting costs the draft's prefill too, and starting it costs a catch-up. Neither is in a round.
-_GAIN_TO_KEEP_DRAFTING, _GAIN_TO_START_DRAFTING = 1.04, 1.10
+# Drafting costs the draft's prefill too, and starting it costs a catch-up. Neither is in a round,
+# and timings are noisy, so a small gain on paper is a loss in practice.
+_GAIN_TO_KEEP_DRAFTING, _GAIN_TO_START_DRAFTING = 1.10, 1.20
 
 
 class Row(NamedTuple):
