@@ -8,8 +8,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from charset_normalizer import from_bytes
-
 from draftgate.errors import SetupError
 
 PROMPT_FIELDS = ("prompt", "question", "problem", "turns", "text_input", "text")
@@ -81,10 +79,11 @@ def _read_text(path: Path) -> str:
             data = gzip.decompress(data)
     except (OSError, EOFError) as error:
         raise SetupError(f"cannot read {path}: {error}") from error
-    decoded = from_bytes(data, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1).best()
-    if decoded is None:
-        raise SetupError(f"{path} is not text; save it as UTF-8")
-    return io.StringIO(str(decoded).lstrip("\ufeff"), newline=None).read()
+    try:
+        # By its byte-order mark, or else UTF-8. A guess could change a prompt without a word.
+        return io.StringIO(data.decode(json.detect_encoding(data)), newline=None).read()
+    except UnicodeDecodeError as error:
+        raise SetupError(f"{path} is not UTF-8 at byte {error.start}; save it as UTF-8") from None
 
 
 def _lines(path: Path, text: str) -> list[tuple[str, str]]:

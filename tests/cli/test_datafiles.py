@@ -20,7 +20,7 @@ LINES = '{"question": "Café; or tea, then?"}\n{"question": "Why"}\n'
         ("a.jsonl", LINES.encode("utf-16")),
         ("a.jsonl.gz", gzip.compress(LINES.encode())),
         ("a.json", '[{"turns": ["Café; or tea, then?", "And?"]}, "Why"]'.encode()),
-        ("a.txt", "Café; or tea, then?\r\n\r\n Why ".encode("cp1252")),
+        ("a.txt", "Café; or tea, then?\r\n\r\n Why ".encode()),
         ("a.csv", 'id,prompt\n1,"Café; or tea, then?"\n2,Why\n'.encode()),
         ("a.csv", 'My prompts;\n;\nID; Prompt \n1;"Café; or tea, then?"\n;\n2;Why'.encode()),
         ("a.tsv", "prompt\tid\nCafé; or tea, then?\t1\nWhy\t2\n".encode()),
@@ -35,6 +35,7 @@ def test_files_as_people_save_them(tmp_path, name, content):
     ("name", "content", "message"),
     [
         ("a.txt", "\n", "has no rows"),
+        ("a.txt", "Café", "not UTF-8 at byte 3"),
         ("a.jsonl", '{"question": "a"}\n{"question": ', "line 2 is not valid JSON"),
         ("a.jsonl", '{"title": "a"}', "line 1 has no value for prompt or question"),
         ("a.jsonl", '{"prompt": 3}', "must be text"),
@@ -43,6 +44,6 @@ def test_files_as_people_save_them(tmp_path, name, content):
     ],
 )
 def test_refusals_name_the_place(tmp_path, name, content, message):
-    (tmp_path / name).write_text(content)
+    (tmp_path / name).write_text(content, "cp1252")
     with pytest.raises(SetupError, match=message):
         read_prompts(tmp_path / name)

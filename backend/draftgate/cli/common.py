@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import io
 import re
 import signal
 import sys
@@ -47,6 +48,8 @@ def run(app: typer.Typer) -> None:
     for ending in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(ending) is not signal.SIG_IGN:
             signal.signal(ending, signal.default_int_handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # an answer must not be lost to an ASCII locale
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app()
     except DraftgateError as error:

@@ -122,7 +122,7 @@ class Policy(Schema):
             for rule in RULES.values()
             for name, field in rule.model_fields.items()
         }
-        written = {}
+        written: dict[str, Any] = {}
         for key, entry in self.bounds.items():
             nested = key in RULES and isinstance(entry, dict)
             written |= (

@@ -30,8 +30,8 @@ class Terms:
         """Reads the policy, and makes sure that it would admit its own defaults and presets."""
         policy = Policy.read(limits.policy) if limits.policy else Policy()
         terms = cls(limits, context, vocab_size, has_pivot_head, policy)
-        trials = {"defaults": {}} | {f"presets.{name}": {"preset": name} for name in policy.presets}
-        for place, values in trials.items():
+        presets = {f"presets.{name}": {"preset": name} for name in policy.presets}
+        for place, values in [("defaults", {}), *presets.items()]:
             try:
                 Request.admit([0], values, terms)
             except RequestError as error:

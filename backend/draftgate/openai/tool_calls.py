@@ -19,7 +19,7 @@ class ToolCallReader:
 
     def push(self, text: str) -> str:
         """Returns the text that is known to be outside any call."""
-        outside = []
+        outside: list[str] = []
         for character in text:  # one at a time, since a chunk may hold several tags
             released, found = self._matcher.push(character)
             (outside if self._block is None else self._block).append(released)

@@ -16,7 +16,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as distributed
 from torch import Tensor
 
 from draftgate.errors import GenerationError, SetupError
@@ -39,10 +38,12 @@ def rank_runner(
     """Joins the group, and so waits for every other rank."""
     for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         os.environ.setdefault(variable, "lo")
+    distributed: Any = torch.distributed  # its type stubs lack these constructors
     store, ranks = distributed.FileStore(plan["store"], plan["ranks"]), plan["ranks"]
-    group: Any
     if decoder.final_norm.is_cuda:
-        group = distributed.ProcessGroupNCCL(store, rank, ranks)
+        group = distributed.ProcessGroupNCCL(
+            store, rank, ranks, distributed.ProcessGroupNCCL.Options()
+        )
     else:
         group = distributed.ProcessGroupGloo(store, rank, ranks, _PATIENCE)
 
