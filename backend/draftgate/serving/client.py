@@ -91,7 +91,12 @@ def merged(events: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 def _event(data: bytes) -> dict[str, Any]:
-    event: dict[str, Any] = json.loads(data)
+    try:
+        event = json.loads(data)
+    except ValueError:
+        event = None
+    if not isinstance(event, dict):
+        raise ServerError(f"not a draftgate response: {quoted(data)}")
     if "error" in event:
         raise ServerError(event["error"])
     for name in event.keys() & _LISTS:  # Triton's JSON makes a scalar of a one-element tensor
