@@ -3,11 +3,12 @@ import os
 import pytest
 import torch
 
-from tests.support import tiny
-
-# Read when the kernels are first imported: without a GPU they run in OpenAI Triton's interpreter.
+# Without a GPU the kernels run in OpenAI Triton's interpreter. It reads this when it is first
+# imported, which transformers may do.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+
+from tests.support import tiny
 
 
 def pytest_collection_modifyitems(items):
