@@ -13,6 +13,8 @@ from draftgate.errors import SetupError
 PROMPT_FIELDS = ("prompt", "question", "problem", "turns", "text_input", "text")
 _DELIMITERS = ",;\t|"
 
+Shots = tuple[tuple[str, str], ...]  # worked examples: each a question and its answer
+
 SAMPLE_PROMPTS = [
     "A baker makes 48 rolls and sells three quarters of them. How many are left? Show the steps.",
     "Write a Python function that returns the second largest number in a list.",
@@ -46,10 +48,18 @@ class Record(NamedTuple):
         return value.strip()
 
 
-def one_turn_chat(question: str, system: str | None = None) -> str:
+def chat_of(question: str, system: str | None = None, shots: Shots = ()) -> str:
     """A value for the `messages` input."""
-    opening = [{"role": "system", "content": system}] if system else []
-    return json.dumps([*opening, {"role": "user", "content": question}])
+    turns = [("system", system)] if system else []
+    for asked, answered in shots:
+        turns += [("user", asked), ("assistant", answered)]
+    turns.append(("user", question))
+    return json.dumps([{"role": role, "content": content} for role, content in turns])
+
+
+def text_of(question: str, system: str | None = None, shots: Shots = ()) -> str:
+    """The same for a model that has no chat template."""
+    return "\n\n".join(filter(None, [system, *map("\n".join, shots), question]))
 
 
 def read_prompts(path: Path) -> list[str]:

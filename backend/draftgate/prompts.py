@@ -6,7 +6,7 @@ from typing import Any
 
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from draftgate.datafiles import one_turn_chat
+from draftgate.datafiles import Shots, chat_of, text_of
 from draftgate.errors import RequestError, quoted
 
 MAX_JSON_DEPTH = 32
@@ -50,12 +50,18 @@ class PromptEncoder:
         return ids[1:] if ids[:2] == [bos, bos] and self._adds_bos() else ids
 
     def encode_question(
-        self, question: str, system: str | None = None, variables: dict[str, Any] | None = None
+        self,
+        question: str,
+        system: str | None = None,
+        variables: dict[str, Any] | None = None,
+        shots: Shots = (),
     ) -> list[int]:
-        """As a one-turn chat, or as plain text for a model that has no template."""
+        """As a chat, or as plain text for a model that has no template."""
         if not self._tokenizer.chat_template:
-            return self.encode(f"{system}\n\n{question}" if system else question)
-        return self.encode(None, one_turn_chat(question, system), None, json.dumps(variables or {}))
+            return self.encode(text_of(question, system, shots))
+        return self.encode(
+            None, chat_of(question, system, shots), None, json.dumps(variables or {})
+        )
 
     def _adds_bos(self) -> bool:
         return self._tokenizer.encode("a")[0] == self._tokenizer.bos_token_id

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from draftgate.datafiles import one_turn_chat
+from draftgate.datafiles import chat_of
 from draftgate.errors import SetupError, quoted
 from draftgate.serving.settings_text import parse_assignment
 
@@ -56,7 +56,7 @@ class Workload:
         (choice,) = random.Random(index).choices(self.mix, [each.weight for each in self.mix])
         lap, place = divmod(index, len(self.prompts))
         prompt = self.prompts[place]
-        text = {"messages": one_turn_chat(prompt)} if self.chat else {"text_input": prompt}
+        text = {"messages": chat_of(prompt)} if self.chat else {"text_input": prompt}
         # Requests share a system prompt, as real ones do. But none finds its own prompt cached,
         # by an earlier run or by an earlier lap of a short list.
         return choice.label, text | {

@@ -2,7 +2,7 @@
 
 import pytest
 
-from draftgate.datafiles import one_turn_chat
+from draftgate.datafiles import chat_of
 from draftgate.model.pairing import open_checkpoint
 from draftgate.prompts import PromptEncoder
 from tests.engine.test_smollm2 import QUESTIONS
@@ -16,9 +16,7 @@ def test_onnx_through_triton_gives_the_torch_runners_greedy_output(smol, tmp_pat
     engines.build(tmp_path, *smol, max_model_len=128)
     with serving(runtime="onnx", engines=tmp_path) as triton:
         served = [
-            triton.generate(
-                {"messages": one_turn_chat(each), "max_tokens": 16, "num_draft_tokens": 5}
-            )
+            triton.generate({"messages": chat_of(each), "max_tokens": 16, "num_draft_tokens": 5})
             for each in QUESTIONS
         ]
     engine = tiny.engine(*smol, kv_cache_tokens=256)

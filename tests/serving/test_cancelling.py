@@ -5,7 +5,9 @@ import numpy as np
 from draftgate.serving import client
 from tests.support.triton import eventually
 
-LONG = {"text_input": "w4 w5", "max_tokens": 45_000, "end_id": -1}
+# With k left open the server may choose 0, and then the draft's cache is never used.
+ENDLESS = {"max_tokens": 45_000, "end_id": -1, "num_draft_tokens": 3}
+LONG = {"text_input": "w4 w5", **ENDLESS}
 
 
 def name(index):
@@ -29,7 +31,7 @@ def test_stop_reaches_running_and_queued_requests(triton):
 
 
 def test_a_grpc_cancel_reaches_the_speculator(triton):
-    request = {"input_ids": np.array([[4, 5]], np.int32), "max_tokens": 45_000, "end_id": -1}
+    request = {"input_ids": np.array([[4, 5]], np.int32), **ENDLESS}
     with triton.grpc() as grpc:
         for _ in range(3):
             grpc.send(request | {"stream": True}, model="speculator")

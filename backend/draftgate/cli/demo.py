@@ -6,7 +6,7 @@ from typer import Option
 
 from draftgate.cli import answers
 from draftgate.cli.common import out, printable, progress, with_option_groups
-from draftgate.datafiles import one_turn_chat
+from draftgate.datafiles import chat_of
 from draftgate.errors import require_engine
 from draftgate.evaluation import password
 from draftgate.options import Limits, ModelOptions
@@ -41,7 +41,7 @@ def demo(
         models = models.model_copy(update={"target": SMALL_TARGET})
     address, limits = Address.on_free_ports(), Limits.parse({"min_strict_tokens": 0})
     models = prepare(models, limits)
-    request = {"messages": one_turn_chat(prompt, system), "seed": 0, "return_token_origins": True}
+    request = {"messages": chat_of(prompt, system), "seed": 0, "return_token_origins": True}
 
     def ask(settings: dict[str, Any]) -> tuple[dict[str, Any], float]:
         began = time.perf_counter()

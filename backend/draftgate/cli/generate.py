@@ -11,7 +11,7 @@ from typer import Argument, Option
 from draftgate.api import Client, LocalEngine
 from draftgate.cli import answers
 from draftgate.cli.common import err, out, printable, progress, with_option_groups
-from draftgate.datafiles import one_turn_chat
+from draftgate.datafiles import chat_of
 from draftgate.errors import SetupError, require_engine
 from draftgate.options import ModelOptions
 from draftgate.serving import client
@@ -49,7 +49,7 @@ def generate(
         raise SetupError("--system needs the chat template, which --raw turns off")
     text = sys.stdin.read() if prompt == "-" else prompt
     named = {
-        "text_input" if raw else "messages": text if raw else one_turn_chat(text, system),
+        "text_input" if raw else "messages": text if raw else chat_of(text, system),
         "verifier": verifier,
         "strict_tokens": strict_tokens,
         "num_draft_tokens": num_draft_tokens,

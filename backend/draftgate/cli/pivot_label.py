@@ -106,7 +106,7 @@ def label(
             campaign.run(
                 engine,
                 lambda example: encoder.encode_question(
-                    example.question, example.system, variables
+                    example.question, example.system, variables, example.shots
                 ),
                 judge,
                 walkers,

@@ -1,6 +1,7 @@
 """Questions whose answer is a final number: GSM8K and AIME."""
 
 import re
+from collections.abc import Iterator
 from decimal import Decimal
 from pathlib import Path
 
@@ -9,7 +10,13 @@ from draftgate.errors import SetupError
 from draftgate.evaluation.task import Example
 
 _QUESTION_FIELDS = ("question", "problem")
-_INSTRUCTION = 'Work it out briefly, and end with "The answer is" and the number.'
+_AIME_INSTRUCTION = "Reason step by step, and put the final number in \\boxed{}."
+# Shown how, a small model reasons briefly. Told to be brief, it guesses.
+_GSM8K_SYSTEM = "Solve it step by step."
+_GSM8K_SHOT = (
+    "A box holds 6 pens. Mia buys 4 boxes and gives away 5 pens. How many are left?",
+    "Mia buys 4 * 6 = 24 pens.\nAfter giving 5 away, she has 24 - 5 = 19 pens.\nThe answer is 19.",
+)
 _NUMBER = re.compile(
     r"(?:(?<![\w)])-\$?)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<!\w)(?=\.\d))(?:\.\d+)?"
 )
@@ -35,18 +42,26 @@ def _value(number: str) -> Decimal:
     return Decimal(number.replace(",", "").replace("$", ""))
 
 
-def load(path: Path) -> list[Example]:
-    examples = []
+def load_gsm8k(path: Path) -> list[Example]:
+    return [
+        Example(question, _GSM8K_SYSTEM, {"number": number}, (_GSM8K_SHOT,))
+        for question, number in _read(path)
+    ]
+
+
+def load_aime(path: Path) -> list[Example]:
+    return [
+        Example(f"{question}\n{_AIME_INSTRUCTION}", reference={"number": number})
+        for question, number in _read(path)
+    ]
+
+
+def _read(path: Path) -> Iterator[tuple[str, Decimal]]:
     for record in read_records(path, _QUESTION_FIELDS):
         number = final_number(str(record.get(["answer"])))
         if number is None:
             raise SetupError(f"{record.place}: the answer holds no number")
-        examples.append(
-            Example(
-                f"{record.text(_QUESTION_FIELDS)}\n{_INSTRUCTION}", reference={"number": number}
-            )
-        )
-    return examples
+        yield record.text(_QUESTION_FIELDS), number
 
 
 def score(example: Example, answer: str) -> float:

@@ -10,8 +10,8 @@ from draftgate.evaluation import number, password, programs
 from draftgate.evaluation.task import Example, Task
 
 _FROM_FILES = {
-    "gsm8k": (number.load, number.score),
-    "aime": (number.load, number.score),
+    "gsm8k": (number.load_gsm8k, number.score),
+    "aime": (number.load_aime, number.score),
     "mbpp": (programs.load_mbpp, programs.score),
     "humaneval": (programs.load_humaneval, programs.score),
 }
