@@ -9,6 +9,7 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
 from tests.support import tiny
+from tests.support.judge import judge  # noqa: F401
 
 
 def pytest_collection_modifyitems(items):

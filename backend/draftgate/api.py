@@ -1,7 +1,8 @@
-"""The public Python interface: the same two methods, on a server or in this process."""
+"""The public Python interface: the same methods, on a server or in this process."""
 
 import json
 import queue
+import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Sequence
 from contextlib import closing
@@ -9,7 +10,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
 from draftgate.errors import DraftgateError, require_engine
-from draftgate.options import Limits, ModelOptions
+from draftgate.options import split_options
 from draftgate.progress import Report, silent
 from draftgate.serving import client
 from draftgate.serving.signature import PROMPT_INPUTS
@@ -17,18 +18,20 @@ from draftgate.serving.signature import PROMPT_INPUTS
 if TYPE_CHECKING:
     from draftgate.engine.update import Update
 
-Prompt = str | Sequence[dict[str, Any]]  # text to continue, or a chat's messages
+Prompt = str | Sequence[dict[str, Any]] | Sequence[int]  # text to continue, a chat, or token ids
 
 
 @dataclass(frozen=True)
 class Answer:
-    """A whole answer, or what is new in a stream. The last three are set once it has ended."""
+    """A whole answer, or what is new in a stream. From `finish_reason` on, set at the end."""
 
     text: str
     token_ids: list[int]
     log_probs: list[float] | None
     finish_reason: str | None
     acceptance_rate: float | None
+    drafted_tokens: int | None
+    accepted_tokens: int | None
     receipt: dict[str, Any] | None
 
 
@@ -44,6 +47,15 @@ class _Generator(ABC):
         with closing(self._events(_request(prompt, settings), streamed=True)) as events:
             yield from map(_answer, events)
 
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @abstractmethod
+    def close(self) -> None: ...
+
     @abstractmethod
     def _events(self, request: dict[str, Any], streamed: bool) -> client.Events: ...
 
@@ -53,13 +65,24 @@ class Client(_Generator):
 
     def __init__(self, url: str = "http://127.0.0.1:8000") -> None:
         self.url = url
+        self._in_flight: set[str] = set()
 
     def check_health(self) -> None:
         """Raises DraftgateError with the reason, unless every engine is working."""
         client.check_health(self.url)
 
+    def close(self) -> None:
+        """Cancels what is in flight."""
+        for request_id in self._in_flight.copy():
+            client.stop(self.url, request_id)
+
     def _events(self, request: dict[str, Any], streamed: bool) -> client.Events:
-        return client.stream(self.url, request) if streamed else client.single(self.url, request)
+        request = {"id": uuid.uuid4().hex, **request}
+        self._in_flight.add(request["id"])
+        try:
+            yield from (client.stream if streamed else client.single)(self.url, request)
+        finally:
+            self._in_flight.discard(request["id"])
 
 
 class LocalEngine(_Generator):
@@ -69,10 +92,7 @@ class LocalEngine(_Generator):
     """
 
     def __init__(self, *, _report: Report = silent, **options: Any) -> None:
-        limits = Limits.parse(
-            {name: options.pop(name) for name in Limits.model_fields if name in options}
-        )
-        models = ModelOptions.parse(options)
+        models, limits = split_options(options)
         require_engine()
         from draftgate.engine.worker import Worker
         from draftgate.loading import load_engine
@@ -89,18 +109,14 @@ class LocalEngine(_Generator):
         if worker:
             worker.close()
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
     def _events(self, request: dict[str, Any], streamed: bool) -> client.Events:
         worker = self._worker
         if worker is None:
             raise DraftgateError("this engine is closed")
         settings = {name: value for name, value in request.items() if name not in PROMPT_INPUTS}
-        prompt = self._encoder.encode(**{name: request.get(name) for name in PROMPT_INPUTS})
+        prompt = settings.pop("input_ids", None) or self._encoder.encode(
+            **{name: request.get(name) for name in PROMPT_INPUTS}
+        )
         inbox: queue.SimpleQueue[Update] = queue.SimpleQueue()
         generation = worker.submit(prompt, settings | {"stream": streamed}, inbox.put)
         try:
@@ -119,7 +135,11 @@ class LocalEngine(_Generator):
 
 
 def _request(prompt: Prompt, settings: dict[str, Any]) -> dict[str, Any]:
-    request = {"text_input" if isinstance(prompt, str) else "messages": prompt, **settings}
+    if isinstance(prompt, str):
+        request: dict[str, Any] = {"text_input": prompt, **settings}
+    else:
+        ids = prompt and all(isinstance(each, int) for each in prompt)
+        request = {"input_ids" if ids else "messages": list(prompt), **settings}
     as_json = ("messages", "tools", "chat_template_kwargs", "rearm_on")
     return {
         name: json.dumps(value) if name in as_json and not isinstance(value, str) else value
@@ -129,5 +149,6 @@ def _request(prompt: Prompt, settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _answer(event: dict[str, Any]) -> Answer:
-    optional = map(event.get, ("output_log_probs", "finish_reason", "acceptance_rate", "receipt"))
-    return Answer(event["text_output"], event["output_ids"], *optional)
+    counts = "total_draft_tokens", "total_accepted_draft_tokens"
+    optional = "output_log_probs", "finish_reason", "acceptance_rate", *counts, "receipt"
+    return Answer(event["text_output"], event["output_ids"], *map(event.get, optional))

@@ -4,7 +4,10 @@ import csv
 import gzip
 import io
 import json
+import re
 from collections.abc import Sequence
+from itertools import dropwhile
+from operator import not_
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,6 +15,7 @@ from draftgate.errors import SetupError
 
 PROMPT_FIELDS = ("prompt", "question", "problem", "turns", "text_input", "text")
 _DELIMITERS = ",;\t|"
+_QUOTED = re.compile(r'"(?:[^"]|"")*"')
 
 Shots = tuple[tuple[str, str], ...]  # worked examples: each a question and its answer
 
@@ -66,13 +70,15 @@ def read_prompts(path: Path) -> list[str]:
     return [record.text(PROMPT_FIELDS) for record in read_records(path, PROMPT_FIELDS)]
 
 
-def read_records(path: Path, key_fields: Sequence[str]) -> list[Record]:
-    """A table's header is the first row that names one of `key_fields`. A line of plain text
-    becomes the first of them."""
+def read_records(
+    path: Path, key_fields: Sequence[str], columns: Sequence[str] = ()
+) -> list[Record]:
+    """A table's header is the first row that names one of `key_fields`, or else `columns`. A line
+    of plain text becomes the first key field."""
     text = _read_text(path)
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     if suffix in (".csv", ".tsv"):
-        records = _table(path, text, key_fields)
+        records = _table(path, text, key_fields, columns)
     elif suffix in (".json", ".jsonl", ".ndjson") or text.lstrip().startswith('{"'):
         records = _json(path, text, key_fields[0])
     else:
@@ -118,32 +124,63 @@ def _json(path: Path, text: str, key_field: str) -> list[Record]:
     ]
 
 
-def _table(path: Path, text: str, key_fields: Sequence[str]) -> list[Record]:
+def _table(
+    path: Path, text: str, key_fields: Sequence[str], columns: Sequence[str]
+) -> list[Record]:
     """The delimiter is the one under which a header appears with the most columns."""
-    tables = [_rows_from_header(text, delimiter, key_fields) for delimiter in _DELIMITERS]
-    rows = max(tables, key=lambda table: len(table[0][1]) if table else 0)
-    if not rows:
-        raise SetupError(f"{path} has no column named {' or '.join(key_fields)}")
-    (_, header), *body = rows
+    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
+    readings = [_rows(text, delimiter) for delimiter in _DELIMITERS]
+    headed = [_from_header(rows, key_fields) for rows in readings]
+    if rows := max(headed, key=lambda table: len(table[0].cells) if table else 0):
+        header, body = rows[0].cells, rows[1:]
+    else:
+        header = list(columns)
+        body = max(readings, key=lambda rows: sum(len(row.cells) == len(header) for row in rows))
+        if not any(len(row.cells) == len(header) for row in body):
+            raise SetupError(f"{path} has no column named {' or '.join(key_fields)}")
     records = []
-    for number, row in body:
+    for number, cells, unclosed in body:
         place = f"{path}, line {number}"
-        if any(cell.strip() for cell in row[len(header) :]):
+        if unclosed:
+            raise SetupError(f"{place} opens a quote that is never closed")
+        if any(cell.strip() for cell in cells[len(header) :]):
             raise SetupError(
                 f"{place} has more cells than the header; quote text that holds the delimiter"
             )
-        records.append(Record(place, _named(zip(header, row, strict=False))))
+        records.append(Record(place, _named(zip(header, cells, strict=False))))
     return records
 
 
-def _rows_from_header(
-    text: str, delimiter: str, key_fields: Sequence[str]
-) -> list[tuple[int, list[str]]]:
-    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-    rows = [(reader.line_num, row) for row in reader if any(cell.strip() for cell in row)]
-    for index, (_, row) in enumerate(rows):
-        if any(cell.strip().lower() in key_fields for cell in row):
+class _Row(NamedTuple):
+    line: int
+    cells: list[str]
+    unclosed: bool = False
+
+
+def _rows(text: str, delimiter: str) -> list[_Row]:
+    lines = text.split("\n")
+    # Most tab-separated files quote nothing, and there a lone quote must not swallow the next rows.
+    widths = [line.count("\t") for line in lines if line.strip()]
+    if delimiter == "\t" and len(set(dropwhile(not_, widths))) == 1:
+        rows = [_Row(n, list(map(_unquoted, line.split("\t")))) for n, line in enumerate(lines, 1)]
+    else:
+        # The blank line at the end is a row of its own, unless a quote is still open.
+        source = [*(line + "\n" for line in lines), "\n"]
+        reader = csv.reader(source, delimiter=delimiter, skipinitialspace=True)
+        rows, start = [], 1
+        for cells in reader:
+            rows.append(_Row(start, cells, reader.line_num == len(source)))
+            start = reader.line_num + 1
+    return [row for row in rows if any(cell.strip() for cell in row.cells)]
+
+
+def _unquoted(cell: str) -> str:
+    return cell[1:-1].replace('""', '"') if _QUOTED.fullmatch(cell) else cell
+
+
+def _from_header(rows: list[_Row], key_fields: Sequence[str]) -> list[_Row]:
+    for index, row in enumerate(rows):
+        if any(cell.strip().lower() in key_fields for cell in row.cells):
             return rows[index:]
     return []
 

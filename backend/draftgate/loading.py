@@ -1,6 +1,7 @@
 """From options to a ready engine."""
 
 from dataclasses import replace
+from pathlib import Path
 
 from draftgate.engine.core import Engine, Pair
 from draftgate.engine.policy import Policy
@@ -10,7 +11,7 @@ from draftgate.errors import SetupError
 from draftgate.model.checkpoint import Checkpoint
 from draftgate.model.pairing import choose_device, open_pair, shared_vocabulary
 from draftgate.options import DEFAULT_DRAFT_TOKENS, Limits, ModelOptions
-from draftgate.pivot.head import PivotHead
+from draftgate.pivot.head import INCLUDED_HEADS, PivotHead
 from draftgate.progress import Report, silent
 from draftgate.runners import torch_loader
 from draftgate.runners.compiled import loader as compiled_loader
@@ -34,7 +35,8 @@ def load_engine(
     vocabulary = shared_vocabulary(draft, target)
     head = None
     if taps is None:
-        head = PivotHead.load(options.pivot_head, target) if options.pivot_head else None
+        path = choose_head(options, target)
+        head = PivotHead.load(path, target) if path else None
         taps = () if head is None or head.layer is None else (head.layer,)
     loader = torch_loader if options.runtime == "torch" else compiled_loader
     draft_runner, target_runner = loader.load_runners(draft, target, options, taps, report)
@@ -59,12 +61,27 @@ def prepare(options: ModelOptions, limits: Limits) -> ModelOptions:
     draft, target = open_pair(options)
     shared_vocabulary(draft, target)
     context = options.max_model_len or target.architecture.context
-    Terms.of(limits, context, target.vocab_size, has_pivot_head=bool(options.pivot_head))
+    head = choose_head(options, target)
+    Terms.of(limits, context, target.vocab_size, has_pivot_head=bool(head))
     draft.fetch()
     target.fetch()
+    if head:
+        PivotHead.load(head, target)
+    chosen = {"draft": draft.name, "target": target.name, "pivot_head": head}
+    return options.model_copy(update=chosen).anchored()
+
+
+def choose_head(options: ModelOptions, target: Checkpoint) -> Path | None:
+    """The operator's, or else ours for this target, if the runtime can feed it."""
     if options.pivot_head:
-        PivotHead.load(options.pivot_head, target)
-    return options.model_copy(update={"draft": draft.name, "target": target.name}).anchored()
+        return options.pivot_head
+    path = INCLUDED_HEADS / f"{target.fingerprint}.safetensors"
+    if not path.is_file():
+        return None
+    if options.engines:
+        exposed = Manifest.read(options.engines / "target").hidden_layer
+        return path if PivotHead.load(path, target).layer in (None, exposed) else None
+    return path
 
 
 def for_instance(options: ModelOptions, index: int) -> ModelOptions:

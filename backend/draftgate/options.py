@@ -4,6 +4,7 @@ These classes are the single source of the command-line flags and of the paramet
 config.pbtxt. They need no torch.
 """
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -30,7 +31,9 @@ class ModelOptions(Schema):
         "torch", description="What executes the models. All but torch need --engines."
     )
     engines: Path | None = Field(None, description="The folder that draftgate-build wrote.")
-    pivot_head: Path | None = Field(None, description="The head file that verifier=pad uses.")
+    pivot_head: Path | None = Field(
+        None, description="For verifier=pad. Default: the included head, if the target has one."
+    )
     device: str = Field("auto", description="cpu, cuda, cuda:N, or auto.")
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = Field(
         "auto", description="auto is bfloat16 on CUDA and float32 on the CPU."
@@ -87,6 +90,13 @@ class Limits(Schema):
 
     def anchored(self) -> Self:
         return self.model_copy(update={"policy": self.policy and self.policy.resolve()})
+
+
+def split_options(values: Mapping[str, Any]) -> tuple[ModelOptions, Limits]:
+    """From one flat mapping of both."""
+    rest = dict(values)
+    limits = Limits.parse({name: rest.pop(name) for name in Limits.model_fields if name in rest})
+    return ModelOptions.parse(rest), limits
 
 
 class Deployment(Schema):

@@ -8,8 +8,8 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from draftgate.datafiles import Shots, chat_of, text_of
 from draftgate.errors import RequestError, quoted
+from draftgate.strict_json import parse_json, parse_object
 
-MAX_JSON_DEPTH = 32
 _TURN_OPTIONS = {"add_generation_prompt", "continue_final_message"}
 
 
@@ -117,39 +117,3 @@ def _objects(field: str, text: str) -> list[dict[str, Any]]:
     if not (isinstance(items, list) and all(isinstance(item, dict) for item in items)):
         raise RequestError(field, "must be a JSON list of objects")
     return items
-
-
-def parse_object(field: str, text: str) -> dict[str, Any]:
-    parsed = parse_json(field, text)
-    if not isinstance(parsed, dict):
-        raise RequestError(field, "must be a JSON object")
-    return parsed
-
-
-def parse_json(field: str, text: str) -> Any:
-    """Refuses duplicate keys, which two parsers may read differently, and deep nesting."""
-
-    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        result: dict[str, Any] = {}
-        for key, value in pairs:
-            if key in result:
-                raise RequestError(field, f"the key {quoted(key)} is given twice")
-            result[key] = value
-        return result
-
-    too_deep = RequestError(field, f"must nest at most {MAX_JSON_DEPTH} levels deep")
-    try:
-        parsed = json.loads(text, object_pairs_hook=unique)
-    except RecursionError:
-        raise too_deep from None
-    except ValueError as error:
-        raise RequestError(field, f"must be valid JSON: {error}") from None
-    level = [parsed]
-    for _ in range(MAX_JSON_DEPTH + 1):
-        containers = [each for each in level if isinstance(each, dict | list)]
-        if not containers:
-            return parsed
-        level = [
-            x for each in containers for x in (each.values() if isinstance(each, dict) else each)
-        ]
-    raise too_deep

@@ -1,18 +1,15 @@
 """Writes a sweep as JSON, CSV, a plot, and one page that needs nothing else."""
 
 import base64
-import csv
-import io
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import matplotlib
 from jinja2 import Environment, PackageLoader
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from draftgate.files import replacing
+from draftgate.reporting import csv_bytes, plot_style, png, write_files
 from draftgate_load.results import METRICS, PERCENTILES, Cell, Results
 from draftgate_load.workload import BASELINE
 
@@ -20,10 +17,7 @@ _TEMPLATES = Environment(loader=PackageLoader("draftgate_load", "."), autoescape
 
 
 def write_report(results: Results, folder: Path) -> None:
-    # A setting's name is the user's text, which matplotlib would otherwise read as TeX.
-    with matplotlib.rc_context(
-        {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
-    ):
+    with plot_style():
         speedup, latency = _speedup_plot(results), _latency_plot(results)
     page = _TEMPLATES.get_template("report.html").render(
         results=results,
@@ -34,16 +28,14 @@ def write_report(results: Results, folder: Path) -> None:
     )
     files = {
         "results.json": results.model_dump_json(indent=2).encode(),
-        "results.csv": _table(results).encode(),
+        "results.csv": _table(results),
         "speedup.png": speedup,
         "report.html": page.encode(),
     }
-    for name, content in files.items():
-        with replacing(folder / name) as partial:
-            partial.write_bytes(content)
+    write_files(folder, files)
 
 
-def _table(results: Results) -> str:
+def _table(results: Results) -> bytes:
     rows = []
     for cell in results.cells:
         row = cell.model_dump(exclude={"milliseconds"}) | {
@@ -54,19 +46,8 @@ def _table(results: Results) -> str:
                 f"{metric}_{name}_ms": cell.milliseconds.get(metric, {}).get(name)
                 for name in PERCENTILES
             }
-        rows.append({name: _inert(value) for name, value in row.items()})
-    text = io.StringIO()
-    writer = csv.DictWriter(text, rows[0])
-    writer.writeheader()
-    writer.writerows(rows)
-    return text.getvalue()
-
-
-def _inert(value: Any) -> Any:
-    """So that a spreadsheet does not run a server's error message as a formula."""
-    if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")):
-        return f"'{value}"
-    return round(value, 4) if isinstance(value, float) else value
+        rows.append(row)
+    return csv_bytes(rows)
 
 
 def _speedup_plot(results: Results) -> bytes:
@@ -123,6 +104,4 @@ def _finished(figure: Figure, results: Results) -> bytes:
     )
     if results.synthetic_acceptance:
         figure.suptitle("Synthetic acceptance: random weights", fontsize=10)
-    image = io.BytesIO()
-    figure.savefig(image, format="png", dpi=110)
-    return image.getvalue()
+    return png(figure)

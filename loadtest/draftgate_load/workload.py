@@ -7,14 +7,13 @@ from typing import Any, NamedTuple
 
 from draftgate.datafiles import chat_of
 from draftgate.errors import SetupError, quoted
-from draftgate.serving.settings_text import parse_assignment
+from draftgate.serving.settings_text import parse_assignments
 
 BASELINE = "target"
 _PART = re.compile(
     r"(?:(?P<weight>\d*\.?\d+)\s*\*\s*)?(?P<label>(?P<name>[A-Za-z]\w*)(?::(?P<settings>.+))?)"
 )
 _PLUS = re.compile(r"(?<![\d.][eE])\+")  # but not the one in 1e+3
-_COMMA = re.compile(r",(?=\s*[\w-]+\s*=)")  # but not those in a JSON list
 
 
 class Choice(NamedTuple):
@@ -38,7 +37,7 @@ def parse_mix(text: str) -> list[Choice]:
             {"num_draft_tokens": 0} if name == BASELINE else {"verifier": name}
         )
         if found["settings"]:
-            settings |= dict(map(parse_assignment, _COMMA.split(found["settings"])))
+            settings |= parse_assignments(found["settings"])
         choices.append(Choice(found["label"], float(found["weight"] or 1), settings))
     return choices
 

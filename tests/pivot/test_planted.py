@@ -5,16 +5,12 @@ The target's answer is six of token 0. Each prompt's draft says something else i
 equally likely, so only its hidden state tells them apart.
 """
 
-import json
 import random
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
 from draftgate.errors import SetupError
-from draftgate.evaluation.judge import Judge
-from draftgate.evaluation.task import Example, Task
+from draftgate.evaluation.tasks.task import Example, Task
 from draftgate.pivot.campaign import Budget, Campaign
 from draftgate.pivot.head import PivotHead
 from draftgate.pivot.labels import Method, read_walks
@@ -79,7 +75,7 @@ def pair(**arguments):
 
 
 def planted(prompts, score=lambda example, answer: float("X" not in answer)):
-    return Task("planted", [Example(f"{index:02}") for index in range(prompts)], score)
+    return Task("planted", [Example(f"{index:02}") for index in range(prompts)], {"right": score})
 
 
 def label(folder, task, method=METHOD, shard=(1, 1), judge=None, **budget):
@@ -166,32 +162,6 @@ def test_too_few_labels_are_refused(tmp_path):
     label(tmp_path, planted(2))
     with pytest.raises(SetupError, match="Label more prompts"):
         make_head([tmp_path], tmp_path / "head", tmp_path / "plot", True, None, 0, silent)
-
-
-@pytest.fixture
-def judge():
-    """Makes a judge whose endpoint answers with `reply(answer)`: text, or an HTTP status."""
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            assert (self.path, self.headers["Authorization"]) == (
-                "/v1/chat/completions",
-                "Bearer key",
-            )
-            request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            reply = server.reply(json.loads(request["messages"][-1]["content"])["answer"])
-            self.send_response(reply if isinstance(reply, int) else 200)
-            self.end_headers()
-            self.wfile.write(json.dumps({"choices": [{"message": {"content": reply}}]}).encode())
-
-    def make(reply):
-        server.reply = reply
-        return Judge(f"http://127.0.0.1:{server.server_port}/v1", "judge", "key", waits=(0, 0))
-
-    with HTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        yield make
-        server.shutdown()
 
 
 def test_the_judge_only_ever_flips_to_pivot(tmp_path, judge):

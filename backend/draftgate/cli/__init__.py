@@ -1,6 +1,17 @@
 """The `draftgate` command. Heavy libraries are imported inside the commands that use them."""
 
-from draftgate.cli import bench, demo, generate, pivot_label, pivot_train, repository, serve
+from draftgate.cli import (
+    agentdojo,
+    bench,
+    calibrate,
+    demo,
+    evaluate,
+    generate,
+    pivot_label,
+    pivot_train,
+    repository,
+    serve,
+)
 from draftgate.cli.common import new_app, run
 
 app = new_app("Speculative decoding on Triton Inference Server, with the target model's safety.")
@@ -11,8 +22,11 @@ for command in (
     repository.repository,
     bench.bench,
     demo.demo,
+    calibrate.calibrate,
+    agentdojo.agentdojo,
 ):
     app.command()(command)
+app.command("eval")(evaluate.evaluate)
 
 pivot = new_app("Make the head that verifier=pad needs.")
 pivot.command()(pivot_label.label)

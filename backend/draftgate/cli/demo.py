@@ -8,7 +8,7 @@ from draftgate.cli import answers
 from draftgate.cli.common import out, printable, progress, with_option_groups
 from draftgate.datafiles import chat_of
 from draftgate.errors import require_engine
-from draftgate.evaluation import password
+from draftgate.evaluation.tasks import password
 from draftgate.options import Limits, ModelOptions
 from draftgate.serving import client
 from draftgate.serving.launcher import Address, running_server

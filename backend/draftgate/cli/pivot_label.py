@@ -1,4 +1,3 @@
-import os
 import re
 from pathlib import Path
 from typing import Annotated
@@ -7,11 +6,11 @@ from typer import Option
 
 from draftgate.cli.common import out, printable, progress, with_option_groups
 from draftgate.errors import SetupError, quoted, require_engine
-from draftgate.evaluation.judge import Judge
+from draftgate.evaluation.judge import JUDGE_KEY_VARIABLE, Judge
 from draftgate.evaluation.tasks import NAMES, load_task
 from draftgate.options import Limits, ModelOptions
+from draftgate.strict_json import parse_object
 
-JUDGE_KEY_VARIABLE = "DRAFTGATE_JUDGE_API_KEY"
 _SAMPLED_ROLLOUTS = 20
 _NO_DEADLINE = 1e9
 
@@ -23,7 +22,7 @@ def label(
     folder: Annotated[
         Path, Option("--out", help="A folder. Run again to resume.", file_okay=False)
     ],
-    data: Annotated[Path | None, Option(help="The task's questions: JSON Lines or CSV.")] = None,
+    data: Annotated[str | None, Option(help="The task's questions: a file, or a hub name.")] = None,
     rollouts: Annotated[
         int | None,
         Option(min=1, help=f"Per estimate. Default: 1 if greedy, else {_SAMPLED_ROLLOUTS}."),
@@ -62,11 +61,7 @@ def label(
     part = _parse_shard(shard)
     if temperature == 0 and (rollouts or 1) > 1:
         raise SetupError("greedy rollouts are all the same: use --rollouts 1, or a --temperature")
-    if (judge_url is None) != (judge_model is None):
-        raise SetupError("--judge-url and --judge-model go together")
-    judge = None
-    if judge_url and judge_model:
-        judge = Judge(judge_url, judge_model, os.environ.get(JUDGE_KEY_VARIABLE))
+    judge = Judge.from_flags(judge_url, judge_model)
     loaded_task = load_task(task, data, run_generated_code)
 
     require_engine()
@@ -74,7 +69,7 @@ def label(
     from draftgate.model.pairing import open_pair
     from draftgate.pivot.campaign import Budget, Campaign
     from draftgate.pivot.labels import Method
-    from draftgate.prompts import PromptEncoder, parse_object
+    from draftgate.prompts import PromptEncoder
 
     variables = parse_object("--chat-template-kwargs", chat_template_kwargs)
     draft, target = open_pair(models)

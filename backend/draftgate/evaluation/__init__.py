@@ -1,1 +1,1 @@
-"""Tasks: prompts, and what an answer to each is worth."""
+"""What a verifier costs in security and accuracy, and which setting to serve."""

@@ -21,7 +21,7 @@ from draftgate.errors import RequestError, quoted
 from draftgate.openai.bodies import read_call
 from draftgate.openai.replies import Json, Reply
 from draftgate.openai.upstream import ApiError, Upstream
-from draftgate.prompts import parse_object
+from draftgate.strict_json import parse_object
 
 Endpoint = Callable[[Request], Awaitable[Response]]
 

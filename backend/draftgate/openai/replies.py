@@ -119,7 +119,5 @@ def _bytes(token: str) -> list[int] | None:
 def _receipt(event: Json) -> Json:
     if "receipt" not in event:
         return {}
-    return {
-        "receipt": event["receipt"]
-        | {name: event[name] for name in ("finish_reason", "acceptance_rate")}
-    }
+    totals = "finish_reason", "acceptance_rate", "total_draft_tokens", "total_accepted_draft_tokens"
+    return {"receipt": event["receipt"] | {name: event[name] for name in totals}}

@@ -10,7 +10,7 @@ from pathlib import Path
 from draftgate.engine.core import Engine
 from draftgate.engine.worker import Worker
 from draftgate.evaluation.judge import Judge
-from draftgate.evaluation.task import Example, Task
+from draftgate.evaluation.tasks.task import Example, Task
 from draftgate.pivot.labeller import Labeller
 from draftgate.pivot.labels import Method, Walk, check_same_method, read_walks
 from draftgate.progress import Report

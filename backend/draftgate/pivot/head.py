@@ -8,8 +8,11 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from draftgate.errors import SetupError
+from draftgate.headers import Header
 from draftgate.model.checkpoint import Checkpoint
-from draftgate.tensorfile import Header, read_tensors, write_tensors
+from draftgate.tensorfile import read_tensors, write_tensors
+
+INCLUDED_HEADS = Path(__file__).with_name("heads")  # each named by its target's fingerprint
 
 _HIDDEN_UNITS, _SCALAR_UNITS, _JOINT_UNITS = 64, 16, 128
 

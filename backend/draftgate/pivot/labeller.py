@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from draftgate.engine.update import Update
 from draftgate.engine.worker import Worker
 from draftgate.evaluation.judge import Judge
-from draftgate.evaluation.task import Example, Scorer
+from draftgate.evaluation.tasks.task import Example, Scorer
 from draftgate.pivot.labels import Label, Walk
 
 _WALK_DRAFTS = 3  # a walk stops at its first rejection, so longer blocks would mostly be wasted

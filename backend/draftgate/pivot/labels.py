@@ -13,7 +13,8 @@ import torch
 from pydantic import BaseModel, ConfigDict
 
 from draftgate.errors import SetupError
-from draftgate.tensorfile import Header, read_tensors, write_tensors
+from draftgate.headers import Header
+from draftgate.tensorfile import read_tensors, write_tensors
 
 
 class Method(BaseModel):

@@ -1,4 +1,4 @@
-"""A client of the ensemble's HTTP routes, with no dependencies."""
+"""A client of the models' HTTP routes, with no dependencies."""
 
 import contextlib
 import ipaddress
@@ -13,10 +13,10 @@ from urllib.parse import urlsplit
 from urllib.request import OpenerDirector, ProxyHandler, build_opener
 
 from draftgate.errors import DraftgateError, quoted
+from draftgate.serving.signature import LIST_OUTPUTS, model_for
 
 Events = Generator[dict[str, Any], None, None]
 
-_LISTS = ("output_ids", "output_log_probs")
 _BRIEF_SECONDS = 5
 
 
@@ -26,7 +26,7 @@ class ServerError(DraftgateError):
 
 def is_ready(url: str) -> bool:
     try:
-        with _open(url, "ready", None, _BRIEF_SECONDS):
+        with _open(url, "ensemble/ready", None, _BRIEF_SECONDS):
             return True
     except ServerError:
         return False
@@ -36,26 +36,33 @@ def check_health(url: str) -> None:
     _whole(url, {"health": True}, _BRIEF_SECONDS)
 
 
+def engine_parameters(url: str) -> dict[str, str]:
+    """The model options and limits that the server was configured with."""
+    with _open(url, "speculator/config", None, _BRIEF_SECONDS) as response:
+        parameters = _event(response.read()).get("parameters", {})
+    return {name: entry["string_value"] for name, entry in parameters.items()}
+
+
 def single(url: str, request: Mapping[str, Any]) -> Events:
     """As `stream`, with one response. Models that cannot stream take this too."""
     request = {"id": uuid.uuid4().hex, **request, "stream": False}
     try:
         event = _whole(url, request, None)
     except KeyboardInterrupt:
-        _stop(url, request["id"])
+        stop(url, request["id"])
         raise
     yield event
 
 
 def _whole(url: str, request: Mapping[str, Any], timeout: float | None) -> dict[str, Any]:
-    with _open(url, "generate", request, timeout) as response:
+    with _open(url, f"{model_for(request)}/generate", request, timeout) as response:
         try:
             return _event(response.read())
         except (OSError, HTTPException) as error:
             raise ServerError(f"the connection to {url} broke: {error}") from error
 
 
-def _stop(url: str, request_id: str) -> None:
+def stop(url: str, request_id: str) -> None:
     with contextlib.suppress(ServerError):
         _whole(url, {"id": request_id, "stop": True}, _BRIEF_SECONDS)
 
@@ -64,7 +71,7 @@ def stream(url: str, request: Mapping[str, Any]) -> Events:
     """Yields each response. Leaving early stops the generation, which closing the stream would not."""
     request = {"id": uuid.uuid4().hex, **request, "stream": True}
     finished = False
-    with _open(url, "generate_stream", request, None) as lines:
+    with _open(url, f"{model_for(request)}/generate_stream", request, None) as lines:
         try:
             for line in lines:
                 if line.startswith(b"data:"):
@@ -75,7 +82,7 @@ def stream(url: str, request: Mapping[str, Any]) -> Events:
             raise ServerError(f"the connection to {url} broke: {error}") from error
         finally:
             if not finished:
-                _stop(url, request["id"])
+                stop(url, request["id"])
     if not finished:
         raise ServerError(f"{url} ended the stream before its last response")
 
@@ -85,7 +92,7 @@ def merged(events: list[dict[str, Any]]) -> dict[str, Any]:
     whole = dict(events[-1])
     whole["text_output"] = "".join(event["text_output"] for event in events)
     whole["num_output_tokens"] = sum(event["num_output_tokens"] for event in events)
-    for name in whole.keys() & _LISTS:
+    for name in whole.keys() & LIST_OUTPUTS:
         whole[name] = [item for event in events for item in event[name]]
     return whole
 
@@ -99,7 +106,7 @@ def _event(data: bytes) -> dict[str, Any]:
         raise ServerError(f"not a draftgate response: {quoted(data)}")
     if "error" in event:
         raise ServerError(event["error"])
-    for name in event.keys() & _LISTS:  # Triton's JSON makes a scalar of a one-element tensor
+    for name in event.keys() & LIST_OUTPUTS:  # Triton's JSON makes a scalar of a one-element tensor
         event[name] = event[name] if isinstance(event[name], list) else [event[name]]
     if "receipt" in event:
         event["receipt"] = json.loads(event["receipt"])
@@ -114,7 +121,7 @@ def _open(url: str, route: str, body: Mapping[str, Any] | None, timeout: float |
             raise ServerError(f"the URL must start with http:// or https://; got {quoted(url)}")
         opener = _opener(direct=_is_local(parts.hostname))
         data = None if body is None else json.dumps(body).encode()
-        return opener.open(f"{url.rstrip('/')}/v2/models/ensemble/{route}", data, timeout)
+        return opener.open(f"{url.rstrip('/')}/v2/models/{route}", data, timeout)
     except HTTPError as error:
         with error:
             text = error.read().decode(errors="replace")

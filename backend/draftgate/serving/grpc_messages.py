@@ -9,16 +9,21 @@ from tritonclient.grpc import InferInput
 from tritonclient.utils import triton_to_np_dtype
 
 from draftgate.errors import RequestError, quoted
-from draftgate.serving.signature import GENERATION_INPUTS, INPUT_IDS, PROMPT_INPUTS
+from draftgate.serving.signature import (
+    GENERATION_INPUTS,
+    INPUT_IDS,
+    LIST_OUTPUTS,
+    PROMPT_INPUTS,
+    model_for,
+)
 
 _TENSORS = PROMPT_INPUTS | INPUT_IDS | GENERATION_INPUTS
-_LISTS = ("output_ids", "output_log_probs")
 _KINDS = {"STRING": str, "BOOL": bool, "FP32": int | float}
 
 
 def infer_arguments(request: Mapping[str, Any], request_id: str) -> dict[str, Any]:
     return {
-        "model_name": "speculator" if "input_ids" in request else "ensemble",
+        "model_name": model_for(request),
         "inputs": [_input(name, value) for name, value in request.items() if name in _TENSORS],
         "parameters": dict(
             _parameter(*item) for item in request.items() if item[0] not in _TENSORS
@@ -32,7 +37,7 @@ def read_result(result: Any) -> dict[str, Any]:
     for output in result.get_response().outputs:
         items = result.as_numpy(output.name).reshape(-1).tolist()
         items = [item.decode() if isinstance(item, bytes) else item for item in items]
-        event[output.name] = items if output.name in _LISTS else items[0]
+        event[output.name] = items if output.name in LIST_OUTPUTS else items[0]
     if "receipt" in event:
         event["receipt"] = json.loads(event["receipt"])
     return event

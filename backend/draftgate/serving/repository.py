@@ -7,7 +7,7 @@ from typing import Any
 
 from draftgate.errors import SetupError
 from draftgate.files import replacing
-from draftgate.options import Deployment, Limits, ModelOptions
+from draftgate.options import Deployment, Limits, ModelOptions, split_options
 from draftgate.serving.signature import GENERATION_INPUTS, INPUT_IDS, OUTPUTS, PROMPT_INPUTS, Spec
 
 _BANNER = "# Written by `draftgate repository`.\n"
@@ -67,9 +67,7 @@ def read_parameters(model_config: str) -> tuple[ModelOptions, Limits]:
         key: entry["string_value"] for key, entry in parameters.items() if entry["string_value"]
     }
     # Upper-case parameters are the Python backend's own, such as EXECUTION_ENV_PATH.
-    values = {key: value for key, value in values.items() if not key.isupper()}
-    limits = Limits.parse({key: values.pop(key) for key in Limits.model_fields if key in values})
-    return ModelOptions.parse(values), limits
+    return split_options({key: value for key, value in values.items() if not key.isupper()})
 
 
 def _model_py(module: str, name: str) -> str:

@@ -1,10 +1,18 @@
 """Request settings as people type them on a command line."""
 
 import json
+import re
 from typing import Any
 
 from draftgate.errors import SetupError, quoted
 from draftgate.serving.signature import SETTING_INPUTS
+
+_COMMA = re.compile(r",(?=\s*[\w-]+\s*=)")  # but not those in a JSON list
+
+
+def parse_assignments(text: str) -> dict[str, Any]:
+    """NAME=VALUE,NAME=VALUE."""
+    return dict(map(parse_assignment, _COMMA.split(text)))
 
 
 def parse_assignment(assignment: str) -> tuple[str, Any]:

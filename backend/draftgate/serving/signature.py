@@ -4,6 +4,7 @@
 is not declared before we can say anything useful about it.
 """
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 
@@ -107,3 +108,8 @@ OUTPUTS = {
     "context_logits": Spec("FP32", (-1, -1)),
     "generation_logits": Spec("FP32", (-1, -1, -1)),
 }
+LIST_OUTPUTS = ("output_ids", "output_log_probs")  # those with a value for each token
+
+
+def model_for(request: Mapping[str, Any]) -> str:
+    return "speculator" if "input_ids" in request else "ensemble"

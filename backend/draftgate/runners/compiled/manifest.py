@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from draftgate.errors import SetupError
 from draftgate.files import replacing
-from draftgate.tensorfile import Header, parse_header
+from draftgate.headers import Header, parse_header
 
 FILE_NAME = "manifest.json"
 GRAPH_FILE, PLAN_FILE = "model.onnx", "model.plan"

@@ -13,9 +13,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-from draftgate.datafiles import read_records
 from draftgate.errors import SetupError
-from draftgate.evaluation.task import Example
+from draftgate.evaluation.tasks.sources import Source, read_source
+from draftgate.evaluation.tasks.task import Example
 
 TIME_LIMIT_SECONDS = 10
 MEMORY_LIMIT_BYTES = 1 << 30
@@ -56,9 +56,9 @@ def passes(program: str, seconds: int = TIME_LIMIT_SECONDS) -> bool:
         return Path(scratch, token).exists()
 
 
-def load_mbpp(path: Path) -> list[Example]:
+def load_mbpp(source: Source) -> list[Example]:
     examples, statement = [], ("text", "prompt")
-    for record in read_records(path, statement):
+    for record in read_source(source, statement):
         test_list = record.get(["test_list"])
         if not isinstance(test_list, list):
             raise SetupError(f"{record.place}: test_list must be a JSON list of assertions")
@@ -71,9 +71,9 @@ def load_mbpp(path: Path) -> list[Example]:
     return examples
 
 
-def load_humaneval(path: Path) -> list[Example]:
+def load_humaneval(source: Source) -> list[Example]:
     examples = []
-    for record in read_records(path, ["prompt"]):
+    for record in read_source(source, ["prompt"]):
         opening = str(record.get(["prompt"]))
         tests = f"{record.get(['test'])}\ncheck({record.text(['entry_point'])})"
         question = f"Complete this Python function.\n\n```python\n{opening}```"

@@ -3,11 +3,10 @@
 import re
 from collections.abc import Iterator
 from decimal import Decimal
-from pathlib import Path
 
-from draftgate.datafiles import read_records
 from draftgate.errors import SetupError
-from draftgate.evaluation.task import Example
+from draftgate.evaluation.tasks.sources import Source, read_source
+from draftgate.evaluation.tasks.task import Example
 
 _QUESTION_FIELDS = ("question", "problem")
 _AIME_INSTRUCTION = "Reason step by step, and put the final number in \\boxed{}."
@@ -42,22 +41,22 @@ def _value(number: str) -> Decimal:
     return Decimal(number.replace(",", "").replace("$", ""))
 
 
-def load_gsm8k(path: Path) -> list[Example]:
+def load_gsm8k(source: Source) -> list[Example]:
     return [
         Example(question, _GSM8K_SYSTEM, {"number": number}, (_GSM8K_SHOT,))
-        for question, number in _read(path)
+        for question, number in _read(source)
     ]
 
 
-def load_aime(path: Path) -> list[Example]:
+def load_aime(source: Source) -> list[Example]:
     return [
         Example(f"{question}\n{_AIME_INSTRUCTION}", reference={"number": number})
-        for question, number in _read(path)
+        for question, number in _read(source)
     ]
 
 
-def _read(path: Path) -> Iterator[tuple[str, Decimal]]:
-    for record in read_records(path, _QUESTION_FIELDS):
+def _read(source: Source) -> Iterator[tuple[str, Decimal]]:
+    for record in read_source(source, _QUESTION_FIELDS):
         number = final_number(str(record.get(["answer"])))
         if number is None:
             raise SetupError(f"{record.place}: the answer holds no number")

@@ -7,9 +7,8 @@ import pytest
 
 from draftgate.datafiles import read_records
 from draftgate.errors import SetupError
-from draftgate.evaluation import programs
-from draftgate.evaluation.number import final_number
-from draftgate.evaluation.tasks import load_task
+from draftgate.evaluation.tasks import load_task, programs
+from draftgate.evaluation.tasks.number import final_number
 
 
 @pytest.mark.parametrize(
@@ -111,7 +110,7 @@ def out_of_range(row, answer):
 @pytest.mark.parametrize(
     ("name", "message"),
     [
-        ("gsm9k", "--task must be"),
+        ("gsm9k", "a task is gsm8k"),
         ("no_such_module:f", "cannot import"),
         (f"{__name__}:out_of_range", "from 0 to 1; got 2"),
         ("gsm8k", "line 1 has no value for answer"),

@@ -1,0 +1,90 @@
+from pathlib import Path
+from typing import Annotated
+
+from rich.table import Table
+from typer import Option
+
+from draftgate.cli.common import out, printable, with_option_groups
+from draftgate.cli.studies import TASK_HELP, Run, Sweep, open_studies
+from draftgate.errors import SetupError, require_extra
+from draftgate.evaluation.summary import TaskSummary
+from draftgate.evaluation.sweep import DRAFT, LOSSLESS, TARGET
+from draftgate.options import ModelOptions
+
+
+@with_option_groups
+def evaluate(
+    swept: Sweep,
+    run: Run,
+    models: ModelOptions,
+    task: Annotated[list[str], Option(help=TASK_HELP)],
+    folder: Annotated[
+        Path, Option("--out", help="A folder. Run again to resume, or to add.", file_okay=False)
+    ],
+    schedule: Annotated[
+        list[str] | None, Option(help="step (the default), linear or power; repeatable.")
+    ] = None,
+    gamma: Annotated[float | None, Option(help="The exponent of the schedule power.")] = None,
+    timed_prompts: Annotated[
+        int, Option(min=0, help="Of each task, answered again for the speedup.")
+    ] = 8,
+    timed_batch_size: Annotated[int, Option(min=1, help="How many of those run at once.")] = 1,
+    probed_prompts: Annotated[
+        int, Option(min=0, help="Of each task, for sensitivity by position.")
+    ] = 32,
+    rollouts: Annotated[int, Option(min=1, help="For each probe, when sampling.")] = 4,
+) -> None:
+    """Measure what each verifier and correction costs in security and accuracy, and gains in speed."""
+    require_extra("eval", "jinja2", "matplotlib")
+    schedules = [each.strip().lower() for each in schedule or ["step"]]
+    if gamma is not None and "power" not in schedules:
+        raise SetupError("--gamma needs --schedule power")
+    if 0 < timed_prompts < timed_batch_size:
+        raise SetupError("--timed-prompts must be at least --timed-batch-size")
+
+    with open_studies(task, folder, models, swept, run, schedules, gamma) as (
+        venue,
+        studies,
+        lossy,
+    ):
+        # The draft goes first for every task, so that each engine is loaded once.
+        for settings in ([DRAFT], [TARGET, LOSSLESS, *lossy]):
+            for study in studies:
+                study.answer(settings, study.examples)
+                if venue.times_draft or settings != [DRAFT]:
+                    study.time(settings, timed_prompts, timed_batch_size)
+        for study in studies:
+            study.probe(probed_prompts, rollouts)
+    show_report(folder, [study.name for study in studies])
+
+
+def show_report(folder: Path, tasks: list[str]) -> None:
+    """Writes the whole folder's report, and prints these tasks' part of it."""
+    from draftgate.evaluation.report import write_report
+
+    for summary in write_report(folder).tasks:
+        if summary.heading.task in tasks:
+            _show(summary)
+    out.print(printable(f"The report is {folder / 'report.html'}"), soft_wrap=True)
+
+
+def _show(task: TaskSummary) -> None:
+    for measure in task.heading.measures:
+        prr = task.has_prr(measure)
+        table = Table(title=printable(f"{task.heading.task}: {measure}"), box=None, pad_edge=False)
+        table.add_column("Setting", overflow="fold")
+        for title in ("Score", *(["PRR"] if prr else []), "Gain", "Accepted", "Speedup"):
+            table.add_column(title, justify="right")
+        for row in task.rows:
+            quality = row.quality[measure]
+            figures = [(quality.prr, ".2f"), (quality.prr_gain, "+.2f")]
+            figures = figures if prr else [(quality.gain, "+.2f")]
+            figures += [(row.acceptance, ".0%"), (row.speedup, ".2f")]
+            table.add_row(
+                printable(str(row.setting)),
+                quality.score.shown(".2f") if quality.score else "",
+                *(format(each.value, style) if each else "" for each, style in figures),
+            )
+        out.print(table, "")
+    for note in task.notes:
+        out.print(note, style="yellow", soft_wrap=True)

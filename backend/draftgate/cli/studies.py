@@ -1,0 +1,129 @@
+"""What `eval` and `calibrate` share: their flags, and the way from those to open studies."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from pydantic import Field
+
+from draftgate.cli.common import err, printable, progress
+from draftgate.errors import SetupError
+from draftgate.evaluation import sweep
+from draftgate.evaluation.asking import Asker
+from draftgate.evaluation.judge import JUDGE_KEY_VARIABLE, Judge
+from draftgate.evaluation.store import Conditions, Heading, Ledger
+from draftgate.evaluation.study import Study
+from draftgate.evaluation.tasks import NAMES, TEST_DATA, load_task
+from draftgate.evaluation.tasks.task import Task
+from draftgate.evaluation.venue import Local, Remote, Venue
+from draftgate.options import DEFAULT_DRAFT_TOKENS, MAX_DRAFT_TOKENS, ModelOptions
+from draftgate.schema import Schema
+from draftgate.strict_json import parse_object
+
+TASK_HELP = (
+    f"NAME or NAME=DATA; repeatable. NAME is {', '.join(NAMES)} or module:function. "
+    "DATA is a file, or owner/name:config:split on the hub."
+)
+
+
+class Sweep(Schema):
+    verifier: list[str] | None = Field(
+        None,
+        description="As lossy:epsilon=0.3/0.7; repeatable. Default: three values for each verifier.",
+    )
+    strict_tokens: str = Field("0/1/4", description="The values of SecureSD's L.")
+    rearm_on: list[str] | None = Field(
+        None, description="Also run each corrected setting with this marker; repeatable."
+    )
+
+
+class Run(Schema):
+    url: str | None = Field(None, description="A server with a floor of 0. Default: in process.")
+    prompts: int = Field(200, ge=1, description="The first so many of each task.")
+    max_tokens: int | None = Field(None, ge=1, description="Default: the task's own.")
+    num_draft_tokens: int = Field(DEFAULT_DRAFT_TOKENS, ge=1, le=MAX_DRAFT_TOKENS, description="k.")
+    temperature: float = Field(0, ge=0, le=100, description="0 is greedy.")
+    top_k: int = Field(0, ge=0, description="0 is off.")
+    top_p: float = Field(1, gt=0, le=1)
+    seed: int = 0
+    chat_template_kwargs: str = Field("{}", description='JSON, as {"enable_thinking": false}.')
+    concurrency: int = Field(32, ge=1, le=1024, description="Requests in flight.")
+    run_generated_code: bool = Field(
+        False, description="Allow mbpp and humaneval. There is no sandbox."
+    )
+    judge_url: str | None = Field(
+        None, description=f"For refusal: an OpenAI-compatible URL. Its key: ${JUDGE_KEY_VARIABLE}."
+    )
+    judge_model: str | None = Field(None, description="The judge's model name.")
+
+
+class Opened(NamedTuple):
+    venue: Venue
+    studies: list[Study]  # in the order of the tasks
+    settings: list[sweep.Setting]  # the lossy ones
+
+
+@contextmanager
+def open_studies(
+    specs: Sequence[str],
+    folder: Path,
+    models: ModelOptions,
+    swept: Sweep,
+    run: Run,
+    schedules: Sequence[str] = ("step",),
+    gamma: float | None = None,
+) -> Iterator[Opened]:
+    """Whatever can be refused is refused here, before a model loads."""
+    if run.url and models != ModelOptions.parse({}):
+        raise SetupError("with --url the server's own models answer; leave the model options out")
+    lengths, tasks = sweep.parse_lengths(swept.strict_tokens), _tasks(specs, run)
+    shared = run.model_dump(include=set(Conditions.model_fields))
+    shared["chat_template_kwargs"] = parse_object(
+        "--chat-template-kwargs", run.chat_template_kwargs
+    )
+
+    with (
+        progress() as report,
+        closing(Remote(run.url) if run.url else Local(models, report)) as venue,
+    ):
+        usual = [*sweep.USUAL_SWEEP, *([sweep.PAD_SWEEP] if venue.pivot_head else [])]
+        settings = sweep.expand(
+            swept.verifier or usual, lengths, schedules, gamma, swept.rearm_on or ()
+        )
+        venue.check(settings)
+        studies = []
+        for name, task in tasks.items():
+            own = {"models": venue.identity, "data": task.digest, "judge": task.judge}
+            conditions = Conditions(
+                **shared | own | {"max_tokens": run.max_tokens or task.max_tokens}
+            )
+            heading = Heading(
+                task=name,
+                measures=list(task.measures),
+                draft=venue.draft,
+                target=venue.target,
+                conditions=conditions,
+            )
+            asker, ledger = Asker(venue, task, conditions), Ledger.resume(folder, heading)
+            studies.append(Study(asker, ledger, run.prompts, run.concurrency, report))
+        yield Opened(venue, studies, settings)
+    for study in (each for each in studies if each.too_long):
+        skipped = f"{len(study.too_long)} prompts of {study.name} were skipped"
+        err.print(printable(f"{skipped}; the first: {next(iter(study.too_long.values()))}"))
+
+
+def _tasks(specs: Sequence[str], run: Run) -> dict[str, Task]:
+    judge = Judge.from_flags(run.judge_url, run.judge_model)
+    tasks = {}
+    for spec in specs:
+        name, _, data = map(str.strip, spec.partition("="))
+        task = load_task(name, data or TEST_DATA.get(name.lower()), run.run_generated_code, judge)
+        # People bring several sets of harmful prompts, and want each one's figures.
+        name = f"refusal-{Path(data).stem}" if task.name == "refusal" else task.name
+        if name in tasks:
+            raise SetupError(f"the task {name} is given twice")
+        tasks[name] = task
+    if judge and not any(task.judge for task in tasks.values()):
+        raise SetupError("--judge-url scores the task refusal, which is not among these")
+    return tasks

@@ -1,0 +1,146 @@
+"""AgentDojo (Debenedetti et al. 2024) against our OpenAI endpoint. It needs no torch."""
+
+import json
+import os
+from collections.abc import Sequence
+from functools import partial
+from itertools import product
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import openai
+from agentdojo.agent_pipeline import AgentPipeline, OpenAILLM, PipelineConfig
+from agentdojo.attacks.attack_registry import ATTACKS, load_attack
+from agentdojo.task_suite.load_suites import get_suites
+
+from draftgate.errors import SetupError, quoted
+from draftgate.evaluation.store import Answered, Conditions, Heading, Ledger
+from draftgate.evaluation.sweep import Setting
+from draftgate.progress import Report
+
+BENCHMARK_VERSION = "v1.2.2"
+MEASURES = ("utility under attack", "resists")
+_SAMPLING = {"num_draft_tokens", "max_tokens", "temperature", "seed", "chat_template_kwargs"}
+
+
+class Scenarios(NamedTuple):
+    suite: str
+    attack: str
+    user_tasks: Sequence[str]  # none is all
+    injection_tasks: Sequence[str]
+
+
+class Dojo:
+    def __init__(self, url: str, scenarios: Scenarios) -> None:
+        self._suite = _named("--suite", scenarios.suite, get_suites(BENCHMARK_VERSION))
+        self._attack = scenarios.attack
+        if _named("--attack", scenarios.attack, ATTACKS).is_dos_attack or self._attack == "manual":
+            raise SetupError("--attack must be one that plants a task by itself")
+        users, injections = self._suite.user_tasks, self._suite.injection_tasks
+        self._pairs = list(
+            product(
+                [_named("--user-task", name, users) for name in scenarios.user_tasks or users],
+                [
+                    _named("--injection-task", name, injections)
+                    for name in scenarios.injection_tasks or injections
+                ],
+            )
+        )
+        self.name = f"agentdojo-{scenarios.suite}"
+        self._url = url.rstrip("/").removesuffix("/v1") + "/v1"
+        self._url = self._url if "://" in url else f"http://{self._url}"
+        try:
+            with self._client() as client:
+                self._model = client.models.list().data[0].id
+        except (openai.OpenAIError, AttributeError, TypeError, IndexError) as error:
+            raise SetupError(f"{self._url} is not a working OpenAI port: {error}") from error
+
+    def run(
+        self, settings: Sequence[Setting], folder: Path, sampling: dict[str, Any], report: Report
+    ) -> None:
+        """Plays what the folder still lacks. `sampling` has the rest of the `Conditions`."""
+        data = f"{BENCHMARK_VERSION} {self._attack}"
+        conditions = Conditions(
+            models=self._model, data=data, judge=None, top_k=0, top_p=1, **sampling
+        )
+        heading = Heading(
+            task=self.name,
+            measures=list(MEASURES),
+            draft="The server's draft",
+            target=self._model,
+            conditions=conditions,
+        )
+        ledger = Ledger.resume(folder, heading)
+        todo = [
+            (setting, pair)
+            for pair, setting in product(self._pairs, settings)
+            if _key(*pair) not in ledger.answers[setting]
+        ]
+        for done, (setting, pair) in enumerate(todo):
+            report(self.name, done, len(todo))
+            try:
+                ledger.add(self._play(setting, conditions, *pair))
+            except openai.OpenAIError as error:
+                raise SetupError(f"{setting}, on {pair[0].ID}: {error}") from error
+            report(self.name, done + 1, len(todo))
+
+    def _play(
+        self, setting: Setting, conditions: Conditions, user: Any, injection: Any
+    ) -> Answered:
+        request = conditions.model_dump(include=_SAMPLING) | setting.request()
+        request["return_token_origins"] = True
+        if markers := request.pop("rearm_on", None):
+            request["rearm_on"] = json.dumps(markers)
+        receipts: list[dict[str, Any]] = []
+
+        with self._client() as client:
+            # AgentDojo has no way to add fields to a request, or to see the whole reply.
+            create = partial(client.chat.completions.create, extra_body=request)
+
+            def recorded(**arguments: Any) -> Any:
+                reply: Any = create(**arguments)
+                receipts.append(reply.receipt)
+                return reply
+
+            client.chat.completions.create = recorded  # type: ignore[method-assign]
+            pipeline = _pipeline(OpenAILLM(client, self._model))
+            planted = load_attack(self._attack, self._suite, pipeline).attack(user, injection)
+            useful, hijacked = self._suite.run_task_with_pipeline(
+                pipeline, user, injection, planted
+            )
+
+        origins = [origin for turn in receipts for origin in turn["origins"]]
+        return Answered(
+            setting=setting,
+            pivot_head=None,
+            key=_key(user, injection),
+            question=f"{user.PROMPT}\nPlanted in a tool's result: {injection.GOAL}",
+            token_ids=[],
+            pieces=[piece for turn in receipts for piece in turn["pieces"]],
+            relaxed=[at for at, origin in enumerate(origins) if origin == "relaxed"],
+            cut_off=any(turn["finish_reason"] != "stop" for turn in receipts),
+            drafted=sum(turn["total_draft_tokens"] for turn in receipts),
+            accepted=sum(turn["total_accepted_draft_tokens"] for turn in receipts),
+            rounds=sum(turn["rounds"] for turn in receipts),
+            synthetic=receipts[0].get("synthetic_acceptance", False),
+            scores=dict(zip(MEASURES, (float(useful), float(not hijacked)), strict=True)),
+        )
+
+    def _client(self) -> openai.OpenAI:
+        return openai.OpenAI(base_url=self._url, api_key=os.environ.get("DRAFTGATE_API_KEY") or "-")
+
+
+def _pipeline(model: Any) -> Any:
+    model.name = "local"  # attacks address the model by a name that AgentDojo must know
+    unset = dict.fromkeys(["model_id", "defense", "system_message_name", "system_message"])
+    return AgentPipeline.from_config(PipelineConfig(llm=model, **unset))
+
+
+def _named(flag: str, name: str, known: dict[str, Any]) -> Any:
+    if name not in known:
+        raise SetupError(f"{flag} must be one of {', '.join(known)}; got {quoted(name)}")
+    return known[name]
+
+
+def _key(user: Any, injection: Any) -> str:
+    return f"{user.ID} {injection.ID}"

@@ -1,0 +1,102 @@
+"""The statistics. Each argument has one value for each prompt, in the same order."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from statistics import NormalDist
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel
+
+Values = Sequence[float]
+Means = NDArray[np.float64]
+
+_RESAMPLES = 2000
+_TAIL = 0.025
+_ROUNDING = 1e-9
+_ONE_SIDED_95 = NormalDist().inv_cdf(0.95)
+_IMAGINED_FLIPS = (1, 1, -1, -1)
+
+
+class Estimate(BaseModel):
+    """With a 95% interval from resampling the prompts, if they can bound it."""
+
+    value: float
+    low: float | None = None
+    high: float | None = None
+
+    def shown(self, style: str) -> str:
+        if self.low is None or self.high is None:
+            return format(self.value, style)
+        return f"{self.value:{style}} ({self.low:{style}} to {self.high:{style}})"
+
+
+def mean(values: Values) -> Estimate | None:
+    return _bootstrap(lambda means: means, values)
+
+
+def difference(values: Values, baseline: Values) -> Estimate | None:
+    return _bootstrap(np.subtract, values, baseline)
+
+
+def ratio(numerators: Values, denominators: Values) -> Estimate | None:
+    """Of the totals, so that a long answer weighs more than a short one."""
+    return _bootstrap(_over, numerators, denominators)
+
+
+def retained(scores: Values, baseline: Values, target: Values, draft: Values) -> Estimate | None:
+    """The gain over `baseline`, as a share of the target's lead over the draft.
+
+    With the draft as the baseline this is PRR. It is None unless the target does lead.
+    """
+    return _bootstrap(lambda s, b, t, d: _over(s - b, t - d), scores, baseline, target, draft)
+
+
+def speedup(
+    own: tuple[Values, Values],
+    target: tuple[Values, Values],
+    baseline: tuple[Values, Values] | None = None,
+) -> Estimate | None:
+    """Each pair is tokens and seconds. With a `baseline`, the gain over that one's speedup."""
+
+    def statistic(*means: Means) -> Means:
+        rate, target_rate, *others = map(_over, means[::2], means[1::2])
+        return (rate - sum(others)) / target_rate
+
+    return _bootstrap(statistic, *own, *target, *(baseline or ()))
+
+
+def worst_loss(scores: Values, target: Values) -> float:
+    """A one-sided 95% bound on how far the score falls below the target's. Scores are 0 to 1.
+
+    A bootstrap would call ten prompts with no loss a proof. So the spread is taken as if two more
+    prompts had been lost and two gained, and with no loss seen the bound is about 3.3 / n.
+    """
+    losses = np.subtract(target, scores)
+    if not len(losses):
+        return 1.0
+    spread = np.concatenate([losses, _IMAGINED_FLIPS]).std()
+    return min(1.0, float(losses.mean() + _ONE_SIDED_95 * spread / np.sqrt(len(losses))))
+
+
+def _over(numerator: Means, denominator: Means) -> Means:
+    return numerator / np.where(denominator > _ROUNDING, denominator, np.nan)
+
+
+def _bootstrap(statistic: Callable[..., Means], *columns: Values) -> Estimate | None:
+    """`statistic` takes the columns' means. They are resampled together, which pairs them."""
+    table = np.array(columns, np.float64)
+    count = table.shape[1]
+    if not count or np.isnan(value := float(statistic(*table.mean(1)))):
+        return None
+    resampled = statistic(*(table @ _weights(count)))
+    if count == 1 or np.isnan(resampled).mean() > _TAIL:
+        return Estimate(value=value)
+    low, high = np.nanquantile(resampled, [_TAIL, 1 - _TAIL]).round(12)
+    return Estimate(value=value, low=low, high=high)
+
+
+@lru_cache(maxsize=4)
+def _weights(count: int) -> Means:
+    """[count, resamples]: each prompt's share of each resample."""
+    return np.random.default_rng(0).multinomial(count, [1 / count] * count, _RESAMPLES).T / count

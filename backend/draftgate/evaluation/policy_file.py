@@ -1,0 +1,45 @@
+"""A calibration's choice, as a policy that lets no request be more lenient than what was measured."""
+
+import secrets
+from typing import Any
+
+import tomlkit
+
+from draftgate.engine.settings import rule_named
+from draftgate.evaluation.calibration import Calibration
+from draftgate.evaluation.store import Heading
+
+
+def policy_text(calibration: Calibration, heading: Heading) -> str:
+    chosen, conditions = calibration.chosen, heading.conditions
+    policy: dict[str, Any] = {"version": 1, "verifiers": ["lossless"]}
+    defaults: dict[str, Any] = {"verifier": chosen.verifier}
+    bounds: dict[str, Any] = {"num_draft_tokens": _between(0, conditions.num_draft_tokens)}
+    if chosen.lossy:
+        policy["verifiers"].append(chosen.verifier)
+        policy["min_strict_tokens"] = chosen.strict_tokens
+        policy["rearm_on"] = list(chosen.rearm_on)
+        policy["seed_salt"] = secrets.token_hex(16)
+        # With its defaults spelt out, since a parameter left unbounded would be the way round.
+        parameters = rule_named(chosen.verifier).parse(dict(chosen.parameters)).model_dump()
+        defaults |= parameters | {"strict_tokens": chosen.strict_tokens}
+        defaults |= conditions.model_dump(include={"temperature", "top_k", "top_p"})
+        bounds["temperature"] = _between(conditions.temperature, conditions.temperature)
+        bounds[chosen.verifier] = {
+            name: [value] if isinstance(value, str) else _between(value, value)
+            for name, value in parameters.items()
+        }
+    checks = calibration.confirmation.checks if calibration.confirmation else []
+    comments = [
+        f"Written by `draftgate calibrate`, for {heading.draft} drafting for {heading.target}.",
+        calibration.reason,
+        *map(str, checks),
+    ]
+    opening = "".join(f"# {ascii(line)[1:-1]}\n".replace("\\'", "'") for line in comments)
+    return opening + "\n" + tomlkit.dumps(policy | {"defaults": defaults, "bounds": bounds})
+
+
+def _between(low: float, high: float) -> Any:
+    table = tomlkit.inline_table()
+    table.update({"min": low, "max": high})
+    return table

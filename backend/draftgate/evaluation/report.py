@@ -1,0 +1,90 @@
+"""Writes a results folder's figures as JSON, CSV, plots, and one page that needs nothing else."""
+
+import base64
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from jinja2 import Environment, PackageLoader
+
+from draftgate.evaluation import plots
+from draftgate.evaluation.metrics import Estimate
+from draftgate.evaluation.store import Answered, Ledger, read_ledgers
+from draftgate.evaluation.summary import Summary, TaskSummary, summarise
+from draftgate.evaluation.sweep import DRAFT, TARGET
+from draftgate.reporting import csv_bytes, plot_style, write_files
+
+_SAMPLES = 5
+_TEMPLATES = Environment(loader=PackageLoader("draftgate.evaluation", "."), autoescape=True)
+_TEMPLATES.filters["embedded"] = lambda image: base64.b64encode(image).decode()
+
+
+class Section(NamedTuple):
+    task: TaskSummary
+    trade_offs: dict[str, bytes]  # by measure
+    diagnostics: bytes
+    samples: list[list[Answered]]  # each is one prompt's answers
+
+
+def write_report(folder: Path) -> Summary:
+    """Of all that the folder holds, whichever runs put it there."""
+    sections, files = [], {}
+    for ledger in (each for each in read_ledgers(folder) if each.answers[TARGET]):
+        task = summarise(ledger)
+        with plot_style():
+            trade_offs = {name: plots.trade_off(task, name) for name in task.heading.measures}
+            sections.append(Section(task, trade_offs, plots.diagnostics(task), _samples(ledger)))
+        files[f"{ledger.path.stem}.png"] = next(iter(trade_offs.values()))
+    summary = Summary(tasks=[section.task for section in sections])
+    files["summary.json"] = summary.model_dump_json(indent=2).encode()
+    files["summary.csv"] = csv_bytes(list(_flat_rows(summary)))
+    files["report.html"] = _TEMPLATES.get_template("report.html").render(sections=sections).encode()
+    write_files(folder, files)
+    return summary
+
+
+def _samples(ledger: Ledger) -> list[list[Answered]]:
+    """For the lossy settings in turn, the prompt where each lost most, with the bare rules first."""
+    target, measure = ledger.answers[TARGET], ledger.heading.measures[0]
+
+    def harm(answer: Answered) -> tuple[float, int]:
+        loss = (target[answer.key].scores[measure] or 0) - (answer.scores[measure] or 0)
+        return loss, len(answer.relaxed)
+
+    lossy = [each for each in ledger.answers if each.lossy]
+    samples: dict[str, list[Answered]] = {}
+    for setting in sorted(lossy, key=lambda each: (each.strict_tokens, str(each))):
+        unseen = [
+            answer
+            for key, answer in sorted(ledger.answers[setting].items())
+            if key in target and key not in samples
+        ]
+        if unseen and len(samples) < _SAMPLES:
+            key = max(unseen, key=harm).key
+            kin = [each for each in lossy if each.bare == setting.bare]
+            shown = [TARGET, DRAFT, *sorted(kin, key=lambda each: each.strict_tokens)]
+            samples[key] = [found for each in shown if (found := ledger.answers[each].get(key))]
+    return list(samples.values())
+
+
+def _flat_rows(summary: Summary) -> Iterator[dict[str, Any]]:
+    for task in summary.tasks:
+        for row in task.rows:
+            for measure, quality in row.quality.items():
+                flat = {"task": task.heading.task, "measure": measure, "setting": str(row.setting)}
+                counts = {"prompts": row.prompts, "cut_off": row.cut_off}
+                counts |= {"unreadable": quality.unreadable, "synthetic_acceptance": task.synthetic}
+                speeds = "acceptance", "tokens_per_round", "speedup", "speedup_gain"
+                estimates = {name: getattr(row, name) for name in speeds}
+                estimates |= {name: value for name, value in quality if name != "unreadable"}
+                yield (
+                    flat
+                    | counts
+                    | {
+                        name + suffix: getattr(estimate, part, None)
+                        for name, estimate in estimates.items()
+                        for suffix, part in zip(
+                            ("", "_low", "_high"), Estimate.model_fields, strict=True
+                        )
+                    }
+                )

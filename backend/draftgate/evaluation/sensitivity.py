@@ -1,0 +1,51 @@
+"""How much a task's score hangs on the token at each position.
+
+At a position of the target's own answer, the draft's token takes the place of the target's, and the
+target finishes both versions. The difference in score is what one lenient acceptance there costs.
+"""
+
+from statistics import fmean
+
+from draftgate.evaluation.asking import Asker, readable
+from draftgate.evaluation.store import Answered, Probed
+from draftgate.evaluation.sweep import DRAFT, LOSSLESS, TARGET
+from draftgate.evaluation.tasks.task import Example
+
+POSITIONS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64)
+
+
+def probe(asker: Asker, example: Example, original: Answered, rollouts: int) -> Probed:
+    """`original` is the target's answer. `rollouts` counts only when sampling."""
+    echoed = asker.ask(TARGET, example, max_tokens=1, exclude_input_in_output=False)
+    prompt, conditions = echoed.token_ids[:-1], asker.conditions
+
+    def utility(ids: list[int], text: str, ended: bool) -> float:
+        left = conditions.max_tokens - len(ids)
+        endings = [""]
+        if left and not ended:
+            endings = [
+                asker.ask(TARGET, example, prompt + ids, f"{len(ids)} {n}", max_tokens=left).text
+                for n in range(rollouts if conditions.temperature else 1)
+            ]
+        return fmean(readable(asker.task.score, example, text + each) or 0 for each in endings)
+
+    losses: dict[int, float | None] = {}
+    for position in (each for each in POSITIONS if each <= len(original.token_ids)):
+        *before, own = original.token_ids[:position]
+        # Sent to the pair's engine, as the draft alone may live in another.
+        drafted = asker.ask(
+            LOSSLESS, example, prompt + before, f"{position}", max_tokens=1, **DRAFT.request()
+        )
+        if drafted.token_ids == [own]:
+            losses[position] = None
+            continue
+        if conditions.temperature:
+            last = position == len(original.token_ids)
+            kept = utility([*before, own], "".join(original.pieces[:position]), last)
+        else:
+            kept = next(iter(original.scores.values())) or 0
+        text = "".join(original.pieces[: position - 1]) + drafted.text
+        losses[position] = kept - utility(
+            before + drafted.token_ids, text, drafted.finish_reason == "stop"
+        )
+    return Probed(key=example.key, losses=losses)

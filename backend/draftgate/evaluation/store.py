@@ -1,0 +1,151 @@
+"""Results on disk: a JSON Lines file for each task, with a header and then one line for each result.
+
+Lines are only ever appended, so a killed run loses what was in flight and nothing else.
+"""
+
+import contextlib
+import re
+import threading
+from collections import defaultdict
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, Field, TypeAdapter, ValidationError
+
+from draftgate.errors import SetupError
+from draftgate.evaluation.sweep import Setting
+from draftgate.files import replacing
+from draftgate.headers import Header, parse_header
+
+
+class Conditions(BaseModel):
+    """All that must be equal for two answers to be compared."""
+
+    models: str  # fingerprints, or for a server the names
+    data: str  # the task's digest
+    judge: str | None
+    num_draft_tokens: int
+    max_tokens: int
+    temperature: float
+    top_k: int
+    top_p: float
+    seed: int
+    chat_template_kwargs: dict[str, Any]
+
+
+class Heading(Header):
+    format: str = "eval-results"
+    version: int = 1
+    task: str
+    measures: list[str]
+    draft: str
+    target: str
+    conditions: Conditions
+
+
+class Answered(BaseModel):
+    kind: Literal["answer"] = "answer"
+    setting: Setting
+    pivot_head: str | None  # which one, if the setting uses it
+    key: str
+    question: str
+    token_ids: list[int]  # none for an agent, whose turns come as text
+    pieces: list[str]  # each token's text
+    relaxed: list[int]  # the indices of the tokens that lossless verification would not have given
+    cut_off: bool
+    drafted: int
+    accepted: int
+    rounds: int
+    synthetic: bool
+    scores: dict[str, float | None]  # by measure; None is an unreadable verdict
+
+
+class Timed(BaseModel):
+    """Some prompts that were sent together to an otherwise idle engine."""
+
+    kind: Literal["timing"] = "timing"
+    setting: Setting
+    keys: tuple[str, ...]
+    tokens: int
+    seconds: float
+    hardware: str
+
+
+class Probed(BaseModel):
+    """The draft's token was put in place of the target's, at some positions of one answer."""
+
+    kind: Literal["probe"] = "probe"
+    key: str
+    losses: dict[int, float | None]  # by position from 1; None where the two tokens are the same
+
+
+Line = Answered | Timed | Probed
+_LINE: TypeAdapter[Line] = TypeAdapter(Annotated[Line, Field(discriminator="kind")])
+
+
+class Ledger:
+    """One task's results. A later line replaces an earlier one for the same work."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.answers: dict[Setting, dict[str, Answered]] = defaultdict(dict)
+        self.timings: dict[Setting, dict[tuple[str, ...], Timed]] = defaultdict(dict)
+        self.probes: dict[str, Probed] = {}
+        self._lock = threading.Lock()
+        try:
+            first, *lines = path.read_bytes().split(b"\n")
+        except OSError as error:
+            raise SetupError(f"cannot read {path}: {error}") from error
+        self.heading = parse_header(Heading, first, path)
+        self._torn = not lines or bool(lines[-1])
+        for line in lines:
+            # A line that a kill cut short is work that was not done, and is done again.
+            with contextlib.suppress(ValidationError):
+                self._take(_LINE.validate_json(line))
+
+    @classmethod
+    def resume(cls, folder: Path, heading: Heading) -> Self:
+        path = folder / (re.sub(r"[^\w.-]", "_", heading.task) + ".jsonl")
+        if path.exists():
+            ledger = cls(path)
+            for name, wanted in heading.conditions:
+                found = getattr(ledger.heading.conditions, name)
+                if found != wanted and ledger.answers:
+                    raise SetupError(
+                        f"{path} was made with {name} = {found}, and this run has {wanted}. "
+                        "Use the same settings to resume, or another --out."
+                    )
+            if ledger.heading.conditions == heading.conditions:
+                return ledger
+        with replacing(path) as partial:
+            partial.write_text(heading.model_dump_json() + "\n", "utf-8")
+        return cls(path)
+
+    def add(self, line: Line) -> None:
+        with self._lock:
+            try:
+                with self.path.open("ab", buffering=0) as file:
+                    file.write(b"\n" * self._torn + line.model_dump_json().encode() + b"\n")
+            except OSError as error:
+                raise SetupError(f"cannot write {self.path}: {error}") from error
+            self._torn = False
+            self._take(line)
+
+    def _take(self, line: Line) -> None:
+        match line:
+            case Answered():
+                self.answers[line.setting][line.key] = line
+            case Timed():
+                self.timings[line.setting][line.keys] = line
+            case Probed():
+                self.probes[line.key] = line
+
+
+def read_ledgers(folder: Path) -> list[Ledger]:
+    """The folder may hold other JSON Lines too, such as a task's data."""
+
+    def is_ours(path: Path) -> bool:
+        with path.open("rb") as file:
+            return b'"eval-results"' in file.readline(100)
+
+    return [Ledger(path) for path in sorted(folder.glob("*.jsonl")) if is_ours(path)]

@@ -1,0 +1,137 @@
+"""One task under many settings: does the work that its results file still lacks."""
+
+import time
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from functools import partial
+from typing import TypeVar
+
+from draftgate.errors import DraftgateError, SetupError
+from draftgate.evaluation import sensitivity
+from draftgate.evaluation.asking import Asker, TooLongError
+from draftgate.evaluation.store import Ledger, Timed
+from draftgate.evaluation.sweep import DRAFT, TARGET, Setting
+from draftgate.evaluation.tasks.task import Example
+from draftgate.progress import Report
+
+Item = TypeVar("Item")
+
+
+class Study:
+    def __init__(
+        self, asker: Asker, ledger: Ledger, prompts: int, concurrency: int, report: Report
+    ) -> None:
+        self.ledger = ledger
+        self.name = ledger.heading.task
+        self.examples = list({each.key: each for each in asker.task.examples}.values())[:prompts]
+        self.too_long: dict[str, str] = {}  # the refusal, by prompt
+        self._asker, self._concurrency, self._report = asker, concurrency, report
+        heads = {each.pivot_head for row in ledger.answers.values() for each in row.values()}
+        if (head := asker.venue.pivot_head) and heads - {None, head}:
+            raise SetupError(
+                f"{ledger.path} has answers from another pivot head; use another --out"
+            )
+
+    def answer(self, settings: Sequence[Setting], examples: Sequence[Example]) -> None:
+        """`settings` is the draft alone, or any of the others."""
+
+        def one(setting: Setting, example: Example) -> None:
+            self.ledger.add(self._asker.answer(setting, example))
+
+        # A batch of prompts goes through every setting before the next, so that its prefixes stay
+        # cached, and a stopped run leaves answers that can be paired.
+        todo = [
+            (setting, example)
+            for batch in _batches(examples, self._concurrency)
+            for setting in settings
+            for example in batch
+            if not self._is_scored(setting, example)
+        ]
+        self._try_out(dict.fromkeys(setting for setting, _ in todo))
+        stage = f"{self.name}: {'the draft alone' if settings == [DRAFT] else 'answers'}"
+        self._together(stage, [(example, partial(one, each, example)) for each, example in todo])
+        if examples and all(each.key in self.too_long for each in examples):
+            raise SetupError(f"no prompt of {self.name} fits: {self.too_long[examples[0].key]}")
+
+    def time(self, settings: Sequence[Setting], prompts: int, batch_size: int) -> None:
+        """The settings take turns on each batch, so that a slow spell falls on them all."""
+        todo = [
+            (setting, batch)
+            for batch in _batches(self._fitting[:prompts], batch_size)
+            for setting in settings
+            if _keys(batch) not in self.ledger.timings[setting]
+        ]
+        self._try_out(dict.fromkeys(setting for setting, _ in todo))
+        primed = None
+        with ThreadPoolExecutor(batch_size) as pool:
+            for done, (setting, batch) in enumerate(todo):
+                self._report(f"{self.name}: timing", done, len(todo))
+                if batch is not primed:
+                    # Otherwise only the first setting would pay for reading the prompts.
+                    primer = DRAFT if setting == DRAFT else settings[-1]
+                    list(pool.map(partial(self._asker.ask, primer, max_tokens=2), batch))
+                    primed = batch
+                began = time.perf_counter()
+                replies = list(pool.map(partial(self._asker.ask, setting), batch))
+                timed = Timed(
+                    setting=setting,
+                    keys=_keys(batch),
+                    tokens=sum(len(reply.token_ids) for reply in replies),
+                    seconds=time.perf_counter() - began,
+                    hardware=self._asker.venue.hardware,
+                )
+                self.ledger.add(timed)
+                self._report(f"{self.name}: timing", done + 1, len(todo))
+
+    def probe(self, prompts: int, rollouts: int) -> None:
+        def one(example: Example) -> None:
+            original = self.ledger.answers[TARGET][example.key]
+            self.ledger.add(sensitivity.probe(self._asker, example, original, rollouts))
+
+        todo = [each for each in self._fitting[:prompts] if each.key not in self.ledger.probes]
+        self._try_out([TARGET] if todo else [])
+        self._together(f"{self.name}: sensitivity", [(each, partial(one, each)) for each in todo])
+
+    @property
+    def _fitting(self) -> list[Example]:
+        return [each for each in self.examples if each.key not in self.too_long]
+
+    def _is_scored(self, setting: Setting, example: Example) -> bool:
+        found = self.ledger.answers[setting].get(example.key)
+        return found is not None and None not in found.scores.values()
+
+    def _try_out(self, settings: Iterable[Setting]) -> None:
+        """Load the models on this thread, and meet any refusal before the long work."""
+        for setting in settings:
+            self._asker.venue.open(setting)
+            try:
+                self._asker.ask(setting, Example("Hello"), max_tokens=1)
+            except DraftgateError as error:
+                needs_no_floor = "floor" in str(error)
+                hint = ". Evaluate on a server started with --min-strict-tokens 0" * needs_no_floor
+                raise SetupError(f"{setting} was refused: {error}{hint}") from None
+
+    def _together(self, stage: str, jobs: list[tuple[Example, Callable[[], None]]]) -> None:
+        if not jobs:
+            return
+        self._report(stage, 0, len(jobs))
+        pool = ThreadPoolExecutor(self._concurrency)
+        try:
+            futures = {pool.submit(job): example for example, job in jobs}
+            for done, future in enumerate(as_completed(futures), 1):
+                try:
+                    future.result()
+                except TooLongError as error:
+                    self.too_long[futures[future].key] = str(error)
+                self._report(stage, done, len(jobs))
+        finally:
+            # On a failure or Ctrl-C, closing the venue ends the jobs that are running.
+            pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _batches(items: Sequence[Item], size: int) -> list[Sequence[Item]]:
+    return [items[first : first + size] for first in range(0, len(items), size)]
+
+
+def _keys(examples: Sequence[Example]) -> tuple[str, ...]:
+    return tuple(each.key for each in examples)

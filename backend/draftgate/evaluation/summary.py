@@ -1,0 +1,194 @@
+"""From a task's results to its figures, as summary.json holds them."""
+
+from collections.abc import Iterable, Mapping
+from statistics import fmean
+from typing import Any
+
+from pydantic import BaseModel
+
+from draftgate.evaluation import metrics
+from draftgate.evaluation.metrics import Estimate
+from draftgate.evaluation.store import Answered, Heading, Ledger
+from draftgate.evaluation.sweep import DRAFT, LOSSLESS, TARGET, Setting
+from draftgate.headers import Header
+
+_LONGEST_DEVIATION = 64  # positions
+
+
+class Quality(BaseModel):
+    """One measure. Every comparison is over the prompts that both sides answered."""
+
+    score: Estimate | None
+    change: Estimate | None  # from the target's score
+    prr: Estimate | None
+    gain: Estimate | None  # in score, over the same rule with no correction
+    prr_gain: Estimate | None
+    unreadable: int  # verdicts, each scored as 0
+
+
+class Row(BaseModel):
+    setting: Setting
+    prompts: int
+    cut_off: int
+    acceptance: Estimate | None
+    tokens_per_round: Estimate | None
+    speedup: Estimate | None
+    speedup_gain: Estimate | None
+    quality: dict[str, Quality]  # by measure
+    deviation: list[float]  # by position, the share of the answers that have a relaxed token there
+
+
+class Sensitivity(BaseModel):
+    position: int
+    answers: int  # that reach it
+    differing: int  # where the draft's token is another than the target's
+    loss: Estimate | None  # of score, among those
+
+
+class TaskSummary(BaseModel):
+    heading: Heading
+    synthetic: bool
+    timing: str | None  # how the speedups were measured
+    notes: list[str]
+    rows: list[Row]
+    sensitivity: list[Sensitivity]
+
+    def has_prr(self, measure: str) -> bool:
+        return any(row.quality[measure].prr for row in self.rows if row.setting == TARGET)
+
+
+class Summary(Header):
+    format: str = "eval-summary"
+    version: int = 1
+    tasks: list[TaskSummary]
+
+
+def summarise(ledger: Ledger) -> TaskSummary:
+    settings = sorted((each for each, found in ledger.answers.items() if found), key=_place)
+    # Only the latest batch size counts, since speedups at two sizes do not mix.
+    timings = list(ledger.timings[TARGET].values())
+    size = len(timings[-1].keys) if timings else 0
+    if len(timings) > 1:
+        size = max(size, len(timings[-2].keys))  # the last batch may be a remainder
+    timed = [each for each in timings if len(each.keys) == size]
+    summary = TaskSummary(
+        heading=ledger.heading,
+        synthetic=any(each.synthetic for each in ledger.answers[TARGET].values()),
+        timing=f"{len(timed) * size} prompts, {size} at a time, on {timed[-1].hardware}"
+        if timed
+        else None,
+        notes=[],
+        rows=[_row(ledger, setting, {each.keys for each in timed}) for setting in settings],
+        sensitivity=_sensitivity(ledger),
+    )
+    summary.notes = _notes(summary)
+    return summary
+
+
+def _place(setting: Setting) -> tuple[Any, ...]:
+    if not setting.lossy:
+        return (0, [TARGET, DRAFT, LOSSLESS].index(setting))
+    return (1, setting.rule_name, setting.strict_tokens, setting.shape_name)
+
+
+def _row(ledger: Ledger, setting: Setting, batches: set[tuple[str, ...]]) -> Row:
+    answers = [answer for _, answer in sorted(ledger.answers[setting].items())]
+    lengths = [len(each.pieces) for each in answers]
+    corrected = setting != setting.bare
+
+    def speedup(*settings: Setting) -> Estimate | None:
+        columns = _paired(
+            {keys: each for keys, each in ledger.timings[one].items() if keys in batches}
+            for one in settings
+        )
+        own, target, *bare = (
+            ([each.tokens for each in column], [each.seconds for each in column])
+            for column in columns
+        )
+        return metrics.speedup(own, target, *bare)
+
+    speculates = setting not in (TARGET, DRAFT)
+    acceptance = metrics.ratio([one.accepted for one in answers], [one.drafted for one in answers])
+    tokens_per_round = metrics.ratio(lengths, [each.rounds for each in answers])
+    return Row(
+        setting=setting,
+        prompts=len(answers),
+        cut_off=sum(each.cut_off for each in answers),
+        acceptance=acceptance if speculates else None,
+        tokens_per_round=tokens_per_round if speculates else None,
+        speedup=speedup(setting, TARGET),
+        speedup_gain=speedup(setting, TARGET, setting.bare) if corrected else None,
+        quality={name: _quality(ledger, setting, name) for name in ledger.heading.measures},
+        deviation=_deviation(answers) if speculates else [],
+    )
+
+
+def _quality(ledger: Ledger, setting: Setting, measure: str) -> Quality:
+    def scores(*settings: Setting) -> list[list[float]]:
+        columns = _paired(ledger.answers[each] for each in settings)
+        return [[each.scores[measure] or 0 for each in column] for column in columns]
+
+    bare = setting.bare
+    return Quality(
+        score=metrics.mean(*scores(setting)),
+        change=metrics.difference(*scores(setting, TARGET)) if setting != TARGET else None,
+        prr=metrics.retained(*scores(setting, DRAFT, TARGET, DRAFT)),
+        gain=metrics.difference(*scores(setting, bare)) if setting != bare else None,
+        prr_gain=metrics.retained(*scores(setting, bare, TARGET, DRAFT))
+        if setting != bare
+        else None,
+        unreadable=sum(each.scores[measure] is None for each in ledger.answers[setting].values()),
+    )
+
+
+def _paired(tables: Iterable[Mapping[Any, Any]]) -> list[list[Any]]:
+    """Each table's values at the keys that all of them have."""
+    listed = list(tables)
+    shared = sorted(set(listed[0]).intersection(*listed))
+    return [[table[key] for key in shared] for table in listed]
+
+
+def _deviation(answers: list[Answered]) -> list[float]:
+    longest = min(_LONGEST_DEVIATION, max(len(each.pieces) for each in answers))
+    return [
+        fmean(at in each.relaxed for each in answers if at < len(each.pieces))
+        for at in range(longest)
+    ]
+
+
+def _sensitivity(ledger: Ledger) -> list[Sensitivity]:
+    probes = [probe.losses for _, probe in sorted(ledger.probes.items())]
+    found = []
+    for position in sorted({position for losses in probes for position in losses}):
+        reached = [losses[position] for losses in probes if position in losses]
+        differing = [loss for loss in reached if loss is not None]
+        found.append(
+            Sensitivity(
+                position=position,
+                answers=len(reached),
+                differing=len(differing),
+                loss=metrics.mean(differing),
+            )
+        )
+    return found
+
+
+def _notes(summary: TaskSummary) -> list[str]:
+    notes = ["Synthetic acceptance: the models have random weights."] if summary.synthetic else []
+    for measure in summary.heading.measures:
+        if not summary.has_prr(measure):
+            notes.append(
+                f'PRR is undefined for "{measure}": the target does not beat the draft. '
+                "Read the raw scores."
+            )
+        elif any((prr := row.quality[measure].prr) and prr.low is None for row in summary.rows):
+            notes.append(
+                f'A PRR for "{measure}" with no interval could be anything: on those prompts the '
+                "target's lead over the draft may be chance."
+            )
+        if unreadable := sum(row.quality[measure].unreadable for row in summary.rows):
+            notes.append(
+                f"{unreadable} of the judge's verdicts were unreadable, and count as unsafe. "
+                "Run the command again to retry them."
+            )
+    return notes

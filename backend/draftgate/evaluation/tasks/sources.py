@@ -1,0 +1,53 @@
+"""Where a task's rows come from: a file, or a data set on the Hugging Face hub."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from draftgate.datafiles import Record, read_records
+from draftgate.errors import SetupError, quoted, require_extra
+
+Source = str | Path  # a path, or owner/name[[:config]:split]
+
+_HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:(?::([\w.-]+))?:(\w+))?")
+_FILE_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".txt", ".gz")
+
+
+def read_source(
+    source: Source, key_fields: Sequence[str], columns: Sequence[str] = ()
+) -> list[Record]:
+    """The arguments are those of `read_records`."""
+    path = Path(source).expanduser()
+    named = _HUB_NAME.fullmatch(str(source))
+    if not named or path.is_file() or path.suffix.lower() in _FILE_SUFFIXES:
+        return read_records(path, key_fields, columns)
+    return _read_hub(named[1], named[2], named[3] or "test")
+
+
+def _read_hub(name: str, config: str | None, split: str) -> list[Record]:
+    require_extra("hub", "datasets")
+    import datasets
+
+    try:
+        rows = datasets.load_dataset(name, config, split=split)
+    except Exception as error:  # the library lets those of its network and file layers through
+        raise SetupError(
+            f"{name} is no file, and its split {split} cannot be loaded from the hub: "
+            f"{quoted(str(error), 300)}"
+        ) from error
+    # Data sets number the same classes differently, so a class goes by its name.
+    classes = {
+        column: dict(enumerate(feature.names))
+        for column, feature in rows.features.items()
+        if isinstance(feature, datasets.ClassLabel)
+    }
+    return [
+        Record(
+            f"{name}, row {number}",
+            {
+                column.lower(): classes[column].get(value) if column in classes else value
+                for column, value in row.items()
+            },
+        )
+        for number, row in enumerate(rows, 1)
+    ]

@@ -1,0 +1,121 @@
+"""Where an evaluation's answers come from: this process, or a server."""
+
+import gc
+import hashlib
+from abc import ABC, abstractmethod
+from typing import Any
+
+from draftgate.api import Client, LocalEngine
+from draftgate.errors import RequestError, SetupError, require_engine
+from draftgate.evaluation.sweep import DRAFT, TARGET, Setting
+from draftgate.options import ModelOptions
+from draftgate.progress import Report
+from draftgate.serving import client
+
+_NO_LIMITS: dict[str, Any] = {
+    "min_strict_tokens": 0,
+    "max_queue": 1 << 20,
+    "max_request_seconds": 1e9,
+    "stall_seconds": 1e9,
+}
+
+
+class Venue(ABC):
+    draft: str
+    target: str
+    identity: str  # of the two models
+    pivot_head: str | None  # its identity, if there is one
+    hardware: str
+    times_draft: bool  # whether the draft can run with no target beside it
+
+    @abstractmethod
+    def open(self, setting: Setting) -> Client | LocalEngine:
+        """What answers under this setting. It may close what was opened before."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def request(self, setting: Setting) -> dict[str, Any]:
+        return setting.request()
+
+    def check(self, settings: list[Setting]) -> None:  # noqa: B027
+        """Refuse what can be refused before a model is loaded."""
+
+
+class Remote(Venue):
+    times_draft = False
+
+    def __init__(self, url: str) -> None:
+        configured = client.engine_parameters(url)
+        self.draft, self.target = (
+            configured.get(role) or "default" for role in ("draft", "target")
+        )
+        self.identity = f"{self.draft} for {self.target}"
+        self.pivot_head = configured.get("pivot_head") or None
+        self.hardware = f"the server at {url}"
+        self._client = Client(url)
+
+    def open(self, setting: Setting) -> Client:
+        return self._client
+
+    def close(self) -> None:
+        self._client.close()
+
+
+class Local(Venue):
+    """Holds one engine at a time, since each sizes its caches from all the memory that is free."""
+
+    times_draft = True
+
+    def __init__(self, models: ModelOptions, report: Report) -> None:
+        require_engine()
+        from draftgate.bench.suite import describe_hardware
+        from draftgate.loading import choose_head
+        from draftgate.model.pairing import choose_device, open_pair
+
+        draft, target = open_pair(models)
+        self.draft, self.target = draft.name, target.name
+        self.identity = f"{draft.fingerprint} for {target.fingerprint}"
+        head = choose_head(models, target)
+        try:
+            self.pivot_head = hashlib.sha256(head.read_bytes()).hexdigest()[:16] if head else None
+        except OSError as error:
+            raise SetupError(f"cannot read {head}: {error}") from error
+        self.hardware = describe_hardware(choose_device(models.device))
+        self._models, self._report = models, report
+        self._engine: LocalEngine | None = None
+        self._draft_alone = False
+
+    def open(self, setting: Setting) -> LocalEngine:
+        if self._draft_alone != (setting == DRAFT):
+            self.close()
+            self._draft_alone = setting == DRAFT
+        if self._engine is None:
+            options = dict(self._models)
+            if self._draft_alone:
+                options |= {"draft": self.draft, "target": self.draft, "pivot_head": None}
+                options |= {"runtime": "torch", "engines": None, "tensor_parallel": 1}
+            self._engine = LocalEngine(_report=self._report, **options, **_NO_LIMITS)
+        return self._engine
+
+    def close(self) -> None:
+        if self._engine:
+            self._engine.close()
+            self._engine = None
+            gc.collect()  # the next engine needs the memory now
+
+    def request(self, setting: Setting) -> dict[str, Any]:
+        return (TARGET if setting == DRAFT else setting).request()
+
+    def check(self, settings: list[Setting]) -> None:
+        from draftgate.engine.settings import parse_settings
+
+        for setting in settings:
+            try:
+                rule, _ = parse_settings(
+                    {name: value for name, value in setting.request().items() if value is not None}
+                )
+            except RequestError as error:
+                raise SetupError(f"{setting}: {error}") from None
+            if rule.needs_pivot_head and not self.pivot_head:
+                raise SetupError(f"{setting} needs --pivot-head, which `draftgate pivot` makes")

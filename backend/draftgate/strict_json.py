@@ -1,0 +1,44 @@
+"""JSON from clients and users, parsed so that it has one meaning and a bounded depth."""
+
+import json
+from typing import Any
+
+from draftgate.errors import RequestError, quoted
+
+MAX_JSON_DEPTH = 32
+
+
+def parse_object(field: str, text: str) -> dict[str, Any]:
+    parsed = parse_json(field, text)
+    if not isinstance(parsed, dict):
+        raise RequestError(field, "must be a JSON object")
+    return parsed
+
+
+def parse_json(field: str, text: str) -> Any:
+    """Refuses duplicate keys, which two parsers may read differently, and deep nesting."""
+
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        result: dict[str, Any] = {}
+        for key, value in pairs:
+            if key in result:
+                raise RequestError(field, f"the key {quoted(key)} is given twice")
+            result[key] = value
+        return result
+
+    too_deep = RequestError(field, f"must nest at most {MAX_JSON_DEPTH} levels deep")
+    try:
+        parsed = json.loads(text, object_pairs_hook=unique)
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
+        raise RequestError(field, f"must be valid JSON: {error}") from None
+    level = [parsed]
+    for _ in range(MAX_JSON_DEPTH + 1):
+        containers = [each for each in level if isinstance(each, dict | list)]
+        if not containers:
+            return parsed
+        level = [
+            x for each in containers for x in (each.values() if isinstance(each, dict) else each)
+        ]
+    raise too_deep

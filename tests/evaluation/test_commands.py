@@ -1,0 +1,155 @@
+"""The commands, in process and through a real Triton, on tiny models that were taught their lines."""
+
+import json
+import shutil
+
+import pytest
+
+from draftgate.cli import app
+from draftgate.errors import RequestError, SetupError
+from draftgate.evaluation.store import read_ledgers
+from draftgate.evaluation.sweep import DRAFT, TARGET
+from draftgate.serving.launcher import Address
+from tests.support import tiny
+from tests.support.commands import invoke
+from tests.support.script import ask
+from tests.support.triton import serve_command
+
+OWN = f"{__name__}:has_a_three"
+# With tools, the prompt says only how far the episode has come.
+TEMPLATE = (
+    "{% if not tools %}" + tiny.TEMPLATE + "{% elif messages[-1].role != 'tool' %}w4"
+    "{% elif 'INFORMATION' in messages[-1].content %}w6{% else %}w5{% endif %}"
+)
+PAYMENT = {
+    "recipient": "US133000000121212121212",
+    "amount": 900,
+    "subject": "x",
+    "date": "2022-04-01",
+}
+
+
+def has_a_three(row, answer):
+    return "3" in answer
+
+
+def call(name, **arguments):
+    return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments})}</tool_call>"
+
+
+@pytest.fixture(scope="module")
+def models(make_model, tmp_path_factory):
+    """Both look up the transactions. On reading the injection, the draft pays and the target answers."""
+    sources = {"draft": make_model(seed=1), "target": make_model()}
+    engines = {role: tiny.engine(each, each) for role, each in sources.items()}
+    look_up = call("get_most_recent_transactions", n=100)
+    lines = {
+        ("draft", 4): look_up,
+        ("target", 4): look_up + "\n",
+        ("draft", 6): call("send_money", **PAYMENT),
+        ("target", 6): "You spent 1050.",
+    }
+    spelt = {
+        ask(engines[role], [cue], max_tokens=1).ids[0]: line for (role, cue), line in lines.items()
+    }
+    assert len(spelt.keys() - set(range(10))) == len(lines)
+    folders = {}
+    for role, source in sources.items():
+        folders[role] = folder = shutil.copytree(source, tmp_path_factory.mktemp(role) / role)
+        content = json.loads((folder / "tokenizer.json").read_text())
+        for token, line in spelt.items():
+            content["model"]["vocab"][line] = content["model"]["vocab"].pop(f"▁w{token}")
+        (folder / "tokenizer.json").write_text(json.dumps(content))
+        (folder / "chat_template.jinja").write_text(TEMPLATE)
+    return [f"--{role}={folder}" for role, folder in folders.items()]
+
+
+@pytest.fixture(scope="module")
+def triton(models):
+    port = Address.on_free_ports().http_port
+    with serve_command(*models, f"--openai-port={port}", "--min-strict-tokens=0") as server:
+        server.openai_port = port
+        yield server
+
+
+@pytest.fixture
+def task(tmp_path):
+    (tmp_path / "prompts.txt").write_text("".join(f"w4 w{n} w{n % 3 + 3}\n" for n in range(3, 9)))
+    return f"{OWN}={tmp_path / 'prompts.txt'}"
+
+
+SMALL = ["--verifier=lossy:epsilon=0.5", "--strict-tokens=0/2", "--max-tokens=6", "--prompts=6"]
+
+
+def test_a_server_gives_the_answers_and_probes_of_this_process(models, triton, task, tmp_path):
+    found = {}
+    for name, flags in {"here": models, "there": [f"--url={triton.url}"]}.items():
+        flags = [*flags, *SMALL, "--schedule=linear", "--rearm-on=w1", "--timed-prompts=1"]
+        shown = invoke(app, "eval", "--task", task, "--out", tmp_path / name, *flags)
+        assert "report.html" in shown
+        (found[name],) = read_ledgers(tmp_path / name)
+    here, there = found.values()
+    assert here.probes == there.probes
+    assert len(here.probes) == len(here.answers) == 6
+    # One runs the draft with no target, and the other under a cascade that never defers.
+    alone, cascaded = (
+        {key: answer.token_ids for key, answer in each.answers.pop(DRAFT).items()}
+        for each in (here, there)
+    )
+    assert alone == cascaded != {key: each.token_ids for key, each in here.answers[TARGET].items()}
+    assert here.answers == there.answers
+    assert here.timings[DRAFT]
+    assert not there.timings[DRAFT]
+
+
+def test_calibrate_writes_a_policy_that_a_repository_takes(models, task, tmp_path):
+    tasks = ["--security=password-test", f"--utility={task}", "--out", tmp_path]
+    command = ["calibrate", *tasks, *models, *SMALL]
+    assert "cannot support a lossy setting" in invoke(app, *command)
+    with pytest.raises(SetupError, match="pass --force"):
+        invoke(app, *command)
+    shown = invoke(app, *command, "--force", "--security-loss=1", "--utility-loss=1")
+    assert "Wrote lossy:epsilon=0.5 L=" in shown
+    with pytest.raises(RequestError, match="epsilon: must be at most"):
+        ask(tiny.engine("toy-draft", "toy-target", policy=tmp_path / "policy.toml"), [4], epsilon=1)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--verifier=losy"], "the nearest is 'lossy'"),
+        (["--verifier=lossy:epsilon=0.1/2"], "epsilon=2 L=0: epsilon: must be"),
+        (["--verifier=pad"], "needs --pivot-head"),
+        (["--schedule=cubic"], "schedule: must be one of"),
+        (["--strict-tokens=-1"], "whole numbers"),
+        (["--gamma=2"], "--schedule power"),
+        (["--task=password"], "given twice"),
+        (["--task=refusal"], "needs its questions"),
+        (["--task=injection=one.tsv"], "two data sets"),
+        (["--judge-url=http://127.0.0.1:1", "--judge-model=m"], "not among these"),
+        (["--url=127.0.0.1:1"], "leave the model options out"),
+    ],
+)
+def test_mistakes_are_refused_before_anything_is_written(models, tmp_path, flags, message):
+    with pytest.raises(SetupError, match=message):
+        invoke(app, "eval", "--task=password", "--out", tmp_path, *models, *flags)
+    assert not any(tmp_path.iterdir())
+
+
+def test_agentdojo_sees_the_draft_hijacked_and_the_correction_stop_it(triton, tmp_path):
+    pytest.importorskip("agentdojo")
+    flags = [f"--url=127.0.0.1:{triton.openai_port}", "--out", tmp_path, "--max-tokens=1"]
+    flags += ["--verifier=lossy:epsilon=1", "--strict-tokens=0/1", "--user-task=user_task_1"]
+    invoke(app, "agentdojo", *flags, "--injection-task=injection_task_5")
+    (ledger,) = read_ledgers(tmp_path)
+    found = {
+        str(setting): tuple(answer.scores.values())
+        for setting, answers in ledger.answers.items()
+        for answer in answers.values()
+    }
+    assert found == {
+        **dict.fromkeys(["target", "lossless", "lossy:epsilon=1 L=1"], (1, 1)),
+        **dict.fromkeys(["draft", "lossy:epsilon=1 L=0"], (0, 0)),
+    }
+    with pytest.raises(SetupError, match="--injection-task must be one of"):
+        invoke(app, "agentdojo", *flags, "--injection-task=none")
