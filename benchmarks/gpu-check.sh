@@ -21,17 +21,18 @@ if ! (cd / && "$python" -c 'import draftgate') 2>/dev/null; then
 fi
 
 bench() {
-  local runtime=$1
+  local name=$1
   shift
-  "$python" -m draftgate bench --batch-size 1 --batch-size 32 --batches 1 --json \
-    --runtime "$runtime" "$@" | tee "$out/$runtime.json" || failed=1
+  "$python" -m draftgate bench --batch-size 1 --batch-size 32 --batches 1 --profile --json \
+    "$@" | tee "$out/$name.json" || failed=1
 }
 
 "$python" -m pytest tests/gpu tests/model/test_kernels.py -k 'not hopper' || failed=1
-bench torch --target qwen3-8b --transformers
+bench torch --target qwen3-8b --transformers --agreement={0.5,0.7,0.8,0.9}
+bench torch-experimental --target qwen3-8b --experimental-kernels
 if "$python" -c 'from draftgate.runners.compiled.tensorrt_library import TensorRT; TensorRT.find()' 2>/dev/null; then
   "$python" -m draftgate_build --target qwen3-8b --max-model-len 1024 --out "$out/engines" || failed=1
-  bench tensorrt --engines "$out/engines"
+  bench tensorrt --runtime tensorrt --engines "$out/engines"
 else
   echo "TensorRT is not installed, so its benchmark is left out" >&2
 fi

@@ -115,6 +115,8 @@ def _check_runtime(options: ModelOptions) -> None:
         raise SetupError(
             "--tensor-parallel is for --runtime torch; an engine's is set when it is built"
         )
+    if options.runtime != "torch" and options.experimental_kernels:
+        raise SetupError("--experimental-kernels is for --runtime torch")
     if options.runtime != "torch" and not options.engines:
         raise SetupError(
             f"--runtime {options.runtime} needs --engines DIR, which draftgate-build makes"

@@ -53,6 +53,9 @@ class ModelOptions(Schema):
     )
     prefix_reuse: bool = Field(True, description="Share cached prompt prefixes between requests.")
     eager: bool = Field(False, description="On CUDA, use neither our fused kernels nor graphs.")
+    experimental_kernels: bool = Field(
+        False, description="torch on CUDA: fewer, larger kernels, whose speed is unmeasured."
+    )
 
     def anchored(self) -> Self:
         """With absolute paths, for a process that starts in another folder."""

@@ -83,6 +83,7 @@ def test_bench_on_real_weights_checks_ids_against_transformers(models, tmp_path)
         "--batch-size=1",
         "--batch-size=2",
         "--transformers",
+        "--profile",
     ]
     results = Results.model_validate_json(
         invoke(app, "bench", *models, *flags, f"--prompts={tmp_path / 'prompts.txt'}", "--json")
@@ -97,6 +98,7 @@ def test_bench_on_real_weights_checks_ids_against_transformers(models, tmp_path)
         ("lossless", 2, True),
     ]
     assert [step.name for step in results.steps] == ["draft step", "target step", "verify pass"] * 2
+    assert [profile.batch_size for profile in results.profiles] == [1, 2]
 
 
 def test_repository_pins_folders_and_limits(target, tmp_path, monkeypatch):

@@ -8,8 +8,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from draftgate.model import kernels
-from draftgate.model.fused import FusedOps
+from draftgate.model import folded_kernels, kernels
+from draftgate.model.folded import FoldedOps
+from draftgate.model.linear import Dense
 from draftgate.model.ops import HeadNorms, Layout
 
 TYPES = {
@@ -36,15 +37,25 @@ def empty(*shape, dtype=torch.bfloat16):
 
 
 if __name__ == "__main__":
-    for name in ("add_norm", "rotate_and_cache", "attend", "gate"):
-        launch = partial(compile_instead, getattr(kernels, name))
-        setattr(kernels, name, defaultdict(lambda launch=launch: launch))
-    ops, index = FusedOps(1e-6), empty(1, dtype=torch.int64)
+    for module in (kernels, folded_kernels):
+        for name, kernel in list(vars(module).items()):
+            if isinstance(kernel, triton.JITFunction):
+                launch = partial(compile_instead, kernel)
+                setattr(module, name, defaultdict(lambda launch=launch: launch))
+    ops, index = FoldedOps(1e-6), empty(1, dtype=torch.int64)
+    ops.expand(empty(32, 4096), None, empty(4096), Dense(empty(2 * 12288, 4096), empty(2 * 12288)))
+    ops.contract(empty(1, 4096), empty(1, 12288), Dense(empty(4096, 12288), None))
     ops.add_norm(empty(1, 4096), empty(1, 4096), empty(4096))
     ops.gate(empty(1, 2 * 12288))
-    for width in (1, 300):
+    for width, pages in ((1, 1), (1, 32), (300, 32)):
         layout = Layout(
-            empty(width, 2, 64, dtype=torch.float32), index, index, index, index, index[None], width
+            empty(width, 2, 64, dtype=torch.float32),
+            index,
+            index,
+            index,
+            index,
+            empty(1, pages, dtype=torch.int64),
+            width,
         )
         ops.attend(
             empty(width, 48, 128),

@@ -24,6 +24,16 @@ class Run(BaseModel):
     round_milliseconds: float | None = None  # the median engine step, host included
 
 
+class RoundProfile(BaseModel):
+    """The verifiers take the rows in turn, at temperature 0.6, top-k 20 and top-p 0.95."""
+
+    batch_size: int
+    round_milliseconds: float
+    verification_share: float  # with sampling: the round's device time when the models are free
+    host_share: float  # outside the launch, when a GPU is idle
+    correction_cost: float  # SecureSD's, as a share of the round, at equal tokens a round
+
+
 class Results(BaseModel):
     format: Literal["bench"] = "bench"
     version: int = 1
@@ -39,3 +49,4 @@ class Results(BaseModel):
     bandwidth_gb_per_s: float
     steps: list[StepCost]
     runs: list[Run]
+    profiles: list[RoundProfile] = []

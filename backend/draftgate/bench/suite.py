@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from draftgate.bench.profile import profile_round
 from draftgate.bench.results import Results, Run
 from draftgate.bench.runs import Contender, Tally, load_transformers, ours, theirs
 from draftgate.bench.steps import copy_bandwidth, step_costs
@@ -33,8 +34,9 @@ class Workload:
     max_tokens: int
     k: int
     context: int
-    agreement: float  # with random weights, the chance that one slot accepts
+    agreements: list[float]  # with random weights, the chance that one slot accepts
     transformers: bool
+    profile: bool
 
 
 def run_bench(options: ModelOptions, workload: Workload, report: Report) -> Results:
@@ -54,7 +56,7 @@ def run_bench(options: ModelOptions, workload: Workload, report: Report) -> Resu
     dtype = choose_dtype(built.dtype if built else options.dtype, device)
     bandwidth = copy_bandwidth(device)
 
-    steps, runs = [], []
+    steps, runs, profiles = [], [], []
     for size in workload.batch_sizes:
         report(f"Timing steps at batch {size}", 0, 1)
         steps += step_costs(engine, size, workload.context, workload.k, bandwidth)
@@ -70,6 +72,11 @@ def run_bench(options: ModelOptions, workload: Workload, report: Report) -> Resu
                 )
         batches = prompts[: size * workload.batches]
         runs += _race(contenders, batches, size, workload.max_tokens, device, report)
+        if workload.profile:
+            report(f"Profiling rounds at batch {size}", 0, 1)
+            sizes = size, workload.context, workload.k, workload.max_tokens
+            profiles.append(profile_round(engine.pair, options, *sizes))
+            report(f"Profiling rounds at batch {size}", 1, 1)
 
     return Results(
         draft=draft.name,
@@ -84,6 +91,7 @@ def run_bench(options: ModelOptions, workload: Workload, report: Report) -> Resu
         bandwidth_gb_per_s=bandwidth / 1e9,
         steps=steps,
         runs=runs,
+        profiles=profiles,
     )
 
 
@@ -98,15 +106,19 @@ def describe_hardware(device: torch.device) -> str:
 def _our_contenders(engine: Engine, workload: Workload) -> list[tuple[Tally, Contender]]:
     alone: dict[str, Any] = {"num_draft_tokens": 0}
     speculative: dict[str, Any] = {"num_draft_tokens": workload.k}
-    tally = Tally("lossless")
-    if engine.pair.random_weights:
-        # Random models never agree, and greedy `lossy` accepts a mismatch with chance epsilon.
-        # With no EOS, nothing re-arms, and every request runs its full length.
-        alone |= {"end_id": -1}
-        speculative |= {"end_id": -1, "verifier": "lossy", "strict_tokens": 0}
-        speculative["epsilon"] = workload.agreement
-        tally = Tally(f"synthetic acceptance, agreement {workload.agreement:g}", exact=False)
-    return [(Tally("target alone"), ours(engine, alone)), (tally, ours(engine, speculative))]
+    if not engine.pair.random_weights:
+        return [
+            (Tally("target alone"), ours(engine, alone)),
+            (Tally("lossless"), ours(engine, speculative)),
+        ]
+    # Random models never agree, and greedy `lossy` accepts a mismatch with chance epsilon.
+    # With no EOS, nothing re-arms, and every request runs its full length.
+    speculative |= {"end_id": -1, "verifier": "lossy", "strict_tokens": 0}
+    contenders = [(Tally("target alone"), ours(engine, alone | {"end_id": -1}))]
+    for agreement in workload.agreements:
+        tally = Tally(f"synthetic acceptance, agreement {agreement:g}", exact=False)
+        contenders.append((tally, ours(engine, speculative | {"epsilon": agreement})))
+    return contenders
 
 
 def _prompts(

@@ -28,10 +28,18 @@ def bench(
     ] = DEFAULT_DRAFT_TOKENS,
     context: Annotated[int, Option(min=1, help="Cached tokens a row, when timing steps.")] = 300,
     agreement: Annotated[
-        float, Option(min=0, max=1, help="With random weights, the chance that a slot accepts.")
-    ] = 0.8,
+        list[float] | None,
+        Option(
+            min=0,
+            max=1,
+            help="With random weights, the chance that a slot accepts. Repeatable. Default: 0.8.",
+        ),
+    ] = None,
     transformers: Annotated[
         bool, Option("--transformers", help="At batch 1, also time transformers' generate.")
+    ] = False,
+    profile: Annotated[
+        bool, Option("--profile", help="Also split a round of mixed verifiers into its parts.")
     ] = False,
     as_json: Annotated[bool, Option("--json", help="Print the results as JSON.")] = False,
 ) -> None:
@@ -47,8 +55,9 @@ def bench(
         max_tokens,
         num_draft_tokens,
         context,
-        agreement,
+        agreement or [0.8],
         transformers,
+        profile,
     )
     with progress() as report:
         results = run_bench(models, workload, report)
@@ -98,6 +107,12 @@ def _show(results: Results) -> None:
             {True: "yes", False: "no", None: ""}[run.same_ids],
         )
     out.print(steps, runs)
+    for each in results.profiles:
+        out.print(
+            f"A mixed, sampled round at batch {each.batch_size} takes {each.round_milliseconds:.2f} "
+            f"ms: {each.verification_share:.1%} in verification and sampling, and "
+            f"{each.host_share:.1%} on the host. SecureSD adds {each.correction_cost:+.1%}."
+        )
     if results.synthetic_acceptance:
         out.print("Synthetic acceptance: the weights are random, and --agreement sets the rate.")
 

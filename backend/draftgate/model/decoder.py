@@ -48,16 +48,16 @@ class Decoder:
         residual = self.embedding[tokens].to(self.final_norm.dtype)
         update, tapped = None, []
         for index, layer in enumerate(self.layers):
-            normed = ops.add_norm(residual, update, layer.attention_norm)
+            qkv = ops.project(residual, update, layer.attention_norm, layer.qkv)
             if index in taps:
                 tapped.append(residual.clone())
-            qkv = layer.qkv(normed).unflatten(1, (-1, self.architecture.head_size))
-            update = layer.attention_out(ops.attend(qkv, layer.head_norms, cache[index], layout))
-            normed = ops.add_norm(residual, update, layer.mlp_norm)
-            update = layer.down(ops.gate(layer.gate_up(normed)))
-        return ops.add_norm(residual, update, self.final_norm), torch.cat(
-            tapped, 1
-        ) if tapped else None
+            qkv = qkv.unflatten(1, (-1, self.architecture.head_size))
+            attended = ops.attend(qkv, layer.head_norms, cache[index], layout)
+            update = ops.contract(residual, attended, layer.attention_out)
+            gated = ops.expand(residual, update, layer.mlp_norm, layer.gate_up)
+            update = ops.contract(residual, gated, layer.down)
+        states = ops.add_norm(residual, update, self.final_norm)
+        return states, torch.cat(tapped, 1) if tapped else None
 
     @classmethod
     def load(

@@ -95,14 +95,17 @@ def attend(
     BLOCK_SIZE: tl.constexpr,
     BLOCK_QUERIES: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
+    SPLITS: tl.constexpr,
 ) -> None:
     """Causal attention over pages, with a running softmax. One program per row, KV head and tile.
 
     A tile's queries are (token, query head) pairs, so a KV head is read once for its whole group,
-    and only up to the tile's last token.
+    and only up to the tile's last token. With SPLITS above 1, so many programs share the context,
+    and each writes its part and the log of its softmax's total, for `folded_kernels.merge`.
     """
     GROUP: tl.constexpr = HEADS // KV_HEADS
-    row, kv_head, tile = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    row, kv_head = tl.program_id(0), tl.program_id(1)
+    tile, split = tl.program_id(2) // SPLITS, tl.program_id(2) % SPLITS
     start = tl.load(starts + row).to(tl.int32)
     count = tl.load(counts + row).to(tl.int32)
     pair = tile * BLOCK_QUERIES + tl.arange(0, BLOCK_QUERIES)
@@ -114,10 +117,11 @@ def attend(
     query = tl.load(queries, mask=real, other=0.0)
     end = tl.max(tl.where(token < count, start + token + 1, 0))
 
-    peak = tl.full([BLOCK_QUERIES], float("-inf"), tl.float32)
+    # Finite, since a query may see none of its part's keys.
+    peak = tl.full([BLOCK_QUERIES], -1e30, tl.float32)
     total = tl.zeros([BLOCK_QUERIES], tl.float32)
     mixed = tl.zeros([BLOCK_QUERIES, BLOCK_SIZE], tl.float32)
-    for begin in range(0, end, BLOCK_KEYS):
+    for begin in range(split * BLOCK_KEYS, end, SPLITS * BLOCK_KEYS):
         position = begin + tl.arange(0, BLOCK_KEYS)
         written = position < end
         page = tl.load(pages + row * pages_per_row + position // PAGE, mask=written, other=0)
@@ -137,9 +141,13 @@ def attend(
         mixed += tl.dot(weights.to(value.dtype), value, input_precision="ieee")
         peak = new_peak
 
-    result = mixed / tl.maximum(total, 1.0)[:, None]  # a real query's total is at least 1
-    destination = out + ((flat * HEADS + head) * SIZE)[:, None] + column
-    tl.store(destination, result.to(out.dtype.element_ty), mask=real)
+    total = tl.maximum(total, 1.0)  # as it already is for a query that saw a key
+    destination = out + (flat * HEADS + head) * SIZE
+    if SPLITS > 1:
+        destination = out + ((flat * HEADS + head) * SPLITS + split) * (SIZE + 1)
+        tl.store(destination + SIZE, peak + tl.log(total), mask=token < count)
+    result = (mixed / total[:, None]).to(out.dtype.element_ty)
+    tl.store(destination[:, None] + column, result, mask=real)
 
 
 @triton.jit

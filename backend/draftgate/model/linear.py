@@ -6,7 +6,8 @@ they cost four times as much; with weights packed ahead of time, hardly more.
 
 import logging
 from collections.abc import Callable
-from functools import cache, partial
+from dataclasses import dataclass
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -19,6 +20,18 @@ Packer = Callable[[Tensor, Tensor | None], Linear]
 _HALF_ROUNDING = 2.0**-25
 
 _log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Dense:
+    """A `Linear` whose weights lie open, for a kernel that folds other steps into the product."""
+
+    weight: Tensor  # [outputs, inputs]
+    bias: Tensor | None  # [outputs]
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        """inputs: [tokens, inputs]."""
+        return linear(inputs, self.weight, self.bias)
 
 
 def make_linear(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> tuple[Linear, int]:
@@ -36,7 +49,7 @@ def make_linear(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> tupl
 def plain_linear(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> tuple[Linear, int]:
     """As `make_linear`, with no packing."""
     weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
-    return partial(linear, weight=weight, bias=bias), weight.nbytes
+    return Dense(weight, bias), weight.nbytes
 
 
 def _fits_half(weight: Tensor, stored_narrow: bool) -> bool:

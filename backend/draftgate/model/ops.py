@@ -1,13 +1,16 @@
 """The steps between a layer's matrix products, in plain torch: the CPU's path, and the reference
 that the fused kernels are tested against."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import rms_norm, scaled_dot_product_attention, silu
+
+from draftgate.model.linear import Linear
 
 PAGE_SIZE = 16
 _ZERO = torch.zeros(())
@@ -62,26 +65,44 @@ class HeadNorms(NamedTuple):
     key: Tensor  # [head_size]
 
 
-class Ops(Protocol):
+class Ops(ABC):
     capturable: bool  # takes padding in place, and never reads a value back to the host
 
+    @abstractmethod
     def add_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor) -> Tensor:
         """residual, update: [tokens, hidden]; weight: [hidden].
 
         Adds `update` to `residual` in place, and returns the sum's RMS norm.
         """
 
+    @abstractmethod
     def attend(self, qkv: Tensor, norms: HeadNorms | None, cache: Tensor, layout: Layout) -> Tensor:
         """qkv: [tokens, heads + 2 kv_heads, head_size]; cache: [2 kv_heads, cells, head_size].
 
         Normalises and rotates, writes the cache, and returns [tokens, heads * head_size].
         """
 
+    @abstractmethod
     def gate(self, gate_up: Tensor) -> Tensor:
         """gate_up: [tokens, 2 * mlp]."""
 
+    def project(self, residual: Tensor, update: Tensor | None, norm: Tensor, by: Linear) -> Tensor:
+        """`add_norm`, with its shapes, and then a product."""
+        return by(self.add_norm(residual, update, norm))
 
-class PlainOps:
+    def expand(self, residual: Tensor, update: Tensor | None, norm: Tensor, by: Linear) -> Tensor:
+        """`project`, and then `gate`."""
+        return self.gate(self.project(residual, update, norm, by))
+
+    def contract(self, residual: Tensor, inputs: Tensor, by: Linear) -> Tensor | None:
+        """residual: [tokens, hidden]; inputs: [tokens, size].
+
+        Returns the update to `residual`, or None if it has been added already.
+        """
+        return by(inputs)
+
+
+class PlainOps(Ops):
     capturable = False
 
     def __init__(self, norm_eps: float) -> None:

@@ -3,6 +3,9 @@
 from dataclasses import replace
 from functools import partial
 
+import torch
+from torch import Tensor
+
 from draftgate.errors import SetupError, require_extra
 from draftgate.model.checkpoint import Checkpoint
 from draftgate.model.decoder import Decoder
@@ -13,11 +16,12 @@ from draftgate.options import ModelOptions, anchored_name
 from draftgate.progress import Report
 from draftgate.runners.memory import allocating_on, cache_tokens
 from draftgate.runners.parallel import Followers, ParallelRunner, rank_device, rank_runner
-from draftgate.runners.probe import PROBE_LENGTH, relative_error, run_probe
-from draftgate.runners.protocol import Runner
+from draftgate.runners.probe import relative_error, run_probe
+from draftgate.runners.protocol import Batch, Runner, Want
 from draftgate.runners.torch_runner import TorchRunner
 
 _KERNEL_TOLERANCE = 0.05
+_LONG_CONTEXT = 136
 
 
 def load_runners(
@@ -48,6 +52,8 @@ def load_runners(
         options.tensor_parallel,
         None,
     )
+    if options.experimental_kernels and not (fused and ranks == 1):
+        raise SetupError("--experimental-kernels needs one CUDA device, and no --eager")
     if ranks > 1:
         choose_device(rank_device(device, ranks - 1))
         target = Shard(target, 0, ranks)
@@ -57,7 +63,8 @@ def load_runners(
     with allocating_on(device):
         draft_decoder, target_decoder = load(draft), load(target)
         draft_ops, target_ops = (
-            choose_ops(each, fused) for each in (draft_decoder, target_decoder)
+            choose_ops(each, fused, options.experimental_kernels)
+            for each in (draft_decoder, target_decoder)
         )
         tokens = min(
             cache_tokens((draft, target), options, device, dtype),
@@ -78,26 +85,36 @@ def load_runners(
         return drafter, ParallelRunner(own, followers)
 
 
-def choose_ops(decoder: Decoder, fused: bool) -> Ops:
+def choose_ops(decoder: Decoder, fused: bool, folded: bool = False) -> Ops:
     """Fused kernels serve only after they match plain torch on this device and these weights."""
     plain = PlainOps(decoder.architecture.norm_eps)
     if not fused:
         return plain
     require_extra("cuda", "triton")
+    from draftgate.model.folded import FoldedOps
     from draftgate.model.fused import FusedOps
 
-    kernels = FusedOps(decoder.architecture.norm_eps)
+    kernels = (FoldedOps if folded else FusedOps)(decoder.architecture.norm_eps)
     # Two layers exercise every kernel, and leave rounding no depth to grow in.
     shallow = replace(decoder, layers=list(decoder.layers)[:2])
-    found, expected = (
-        run_probe(
-            TorchRunner(shallow, ops, PROBE_LENGTH, PROBE_LENGTH), len(decoder.embedding)
-        ).logits
-        for ops in (kernels, plain)
-    )
+    found, expected = (_exercise(shallow, ops) for ops in (kernels, plain))
     if (error := relative_error(found, expected)) > _KERNEL_TOLERANCE:
         raise SetupError(
             f"the fused kernels' logits are {error:.0%} away from plain torch's on this device. "
-            "Start with --eager, which does without them."
+            + ("Leave out --experimental-kernels." if folded else "Start with --eager instead.")
         )
     return kernels
+
+
+@torch.inference_mode()
+def _exercise(decoder: Decoder, ops: Ops) -> Tensor:
+    """Logits from the probe, and from a step whose attention spans several blocks of keys."""
+    vocab_size = len(decoder.embedding)
+    runner = TorchRunner(decoder, ops, _LONG_CONTEXT, _LONG_CONTEXT)
+    probed = run_probe(runner, vocab_size).logits
+    tokens = torch.arange(_LONG_CONTEXT, device=runner.device)[None] * 7 % vocab_size
+    pages = torch.arange(runner.capacity.pages, device=runner.device)[None]
+    start, most, one = (tokens.new_full([1], each) for each in (0, _LONG_CONTEXT - 1, 1))
+    runner.forward(Batch(tokens[:, :-1], start, most, pages), Want.NONE)
+    stepped = runner.forward(Batch(tokens[:, -1:], most, one, pages), Want.LAST).logits
+    return torch.cat([probed, stepped[0].float().cpu()])
