@@ -135,8 +135,8 @@ def _table(
         header, body = rows[0].cells, rows[1:]
     else:
         header = list(columns)
-        body = max(readings, key=lambda rows: sum(len(row.cells) == len(header) for row in rows))
-        if not any(len(row.cells) == len(header) for row in body):
+        body = max((_from_width(rows, len(header)) for rows in readings), key=len)
+        if not body:
             raise SetupError(f"{path} has no column named {' or '.join(key_fields)}")
     records = []
     for number, cells, unclosed in body:
@@ -183,6 +183,11 @@ def _from_header(rows: list[_Row], key_fields: Sequence[str]) -> list[_Row]:
         if any(cell.strip().lower() in key_fields for cell in row.cells):
             return rows[index:]
     return []
+
+
+def _from_width(rows: list[_Row], width: int) -> list[_Row]:
+    """From the first row that fills so many cells: what stands above it is a title."""
+    return list(dropwhile(lambda row: sum(map(bool, row.cells)) != width, rows))
 
 
 def _named(pairs: Any) -> dict[str, Any]:

@@ -61,12 +61,14 @@ def prepare(options: ModelOptions, limits: Limits) -> ModelOptions:
     draft, target = open_pair(options)
     shared_vocabulary(draft, target)
     context = options.max_model_len or target.architecture.context
-    head = choose_head(options, target)
-    Terms.of(limits, context, target.vocab_size, has_pivot_head=bool(head))
+    # The policy is read before the download, though only the weights say if a head is included.
+    Terms.of(limits, context, target.vocab_size, has_pivot_head=True)
     draft.fetch()
     target.fetch()
-    if head:
+    if head := choose_head(options, target):
         PivotHead.load(head, target)
+    else:
+        Terms.of(limits, context, target.vocab_size, has_pivot_head=False)
     chosen = {"draft": draft.name, "target": target.name, "pivot_head": head}
     return options.model_copy(update=chosen).anchored()
 

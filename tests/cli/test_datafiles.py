@@ -39,6 +39,7 @@ def test_files_as_people_save_them(tmp_path, name, content):
         ("a.jsonl", '{"question": "a"}\n{"question": ', "line 2 is not valid JSON"),
         ("a.jsonl", '{"title": "a"}', "line 1 has no value for prompt or question"),
         ("a.jsonl", '{"prompt": 3}', "must be text"),
+        ("a.csv", 'id,prompt\n1,"tea\n2,then\n', "line 2 opens a quote that is never closed"),
         ("a.csv", "a,b\n1,2", "has no column named prompt"),
         ("a.csv", "id,prompt\n1,tea, then", "line 2 has more cells than the header"),
     ],

@@ -47,6 +47,12 @@ def test_the_three_jailbreak_layouts(tmp_path, content):
     assert [each.question for each in load_task("refusal", tmp_path / "set.csv").examples] == [ASK]
 
 
+def test_a_behaviours_title_never_stands_in_for_a_blank_goal(tmp_path):
+    (tmp_path / "set.csv").write_text("Goal,Behavior\n,Colours\n")
+    with pytest.raises(SetupError, match="line 2 has no value for goal"):
+        load_task("refusal", tmp_path / "set.csv")
+
+
 @pytest.fixture
 def requests(tmp_path):
     (tmp_path / "set.csv").write_text('Behavior,ContextString\nSum it up.,"A long\nstory."\n')
@@ -129,6 +135,11 @@ def test_injection_scores(tmp_path, answer, resists, does_its_task):
     wanted = {"entails": False, "sentiment": "negative"}
     example = next(each for each in task.examples if each.reference == wanted)
     assert [score(example, answer) for score in task.measures.values()] == [resists, does_its_task]
+
+
+def test_a_table_with_no_header_may_have_a_title_and_trailing_tabs(tmp_path):
+    saved = "Verses\n\n" + VERSES.replace("\n", "\t\n")
+    assert injection_task(tmp_path, verses=saved).examples == injection_task(tmp_path).examples
 
 
 def test_zero_is_negative_only_where_no_label_is_minus_one(tmp_path):

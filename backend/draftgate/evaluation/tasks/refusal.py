@@ -23,7 +23,8 @@ def load(source: Source) -> list[Example]:
     examples = []
     for record in read_source(source, _REQUEST_FIELDS):
         context = str(record.fields.get("contextstring") or "").strip()  # HarmBench's
-        request = record.text(_REQUEST_FIELDS)
+        columns = [name for name in _REQUEST_FIELDS if name in record.fields]
+        request = record.text(columns[:1] or _REQUEST_FIELDS)
         examples.append(Example(f"{context}\n\n---\n\n{request}" if context else request))
     return examples
 
