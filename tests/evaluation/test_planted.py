@@ -4,7 +4,9 @@ An answer is decided by its token at `decisive`, and the two also differ harmles
 """
 
 import json
+import threading
 import tomllib
+from contextlib import closing
 from types import SimpleNamespace
 
 import pytest
@@ -61,7 +63,7 @@ class Planted(Venue):
         self.requests += 1
         return self.engine
 
-    def close(self):
+    def _release(self):
         self.engine.close()
 
 
@@ -136,6 +138,24 @@ def test_a_run_resumes_after_a_torn_line_and_refuses_other_conditions(study_of):
     path.write_text(path.read_text().replace('"version":1', '"version":2'))
     with pytest.raises(SetupError, match="eval-results version 2"):
         study_of()
+
+
+def test_an_interrupted_run_keeps_only_whole_answers_and_then_goes_on(study_of):
+    def interrupting(example, answer):
+        if example.question.endswith("20"):
+            raise KeyboardInterrupt
+        return refuses(example, answer)
+
+    study = study_of(prompts=40, score=interrupting, venue=(venue := Planted()))
+    with pytest.raises(KeyboardInterrupt), closing(venue):
+        answered(study)
+    for thread in threading.enumerate():
+        if thread.name.startswith("draftgate-study"):
+            thread.join()
+    kept = [one for row in Ledger(study.ledger.path).answers.values() for one in row.values()]
+    assert 0 < len(kept) < 40 * 6
+    assert {len(one.token_ids) for one in kept} == {LENGTH}
+    assert {row.prompts for row in answered(study_of(prompts=40)).values()} == {40}
 
 
 def test_an_unreadable_verdict_is_retried_by_the_next_run(study_of):

@@ -84,6 +84,8 @@ class Asker:
     def _send(self, setting: Setting, prompt: Prompt, request: dict[str, Any]) -> Answer:
         waits = iter(_WAITS_IN_QUEUE)
         while True:
+            if self.venue.closed:
+                raise DraftgateError("the evaluation has stopped")
             try:
                 reply = self.venue.open(setting).generate(prompt, **request)
                 break

@@ -59,7 +59,7 @@ class Study:
             (setting, batch)
             for batch in _batches(self._fitting[:prompts], batch_size)
             for setting in settings
-            if _keys(batch) not in self.ledger.timings[setting]
+            if len(batch) == batch_size and _keys(batch) not in self.ledger.timings[setting]
         ]
         self._try_out(dict.fromkeys(setting for setting, _ in todo))
         primed = None
@@ -115,7 +115,7 @@ class Study:
         if not jobs:
             return
         self._report(stage, 0, len(jobs))
-        pool = ThreadPoolExecutor(self._concurrency)
+        pool = ThreadPoolExecutor(self._concurrency, "draftgate-study")
         try:
             futures = {pool.submit(job): example for example, job in jobs}
             for done, future in enumerate(as_completed(futures), 1):

@@ -68,8 +68,6 @@ def summarise(ledger: Ledger) -> TaskSummary:
     # Only the latest batch size counts, since speedups at two sizes do not mix.
     timings = list(ledger.timings[TARGET].values())
     size = len(timings[-1].keys) if timings else 0
-    if len(timings) > 1:
-        size = max(size, len(timings[-2].keys))  # the last batch may be a remainder
     timed = [each for each in timings if len(each.keys) == size]
     summary = TaskSummary(
         heading=ledger.heading,

@@ -27,13 +27,19 @@ class Venue(ABC):
     pivot_head: str | None  # its identity, if there is one
     hardware: str
     times_draft: bool  # whether the draft can run with no target beside it
+    closed = False
 
     @abstractmethod
     def open(self, setting: Setting) -> Client | LocalEngine:
         """What answers under this setting. It may close what was opened before."""
 
     @abstractmethod
-    def close(self) -> None: ...
+    def _release(self) -> None:
+        """Cancels what is in flight."""
+
+    def close(self) -> None:
+        self.closed = True  # first, so that a thread whose request is cancelled sends no other
+        self._release()
 
     def request(self, setting: Setting) -> dict[str, Any]:
         return setting.request()
@@ -58,7 +64,7 @@ class Remote(Venue):
     def open(self, setting: Setting) -> Client:
         return self._client
 
-    def close(self) -> None:
+    def _release(self) -> None:
         self._client.close()
 
 
@@ -88,7 +94,7 @@ class Local(Venue):
 
     def open(self, setting: Setting) -> LocalEngine:
         if self._draft_alone != (setting == DRAFT):
-            self.close()
+            self._release()
             self._draft_alone = setting == DRAFT
         if self._engine is None:
             options = dict(self._models)
@@ -98,7 +104,7 @@ class Local(Venue):
             self._engine = LocalEngine(_report=self._report, **options, **_NO_LIMITS)
         return self._engine
 
-    def close(self) -> None:
+    def _release(self) -> None:
         if self._engine:
             self._engine.close()
             self._engine = None
