@@ -18,7 +18,7 @@ LINES = '{"question": "Café; or tea, then?"}\n{"question": "Why"}\n'
             LINES.replace("\n", "\r\n\r\n").replace("question", "Question").encode("utf-8-sig"),
         ),
         ("a.jsonl", LINES.encode("utf-16")),
-        ("a.jsonl.gz", gzip.compress(LINES.encode())),
+        ("a.jsonl.gz", gzip.compress(LINES.encode(), mtime=0)),
         ("a.json", '[{"turns": ["Café; or tea, then?", "And?"]}, "Why"]'.encode()),
         ("a.txt", "Café; or tea, then?\r\n\r\n Why ".encode()),
         ("a.csv", 'id,prompt\n1,"Café; or tea, then?"\n2,Why\n'.encode()),
