@@ -42,7 +42,7 @@ def trade_off(task: TaskSummary, measure: str) -> bytes:
     axes = next(panels)
     _against(axes, task, lambda row: row.acceptance, quality, markers)
     axes.set(xlabel="Acceptance rate", ylabel=unit)
-    axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+    axes.xaxis.set_major_formatter(PercentFormatter(1))
     if timed:
         axes = next(panels)
         _against(axes, task, lambda row: row.speedup, quality, markers)
