@@ -4,13 +4,10 @@ import csv
 import io
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from pathlib import Path
 from typing import Any
 
 import matplotlib
 from matplotlib.figure import Figure
-
-from draftgate.files import replacing
 
 
 def plot_style() -> AbstractContextManager[None]:
@@ -32,12 +29,6 @@ def csv_bytes(rows: Sequence[dict[str, Any]]) -> bytes:
     writer.writeheader()
     writer.writerows({name: _inert(value) for name, value in row.items()} for row in rows)
     return text.getvalue().encode()
-
-
-def write_files(folder: Path, files: dict[str, bytes]) -> None:
-    for name, content in files.items():
-        with replacing(folder / name) as partial:
-            partial.write_bytes(content)
 
 
 def _inert(value: Any) -> Any:

@@ -12,7 +12,8 @@ from draftgate.evaluation.metrics import Estimate
 from draftgate.evaluation.store import Answered, Ledger, read_ledgers
 from draftgate.evaluation.summary import Summary, TaskSummary, summarise
 from draftgate.evaluation.sweep import DRAFT, TARGET
-from draftgate.reporting import csv_bytes, plot_style, write_files
+from draftgate.files import write_files
+from draftgate.reporting import csv_bytes, plot_style
 
 _SAMPLES = 5
 _TEMPLATES = Environment(loader=PackageLoader("draftgate.evaluation", "."), autoescape=True)

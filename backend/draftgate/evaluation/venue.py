@@ -16,7 +16,6 @@ _NO_LIMITS: dict[str, Any] = {
     "min_strict_tokens": 0,
     "max_queue": 1 << 20,
     "max_request_seconds": 1e9,
-    "stall_seconds": 1e9,
 }
 
 

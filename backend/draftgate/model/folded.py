@@ -5,6 +5,8 @@ six launches in place of nine. Where attention would leave most of the GPU idle,
 context, for one more. Its speed has never been measured, so it is off unless asked for.
 """
 
+from typing import TypeGuard
+
 import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
@@ -19,20 +21,24 @@ _PROGRAMS_TO_FILL = 128  # about the multiprocessors of a large GPU
 _MOST_SPLITS, _KEYS_PER_SPLIT = 8, 64
 
 
+def _folds(by: Linear, tokens: int) -> TypeGuard[Dense]:
+    return isinstance(by, Dense) and tokens <= _MOST_TOKENS
+
+
 class FoldedOps(FusedOps):
     def project(self, residual: Tensor, update: Tensor | None, norm: Tensor, by: Linear) -> Tensor:
-        if update is not None or not (isinstance(by, Dense) and len(residual) <= _MOST_TOKENS):
+        if update is not None or not _folds(by, len(residual)):
             return super().project(residual, update, norm, by)
         return self._product(residual, by, residual.new_empty(len(residual), len(by.weight)), norm)
 
     def expand(self, residual: Tensor, update: Tensor | None, norm: Tensor, by: Linear) -> Tensor:
-        if update is not None or not (isinstance(by, Dense) and len(residual) <= _MOST_TOKENS):
+        if update is not None or not _folds(by, len(residual)):
             return super().expand(residual, update, norm, by)
         out = residual.new_empty(len(residual), len(by.weight) // 2)
         return self._product(residual, by, out, norm)
 
     def contract(self, residual: Tensor, inputs: Tensor, by: Linear) -> Tensor | None:
-        if not (isinstance(by, Dense) and len(residual) <= _MOST_TOKENS):
+        if not _folds(by, len(residual)):
             return super().contract(residual, inputs, by)
         self._product(inputs, by, residual, norm=None)
         return None

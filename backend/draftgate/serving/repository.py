@@ -6,7 +6,7 @@ from textwrap import indent
 from typing import Any
 
 from draftgate.errors import SetupError
-from draftgate.files import replacing
+from draftgate.files import write_files
 from draftgate.options import Deployment, Limits, ModelOptions, split_options
 from draftgate.serving.signature import GENERATION_INPUTS, INPUT_IDS, OUTPUTS, PROMPT_INPUTS, Spec
 
@@ -49,15 +49,12 @@ def render(options: ModelOptions, limits: Limits, deployment: Deployment) -> dic
 def write_repository(
     folder: Path, options: ModelOptions, limits: Limits, deployment: Deployment, force: bool = False
 ) -> None:
-    files = {
-        folder / name: text.encode() for name, text in render(options, limits, deployment).items()
-    }
-    for path, content in files.items():
+    files = {name: text.encode() for name, text in render(options, limits, deployment).items()}
+    for name, content in files.items():
+        path = folder / name
         if not force and path.is_file() and path.read_bytes() != content:
             raise SetupError(f"{path} exists with other content; pass --force to replace it")
-    for path, content in files.items():
-        with replacing(path) as partial:
-            partial.write_bytes(content)
+    write_files(folder, files)
 
 
 def read_parameters(model_config: str) -> tuple[ModelOptions, Limits]:
