@@ -1,0 +1,6 @@
+# Written by `draftgate repository`.
+from draftgate.serving.preprocess import Preprocess
+
+
+class TritonPythonModel(Preprocess):
+    pass

@@ -1,0 +1,6 @@
+# Written by `draftgate repository`.
+from draftgate.serving.speculator import Speculator
+
+
+class TritonPythonModel(Speculator):
+    pass

@@ -1,0 +1,170 @@
+"""What users stored with the release opens whole, and still does its job."""
+
+import csv
+import json
+import shutil
+
+import pytest
+from safetensors import safe_open
+
+from draftgate.bench.results import Results as BenchResults
+from draftgate.cli import app
+from draftgate.evaluation.store import read_ledgers
+from draftgate.evaluation.summary import Summary
+from draftgate.model.pairing import open_checkpoint
+from draftgate.pivot import assessment
+from draftgate.pivot.head import PivotHead
+from draftgate.pivot.labels import read_walks
+from draftgate.runners.compiled.manifest import Manifest
+from draftgate_load.report import write_report
+from draftgate_load.results import Results as LoadResults
+from tests.released import usage
+from tests.released.stored import COMPUTED, RELEASE, assert_kept, snapshot
+from tests.support.commands import invoke
+
+HEAD = RELEASE / "head.safetensors"
+
+
+def read_json(path):
+    return json.loads(path.read_text())
+
+
+def read_csv(path):
+    def cell(text):
+        try:
+            return float(text)
+        except ValueError:
+            return text
+
+    with path.open(newline="") as file:
+        return [{key: cell(text) for key, text in row.items()} for row in csv.DictReader(file)]
+
+
+def read_safetensors(path):
+    """The header and the tensors, without draftgate's help."""
+    with safe_open(path, "pt") as file:
+        tensors = {name: file.get_tensor(name).tolist() for name in file.keys()}  # noqa: SIM118
+        return json.loads(file.metadata()["draftgate"]), tensors
+
+
+def unversioned(content):
+    """A reader may bring what it opens up to a later version."""
+    if isinstance(content, dict):
+        kept = content.keys() - {"version"} if "format" in content else content
+        return {key: unversioned(content[key]) for key in kept}
+    return list(map(unversioned, content)) if isinstance(content, list) else content
+
+
+def contents(folder, pattern):
+    return {path.name: path.read_bytes() for path in folder.glob(pattern)}
+
+
+@pytest.mark.parametrize(
+    ("name", "requests"),
+    [("written", usage.POLICY_REQUESTS), ("calibrated", usage.CALIBRATED_REQUESTS)],
+)
+def test_a_policy_applies(name, requests):
+    today = usage.local_outcomes(requests, policy=RELEASE / "policies" / f"{name}.toml")
+    assert_kept(snapshot(name), today, COMPUTED)
+
+
+@pytest.mark.parametrize("role", ["draft", "target"])
+def test_a_manifest_opens_whole(role):
+    folder = RELEASE / "engines" / role
+    stored = unversioned(read_json(folder / "manifest.json"))
+    assert_kept(stored, Manifest.read(folder).model_dump(mode="json"))
+
+
+def test_engines_pass_their_probe_and_serve_the_head():
+    options = {"runtime": "onnx", "engines": RELEASE / "engines", "pivot_head": HEAD}
+    today = usage.local_outcomes(usage.PAD_REQUESTS, min_strict_tokens=0, **options)
+    released = {name: each["token_ids"] for name, each in snapshot("pad").items()}
+    assert {name: each["token_ids"] for name, each in today.items()} == released
+
+
+def test_labels_open_whole():
+    paths = sorted((RELEASE / "labels").iterdir())
+    for path, walk in zip(paths, read_walks(RELEASE / "labels"), strict=True):
+        header, columns = read_safetensors(path)
+        del header["format"], header["version"]
+        today = {key: getattr(walk, key) for key in header}
+        assert_kept(header, today | {"method": walk.method.model_dump(mode="json")})
+        assert_kept(
+            columns, {name: [getattr(label, name) for label in walk.labels] for name in columns}
+        )
+
+
+def test_labels_resume_with_nothing_left_to_do(tmp_path):
+    folder = shutil.copytree(RELEASE / "labels", tmp_path / "labels")
+    assert "12 of 12 prompts are finished" in usage.label(RELEASE, folder)
+    assert contents(folder, "*.safetensors") == contents(RELEASE / "labels", "*")
+
+
+def test_every_label_goes_into_training(tmp_path, monkeypatch):
+    monkeypatch.setattr(assessment, "_RESAMPLES", 10)  # the intervals take most of the time
+    invoke(app, "pivot", "train", RELEASE / "labels", f"--out={tmp_path / 'head.safetensors'}")
+    released, today = (read_safetensors(each / HEAD.name)[0] for each in (RELEASE, tmp_path))
+    assert today["target_fingerprint"] == released["target_fingerprint"]
+    for key in ("labels_by_task", "methods"):
+        assert_kept(released["data"][key], today["data"][key])
+
+
+def test_a_head_opens_whole():
+    header, tensors = read_safetensors(HEAD)
+    head = PivotHead.load(HEAD, open_checkpoint("toy-target"))
+    assert_kept(unversioned(header), head.info.model_dump(mode="json"))
+    assert_kept(tensors, {name: each.tolist() for name, each in head.state_dict().items()})
+
+
+def test_a_head_makes_the_same_decisions():
+    today = usage.local_outcomes(usage.PAD_REQUESTS, min_strict_tokens=0, pivot_head=HEAD)
+    assert_kept(snapshot("pad"), today, COMPUTED)
+
+
+def test_eval_results_open_whole():
+    """The reader skips a line that it cannot parse, so each one is looked for."""
+    (ledger,) = read_ledgers(RELEASE / "eval")
+    heading, *lines = map(json.loads, ledger.path.read_text().splitlines())
+    assert_kept(unversioned(heading), ledger.heading.model_dump(mode="json"))
+    tables = [*ledger.answers.values(), *ledger.timings.values(), ledger.probes]
+    today = [each.model_dump(mode="json") for table in tables for each in table.values()]
+
+    def by_work(results):
+        def work(line):
+            setting = [line.get("setting", {}).get(key) for key in ("verifier", "strict_tokens")]
+            return str([line["kind"], setting, line.get("key"), line.get("keys")])
+
+        return {work(line): line for line in results}
+
+    assert len(by_work(lines)) == len(lines)
+    assert_kept(by_work(lines), by_work(today))
+
+
+def test_eval_results_resume_with_nothing_left_to_do_and_give_the_same_summary(tmp_path):
+    stored = RELEASE / "eval"
+    for path in stored.glob("*.jsonl"):
+        shutil.copy(path, tmp_path)
+    usage.evaluate(RELEASE, tmp_path)
+    assert contents(tmp_path, "*.jsonl") == contents(stored, "*.jsonl")
+    released = unversioned(read_json(stored / "summary.json"))
+    for task in released["tasks"]:
+        del task["notes"], task["timing"]  # prose, which may be reworded
+    assert_kept(released, read_json(tmp_path / "summary.json"), COMPUTED)
+    assert_kept(read_csv(stored / "summary.csv"), read_csv(tmp_path / "summary.csv"), COMPUTED)
+
+
+def test_an_eval_summary_opens_whole():
+    stored = read_json(RELEASE / "eval" / "summary.json")
+    assert_kept(unversioned(stored), Summary.model_validate(stored).model_dump(mode="json"))
+
+
+def test_a_load_sweep_opens_whole_and_is_reported(tmp_path):
+    stored = read_json(RELEASE / "load" / "results.json")
+    write_report(LoadResults.model_validate(stored), tmp_path)
+    assert_kept(unversioned(stored), read_json(tmp_path / "results.json"))
+    assert_kept(read_csv(RELEASE / "load" / "results.csv"), read_csv(tmp_path / "results.csv"))
+
+
+def test_bench_results_open_whole():
+    stored = read_json(RELEASE / "bench.json")
+    assert_kept(unversioned(stored), BenchResults.model_validate(stored).model_dump(mode="json"))

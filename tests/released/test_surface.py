@@ -1,0 +1,91 @@
+"""A program written against the release keeps working."""
+
+import pkgutil
+import tomllib
+from pathlib import Path
+
+import pytest
+
+import draftgate
+from draftgate.cli import app
+from tests.released import surface, usage
+from tests.released.stored import COMPUTED, RELEASE, assert_kept, losses, snapshot
+from tests.support.commands import invoke
+
+
+def test_every_flag_is_still_there_with_its_default():
+    released, today = snapshot("commands"), surface.commands()
+    # What the demo chooses to show is for people. These need only stay optional.
+    for flag in ("--prompt", "--max-tokens"):
+        released["draftgate demo"][flag]["default"] = today["draftgate demo"][flag]["default"]
+    assert_kept(released, today)
+
+
+@pytest.mark.parametrize("part", ["recipes", "python", "parameters"])
+def test_every_name_is_still_there_with_its_default(part):
+    assert_kept(snapshot(part), getattr(surface, part)())
+
+
+@pytest.mark.parametrize("part", ["commands", "python"])
+def test_what_was_added_can_be_left_out(part):
+    today = getattr(surface, part)()
+    assert not [
+        f"{owner}: {name}"
+        for owner, released in snapshot(part).items()
+        for name, traits in today[owner].items()
+        if name not in released and isinstance(traits, dict) and "default" not in traits
+    ]
+
+
+@pytest.mark.parametrize("program", surface.PROGRAMS)
+def test_the_programs_are_installed(program, pytestconfig):
+    project = tomllib.loads((pytestconfig.rootpath / "pyproject.toml").read_text())["project"]
+    assert callable(pkgutil.resolve_name(project["scripts"][program]))
+
+
+def test_no_parameter_takes_less_than_it_did():
+    for verifier, parameters in snapshot("edges").items():
+        for parameter, values in parameters.items():
+            for value in values:
+                surface.admits(verifier, parameter, value)
+
+
+def test_a_new_repository_declares_every_tensor_and_requires_none(tmp_path):
+    invoke(app, "repository", tmp_path, *usage.TOY_FLAGS)
+    today = surface.tensors(tmp_path)
+    assert_kept(snapshot("tensors"), today)
+    for model in surface.MODELS:
+        assert all(each.endswith("optional") for each in today[f"{model} input"].values())
+
+
+def test_requests_get_the_same_ids_receipts_and_refusals():
+    today = usage.local_outcomes(usage.REQUESTS, min_strict_tokens=0)
+    assert_kept(snapshot("requests"), today, COMPUTED)
+
+
+def test_generate_prints_the_same_json():
+    assert_kept(snapshot("generate"), usage.generate_json(), COMPUTED)
+
+
+def test_the_metric_that_only_a_fault_shows_keeps_its_name():
+    """No request can bring it about, and its module imports only inside Triton."""
+    sources = Path(draftgate.__file__).parent.rglob("*.py")
+    assert any('"failures_total"' in path.read_text() for path in sources)
+
+
+@pytest.mark.parametrize(
+    ("today", "lost"),
+    [
+        ({"ids": [1, 2], "flag": {"default": None, "new": 1}, "new": 1}, False),
+        ({"ids": [1, 2], "flag": {}}, True),
+        ({"ids": [1, 2], "flag": {"default": 0}}, True),
+        ({"ids": [1, 2, 3], "flag": {"default": None}}, True),
+        ({"ids": [2, 1], "flag": {"default": None}}, True),
+    ],
+)
+def test_only_a_new_key_is_no_loss(today, lost):
+    assert bool(losses({"ids": [1, 2], "flag": {"default": None}}, today)) == lost
+
+
+def test_checkpoints_keep_their_fingerprints():
+    assert_kept(snapshot("fingerprints"), surface.fingerprints(RELEASE))
