@@ -1,6 +1,7 @@
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
@@ -143,13 +144,27 @@ def test_a_named_shape_builds_and_generates(tmp_path):
 
 
 @pytest.mark.parametrize("name", RECIPES)
-def test_a_recipe_gives_way_to_flags(name, draft, target, tmp_path):
-    flags = [
-        f"--draft={draft}",
-        f"--target={target}",
-        "--max-model-len=64",
-        "--runtime=tensorrt",
-        "--tensor-parallel=1",
-    ]
-    assert target in invoke(app, f"--recipe={name}", *flags, f"--out={tmp_path}", "--dry-run")
+def test_a_recipe_gives_way_to_flags(name, tmp_path, monkeypatch):
+    def chosen(*flags):
+        with monkeypatch.context() as patch:  # the real one would download the recipe's models
+            patch.setattr(build, "Build", spy := Mock(**{"return_value.describe.return_value": []}))
+            invoke(app, f"--recipe={name}", *flags, f"--out={tmp_path}", "--dry-run")
+        return spy.call_args.args[0]
+
+    assert chosen() == BuildOptions(**RECIPES[name])
+    # One at a time, so that the rest of the recipe must stand.
+    for key, value in [
+        ("draft", "toy-draft"),
+        ("target", "toy-target"),
+        ("max_model_len", 64),
+        ("runtime", "tensorrt"),
+        ("tensor_parallel", 1),
+    ]:
+        flag = f"--{key.replace('_', '-')}={value}"
+        assert chosen(flag) == BuildOptions(**RECIPES[name] | {key: value})
+
+
+def test_a_dry_run_prints_the_steps_and_writes_nothing(draft, target, tmp_path):
+    steps = invoke(app, f"--draft={draft}", f"--target={target}", f"--out={tmp_path}", "--dry-run")
+    assert f"# write {tmp_path / 'target' / 'model.onnx'} for {target}" in steps
     assert not any(tmp_path.iterdir())
