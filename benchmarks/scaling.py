@@ -27,7 +27,7 @@ SETTINGS = {"end_id": -1, "stop_words": [f" w{n} w{n} w{n}" for n in range(300, 
 class Table:
     device = torch.device("cpu")
     capacity = Capacity(page_size=16, pages=1 << 14, context=1 << 15)
-    capturable = False
+    capturable = mixes_prefill = False
 
     def __init__(self, size: int) -> None:
         self._logits = torch.eye(size).roll(1, 1)  # each token is followed by the next id

@@ -7,6 +7,8 @@ from pathlib import Path
 
 from draftgate.errors import SetupError
 
+CACHE_VARIABLE = "DRAFTGATE_CACHE"
+
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
@@ -27,3 +29,10 @@ def write_files(folder: Path, files: dict[str, bytes]) -> None:
     for name, content in files.items():
         with replacing(folder / name) as partial:
             partial.write_bytes(content)
+
+
+def cache_folder() -> Path:
+    """Where results that can be made again are kept between starts."""
+    if chosen := os.environ.get(CACHE_VARIABLE):
+        return Path(chosen).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "draftgate").expanduser()

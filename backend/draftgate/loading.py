@@ -111,6 +111,7 @@ def labelling_layers(
 
 
 def _check_runtime(options: ModelOptions) -> None:
+    torch_loader.check_quantization(options)
     if options.runtime == "torch" and options.engines:
         raise SetupError("--engines needs --runtime tensorrt, trtllm or onnx")
     if options.runtime != "torch" and options.tensor_parallel > 1:

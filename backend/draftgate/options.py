@@ -24,6 +24,16 @@ def anchored_name(model: str) -> str:
     return str(folder.resolve()) if folder.is_dir() else model
 
 
+def quantization_notice(quantize: str, quantize_draft: str) -> str:
+    """A sentence for people, or nothing if both models are exact."""
+    if quantize != "none":
+        which = "Both models are" if quantize_draft == quantize else "The target is"
+        return f"{which} quantised to {quantize}, so answers can differ from the exact target's."
+    if quantize_draft != "none":
+        return f"The draft is quantised to {quantize_draft}; the target is exact."
+    return ""
+
+
 class ModelOptions(Schema):
     draft: str | None = Field(None, description="Draft model: hub name, folder or named shape.")
     target: str | None = Field(None, description="Target model: hub name, folder or named shape.")
@@ -37,6 +47,14 @@ class ModelOptions(Schema):
     device: str = Field("auto", description="cpu, cuda, cuda:N, or auto.")
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = Field(
         "auto", description="auto is bfloat16 on CUDA and float32 on the CPU."
+    )
+    quantize: Literal["none", "int8"] | None = Field(
+        None,
+        description="On the CPU: integer weights for both models. About twice as fast, and it "
+        "changes the target's answers a little. Default: none.",
+    )
+    quantize_draft: Literal["none", "int8"] | None = Field(
+        None, description="For the draft alone, which keeps the output exact. Default: --quantize."
     )
     tensor_parallel: int = Field(
         1, ge=1, description="torch: GPUs that share the target, from --device on."
@@ -52,10 +70,16 @@ class ModelOptions(Schema):
         None, ge=1, description="Prompt tokens read per step. Default: 2048 on CUDA, else 256."
     )
     prefix_reuse: bool = Field(True, description="Share cached prompt prefixes between requests.")
-    eager: bool = Field(False, description="On CUDA, use neither our fused kernels nor graphs.")
+    eager: bool = Field(False, description="Plain torch: none of our kernels, and no CUDA graphs.")
     experimental_kernels: bool = Field(
         False, description="torch on CUDA: fewer, larger kernels, whose speed is unmeasured."
     )
+
+    @property
+    def quantization(self) -> dict[str, str]:
+        """What is in force for each model, as receipts and results record it."""
+        target = self.quantize or "none"
+        return {"quantize": target, "quantize_draft": self.quantize_draft or target}
 
     def anchored(self) -> Self:
         """With absolute paths, for a process that starts in another folder."""

@@ -27,7 +27,7 @@ class Lookup:
 
     device = torch.device("cpu")
     capacity = Capacity(4, 400, 64)
-    capturable = True
+    capturable, mixes_prefill = True, False
 
     def __init__(self, seed):
         self.table = torch.randn(9, 90, 9, generator=torch.Generator().manual_seed(seed))

@@ -21,11 +21,15 @@ def add(to, tokens, k=2, salt=b""):
 
 def step(of):
     plan = of.plan()
-    of.prefilled(plan)
+    of.prefilled(plan.target_prefill + plan.draft_prefill)
     for sequence in plan.round:
         sequence.tokens.append(99)
         of.committed(sequence, 1)
     return plan
+
+
+def spans(chunks):
+    return [(chunk.sequence, chunk.start, chunk.size) for chunk in chunks]
 
 
 def test_it_needs_no_torch():
@@ -38,7 +42,7 @@ def test_a_long_prompt_is_read_in_chunks_while_others_keep_generating():
     short = add(subject, [1])
     long = add(subject, range(21))
     plans = [step(subject) for _ in range(3)]
-    assert [plan.target_prefill for plan in plans] == [
+    assert [spans(plan.target_prefill) for plan in plans] == [
         [(long, 0, 8)],
         [(long, 8, 8)],
         [(long, 16, 4)],
@@ -53,7 +57,7 @@ def test_a_prefix_is_reused_but_not_the_last_token_and_not_across_salts():
     same, longer = add(subject, range(12)), add(subject, [*range(12), 50, 51])
     salted = add(subject, range(12), salt=b"tenant")
     plan = step(subject)
-    assert plan.target_prefill == [(same, 8, 3), (longer, 12, 1), (salted, 0, 11)]
+    assert spans(plan.target_prefill) == [(same, 8, 3), (longer, 12, 1), (salted, 0, 11)]
 
 
 def test_the_newest_is_preempted_and_returns_first():
@@ -84,3 +88,17 @@ def test_eviction_takes_a_prefix_from_its_end():
     pool.adopt_prefix(again, tokens, b"")
     assert again.computed == 4
     assert not set(again.pages) & set(other.pages)
+
+
+def test_old_prefixes_give_way_before_new_memory_is_touched_but_live_requests_may_take_it_all():
+    pool = PagePool(Capacity(2, 50, 100, warm_pages=4), reuse=True)
+    for first in range(10):
+        holding = Holding()
+        assert pool.grow(holding, 4)
+        assert max(holding.pages) < 4
+        pool.advance(holding, 4, [first] * 5, b"")
+        pool.release(holding)
+    latest = Holding()
+    pool.adopt_prefix(latest, [9] * 5, b"")
+    assert latest.computed == 4
+    assert pool.grow(latest, 100)

@@ -21,7 +21,7 @@ from draftgate.serving.speculator import Speculator
 run_round = Engine._round
 
 
-def faulty_round(self, generations):
+def faulty_round(self, generations, *rest):
     for generation in generations:
         fault = generation.request.settings.cache_salt
         if fault == "stall":
@@ -30,7 +30,7 @@ def faulty_round(self, generations):
             raise torch.OutOfMemoryError("CUDA out of memory")
         if fault == "die":
             raise SystemExit
-    run_round(self, generations)
+    run_round(self, generations, *rest)
 
 
 Engine._round = faulty_round

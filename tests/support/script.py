@@ -20,7 +20,7 @@ class Script:
     """
 
     device = torch.device("cpu")
-    capturable = False
+    capturable = mixes_prefill = False
 
     def __init__(self, logits, hidden=None, pages=512, context=256, page_size=4):
         self.capacity = Capacity(page_size, pages, context)

@@ -39,6 +39,8 @@ class _Stopwatch:
 class _Canned:
     """A runner whose passes cost nothing, so that what is left of a round is its verification."""
 
+    mixes_prefill = False
+
     def __init__(self, runner: Runner, logits: Tensor, hidden: Tensor | None) -> None:
         """logits: [rows, k + 1, vocab]; hidden: [rows, k + 1, hidden]."""
         self.device, self.capacity, self.capturable = (

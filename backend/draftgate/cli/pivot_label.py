@@ -89,6 +89,7 @@ def label(
         seed=seed,
         chat_template_kwargs=variables,
         judge=judge_model,
+        **models.quantization,
     )
     campaign = Campaign(loaded_task, method, folder, part)
     budget = Budget(max_labels, None if max_minutes is None else max_minutes * 60)

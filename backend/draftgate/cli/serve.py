@@ -8,7 +8,7 @@ from typer import Option
 
 from draftgate.cli.common import err, out, printable, progress, with_option_groups
 from draftgate.errors import SetupError, require_engine, require_extra
-from draftgate.options import Deployment, Limits, ModelOptions
+from draftgate.options import Deployment, Limits, ModelOptions, quantization_notice
 from draftgate.serving import client
 from draftgate.serving.launcher import Address, listen, running_server
 
@@ -111,6 +111,7 @@ def _start_front(
         presets=list(Policy.read(limits.policy).presets) if limits.policy else [],
         spell=speller(shared_vocabulary(*open_pair(models))),
         max_body_bytes=_JSON_OVERHEAD * limits.max_prompt_bytes + (1 << 16),
+        quantization=models.quantization,
         api_key=os.environ.get(API_KEY_VARIABLE),
     )
     return stack.enter_context(running_front(site, listener, drain_seconds))
@@ -130,6 +131,8 @@ def _greet(
     if listener:
         host, port = listener.getsockname()[:2]
         places.append(f"OpenAI http://{Address.parse({'host': host}).authority(port)}/v1")
+    if notice := quantization_notice(**models.quantization):
+        out.print(notice, soft_wrap=True)
     out.print(
         printable(f"Ready: {models.draft} drafts for {models.target}.\n{', '.join(places)}\n\n")
         + f"  curl {address.url}/v2/models/ensemble/generate -d '{json.dumps(request)}'\n",

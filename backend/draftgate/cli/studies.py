@@ -95,6 +95,7 @@ def open_studies(
         studies = []
         for name, task in tasks.items():
             own = {"models": venue.identity, "data": task.digest, "judge": task.judge}
+            own |= venue.quantization
             conditions = Conditions(
                 **shared | own | {"max_tokens": run.max_tokens or task.max_tokens}
             )

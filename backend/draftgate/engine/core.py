@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import torch
 
 from draftgate.engine.generation import Generation, Listener
-from draftgate.engine.inputs import prefill_arrays, round_arrays, with_extents
-from draftgate.engine.launch import CudaCapture, Direct, Graphed, Launcher, on_device
+from draftgate.engine.inputs import prefill_batch, round_arrays, with_extents
+from draftgate.engine.launch import CudaCapture, Direct, Graphed, Launcher
 from draftgate.engine.pacer import Costs, Pacer, Row
 from draftgate.engine.pages import PagePool
 from draftgate.engine.request import Request, Terms
@@ -23,7 +23,7 @@ from draftgate.engine.text import Vocabulary
 from draftgate.engine.update import Update
 from draftgate.errors import GenerationError, OverloadedError, RequestError
 from draftgate.options import Limits, ModelOptions
-from draftgate.runners.protocol import Batch, Runner, Want
+from draftgate.runners.protocol import Runner, Want
 from draftgate.verify.block import PivotScorer
 
 MIN_CANCELLABLE_ID = 16  # characters; a shorter id could be guessed by another client
@@ -74,6 +74,7 @@ class Engine:
         self.launcher = self._new_launcher()
         self._pacer: Pacer | None = None
         self._server_facts: dict[str, Any] = {"min_strict_tokens": self.terms.floor}
+        self._server_facts |= options.quantization
         if pair.random_weights:
             self._server_facts["synthetic_acceptance"] = True
 
@@ -165,8 +166,7 @@ class Engine:
         for generation in running:
             generation.note_time("first_scheduled_time_ns")
         try:
-            self._prefill(plan)
-            self._round([self._generations[sequence] for sequence in plan.round])
+            self._run(plan)
         except Exception as error:
             # The caches of those who ran are suspect. Those who wait have lost nothing.
             _log.exception("an engine step failed")
@@ -205,13 +205,21 @@ class Engine:
             for sequence in adaptive:
                 sequence.max_drafts = k
 
-    def _prefill(self, plan: Plan) -> None:
-        target, draft = plan.target_prefill, plan.draft_prefill
-        _fill(self.pair.target, target, [chunk.sequence.target.pages for chunk in target])
-        _fill(self.pair.draft, draft, [chunk.sequence.draft.pages for chunk in draft])
-        self._scheduler.prefilled(plan)
+    def _run(self, plan: Plan) -> None:
+        self._fill(self.pair.draft, plan.draft_prefill)
+        mixed = self.pair.target.mixes_prefill and plan.round
+        if not mixed:
+            self._fill(self.pair.target, plan.target_prefill)
+        generations = [self._generations[sequence] for sequence in plan.round]
+        self._round(generations, plan.target_prefill if mixed else [])
 
-    def _round(self, generations: list[Generation]) -> None:
+    def _fill(self, runner: Runner, chunks: list[Chunk]) -> None:
+        if chunks:
+            runner.forward(prefill_batch(chunks, runner.device), Want.NONE)
+            self._scheduler.prefilled(chunks)
+
+    def _round(self, generations: list[Generation], chunks: list[Chunk]) -> None:
+        """`chunks` are the target's prefill, for the same pass."""
         if not generations:
             return
         began = time.perf_counter()
@@ -219,14 +227,16 @@ class Engine:
         shape, arrays = round_arrays(generations, self.pair.vocabulary.size, bucketed)
         if bucketed:
             shape = with_extents(shape, arrays, self.pair.target.capacity, self.pair.draft.capacity)
-        packed = self.launcher(shape, partial(self._speculator.run, shape), arrays)
+        prefill = prefill_batch(chunks, self.pair.target.device) if chunks else None
+        packed = self.launcher(shape, partial(self._speculator.run, shape, prefill=prefill), arrays)
+        self._scheduler.prefilled(chunks)
         self.batch_sizes.append(len(generations))
         results = outcomes(shape, packed.cpu().numpy()[: len(generations)])
         self.failures_in_a_row = 0
         if self._pacer:
             rows = [Row(each.request.rule.name, each.sequence.k) for each in generations]
             accepted = [len(outcome.tokens) - 1 for outcome in results]
-            self._pacer.observe(rows, accepted, time.perf_counter() - began)
+            self._pacer.observe(rows, accepted, None if chunks else time.perf_counter() - began)
         for generation, outcome in zip(generations, results, strict=True):
             self._scheduler.committed(generation.sequence, generation.commit(outcome))
             self._report(generation)
@@ -249,8 +259,3 @@ def check_cancellable(request_id: str) -> None:
         raise RequestError(
             "id", f"must have at least {MIN_CANCELLABLE_ID} characters to cancel a request"
         )
-
-
-def _fill(runner: Runner, chunks: list[Chunk], pages: list[list[int]]) -> None:
-    if chunks:
-        runner.forward(Batch.of(on_device(prefill_arrays(chunks, pages), runner.device)), Want.NONE)

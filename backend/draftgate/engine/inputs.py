@@ -4,14 +4,16 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from draftgate.engine.chance import uniforms
 from draftgate.engine.generation import Generation
-from draftgate.engine.launch import Arrays
+from draftgate.engine.launch import Arrays, on_device
 from draftgate.engine.pages import Capacity, Extent
 from draftgate.engine.request import Request
 from draftgate.engine.scheduler import DRAFT_LAG, Chunk, Sequence
+from draftgate.runners.protocol import Batch
 from draftgate.verify.rule import Rule
 from draftgate.verify.rules import MAX_PARAMETERS, RULES
 from draftgate.verify.schedule import EXPONENTS
@@ -61,14 +63,14 @@ def with_extents(
     )
 
 
-def prefill_arrays(chunks: list[Chunk], pages: list[list[int]]) -> Arrays:
-    """The fields of a `Batch`."""
-    return {
-        "tokens": table([each.tokens[start : start + count] for each, start, count in chunks]),
+def prefill_batch(chunks: list[Chunk], device: torch.device) -> Batch:
+    arrays = {
+        "tokens": table([each.sequence.tokens[each.start : each.end] for each in chunks]),
         "starts": np.array([chunk.start for chunk in chunks]),
         "counts": np.array([chunk.size for chunk in chunks]),
-        "pages": table(pages),
+        "pages": table([chunk.holding.pages for chunk in chunks]),
     }
+    return Batch.of(on_device(arrays, device))
 
 
 def round_arrays(
@@ -116,7 +118,7 @@ def _positions(sequences: list[Sequence]) -> Arrays:
     return {
         "k": _column([each.k for each in sequences], np.int64),
         "last_token": _column([each.tokens[-1] for each in sequences], np.int64),
-        "target_starts": np.array([each.target.computed for each in sequences]),
+        "target_starts": np.array([len(each.tokens) - 1 for each in sequences]),
         "target_counts": np.array([each.k + 1 for each in sequences]),
         "target_pages": table([each.target.pages for each in sequences]),
         "draft_tokens": table(unseen, DRAFT_LAG),

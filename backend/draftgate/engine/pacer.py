@@ -88,14 +88,19 @@ class Pacer:
             return max(untried, key=rates.__getitem__, default=best)
         return best
 
-    def observe(self, rows: Sequence[Row], accepted: Sequence[int], seconds: float) -> None:
-        """A round ran with these rows, each at its own k, and so many of each one's drafts stood."""
+    def observe(self, rows: Sequence[Row], accepted: Sequence[int], seconds: float | None) -> None:
+        """A round ran with these rows, each at its own k, and so many of each one's drafts stood.
+
+        It has no `seconds` of its own if it read prompts too.
+        """
         self._round += 1
         self._evidence = {name: (a * _FADE, b * _FADE) for name, (a, b) in self._evidence.items()}
         for row, count in zip(rows, accepted, strict=True):
             stood, tried = self._evidence.get(row.verifier, (0, 0))
             self._evidence[row.verifier] = stood + count, tried + min(count + 1, row.k or 0)
 
+        if seconds is None:
+            return
         work = self._work(Counter(rows), 0)
         self._timings[work].append(seconds)
         self._last_seen[work] = self._round

@@ -15,6 +15,9 @@ class Capacity:
     page_size: int
     pages: int
     context: int  # the longest sequence, which must fit on its own
+    # Where a page costs memory only once it is used: old prefixes give way before more than so
+    # many are. None if all are paid for.
+    warm_pages: int | None = None
 
     @property
     def linear(self) -> bool:
@@ -72,7 +75,7 @@ class PagePool:
         if missing > self.capacity.pages - self.in_use:
             return False
         for _ in range(missing):
-            page = heapq.heappop(self._blank) if self._blank else self._evict()
+            page = self._evict() if self._should_evict() else heapq.heappop(self._blank)
             self._users[page] = 1
             holding.pages.append(page)
         return True
@@ -98,6 +101,10 @@ class PagePool:
             else:
                 heapq.heappush(self._blank, page)
         holding.pages, holding.computed, holding.digests = [], 0, []
+
+    def _should_evict(self) -> bool:
+        warm = self.capacity.warm_pages
+        return not self._blank or bool(self._idle and warm is not None and self._blank[0] >= warm)
 
     def _evict(self) -> int:
         page, _ = self._idle.popitem(last=False)

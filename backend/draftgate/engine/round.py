@@ -29,7 +29,7 @@ class Speculator:
     min_strict_tokens: int
     pivot_scorer: PivotScorer | None
 
-    def run(self, shape: RoundShape, inputs: Inputs) -> Tensor:
+    def run(self, shape: RoundShape, inputs: Inputs, prefill: Batch | None = None) -> Tensor:
         """Returns [rows, columns] for `outcomes`: a single tensor, so a single host read."""
         sampler = self._sampler(shape, inputs)
         draft_uniforms, *rest = inputs["uniforms"].unbind(-1)
@@ -43,6 +43,7 @@ class Speculator:
             inputs["target_counts"],
             inputs["target_pages"],
             shape.target_extent,
+            prefill,
         )
         logits, hidden = self.target.forward(batch, Want.ALL)
         scores = sampler.score(logits, drafts)

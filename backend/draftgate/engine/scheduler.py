@@ -40,6 +40,12 @@ class Chunk(NamedTuple):
     sequence: Sequence
     start: int
     size: int
+    pool: PagePool
+    holding: Holding
+
+    @property
+    def end(self) -> int:
+        return self.start + self.size
 
 
 @dataclass
@@ -73,10 +79,10 @@ class Scheduler:
         if self._keep_running():
             self._admit()
         target_prefill, target_behind = self._prefill(
-            [(each, each.target) for each in self.running], TARGET_LAG
+            self.target, [(each, each.target) for each in self.running], TARGET_LAG
         )
         draft_prefill, draft_behind = self._prefill(
-            [(each, each.draft) for each in self.running if each.k], DRAFT_LAG
+            self.draft, [(each, each.draft) for each in self.running if each.k], DRAFT_LAG
         )
         behind = target_behind | draft_behind
         ready = [each for each in self.running if each not in behind]
@@ -84,11 +90,9 @@ class Scheduler:
             each.held_pages = len(each.target.pages)
         return Plan(target_prefill, draft_prefill, ready)
 
-    def prefilled(self, plan: Plan) -> None:
-        for sequence, start, count in plan.target_prefill:
-            self.target.advance(sequence.target, start + count, sequence.tokens, sequence.salt)
-        for sequence, start, count in plan.draft_prefill:
-            self.draft.advance(sequence.draft, start + count, sequence.tokens, sequence.salt)
+    def prefilled(self, chunks: list[Chunk]) -> None:
+        for chunk in chunks:
+            chunk.pool.advance(chunk.holding, chunk.end, chunk.sequence.tokens, chunk.sequence.salt)
 
     def committed(self, sequence: Sequence, count: int) -> None:
         """A round added `count` tokens. Whatever the models saw beyond them is rolled back."""
@@ -143,7 +147,7 @@ class Scheduler:
         return self.draft.grow(sequence.draft, length + sequence.k)
 
     def _prefill(
-        self, holdings: list[tuple[Sequence, Holding]], lag: int
+        self, pool: PagePool, holdings: list[tuple[Sequence, Holding]], lag: int
     ) -> tuple[list[Chunk], set[Sequence]]:
         """Spend one model's budget, oldest first. Also returns those that are still behind."""
         budget = self._prefill_tokens
@@ -153,7 +157,7 @@ class Scheduler:
             if missing <= lag:
                 continue
             if count := min(missing - 1, budget):
-                chunks.append(Chunk(sequence, holding.computed, count))
+                chunks.append(Chunk(sequence, holding.computed, count, pool, holding))
                 budget -= count
             if missing - count > lag:
                 behind.add(sequence)

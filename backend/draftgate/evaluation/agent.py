@@ -51,7 +51,9 @@ class Dojo:
         self._url = self._url if "://" in url else f"http://{self._url}"
         try:
             with self._client() as client:
-                self._model = client.models.list().data[0].id
+                card = client.models.list().data[0]
+            self._model = card.id
+            self._quantization = card.model_dump(include={"quantize", "quantize_draft"})
         except (openai.OpenAIError, AttributeError, TypeError, IndexError) as error:
             raise SetupError(f"{self._url} is not a working OpenAI port: {error}") from error
 
@@ -61,7 +63,12 @@ class Dojo:
         """Plays what the folder still lacks. `sampling` has the rest of the `Conditions`."""
         data = f"{BENCHMARK_VERSION} {self._attack}"
         conditions = Conditions(
-            models=self._model, data=data, judge=None, top_k=0, top_p=1, **sampling
+            models=self._model,
+            data=data,
+            judge=None,
+            top_k=0,
+            top_p=1,
+            **sampling | self._quantization,
         )
         heading = Heading(
             task=self.name,

@@ -32,6 +32,7 @@ def policy_text(calibration: Calibration, heading: Heading) -> str:
     checks = calibration.confirmation.checks if calibration.confirmation else []
     comments = [
         f"Written by `draftgate calibrate`, for {heading.draft} drafting for {heading.target}.",
+        *filter(None, [conditions.quantization_notice]),
         calibration.reason,
         *map(str, checks),
     ]

@@ -16,6 +16,7 @@ from draftgate.errors import SetupError
 from draftgate.evaluation.sweep import Setting
 from draftgate.files import replacing
 from draftgate.headers import Header, parse_header
+from draftgate.options import quantization_notice
 
 
 class Conditions(BaseModel):
@@ -31,6 +32,12 @@ class Conditions(BaseModel):
     top_p: float
     seed: int
     chat_template_kwargs: dict[str, Any]
+    quantize: str = "none"
+    quantize_draft: str = "none"
+
+    @property
+    def quantization_notice(self) -> str:
+        return quantization_notice(self.quantize, self.quantize_draft)
 
 
 class Heading(Header):

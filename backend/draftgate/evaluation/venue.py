@@ -24,6 +24,7 @@ class Venue(ABC):
     target: str
     identity: str  # of the two models
     pivot_head: str | None  # its identity, if there is one
+    quantization: dict[str, str]
     hardware: str
     times_draft: bool  # whether the draft can run with no target beside it
     closed = False
@@ -57,6 +58,8 @@ class Remote(Venue):
         )
         self.identity = f"{self.draft} for {self.target}"
         self.pivot_head = configured.get("pivot_head") or None
+        kinds = {name: configured.get(name) or None for name in ("quantize", "quantize_draft")}
+        self.quantization = ModelOptions.parse(kinds).quantization
         self.hardware = f"the server at {url}"
         self._client = Client(url)
 
@@ -74,9 +77,8 @@ class Local(Venue):
 
     def __init__(self, models: ModelOptions, report: Report) -> None:
         require_engine()
-        from draftgate.bench.suite import describe_hardware
         from draftgate.loading import choose_head
-        from draftgate.model.pairing import choose_device, open_pair
+        from draftgate.model.pairing import choose_device, describe_hardware, open_pair
 
         draft, target = open_pair(models)
         self.draft, self.target = draft.name, target.name
@@ -86,6 +88,7 @@ class Local(Venue):
             self.pivot_head = hashlib.sha256(head.read_bytes()).hexdigest()[:16] if head else None
         except OSError as error:
             raise SetupError(f"cannot read {head}: {error}") from error
+        self.quantization = models.quantization
         self.hardware = describe_hardware(choose_device(models.device))
         self._models, self._report = models, report
         self._engine: LocalEngine | None = None
@@ -100,6 +103,7 @@ class Local(Venue):
             if self._draft_alone:
                 options |= {"draft": self.draft, "target": self.draft, "pivot_head": None}
                 options |= {"runtime": "torch", "engines": None, "tensor_parallel": 1}
+                options["quantize"] = self.quantization["quantize_draft"]
             self._engine = LocalEngine(_report=self._report, **options, **_NO_LIMITS)
         return self._engine
 

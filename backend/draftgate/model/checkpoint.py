@@ -43,6 +43,11 @@ class Checkpoint(ABC):
     def eos_ids(self) -> frozenset[int]:
         return as_ids(self.config.eos_token_id) | as_ids(self.tokenizer.eos_token_id)
 
+    @property
+    def revision(self) -> str | None:
+        """Changes whenever any weight may have, for caches. None if they are not worth caching."""
+        return None
+
     @cached_property
     def fingerprint(self) -> str:
         """Identifies the weights whatever their folder, sharding or width of float.

@@ -3,18 +3,21 @@
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import Self
 
 import torch
 from torch import Tensor
 
 from draftgate.model.architecture import Architecture
 from draftgate.model.checkpoint import Checkpoint
-from draftgate.model.linear import Linear, make_linear, plain_linear
+from draftgate.model.linear import Dense, Linear, make_linear, plain_linear
 from draftgate.model.ops import HeadNorms, Layout, Ops
 from draftgate.model.weights import Weights
 
 _PACKING_THREADS = 4  # packing a matrix is single-threaded, and each one in hand costs memory
+EVERY_TOKEN = slice(None)
+
+# From a name of `matrix_shapes` to its product, and the bytes that the product reads.
+MakeProduct = Callable[[str], tuple[Linear, int]]
 
 
 @dataclass(frozen=True)
@@ -38,83 +41,94 @@ class Decoder:
     step_bytes: int  # the weights that any pass must read
 
     def __call__(
-        self, tokens: Tensor, layout: Layout, cache: Tensor, ops: Ops, taps: tuple[int, ...]
+        self,
+        tokens: Tensor,
+        layout: Layout,
+        cache: Tensor,
+        ops: Ops,
+        taps: tuple[int, ...],
+        wanted: Tensor | slice = EVERY_TOKEN,
     ) -> tuple[Tensor, Tensor | None]:
-        """tokens: [tokens]; cache: [layers, 2 kv_heads, cells, head_size].
+        """tokens: [tokens]; cache: from `ops.new_cache`; wanted: [n], indices into the tokens.
 
-        Returns the input of `head`, [tokens, hidden], and the inputs of the layers in `taps` side
-        by side, [tokens, taps * hidden]. Layer i's input is transformers' `hidden_states[i]`.
+        Returns the input of `head`, [n, hidden], and the inputs of the layers in `taps` side by
+        side, [n, taps * hidden]. Layer i's input is transformers' `hidden_states[i]`.
         """
         residual = self.embedding[tokens].to(self.final_norm.dtype)
         update, tapped = None, []
         for index, layer in enumerate(self.layers):
             qkv = ops.project(residual, update, layer.attention_norm, layer.qkv)
             if index in taps:
-                tapped.append(residual.clone())
-            qkv = qkv.unflatten(1, (-1, self.architecture.head_size))
+                tapped.append(residual[wanted].clone())
+            qkv = qkv.view(qkv.shape[0], -1, self.architecture.head_size)
             attended = ops.attend(qkv, layer.head_norms, cache[index], layout)
+            if index == self.architecture.layers - 1:  # the other tokens were only for the cache
+                residual, attended = residual[wanted], attended[wanted]
+                if not len(residual):
+                    return residual, None
             update = ops.contract(residual, attended, layer.attention_out)
             gated = ops.expand(residual, update, layer.mlp_norm, layer.gate_up)
             update = ops.contract(residual, gated, layer.down)
         states = ops.add_norm(residual, update, self.final_norm)
         return states, torch.cat(tapped, 1) if tapped else None
 
-    @classmethod
+    @staticmethod
+    def of(weights: Weights, dtype: torch.dtype, make: MakeProduct) -> "Decoder":
+        builder = _Builder(weights, dtype, make)
+        return builder.around(list(map(builder.layer, range(weights.architecture.layers))))
+
+    @staticmethod
     def load(
-        cls,
         checkpoint: Checkpoint,
         device: torch.device,
         dtype: torch.dtype,
         on_layer: Callable[[int], None] = lambda loaded: None,
-    ) -> Self:
-        builder = _Builder(Weights(checkpoint, device), dtype, make_linear)
+    ) -> "Decoder":
+        """With torch's own products."""
+        weights = Weights(checkpoint, device)
+        builder = _Builder(weights, dtype, lambda name: make_linear(*weights.product(name), dtype))
         layers = []
         with ThreadPoolExecutor(min(_PACKING_THREADS, torch.get_num_threads())) as pool:
             for layer in pool.map(builder.layer, range(checkpoint.architecture.layers)):
                 layers.append(layer)
                 on_layer(len(layers))
-        return cls._around(layers, builder)
+        return builder.around(layers)
 
-    @classmethod
-    def for_one_pass(cls, checkpoint: Checkpoint, on_layer: Callable[[int], None]) -> Self:
+    @staticmethod
+    def for_one_pass(checkpoint: Checkpoint, on_layer: Callable[[int], None]) -> "Decoder":
         """In float32 on the CPU, holding one layer at a time, so that any size of model fits."""
-        builder = _Builder(Weights(checkpoint, torch.device("cpu")), torch.float32, plain_linear)
+        weights, dtype = Weights(checkpoint, torch.device("cpu")), torch.float32
+        builder = _Builder(weights, dtype, lambda name: plain_linear(*weights.product(name), dtype))
 
         def layers() -> Iterator[Layer]:
             for index in range(checkpoint.architecture.layers):
                 yield builder.layer(index)
                 on_layer(index + 1)
 
-        return cls._around(layers(), builder)
-
-    @classmethod
-    def _around(cls, layers: Iterable[Layer], builder: "_Builder") -> Self:
-        weights = builder.weights
-        embedding = weights["embedding"]
-        if embedding.device.type == "cuda":
-            embedding = embedding.to(builder.dtype)  # so that a tied head shares its memory
-        head = builder.product("head", None if "head" in weights else embedding)
-        norm = builder.norm("final_norm")
-        return cls(weights.architecture, embedding, layers, norm, head, sum(builder.sizes))
+        return builder.around(layers())
 
 
 @dataclass
 class _Builder:
     weights: Weights
     dtype: torch.dtype
-    make: Callable[[Tensor, Tensor | None, torch.dtype], tuple[Linear, int]]
+    make: MakeProduct
     sizes: list[int] = field(default_factory=list)
 
     def norm(self, name: str) -> Tensor:
         return self.weights[name].to(self.dtype)
 
-    def product(self, name: str, weight: Tensor | None = None) -> Linear:
-        """weight: [outputs, inputs], in place of the named one."""
-        weight = self.weights[name] if weight is None else weight
-        bias = self.weights.get(f"{name}.bias")
-        linear, size = self.make(weight, bias, self.dtype)
+    def product(self, name: str) -> Linear:
+        linear, size = self.make(name)
         self.sizes.append(size)
         return linear
+
+    def around(self, layers: Iterable[Layer]) -> Decoder:
+        head = self.product("head")
+        tied = "head" not in self.weights
+        embedding = head.weight if tied and isinstance(head, Dense) else self.weights["embedding"]
+        norm = self.norm("final_norm")
+        return Decoder(self.weights.architecture, embedding, layers, norm, head, sum(self.sizes))
 
     def layer(self, index: int) -> Layer:
         head_norms = None

@@ -1,5 +1,5 @@
-"""The steps between a layer's matrix products, in plain torch: the CPU's path, and the reference
-that the fused kernels are tested against."""
+"""The steps between a layer's matrix products, in plain torch: the reference that every set of
+kernels is tested against, and what runs where there is none."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import rms_norm, scaled_dot_product_attention, silu
 
+from draftgate.model.architecture import Architecture
 from draftgate.model.linear import Linear
 
 PAGE_SIZE = 16
@@ -67,6 +68,13 @@ class HeadNorms(NamedTuple):
 
 class Ops(ABC):
     capturable: bool  # takes padding in place, and never reads a value back to the host
+
+    def new_cache(self, shape: Architecture, cells: int, like: Tensor) -> Tensor:
+        """like: any shape, of the activations' type. Returns [layers, 2 kv_heads, cells, ...].
+
+        It is left uninitialised: attention reads only what was written, and a CPU commits it lazily.
+        """
+        return like.new_empty(shape.layers, 2 * shape.kv_heads, cells, shape.head_size)
 
     @abstractmethod
     def add_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor) -> Tensor:

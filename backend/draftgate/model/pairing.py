@@ -1,5 +1,7 @@
 """Choosing a draft and a target, and checking that they speak the same tokens."""
 
+import platform
+import re
 from functools import partial
 from pathlib import Path
 
@@ -49,6 +51,14 @@ def choose_dtype(name: str, device: torch.device) -> torch.dtype:
     if device.type == "cpu":
         return torch.float32
     return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float16
+
+
+def describe_hardware(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    info = Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    return f"{named[1] if named else platform.machine()}, {torch.get_num_threads()} threads"
 
 
 def choose_target(options: ModelOptions) -> str:

@@ -1,5 +1,6 @@
 """Checkpoints in Hugging Face's format, from a folder or the hub. Only safetensors are read."""
 
+import hashlib
 import json
 from functools import cached_property
 from pathlib import Path
@@ -58,6 +59,13 @@ class StoredCheckpoint(Checkpoint):
         path = self.folder / "generation_config.json"
         listed = _read_json(path).get("eos_token_id") if path.exists() else None
         return super().eos_ids | as_ids(listed)
+
+    @cached_property
+    def revision(self) -> str:
+        states = [path.stat() for path in sorted(set(self.files.values()))]
+        written = [(state.st_size, state.st_mtime_ns) for state in states]
+        facts = self.fingerprint, written, _read_json(self.folder / "config.json")
+        return hashlib.sha256(repr(facts).encode()).hexdigest()
 
     @cached_property
     def files(self) -> dict[str, Path]:

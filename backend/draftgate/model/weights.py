@@ -45,6 +45,13 @@ def weight_shapes(architecture: Architecture) -> dict[str, tuple[int, ...]]:
     }
 
 
+def matrix_shapes(architecture: Architecture) -> dict[str, tuple[int, ...]]:
+    """The weights that are multiplied by. The head is one of them, tied or not."""
+    shapes = weight_shapes(architecture)
+    shapes["head"] = shapes.pop("embedding")
+    return {name: shape for name, shape in shapes.items() if len(shape) == 2}
+
+
 class Weights(Mapping[str, Tensor]):
     """Read on demand, by the names of `weight_shapes`. A tied model has no `head`."""
 
@@ -66,3 +73,7 @@ class Weights(Mapping[str, Tensor]):
     def __getitem__(self, name: str) -> Tensor:
         parts = [self._checkpoint.tensor(part, self._device) for part in self._sources[name]]
         return torch.cat(parts) if len(parts) > 1 else parts[0]
+
+    def product(self, name: str) -> tuple[Tensor, Tensor | None]:
+        """One of `matrix_shapes`, and its bias."""
+        return self[name if name in self else "embedding"], self.get(f"{name}.bias")

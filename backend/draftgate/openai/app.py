@@ -33,6 +33,7 @@ class Site:
     presets: list[str]
     spell: Callable[[int], str]  # a token's text
     max_body_bytes: int
+    quantization: dict[str, str] = field(default_factory=dict)
     api_key: str | None = field(default=None, repr=False)
 
 
@@ -150,7 +151,8 @@ class _Routes:
         )
 
     def _card(self, name: str) -> Json:
-        return {"id": name, "object": "model", "created": self._started, "owned_by": "draftgate"}
+        card = {"id": name, "object": "model", "created": self._started, "owned_by": "draftgate"}
+        return card | self._site.quantization
 
 
 def make_app(site: Site) -> Starlette:

@@ -37,6 +37,8 @@ class Method(BaseModel):
     seed: int
     chat_template_kwargs: dict[str, Any]
     judge: str | None
+    quantize: str = "none"
+    quantize_draft: str = "none"
 
 
 class WalkHeader(Header):

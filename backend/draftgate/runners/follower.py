@@ -2,6 +2,7 @@
 
 import json
 import sys
+from dataclasses import replace
 
 import torch
 
@@ -30,11 +31,11 @@ def follow(model: str, device_name: str, dtype: str, rank: int, ranks: int, fuse
     print("ready", flush=True)
     messages = map(json.loads, sys.stdin)
     if plan := next(messages, None):
-        runner = rank_runner(decoder, ops, rank, plan)
-        for tokens, starts, counts, pages in (
-            [torch.tensor(each, device=device) for each in one] for one in messages
-        ):
-            runner.forward(Batch(tokens, starts, counts, pages), Want.NONE)
+        # Only rank 0 needs logits, but what it wants decides which tokens enter the last sums.
+        runner = rank_runner(replace(decoder, head=lambda states: states), ops, rank, plan)
+        for want, *lists in messages:
+            tokens, starts, counts, pages = (torch.tensor(each, device=device) for each in lists)
+            runner.forward(Batch(tokens, starts, counts, pages), Want[want])
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from draftgate.options import MAX_DRAFT_TOKENS, ModelOptions
 
 _GIB = 2**30
 _CPU_CACHE_BYTES = 4 * _GIB
+_CPU_PREFIX_BYTES = 3 * _GIB // 4
 _GPU_ACTIVATION_BYTES = 2 * _GIB
 # Tensors the size of a round's logits that the costliest settings hold at once. It is an estimate,
 # doubled because graphs and direct runs draw on separate pools.
@@ -20,12 +21,12 @@ _LOGIT_COPIES = 2 * 14
 
 
 def cache_tokens(
-    pair: tuple[Checkpoint, Checkpoint],
+    target: Checkpoint,
     options: ModelOptions,
     device: torch.device,
-    dtype: torch.dtype,
+    token_bytes: int,
 ) -> int:
-    """For each model. Ask once the weights are loaded."""
+    """For each model, when a token takes so many bytes in the two. Ask once the weights are loaded."""
     if options.kv_cache_tokens:
         return options.kv_cache_tokens
     if device.type == "cpu":
@@ -33,9 +34,15 @@ def cache_tokens(
     else:
         torch.cuda.empty_cache()
         free, _ = torch.cuda.mem_get_info(device)
-        logits = bucket(options.max_batch_size) * (MAX_DRAFT_TOKENS + 1) * pair[1].vocab_size * 4
+        logits = bucket(options.max_batch_size) * (MAX_DRAFT_TOKENS + 1) * target.vocab_size * 4
         room = free - min(_GPU_ACTIVATION_BYTES + _LOGIT_COPIES * logits, free * 2 // 3)
-    return room // (sum(each.architecture.kv_values_per_token for each in pair) * dtype.itemsize)
+    return room // token_bytes
+
+
+def warm_tokens(options: ModelOptions, device: torch.device, token_bytes: int) -> int | None:
+    """How far finished requests' prefixes alone may fill each cache. None is to the brim."""
+    lazy = device.type == "cpu" and not options.kv_cache_tokens
+    return _CPU_PREFIX_BYTES // token_bytes if lazy else None
 
 
 @contextmanager

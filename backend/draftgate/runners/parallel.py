@@ -128,16 +128,15 @@ def _stop(
 
 
 class ParallelRunner:
-    capturable = False
+    capturable = mixes_prefill = False
 
     def __init__(self, own: TorchRunner, followers: Followers) -> None:
         self.device, self.capacity, self.bytes_read = own.device, own.capacity, own.bytes_read
         self._own, self.followers = own, followers
 
     def forward(self, batch: Batch, want: Want) -> Output:
-        self.followers.send(
-            [each.tolist() for each in (batch.tokens, batch.starts, batch.counts, batch.pages)]
-        )
+        tensors = batch.tokens, batch.starts, batch.counts, batch.pages
+        self.followers.send([want.name, *(each.tolist() for each in tensors)])
         try:
             return self._own.forward(batch, want)
         except BaseException:

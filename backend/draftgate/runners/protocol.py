@@ -31,6 +31,8 @@ class Batch:
     counts: Tensor  # [rows], its real tokens; a row with none is left untouched
     pages: Tensor  # [rows, pages], its cache pages in order, padded with 0
     extent: Extent | None = None  # given when reading it off the tensors would break a graph
+    # For a runner that `mixes_prefill`: rows that only fill the cache, and come before these.
+    prefill: "Batch | None" = None
 
     @classmethod
     def of(cls, tensors: dict[str, Tensor], extent: Extent | None = None) -> Self:
@@ -57,6 +59,10 @@ class Runner(Protocol):
     @property
     def capturable(self) -> bool:
         """Passes that return logits read nothing back to the host, so a CUDA graph can hold them."""
+
+    @property
+    def mixes_prefill(self) -> bool:
+        """It reads `Batch.prefill` in the same pass, and so the weights once for both."""
 
     def forward(self, batch: Batch, want: Want) -> Output: ...
 

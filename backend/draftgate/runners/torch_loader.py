@@ -1,5 +1,7 @@
 """Loads a pair into torch runners, and gives their caches the memory that is left."""
 
+import ctypes
+import logging
 from dataclasses import replace
 from functools import partial
 
@@ -8,13 +10,14 @@ from torch import Tensor
 
 from draftgate.errors import SetupError, require_extra
 from draftgate.model.checkpoint import Checkpoint
+from draftgate.model.cpu.loading import checked_kernels, load_decoder
 from draftgate.model.decoder import Decoder
 from draftgate.model.ops import PAGE_SIZE, Ops, PlainOps
 from draftgate.model.pairing import choose_device, choose_dtype
 from draftgate.model.sharding import Shard
 from draftgate.options import ModelOptions, anchored_name
 from draftgate.progress import Report
-from draftgate.runners.memory import allocating_on, cache_tokens
+from draftgate.runners.memory import allocating_on, cache_tokens, warm_tokens
 from draftgate.runners.parallel import Followers, ParallelRunner, rank_device, rank_runner
 from draftgate.runners.probe import relative_error, run_probe
 from draftgate.runners.protocol import Batch, Runner, Want
@@ -22,6 +25,8 @@ from draftgate.runners.torch_runner import TorchRunner
 
 _KERNEL_TOLERANCE = 0.05
 _LONG_CONTEXT = 136
+
+_log = logging.getLogger(__name__)
 
 
 def load_runners(
@@ -40,13 +45,6 @@ def load_runners(
             f"that {target.name} supports"
         )
 
-    def load(checkpoint: Checkpoint) -> Decoder:
-        on_layer = partial(
-            report, f"Loading {checkpoint.name}", total=checkpoint.architecture.layers
-        )
-        on_layer(0)
-        return Decoder.load(checkpoint, device, dtype, on_layer)
-
     fused, ranks, followers = (
         device.type == "cuda" and not options.eager,
         options.tensor_parallel,
@@ -54,6 +52,18 @@ def load_runners(
     )
     if options.experimental_kernels and not (fused and ranks == 1):
         raise SetupError("--experimental-kernels needs one CUDA device, and no --eager")
+    kernels = _cpu_kernels(options, report)
+
+    def load(checkpoint: Checkpoint, quantize: str) -> tuple[Decoder, Ops]:
+        if kernels and not isinstance(checkpoint, Shard):
+            return load_decoder(checkpoint, kernels, quantize == "int8", report)
+        on_layer = partial(
+            report, f"Loading {checkpoint.name}", total=checkpoint.architecture.layers
+        )
+        on_layer(0)
+        decoder = Decoder.load(checkpoint, device, dtype, on_layer)
+        return decoder, choose_ops(decoder, fused, options.experimental_kernels)
+
     if ranks > 1:
         choose_device(rank_device(device, ranks - 1))
         target = Shard(target, 0, ranks)
@@ -61,13 +71,17 @@ def load_runners(
         followers = Followers(anchored_name(target.name), device, dtype, ranks, fused)
 
     with allocating_on(device):
-        draft_decoder, target_decoder = load(draft), load(target)
-        draft_ops, target_ops = (
-            choose_ops(each, fused, options.experimental_kernels)
-            for each in (draft_decoder, target_decoder)
+        loaded = [
+            load(draft, options.quantization["quantize_draft"]),
+            load(target, options.quantization["quantize"]),
+        ]
+        (draft_decoder, draft_ops), (target_decoder, target_ops) = loaded
+        token_bytes = sum(
+            ops.new_cache(each.architecture, 1, each.final_norm).nbytes for each, ops in loaded
         )
+        warm = warm_tokens(options, device, token_bytes)
         tokens = min(
-            cache_tokens((draft, target), options, device, dtype),
+            cache_tokens(target, options, device, token_bytes),
             options.max_batch_size * (context + PAGE_SIZE),
         )
         if tokens < (options.max_model_len or 2):
@@ -77,12 +91,53 @@ def load_runners(
             )
         context = min(context, tokens)
         drafter = TorchRunner(
-            draft_decoder, draft_ops, tokens, min(context, draft.architecture.context)
+            draft_decoder, draft_ops, tokens, min(context, draft.architecture.context), (), warm
         )
         if followers is None:
-            return drafter, TorchRunner(target_decoder, target_ops, tokens, context, taps)
+            return drafter, TorchRunner(target_decoder, target_ops, tokens, context, taps, warm)
         own = rank_runner(target_decoder, target_ops, 0, followers.agree(tokens, context), taps)
         return drafter, ParallelRunner(own, followers)
+
+
+def check_quantization(options: ModelOptions) -> None:
+    if options.quantize == "int8" and options.tensor_parallel > 1:
+        raise SetupError("--quantize int8 does not work with --tensor-parallel")
+    if (flag := _quantizing_flag(options)) and (obstacle := _against_cpu_kernels(options)):
+        raise SetupError(f"{flag} does not work with {obstacle}")
+
+
+def can_quantize(options: ModelOptions) -> bool:
+    return options.tensor_parallel == 1 and not _against_cpu_kernels(options)
+
+
+def _quantizing_flag(options: ModelOptions) -> str | None:
+    asked = (name for name, kind in options.quantization.items() if kind == "int8")
+    return next((f"--{name.replace('_', '-')} int8" for name in asked), None)
+
+
+def _against_cpu_kernels(options: ModelOptions) -> str | None:
+    if options.runtime != "torch":
+        return f"--runtime {options.runtime}"
+    if choose_device(options.device).type != "cpu":
+        return "CUDA. Leave it out, or add --device cpu"
+    if options.dtype not in ("auto", "float32"):
+        return f"--dtype {options.dtype}"
+    return "--eager" if options.eager else None
+
+
+def _cpu_kernels(options: ModelOptions, report: Report) -> ctypes.CDLL | None:
+    if _against_cpu_kernels(options):
+        return None
+    report("Preparing the CPU kernels", 0, 1)
+    try:
+        return checked_kernels()
+    except SetupError as error:
+        if flag := _quantizing_flag(options):
+            raise SetupError(f"{flag} is not available: {error}") from error
+        _log.warning("running on torch's slower operators, as with --eager: %s", error)
+        return None
+    finally:
+        report("Preparing the CPU kernels", 1, 1)
 
 
 def choose_ops(decoder: Decoder, fused: bool, folded: bool = False) -> Ops:
@@ -96,7 +151,9 @@ def choose_ops(decoder: Decoder, fused: bool, folded: bool = False) -> Ops:
 
     kernels = (FoldedOps if folded else FusedOps)(decoder.architecture.norm_eps)
     # Two layers exercise every kernel, and leave rounding no depth to grow in.
-    shallow = replace(decoder, layers=list(decoder.layers)[:2])
+    layers = list(decoder.layers)[:2]
+    shape = replace(decoder.architecture, layers=len(layers))
+    shallow = replace(decoder, architecture=shape, layers=layers)
     found, expected = (_exercise(shallow, ops) for ops in (kernels, plain))
     if (error := relative_error(found, expected)) > _KERNEL_TOLERANCE:
         raise SetupError(

@@ -64,7 +64,8 @@ def _slot_runners(
         ]
         weights = [_load_weights(each, device, report) for each in pair]
         ranges = target.manifest.ranges
-        tokens = cache_tokens((draft.checkpoint, target.checkpoint), options, device, target.dtype)
+        values = sum(each.checkpoint.architecture.kv_values_per_token for each in pair)
+        tokens = cache_tokens(target.checkpoint, options, device, values * target.dtype.itemsize)
         if tokens < cache_cells(ranges):
             problem = f"needs {cache_cells(ranges)} cached tokens a request; memory holds {tokens}"
             raise target.refusal(problem, max_model_len=max(PROBE_LENGTH, tokens // 2))

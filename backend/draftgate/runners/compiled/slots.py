@@ -30,6 +30,8 @@ class _Shape:
 
 
 class SlotRunner:
+    mixes_prefill = False
+
     def __init__(
         self,
         session: Session,

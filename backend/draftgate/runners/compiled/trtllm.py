@@ -25,7 +25,7 @@ _BLOCK_TOKENS = 32  # trtllm-build's default
 
 
 class TrtllmRunner:
-    capturable = False
+    capturable = mixes_prefill = False
 
     def __init__(
         self, executor: ExecutorProcess, built: Built, device: torch.device, options: ModelOptions

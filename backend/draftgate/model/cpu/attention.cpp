@@ -1,0 +1,161 @@
+// A layer's attention for a whole batch: head norms, RoPE, the cache write, and the paged read.
+//
+// A query's sums run over its keys in order, so it gets the same bits whatever shares its pass.
+#include "simd.h"
+
+constexpr int PAGE = 16;
+
+// What the layers of one pass have in common. The tensors are those of `ops.Layout`.
+struct Pass {
+  const float* rope;
+  const int64_t *cells, *firsts, *starts, *counts, *pages;
+  int64_t tokens, rows, width, pages_per_row;
+  int64_t heads, kv_heads, head_size;
+  int64_t cache_cells, cell_size;  // a cell is a head, padded to a multiple of 32
+  int64_t half_precision;          // of the cache
+};
+
+// A page of values is [PAGE, cell_size]. A page of keys is [cell_size, PAGE], so that one
+// multiplication serves many keys and no sum runs across a vector.
+template <class Cell>
+struct Attention {
+  const Pass& pass;
+  float* qkv;   // [tokens, heads + 2 kv_heads, head_size]
+  Cell* cache;  // [2 kv_heads, cache_cells, cell_size]: the keys, then the values
+  float* out;   // [tokens, heads, head_size]
+
+  float* head_of(int64_t token, int64_t head) const {
+    return qkv + (token * (pass.heads + 2 * pass.kv_heads) + head) * pass.head_size;
+  }
+
+  Cell* page_of(int64_t cached_head, int64_t page) const {
+    return cache + (cached_head * pass.cache_cells + page * PAGE) * pass.cell_size;
+  }
+
+  void rotate(int64_t token, int64_t head, const float* norm, float eps) const {
+    const int64_t size = pass.head_size, half = size / 2;
+    float* __restrict values = head_of(token, head);
+    if (norm) {
+      float factor = norm_factor(values, size, eps);
+      for (int64_t at = 0; at < size; ++at) values[at] = values[at] * factor * norm[at];
+    }
+    const float *cos = pass.rope + token * size, *sin = cos + half;
+    for (int64_t at = 0; at < half; ++at) {
+      float first = values[at], second = values[half + at];
+      values[at] = first * cos[at] - second * sin[at];
+      values[half + at] = second * cos[at] + first * sin[at];
+    }
+  }
+
+  void remember(int64_t token, int64_t kv_head) const {
+    const int64_t page = pass.cells[token] / PAGE, offset = pass.cells[token] % PAGE;
+    const float* key = head_of(token, pass.heads + kv_head);
+    const float* value = key + pass.kv_heads * pass.head_size;
+    Cell *keys = page_of(kv_head, page), *values = page_of(pass.kv_heads + kv_head, page);
+    for (int64_t at = 0; at < pass.head_size; ++at) {
+      assign(keys[at * PAGE + offset], key[at]);
+      assign(values[offset * pass.cell_size + at], value[at]);
+    }
+  }
+
+  // Turns the first `visible` scores into weights and the rest into zeros. Returns their sum.
+  static float soften(float* scores, int64_t visible, int64_t length, float scale) {
+    std::fill(scores + visible, scores + length, -INFINITY);
+    Floats most = all(-INFINITY), sum{};
+    for (int64_t at = 0; at < length; at += LANES) most = larger(most, load(scores + at));
+    const float top = largest(most);
+    for (int64_t at = 0; at < length; at += LANES) {
+      Floats weights = exponential((load(scores + at) - top) * scale);
+      store(scores + at, weights);
+      sum += weights;
+    }
+    return total(sum);
+  }
+
+  // A row's queries of one KV head are numbered by token and then by head. This takes ROWS of them.
+  template <int ROWS>
+  void mix(int64_t row, int64_t kv_head, int64_t first_query) const {
+    const int64_t size = pass.head_size, sharing = pass.heads / pass.kv_heads;
+    const int64_t* pages = pass.pages + row * pass.pages_per_row;
+    auto visible = [&](int query) { return pass.starts[row] + (first_query + query) / sharing + 1; };
+    const int64_t keys = visible(ROWS - 1), length = parts(keys, 2 * LANES) * 2 * LANES;
+    float* queries = scratch<float>(ROWS * (size + length));
+    float *scores = queries + ROWS * size, *results[ROWS], sums_of_weights[ROWS];
+    for (int query = 0; query < ROWS; ++query) {
+      const int64_t token = pass.firsts[row] + (first_query + query) / sharing;
+      const int64_t head = kv_head * sharing + (first_query + query) % sharing;
+      std::copy_n(head_of(token, head), size, queries + query * size);
+      results[query] = out + (token * pass.heads + head) * size;
+    }
+
+    for (int64_t key = 0; key < keys; key += 2 * LANES) {
+      const int64_t other = key + LANES < keys ? key + LANES : key;
+      const Cell* left = page_of(kv_head, pages[key / PAGE]) + key % PAGE;
+      const Cell* right = page_of(kv_head, pages[other / PAGE]) + other % PAGE;
+      const int64_t to_values = pass.kv_heads * pass.cache_cells * pass.cell_size;
+      Floats sums[ROWS][2] = {};
+      for (int64_t at = 0; at < size; ++at, left += PAGE, right += PAGE) {
+        _mm_prefetch(left + to_values, _MM_HINT_T1);
+        _mm_prefetch(right + to_values, _MM_HINT_T1);
+        accumulate(sums, load(left), load(right), queries + at, size);
+      }
+      UNROLLED for (int query = 0; query < ROWS; ++query) {
+        store(scores + query * length + key, sums[query][0]);
+        store(scores + query * length + key + LANES, sums[query][1]);
+      }
+    }
+
+    for (int query = 0; query < ROWS; ++query)
+      sums_of_weights[query] =
+          soften(scores + query * length, visible(query), length, 1 / std::sqrt(float(size)));
+
+    for (int64_t at = 0; at < size; at += 2 * LANES) {
+      Floats sums[ROWS][2] = {};
+      for (int64_t first = 0; first < keys; first += PAGE) {
+        const Cell* value = page_of(pass.kv_heads + kv_head, pages[first / PAGE]) + at;
+        const int64_t end = std::min(first + PAGE, keys);
+        for (int64_t key = first; key < end; ++key, value += pass.cell_size)
+          accumulate(sums, load(value), load(value + LANES), scores + key, length);
+      }
+      UNROLLED for (int query = 0; query < ROWS; ++query)
+        UNROLLED for (int side = 0; side < 2; ++side)
+          store(results[query] + at + side * LANES, sums[query][side] / sums_of_weights[query],
+                size - at - side * LANES);
+    }
+  }
+
+  void run(const float* query_norm, const float* key_norm, float eps, int threads) const {
+    const int64_t sharing = pass.heads / pass.kv_heads, tiles = parts(pass.width * sharing, TILE);
+#pragma omp parallel num_threads(threads)
+    {
+#pragma omp for collapse(2) schedule(static)
+      for (int64_t kv_head = 0; kv_head < pass.kv_heads; ++kv_head)
+        for (int64_t token = 0; token < pass.tokens; ++token) {
+          for (int64_t head = kv_head * sharing; head < (kv_head + 1) * sharing; ++head)
+            rotate(token, head, query_norm, eps);
+          rotate(token, pass.heads + kv_head, key_norm, eps);
+          remember(token, kv_head);
+        }
+#pragma omp for collapse(3) schedule(dynamic) nowait
+      for (int64_t row = 0; row < pass.rows; ++row)
+        for (int64_t kv_head = 0; kv_head < pass.kv_heads; ++kv_head)
+          for (int64_t tile = 0; tile < tiles; ++tile)
+            if (int64_t left = pass.counts[row] * sharing - tile * TILE; left > 0)
+              with_constant(std::min<int64_t>(TILE, left), [&](auto rows) {
+                mix<decltype(rows)::value>(row, kv_head, tile * TILE);
+              });
+    }
+  }
+};
+
+// The norms are [head_size], or null.
+extern "C" void draftgate_attend(const Pass* pass, float* qkv, const float* query_norm,
+                                 const float* key_norm, float eps, void* cache, float* out,
+                                 int64_t threads) {
+  auto run = [&](auto* cells) {
+    Attention<std::remove_pointer_t<decltype(cells)>>{*pass, qkv, cells, out}.run(
+        query_norm, key_norm, eps, threads);
+  };
+  if (pass->half_precision) return run(static_cast<Float16*>(cache));
+  run(static_cast<float*>(cache));
+}

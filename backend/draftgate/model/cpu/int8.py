@@ -1,0 +1,130 @@
+"""Quantises a checkpoint once, on a built-in sample of text, and keeps the result on disk."""
+
+import hashlib
+import logging
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+from draftgate.errors import SetupError
+from draftgate.files import cache_folder
+from draftgate.headers import Header
+from draftgate.model.checkpoint import Checkpoint
+from draftgate.model.cpu.matrix import GROUP, Int8
+from draftgate.model.cpu.quantize import ROWS_AT_ONCE, quantize
+from draftgate.model.decoder import Decoder
+from draftgate.model.linear import Linear
+from draftgate.model.ops import PAGE_SIZE, Layout, PlainOps
+from draftgate.model.weights import Weights, matrix_shapes
+from draftgate.options import anchored_name
+from draftgate.tensorfile import read_tensors, write_tensors
+
+RECIPE = 1  # raise it whenever the same weights would be quantised differently
+
+_SAMPLE = Path(__file__).with_name("sample.txt")
+_MOST_SAMPLE_TOKENS = 320
+
+Take = Callable[[str, Int8], None]
+
+_log = logging.getLogger(__name__)
+
+
+class _Stamp(Header):
+    format: str = "int8-cache"
+    version: int = RECIPE
+    revision: str
+
+
+def quantized_matrices(checkpoint: Checkpoint, take: Take) -> None:
+    """Hands each matrix to `take` as it is read or made, so that only one is in hand at a time."""
+    if checkpoint.revision is None:
+        _quantize_all(checkpoint, take)
+        return
+    # By name, so that new weights in the same place replace the old ones' result.
+    place = hashlib.sha256(anchored_name(checkpoint.name).encode(errors="replace")).hexdigest()
+    folder, stamp = cache_folder() / "int8" / place[:16], _Stamp(revision=checkpoint.revision)
+    missing = set()
+    for name, shape in matrix_shapes(checkpoint.architecture).items():
+        if kept := _read(folder / f"{name}.safetensors", stamp, shape):
+            take(name, kept)
+        else:
+            missing.add(name)
+    writable = True
+
+    def keep(name: str, matrix: Int8) -> None:
+        nonlocal writable
+        if name not in missing:
+            return
+        take(name, matrix)
+        try:
+            if writable:
+                write_tensors(folder / f"{name}.safetensors", stamp, matrix._asdict())
+        except SetupError as error:
+            _log.warning("%s will be quantised again at the next start: %s", checkpoint.name, error)
+            writable = False
+
+    if missing:
+        _quantize_all(checkpoint, keep)
+
+
+def _read(path: Path, stamp: _Stamp, shape: tuple[int, ...]) -> Int8 | None:
+    """None if it is absent, damaged or outdated. The kernels trust these shapes."""
+    try:
+        found, tensors = read_tensors(path, _Stamp)
+    except SetupError:
+        return None
+    outputs, inputs = shape[0], shape[1] + -shape[1] % GROUP
+    expected = {
+        "weights": ((outputs, inputs), torch.int8),
+        "scales": ((outputs,), torch.float32),
+        "smoothing": ((inputs,), torch.float32),
+    }
+    sound = {name: (each.shape, each.dtype) for name, each in tensors.items()} == expected
+    return Int8(**tensors) if sound and found == stamp else None
+
+
+@torch.no_grad()
+def _quantize_all(checkpoint: Checkpoint, take: Take) -> None:
+    """One exact pass over the sample, in which each matrix is quantised as its inputs arrive."""
+    weights = Weights(checkpoint, torch.device("cpu"))
+
+    def observed(name: str) -> tuple[Linear, int]:
+        def product(inputs: Tensor) -> Tensor:
+            weight, bias = weights.product(name)
+            take(name, quantize(weight, inputs))
+            if name == "head":
+                return inputs  # nobody reads its logits
+            parts = [linear(inputs, rows.float()) for rows in weight.split(ROWS_AT_ONCE)]
+            return torch.cat(parts, 1) + (0 if bias is None else bias)
+
+        return product, 0
+
+    shape = checkpoint.architecture
+    tokens = torch.tensor(_sample_ids(checkpoint)[: min(_MOST_SAMPLE_TOKENS, shape.context)])
+    decoder = Decoder.of(weights, torch.float32, observed)
+    ops, count, pages = PlainOps(shape.norm_eps), len(tokens), -(-len(tokens) // PAGE_SIZE)
+    zero, length = torch.tensor([[0], [count]])
+    layout = Layout(
+        shape.rope_table(count),
+        torch.arange(count),
+        zero,
+        zero,
+        length,
+        torch.arange(pages)[None],
+        count,
+    )
+    cache = ops.new_cache(shape, pages * PAGE_SIZE, decoder.final_norm)
+    decoder.head(decoder(tokens, layout, cache, ops, taps=())[0])
+
+
+def _sample_ids(checkpoint: Checkpoint) -> list[int]:
+    """As a chat where the model takes one, since its control tokens have activations of their own."""
+    tokenizer, text = checkpoint.tokenizer, _SAMPLE.read_text("utf-8")
+    if not tokenizer.chat_template:
+        return tokenizer.encode(text)
+    chat = [{"role": "user", "content": "Write me some short samples."}]
+    opening = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
+    return tokenizer.encode(opening + text, add_special_tokens=False)

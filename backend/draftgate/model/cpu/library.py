@@ -1,0 +1,107 @@
+"""Compiles the kernels for this processor at their first use, and keeps the result."""
+
+import ctypes
+import hashlib
+import logging
+import os
+import platform
+import shlex
+import subprocess
+import tempfile
+from ctypes import c_float, c_int64, c_void_p
+from functools import cache
+from pathlib import Path
+
+import torch
+
+from draftgate.errors import SetupError
+from draftgate.files import cache_folder, replacing
+
+_AVX2 = ("avx2", "fma", "f16c")
+_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
+INSTRUCTION_SETS = {"avx2": _AVX2, "avx512": _AVX512, "avx512-vnni": (*_AVX512, "avx512vnni")}
+
+_SOURCES = Path(__file__).parent
+# A compiler that fuses a product with a sum in one place and not in another would round a row
+# differently from one batch to the next. OpenMP's threads are the ones that torch has started.
+_FLAGS = ("-std=c++17", "-O2", "-ftree-vectorize", "-ffp-contract=off", "-fopenmp", "-fPIC")
+_POINTER = c_void_p
+_SIGNATURES = {
+    "product": (_POINTER, _POINTER, c_int64, _POINTER, c_float, c_int64, _POINTER, c_int64),
+    "norm": (_POINTER, c_int64, c_int64, _POINTER, c_float, _POINTER),
+    "attend": (_POINTER, _POINTER, _POINTER, _POINTER, c_float, _POINTER, _POINTER, c_int64),
+}
+
+_log = logging.getLogger(__name__)
+
+
+def usable_instruction_sets() -> list[str]:
+    """The best comes last. Like torch's own kernels, they obey ATEN_CPU_CAPABILITY."""
+    capability = torch.backends.cpu.get_cpu_capability()
+    if capability != "AVX512":
+        return ["avx2"] if capability == "AVX2" else []
+    vnni = "avx512_vnni" in Path("/proc/cpuinfo").read_text()
+    return ["avx2", "avx512", *(["avx512-vnni"] if vnni else [])]
+
+
+def best_kernels() -> ctypes.CDLL:
+    """Raises SetupError, with what is missing."""
+    usable = usable_instruction_sets() if platform.system() == "Linux" else []
+    if not usable:
+        raise SetupError("the CPU kernels need Linux and an x86-64 processor with AVX2")
+    return kernels(usable[-1])
+
+
+@cache
+def kernels(instruction_set: str) -> ctypes.CDLL:
+    flags = [*_FLAGS, *(f"-m{feature}" for feature in INSTRUCTION_SETS[instruction_set])]
+    sources = sorted([*_SOURCES.glob("*.cpp"), *_SOURCES.glob("*.h")])
+    # A cache may be shared by machines whose C libraries differ.
+    digest = hashlib.sha256(repr((flags, platform.libc_ver())).encode())
+    for source in sources:
+        digest.update(source.read_bytes())
+    kept = cache_folder() / "kernels" / f"{instruction_set}-{digest.hexdigest()[:16]}.so"
+    try:
+        return _open(kept)
+    except OSError:
+        _log.info("compiling %s", kept)
+    with tempfile.TemporaryDirectory(prefix="draftgate-") as scratch:
+        built = Path(scratch, kept.name)
+        _compile([*flags, *(str(each) for each in sources if each.suffix == ".cpp")], built)
+        try:
+            with replacing(kept) as partial:
+                partial.write_bytes(built.read_bytes())
+            built = kept
+        except SetupError as error:
+            _log.warning("the CPU kernels will be compiled again at the next start: %s", error)
+        try:
+            return _open(built)
+        except OSError as error:
+            raise SetupError(f"cannot load the CPU kernels: {error}") from error
+
+
+def _compile(arguments: list[str], library: Path) -> None:
+    command = [
+        *shlex.split(os.environ.get("CXX") or "g++"),
+        *arguments,
+        "-shared",
+        "-o",
+        str(library),
+    ]
+    try:
+        result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    except OSError as error:
+        raise SetupError(
+            f"the CPU kernels need a C++ compiler, and {command[0]} did not start "
+            f"({error.strerror}). Install g++, or name a compiler in CXX"
+        ) from None
+    if result.returncode:
+        raise SetupError(f"{command[0]} did not compile the CPU kernels: {result.stderr[-800:]}")
+
+
+def _open(path: Path) -> ctypes.CDLL:
+    library = ctypes.CDLL(str(path))
+    for name, arguments in _SIGNATURES.items():
+        function = getattr(library, f"draftgate_{name}")
+        function.argtypes, function.restype = arguments, None
+    return library

@@ -1,0 +1,62 @@
+"""A decoder and its operators on our CPU kernels."""
+
+import ctypes
+from functools import cache
+
+import torch
+from torch.nn.functional import linear
+
+from draftgate.errors import SetupError
+from draftgate.model.checkpoint import Checkpoint
+from draftgate.model.cpu.int8 import quantized_matrices
+from draftgate.model.cpu.library import best_kernels
+from draftgate.model.cpu.matrix import Arena, Int8, Packed
+from draftgate.model.cpu.ops import CpuOps
+from draftgate.model.cpu.quantize import quantize
+from draftgate.model.decoder import Decoder
+from draftgate.model.linear import Linear
+from draftgate.model.weights import Weights, matrix_shapes
+from draftgate.progress import Report
+
+_TOLERANCES = {"exact": 1e-5, "int8": 0.03}
+
+
+def checked_kernels() -> ctypes.CDLL:
+    """Raises SetupError unless they compile here, and multiply correctly."""
+    return _checked(best_kernels())
+
+
+@cache
+def _checked(kernels: ctypes.CDLL) -> ctypes.CDLL:
+    weight, inputs = torch.randn(2, 40, 200, generator=torch.Generator().manual_seed(0))
+    expected = linear(inputs, weight)
+    for kind, stored in (("exact", weight), ("int8", quantize(weight, inputs))):
+        found = Packed(kernels, Arena(), stored, None, weight.shape[1])(inputs)
+        if not (found - expected).norm() < _TOLERANCES[kind] * expected.norm():
+            raise SetupError(f"the CPU kernels give wrong {kind} products on this machine")
+    return kernels
+
+
+def load_decoder(
+    checkpoint: Checkpoint, kernels: ctypes.CDLL, int8: bool, report: Report
+) -> tuple[Decoder, CpuOps]:
+    weights, arena = Weights(checkpoint, torch.device("cpu")), Arena()
+    shape, shapes = checkpoint.architecture, matrix_shapes(checkpoint.architecture)
+    packed: dict[str, Packed] = {}
+
+    def take(name: str, matrix: torch.Tensor | Int8) -> None:
+        """matrix: [outputs, inputs]."""
+        packed[name] = Packed(kernels, arena, matrix, weights.get(f"{name}.bias"), shapes[name][1])
+        report(f"Loading {checkpoint.name}", len(packed), len(shapes))
+
+    def made(name: str) -> tuple[Linear, int]:
+        return packed[name], packed[name].nbytes
+
+    if int8:
+        quantized_matrices(checkpoint, take)
+    else:
+        for name in shapes:
+            take(name, weights.product(name)[0])
+    # Beside int8's rounding, a 16-bit cache's is lost, and it halves what attention reads.
+    ops = CpuOps(shape.norm_eps, kernels, torch.float16 if int8 else torch.float32)
+    return Decoder.of(weights, torch.float32, made), ops

@@ -1,0 +1,99 @@
+"""`ops.Ops` as our CPU kernels. A layer is five calls: four products, and attention."""
+
+import ctypes
+from ctypes import c_int64, c_void_p
+
+import torch
+from torch import Tensor
+
+from draftgate.model.architecture import Architecture
+from draftgate.model.cpu.matrix import Ending, Packed, address
+from draftgate.model.linear import Linear
+from draftgate.model.ops import HeadNorms, Layout, PlainOps
+
+_CELL_STEP = 32  # attention reads a cached value two vectors at a time
+
+
+class _Pass(ctypes.Structure):
+    _fields_ = [
+        *((name, c_void_p) for name in ("rope", "cells", "firsts", "starts", "counts", "pages")),
+        *((name, c_int64) for name in ("tokens", "rows", "width", "pages_per_row")),
+        *((name, c_int64) for name in ("heads", "kv_heads", "head_size")),
+        *((name, c_int64) for name in ("cache_cells", "cell_size", "half_precision")),
+    ]
+
+
+class CpuOps(PlainOps):
+    """A product that is not `Packed` takes the plain way."""
+
+    def __init__(self, norm_eps: float, kernels: ctypes.CDLL, cache_dtype: torch.dtype) -> None:
+        super().__init__(norm_eps)
+        self._kernels, self._cache_dtype = kernels, cache_dtype
+        self._layout: Layout | None = None
+        self._pass, self._held = _Pass(), list[Tensor]()
+
+    def new_cache(self, shape: Architecture, cells: int, like: Tensor) -> Tensor:
+        size = shape.head_size + -shape.head_size % _CELL_STEP
+        return torch.empty(shape.layers, 2 * shape.kv_heads, cells, size, dtype=self._cache_dtype)
+
+    def add_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor) -> Tensor:
+        if update is not None:
+            residual += update
+        out = torch.empty_like(residual)
+        self._kernels.draftgate_norm(
+            residual.data_ptr(), *residual.shape, weight.data_ptr(), self._eps, out.data_ptr()
+        )
+        return out
+
+    def project(self, residual: Tensor, update: Tensor | None, norm: Tensor, by: Linear) -> Tensor:
+        if update is not None or not isinstance(by, Packed):
+            return super().project(residual, update, norm, by)
+        out = residual.new_empty(residual.shape[0], by.outputs)
+        return by.into(out, residual, Ending.STORE, norm, self._eps)
+
+    def expand(self, residual: Tensor, update: Tensor | None, norm: Tensor, by: Linear) -> Tensor:
+        if update is not None or not isinstance(by, Packed):
+            return super().expand(residual, update, norm, by)
+        out = residual.new_empty(residual.shape[0], by.outputs // 2)
+        return by.into(out, residual, Ending.GATE, norm, self._eps)
+
+    def contract(self, residual: Tensor, inputs: Tensor, by: Linear) -> Tensor | None:
+        if not isinstance(by, Packed):
+            return by(inputs)
+        by.into(residual, inputs, Ending.ADD)
+        return None
+
+    def attend(self, qkv: Tensor, norms: HeadNorms | None, cache: Tensor, layout: Layout) -> Tensor:
+        if layout is not self._layout:
+            self._describe(qkv, cache, layout)
+        described = self._pass
+        out = qkv.new_empty(described.tokens, described.heads * described.head_size)
+        self._kernels.draftgate_attend(
+            ctypes.addressof(described),
+            qkv.data_ptr(),
+            *map(address, norms or (None, None)),
+            self._eps,
+            cache.data_ptr(),
+            out.data_ptr(),
+            torch.get_num_threads(),
+        )
+        return out
+
+    def _describe(self, qkv: Tensor, cache: Tensor, layout: Layout) -> None:
+        """qkv, cache: as for `attend`. Once for all the layers of a pass."""
+        tensors = (
+            layout.rope,
+            layout.cells,
+            layout.firsts,
+            layout.starts,
+            layout.counts,
+            layout.pages,
+        )
+        self._layout, self._held = layout, [each.contiguous() for each in tensors]
+        (tokens, all_heads, size), (rows, pages) = qkv.shape, layout.pages.shape
+        self._pass = _Pass(
+            *map(address, self._held),
+            *(tokens, rows, layout.width, pages),
+            *(all_heads - len(cache), len(cache) // 2, size),
+            *(*cache.shape[1:], cache.dtype == torch.float16),
+        )

@@ -1,0 +1,229 @@
+// Matrix products, with the steps on either side folded in: the norm, the gate, the residual sum.
+//
+// Each row is scaled and summed on its own, in an order that the other rows do not change. So its
+// result is the same to the last bit in any batch, and on any number of threads.
+#include "simd.h"
+
+constexpr int PANEL = 16;  // outputs whose weights are stored side by side
+constexpr int GROUP = 64;  // inputs that are rotated together and share a scale
+constexpr int64_t SLAB_BYTES = 256 << 10;  // of inputs, to stay in L2 while the weights pass
+
+#ifndef AHEAD
+#define AHEAD 2048
+#endif
+enum Storage : int64_t { FLOAT32, FLOAT16, BFLOAT16, INT8 };
+enum Ending : int64_t { STORE, ADD, GATE };
+
+// matrix.py lays it out. The outputs are in two halves, which are read as two streams at once.
+struct Matrix {
+  const void* weights;     // [2, panels, inputs, PANEL]; int8 [2, panels, inputs / 4, PANEL, 4]
+  const float* scales;     // [2, panels, PANEL], for int8
+  const float* smoothing;  // [inputs], for int8
+  const float* bias;       // [2, panels, PANEL], or null
+  int64_t inputs, outputs;
+  Storage storage;
+
+  int64_t half() const { return parts(outputs, 2); }
+  int64_t panels() const { return parts(half(), PANEL); }
+  int64_t groups() const { return parts(inputs, GROUP); }
+};
+
+// One group of inputs, for a tile of rows.
+struct FloatInputs {
+  float values[TILE][GROUP];
+
+  void set(int row, Floats* group, const Matrix&, int64_t) {
+    std::memcpy(values[row], group, sizeof values[row]);
+  }
+};
+
+struct ByteInputs {
+  int8_t values[TILE][GROUP];
+  float scales[TILE];
+  int32_t offsets[TILE];  // cancels the 128 that makes every weight unsigned
+
+  void set(int row, Floats* group, const Matrix& matrix, int64_t first) {
+    for (int at = 0; at < VECTORS; ++at) group[at] *= load(matrix.smoothing + first + at * LANES);
+    rotate(group);
+    // Bounding each pair's sum as well keeps it within 128 once rounded, and 255 * 128 fits 16 bits.
+    // That costs half a bit, where the usual remedy of 7-bit inputs costs a whole one.
+    Floats reach{};
+    for (int at = 0; at < VECTORS; ++at) {
+      Floats pair = group[at] + exchanged(group[at], 1);
+      reach = larger(reach, larger(magnitude(group[at]), magnitude(pair)));
+    }
+    scales[row] = std::max(largest(reach) / 127, 1e-30f);
+    Floats sum{};
+    for (int at = 0; at < VECTORS; ++at) {
+      Ints whole = rounded(group[at] * (1 / scales[row]));
+      for (int lane = 0; lane < LANES; ++lane) values[row][at * LANES + lane] = whole[lane];
+      sum += floats(whole);
+    }
+    offsets[row] = std::isfinite(scales[row]) ? -128 * int32_t(total(sum)) : 0;
+  }
+
+ private:
+  static constexpr int VECTORS = GROUP / LANES;
+
+  // The Walsh-Hadamard transform, unscaled. It spreads one large input over the whole group.
+  static void rotate(Floats* group) {
+    UNROLLED for (int step = 1; step < LANES; step *= 2) {
+      Floats signs = (lane_numbers() & step) != 0 ? all(-1.f) : all(1.f);
+      for (int at = 0; at < VECTORS; ++at)
+        group[at] = multiply_add(group[at], signs, exchanged(group[at], step));
+    }
+    UNROLLED for (int step = 1; step < VECTORS; step *= 2)
+      UNROLLED for (int at = 0; at < VECTORS; ++at)
+        if (!(at & step)) {
+          Floats first = group[at], second = group[at + step];
+          group[at] = first + second, group[at + step] = first - second;
+        }
+  }
+};
+
+// Asks for the weights that come next, a little at each step, so that memory is never idle.
+struct Lookahead {
+  const char* next;
+  int64_t half_bytes, step_bytes;
+
+  INLINE void step() {
+    _mm_prefetch(next, _MM_HINT_T1);
+    _mm_prefetch(next + half_bytes, _MM_HINT_T1);
+    next += step_bytes;
+  }
+};
+
+template <int ROWS, class Weight>
+INLINE void multiply(Floats (&sums)[ROWS][2], const FloatInputs* inputs, int64_t groups,
+                     const Weight* left, const Weight* right, Lookahead& ahead) {
+  for (const FloatInputs* group = inputs; group < inputs + groups; ++group)
+    for (int at = 0; at < GROUP; ++at, left += PANEL, right += PANEL) {
+      ahead.step();
+      accumulate(sums, load(left), load(right), &group->values[0][at], GROUP);
+    }
+}
+
+template <int ROWS>
+INLINE void multiply(Floats (&sums)[ROWS][2], const ByteInputs* inputs, int64_t groups,
+                     const uint8_t* left, const uint8_t* right, Lookahead& ahead) {
+  for (const ByteInputs* group = inputs; group < inputs + groups; ++group) {
+    Ints whole[ROWS][2];
+    UNROLLED for (int row = 0; row < ROWS; ++row)
+      whole[row][0] = whole[row][1] = all(group->offsets[row]);
+    _Pragma("GCC unroll 1") for (int at = 0; at < GROUP; at += 4) {
+      ahead.step();
+      Ints weights[] = {read<Ints>(left), read<Ints>(right)};
+      left += 4 * PANEL, right += 4 * PANEL;
+      UNROLLED for (int row = 0; row < ROWS; ++row) {
+        Ints four = all(read<int32_t>(&group->values[row][at]));
+        whole[row][0] = add_byte_products(whole[row][0], weights[0], four);
+        whole[row][1] = add_byte_products(whole[row][1], weights[1], four);
+      }
+    }
+    UNROLLED for (int row = 0; row < ROWS; ++row)
+      UNROLLED for (int side = 0; side < 2; ++side)
+        sums[row][side] =
+            multiply_add(floats(whole[row][side]), all(group->scales[row]), sums[row][side]);
+  }
+}
+
+// Writes one row's two vectors: that of output `column`, and its twin in the other half.
+INLINE void finish(const Matrix& matrix, Floats (&sums)[2], int64_t column, Ending ending,
+                   float* out) {
+  int64_t half = matrix.half();
+  for (int side = 0; side < 2; ++side) {
+    int64_t padded = side * matrix.panels() * PANEL + column;
+    if (matrix.scales) sums[side] *= load(matrix.scales + padded);
+    if (matrix.bias) sums[side] += load(matrix.bias + padded);
+  }
+  if (ending == GATE)
+    return store(out + column, sums[0] / (1 + exponential(-sums[0])) * sums[1], half - column);
+  for (int side = 0; side < 2; ++side) {
+    float* to = out + side * half + column;
+    int64_t count = (side ? matrix.outputs - half : half) - column;
+    store(to, ending == ADD ? load(to, count) + sums[side] : sums[side], count);
+  }
+}
+
+template <class Inputs>
+void prepare(const Matrix& matrix, const float* from, const float* norm, float eps, Inputs* tile,
+             int row) {
+  float factor = norm ? norm_factor(from, matrix.inputs, eps) : 1;
+  for (int64_t first = 0; first < matrix.inputs; first += GROUP) {
+    Floats group[GROUP / LANES];
+    for (int index = 0; index < GROUP / LANES; ++index) {
+      int64_t at = first + index * LANES, left = matrix.inputs - at;
+      group[index] = load(from + at, left);
+      if (norm) group[index] = group[index] * factor * load(norm + at, left);
+    }
+    tile[first / GROUP].set(row, group, matrix, first);
+  }
+}
+
+template <class Weight, class Inputs>
+void product(const Matrix& matrix, const float* inputs, int64_t rows, const float* norm, float eps,
+             Ending ending, float* out, int threads) {
+  constexpr int PACKED = sizeof(Weight) == 1 ? 4 : 1;  // inputs of one output that lie together
+  const int64_t groups = matrix.groups(), panels = matrix.panels();
+  const int64_t panel_size = groups * GROUP * PANEL;
+  const int64_t width = ending == GATE ? matrix.half() : matrix.outputs;
+  const int64_t slabs = parts(parts(rows, TILE) * groups * sizeof(Inputs), SLAB_BYTES);
+  const int64_t slab_rows = parts(parts(rows, TILE), slabs) * TILE;
+  Inputs* prepared = scratch<Inputs>(slab_rows / TILE * groups);
+
+#pragma omp parallel num_threads(threads)
+  for (int64_t first = 0; first < rows; first += slab_rows) {
+    const int64_t count = std::min(slab_rows, rows - first), tiles = parts(count, TILE);
+#pragma omp for schedule(static)
+    for (int64_t row = 0; row < count; ++row)
+      prepare(matrix, inputs + (first + row) * matrix.inputs, norm, eps,
+              prepared + row / TILE * groups, row % TILE);
+
+#pragma omp for schedule(static)
+    for (int64_t panel = 0; panel < panels; ++panel) {
+      const Weight* weights = static_cast<const Weight*>(matrix.weights) + panel * panel_size;
+      const int64_t passes = tiles * (PANEL / LANES);
+      Lookahead ahead{
+          reinterpret_cast<const char*>(weights + (passes > 1 ? panel_size : AHEAD / sizeof(Weight))),
+          int64_t(panels * panel_size * sizeof(Weight)),
+          parts(PACKED * PANEL * sizeof(Weight), passes)};
+      for (int64_t tile = 0; tile < tiles; ++tile)
+        with_constant(std::min<int64_t>(TILE, count - tile * TILE), [&](auto constant) {
+          constexpr int ROWS = decltype(constant)::value;
+          for (int lane = 0; lane < PANEL; lane += LANES) {
+            const Weight* left = weights + lane * PACKED;
+            Floats sums[ROWS][2] = {};
+            Lookahead own = ahead;  // a copy stays in registers
+            multiply(sums, prepared + tile * groups, groups, left, left + panels * panel_size, own);
+            ahead = own;
+            Floats done[ROWS][2];
+            UNROLLED for (int row = 0; row < ROWS; ++row)
+              done[row][0] = sums[row][0], done[row][1] = sums[row][1];
+            for (int row = 0; row < ROWS; ++row)
+              finish(matrix, done[row], panel * PANEL + lane, ending,
+                     out + (first + tile * TILE + row) * width);
+          }
+        });
+    }
+  }
+}
+
+// inputs: [rows, inputs]; norm: [inputs] or null; out: [rows, outputs], or half of them for GATE.
+extern "C" void draftgate_product(const Matrix* matrix, const float* inputs, int64_t rows,
+                                  const float* norm, float eps, Ending ending, float* out,
+                                  int64_t threads) {
+  auto* run = matrix->storage == INT8       ? product<uint8_t, ByteInputs>
+              : matrix->storage == BFLOAT16 ? product<BFloat16, FloatInputs>
+              : matrix->storage == FLOAT16  ? product<Float16, FloatInputs>
+                                            : product<float, FloatInputs>;
+  if (rows) run(*matrix, inputs, rows, norm, eps, ending, out, threads);
+}
+
+// inputs, out: [rows, size]; weight: [size].
+extern "C" void draftgate_norm(const float* inputs, int64_t rows, int64_t size, const float* weight,
+                               float eps, float* out) {
+  for (; rows--; inputs += size, out += size) {
+    float factor = norm_factor(inputs, size, eps);
+    for (int64_t at = 0; at < size; ++at) out[at] = inputs[at] * factor * weight[at];
+  }
+}

@@ -1,0 +1,73 @@
+"""How far `--quantize int8` moves a model's next-token distribution from float32's.
+
+    python benchmarks/fidelity.py --target MODEL FILE[:TOKENS]...
+
+Each file is read as one context of its first TOKENS tokens (512), and scored at every position.
+"""
+
+import argparse
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from draftgate.model.cpu.loading import checked_kernels, load_decoder
+from draftgate.model.pairing import SMALL_TARGET, open_checkpoint
+from draftgate.progress import silent
+from draftgate.runners.protocol import Batch, Want
+from draftgate.runners.torch_runner import TorchRunner
+
+CHUNK = 256
+BLOCK = 32  # neighbouring positions are alike, so the intervals resample runs of them
+
+
+@torch.inference_mode()
+def compare(runners, ids):
+    """[2, positions]: KL from float32's distribution, and whether the top token is the same."""
+    pages = torch.arange(runners[0].capacity.pages)[None]
+    parts = []
+    for start in range(0, len(ids), CHUNK):
+        tokens = torch.tensor([ids[start : start + CHUNK]])
+        batch = Batch(tokens, torch.tensor([start]), torch.tensor([tokens.shape[1]]), pages)
+        exact, rounded = (one.forward(batch, Want.ALL).logits[0].log_softmax(-1) for one in runners)
+        divergence = (exact.exp() * (exact - rounded)).sum(-1)
+        parts.append(torch.stack([divergence, exact.argmax(-1) == rounded.argmax(-1)]))
+    return torch.cat(parts, 1).numpy()
+
+
+def row(name, figures):
+    count = figures.shape[1]
+    starts = np.random.default_rng(0).integers(count, size=(2000, -(-count // BLOCK), 1))
+    means = figures[:, (starts + np.arange(BLOCK)) % count].mean((2, 3))
+    (kl, same), (low, high) = figures.mean(1), np.quantile(means, [0.025, 0.975], axis=1)
+    return (
+        f"| {name} | {count:,} | {kl:.4f} ({low[0]:.4f} to {high[0]:.4f}) "
+        f"| {same:.1%} ({low[1]:.1%} to {high[1]:.1%}) |"
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--target", default=SMALL_TARGET)
+    parser.add_argument("files", nargs="+", metavar="FILE[:TOKENS]")
+    arguments = parser.parse_args()
+    checkpoint = open_checkpoint(arguments.target)
+    texts = {}
+    for name, _, tokens in (each.partition(":") for each in arguments.files):
+        ids = checkpoint.tokenizer.encode(Path(name).read_text("utf-8"), verbose=False)
+        texts[name] = ids[: int(tokens or 512)]
+    longest = max(map(len, texts.values()))
+    runners = [
+        TorchRunner(*load_decoder(checkpoint, checked_kernels(), int8, silent), longest, longest)
+        for int8 in (False, True)
+    ]
+    print("| Text | Tokens | Mean KL | Same top token |\n|---|---|---|---|")
+    measured = []
+    for name, ids in texts.items():
+        measured.append(compare(runners, ids))
+        print(row(Path(name).name, measured[-1]), flush=True)
+    print(row("All", np.concatenate(measured, 1)))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,160 @@
+"""Our CPU kernels against plain torch and exact integers, on each instruction set that is here."""
+
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.nn.functional import linear, pad
+
+from draftgate.model.cpu import library
+from draftgate.model.cpu.matrix import GROUP, Arena, Int8, Packed
+from draftgate.model.cpu.ops import CpuOps
+from draftgate.model.cpu.quantize import quantize, rotate
+from draftgate.model.linear import Dense
+from draftgate.model.ops import PAGE_SIZE, HeadNorms, Layout, PlainOps
+from draftgate.model.pairing import open_checkpoint
+
+PLAIN = PlainOps(1e-5)
+
+
+@pytest.fixture(params=library.INSTRUCTION_SETS)
+def kernels(request):
+    if request.param not in library.usable_instruction_sets():
+        pytest.skip(f"this processor has no {request.param}")
+    torch.manual_seed(0)
+    return library.kernels(request.param)
+
+
+def packed(kernels, weight, bias=None, inputs=None):
+    return Packed(kernels, Arena(), weight, bias, inputs or weight.shape[1])
+
+
+def assert_close(found, expected, tolerance=2e-5):
+    torch.testing.assert_close(found, expected, atol=tolerance, rtol=tolerance)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    ("tokens", "size", "outputs"), [(1, 576, 64), (6, 7, 1), (19, 70, 21), (150, 2048, 48)]
+)
+def test_exact_products_and_the_steps_folded_into_them(kernels, dtype, tokens, size, outputs):
+    def both(rows):
+        weight, bias = (torch.randn(rows, size) / size**0.5).to(dtype), torch.randn(rows)
+        return packed(kernels, weight, bias), Dense(weight.float(), bias)
+
+    ops, norm = CpuOps(1e-5, kernels, torch.float32), 1 + torch.randn(size) / 4
+    inputs, (ours, theirs) = torch.randn(tokens, size) * 50, both(2 * outputs)
+    assert_close(ops.add_norm(inputs, None, norm), PLAIN.add_norm(inputs, None, norm))
+    assert_close(ops.project(inputs, None, norm, ours), PLAIN.project(inputs, None, norm, theirs))
+    assert_close(ops.expand(inputs, None, norm, ours), PLAIN.expand(inputs, None, norm, theirs))
+    residual, (ours, theirs) = torch.randn(tokens, outputs), both(outputs)
+    expected = residual + theirs(inputs / 50)
+    assert ops.contract(residual, inputs / 50, ours) is None
+    assert_close(residual, expected)
+
+
+def test_the_gate_holds_at_extreme_inputs(kernels):
+    gates = torch.tensor([-1e4, -100, -61, -20, 0, 20, 61, 100, 1e4])
+    weight = torch.cat([gates, torch.ones(9)])[:, None]
+    found = CpuOps(0, kernels, torch.float32).expand(
+        torch.ones(1, 1), None, torch.ones(1), packed(kernels, weight)
+    )
+    assert_close(found[0], torch.nn.functional.silu(gates))
+
+
+def in_exact_integers(matrix, inputs):
+    rotated = rotate(pad(inputs, (0, -inputs.shape[1] % GROUP)) * matrix.smoothing)
+    groups = rotated.unflatten(1, (-1, GROUP))
+    pairs = groups.unflatten(2, (-1, 2)).sum(-1)
+    scales = torch.maximum(groups.abs().amax(-1), pairs.abs().amax(-1))[..., None] / 127
+    whole = (groups * (1 / scales)).round().long()
+    sums = (whole[:, None] * matrix.weights.unflatten(1, (-1, GROUP))).sum(-1)
+    return ((sums.double() * scales.transpose(1, 2)).sum(-1) * matrix.scales).float()
+
+
+@pytest.mark.parametrize("size", [64, 8192])
+def test_nothing_saturates_when_every_weight_and_input_is_at_its_limit(kernels, size):
+    """Two products of 255 and 127 overflow the 16 bits in which AVX2 and AVX-512 add them."""
+    signs = torch.tensor([[1, 1, 1, 1], [-1, -1, -1, -1], [1, -1, 1, -1], [1, 1, -1, -1]])
+    signs = signs.repeat(1, size // 4)
+    matrix = Int8((127 * signs).to(torch.int8), torch.ones(4), torch.ones(size))
+    uneven = torch.tensor([[63.5, 63.5], [127, 0], [-0.5, -126.5], [127, -127]]).repeat(
+        1, size // 2
+    )
+    # The kernel's own rotation turns these into exactly the patterns above.
+    inputs = rotate(torch.cat([127.0 * signs, uneven])) / GROUP
+    found = packed(kernels, matrix, inputs=size)(inputs)
+    assert found[0, 0] == pytest.approx(127 * 127 * size, rel=0.01)
+    torch.testing.assert_close(found, in_exact_integers(matrix, inputs), atol=0, rtol=1e-6)
+
+
+@pytest.mark.parametrize(("tokens", "size", "outputs"), [(1, 576, 64), (13, 70, 21), (70, 4096, 5)])
+def test_int8_products_are_those_of_exact_integers(kernels, tokens, size, outputs):
+    # Small whole numbers and powers of two, so that both sides round the same values.
+    inputs, padded = torch.randint(-99, 99, (tokens, size)).float(), size + -size % GROUP
+    weights = torch.randint(-127, 128, (outputs, padded), dtype=torch.int8)
+    matrix = Int8(weights, torch.rand(outputs) / 1e6, 2.0 ** torch.randint(-2, 3, [padded]))
+    bias = torch.randn(outputs)
+    found = packed(kernels, matrix, bias, size)(inputs)
+    assert_close(found, in_exact_integers(matrix, inputs) + bias, 1e-4)
+
+
+def test_smoothing_saves_the_ordinary_channels_from_a_few_huge_ones(kernels):
+    loudness = torch.ones(256).index_fill(0, torch.tensor([3, 70, 140, 200]), 300)
+    weight, (sample, inputs) = torch.randn(32, 256) / loudness, torch.randn(2, 40, 256) * loudness
+
+    def error(typical):
+        found = packed(kernels, quantize(weight, typical), inputs=256)(inputs)
+        return float((found - linear(inputs, weight)).norm() / linear(inputs, weight).norm())
+
+    assert error(sample) < 0.03 < 0.1 < error(typical=weight)  # which smooths nothing
+
+
+@pytest.mark.parametrize("int8", [False, True])
+def test_a_row_gets_the_same_bits_among_any_neighbours_and_on_any_threads(kernels, int8):
+    weight, inputs = torch.randn(50, 200), torch.randn(23, 200)
+    product = packed(kernels, quantize(weight, inputs) if int8 else weight, inputs=200)
+    inputs[1], inputs[2], inputs[3, 5], inputs[4, 5] = 1e20, 0, math.nan, math.inf
+    alone, threads = torch.cat([product(row[None]) for row in inputs]), torch.get_num_threads()
+    torch.set_num_threads(3)
+    try:
+        together = product(inputs)
+    finally:
+        torch.set_num_threads(threads)
+    torch.testing.assert_close(together, alone, atol=0, rtol=0, equal_nan=True)
+    assert alone.isfinite().all(1).tolist() == [row not in (3, 4) for row in range(23)]
+    assert not alone[2].any()
+
+
+@pytest.mark.parametrize("cache_dtype", [torch.float32, torch.float16], ids=str)
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "size", "normed"),
+    [(9, 3, 64, False), (2, 2, 64, False), (4, 1, 128, True), (7, 1, 24, True), (2, 1, 8, False)],
+)
+def test_attention_over_scattered_pages_of_a_cache_full_of_nan(
+    kernels, cache_dtype, heads, kv_heads, size, normed
+):
+    shape = open_checkpoint("toy-draft").architecture
+    shape = replace(shape, heads=heads, kv_heads=kv_heads, head_size=size)
+    norms = HeadNorms(*(1 + torch.randn(2, size) / 4)) if normed else None
+    pages, ours = torch.randperm(24).view(4, 6), CpuOps(1e-5, kernels, cache_dtype)
+    caches = [
+        ops.new_cache(shape, 24 * PAGE_SIZE, torch.empty(0))[0].fill_(math.nan)
+        for ops in (ours, PLAIN)
+    ]
+    # Prefills that end on and around page boundaries; then a step, a rollback and an idle row.
+    for starts, counts in [([0, 0, 0, 0], [15, 16, 33, 70]), ([15, 16, 30, 70], [6, 1, 17, 0])]:
+        starts, counts = torch.tensor(starts), torch.tensor(counts)
+        rows = torch.arange(4).repeat_interleave(counts)
+        firsts = counts.cumsum(0) - counts
+        positions = starts[rows] + torch.arange(len(rows)) - firsts[rows]
+        cells = pages[rows, positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
+        rope = torch.randn(len(rows), 2, size // 2).tanh()
+        layout = Layout(rope, cells, firsts, starts, counts, pages, int(counts.max()))
+        qkv = torch.randn(len(rows), heads + 2 * kv_heads, size)
+        found, expected = (
+            ops.attend(qkv.clone(), norms, cache, layout)
+            for ops, cache in zip((ours, PLAIN), caches, strict=True)
+        )
+        assert_close(found, expected, 2e-5 if cache_dtype == torch.float32 else 5e-3)
