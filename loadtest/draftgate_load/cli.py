@@ -23,6 +23,7 @@ from draftgate.cli.common import (
 )
 from draftgate.datafiles import read_prompts
 from draftgate.errors import SetupError, quoted, require_engine, require_extra
+from draftgate.intervals import with_interval
 from draftgate.options import Limits, ModelOptions
 from draftgate.progress import Report
 from draftgate.serving.launcher import Address, running_server
@@ -150,9 +151,8 @@ def _start(
 ) -> tuple[str, str]:
     """Returns where the server listens, and what it is."""
     require_engine()
-    from draftgate.bench.suite import describe_hardware
     from draftgate.loading import prepare
-    from draftgate.model.pairing import choose_device
+    from draftgate.model.pairing import choose_device, describe_hardware
 
     limits = Limits.parse({"min_strict_tokens": 0, "max_queue": queue})
     models, address = prepare(models, limits), Address.on_free_ports()
@@ -181,7 +181,7 @@ def _show(results: Results, folder: Path) -> None:
             cell.milliseconds.get(metric, {}).get("p95", math.nan) for metric in ("ttft", "tpot")
         )
         figures = (
-            f"{cell.speedup or math.nan:.2f}",
+            with_interval(cell.speedup or math.nan, cell.speedup_interval),
             f"{cell.tokens_per_second:.1f}",
             *(f"{each:.1f}" for each in times),
         )

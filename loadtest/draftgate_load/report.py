@@ -39,15 +39,15 @@ def write_report(results: Results, folder: Path) -> None:
 def _table(results: Results) -> bytes:
     rows = []
     for cell in results.cells:
-        row = cell.model_dump(exclude={"milliseconds"}) | {
-            "synthetic_acceptance": results.synthetic_acceptance
-        }
+        row = cell.model_dump(exclude={"milliseconds", "speedup_interval", "repeats"})
+        row["synthetic_acceptance"] = results.synthetic_acceptance
         for metric in METRICS:
             row |= {
                 f"{metric}_{name}_ms": cell.milliseconds.get(metric, {}).get(name)
                 for name in PERCENTILES
             }
-        rows.append(row)
+        row["speedup_low"], row["speedup_high"] = cell.speedup_interval or (None, None)
+        rows.append(row | results.quantization)
     return csv_bytes(rows)
 
 

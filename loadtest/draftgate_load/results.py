@@ -8,6 +8,8 @@ import numpy as np
 from pydantic import BaseModel
 
 from draftgate.errors import SetupError, quoted
+from draftgate.intervals import Timing, speedup_interval
+from draftgate.options import quantization_notice
 from draftgate_load.sample import Sample
 from draftgate_load.workload import BASELINE
 
@@ -65,16 +67,23 @@ class Cell(BaseModel):
     tokens_per_round: float | None
     generator_cpu: float
     speedup: float | None = None  # tokens a second, over the target alone's at the same load
+    speedup_interval: tuple[float, float] | None = None  # 95%, over the repeats, if there were any
+    repeats: list[Timing] = []
 
     @classmethod
     def of(
         cls, setting: str, load: float, runs: list[list[Sample]], objectives: list[Objective]
     ) -> Self:
         """`runs` are its repeats. Each lasts from its first request to its last answer."""
-        seconds = sum(
-            max(one.began + one.latency_ms / 1e3 for one in run) - min(one.began for one in run)
+        repeats = [
+            Timing(
+                sum(one.tokens for one in run if not one.error),
+                max(one.began + one.latency_ms / 1e3 for one in run)
+                - min(one.began for one in run),
+            )
             for run in runs
-        )
+        ]
+        seconds = sum(each.seconds for each in repeats)
         samples = [sample for run in runs for sample in run]
         good = [sample for sample in samples if not sample.error]
         tokens, drafted, rounds = (
@@ -100,6 +109,7 @@ class Cell(BaseModel):
             milliseconds=milliseconds,
             acceptance_rate=sum(one.accepted for one in good) / drafted if drafted else None,
             tokens_per_round=tokens / rounds if rounds else None,
+            repeats=repeats,
             generator_cpu=float(np.median([one.generator_cpu for one in samples])),
         )
 
@@ -113,11 +123,16 @@ class Results(BaseModel):
     objectives: list[Objective]
     max_error_rate: float
     synthetic_acceptance: bool = False
+    quantization: dict[str, str] = {}  # as in a receipt
     complete: bool = False
     cells: list[Cell] = []
     break_even: dict[str, str] = {}  # by setting
     breaches: list[str] = []
     warnings: list[str] = []
+
+    @property
+    def quantization_notice(self) -> str:
+        return quantization_notice(**self.quantization) if self.quantization else ""
 
     @property
     def settings(self) -> list[str]:
@@ -131,11 +146,12 @@ class Results(BaseModel):
     def conclude(self, cells: list[Cell]) -> None:
         """Take these cells, and work out all that follows from them."""
         self.cells = cells
-        alone = {cell.load: cell.tokens_per_second for cell in self.series(BASELINE)}
+        alone = {cell.load: cell for cell in self.series(BASELINE) if cell.tokens_per_second}
         for cell in cells:
-            cell.speedup = (
-                cell.tokens_per_second / alone[cell.load] if alone.get(cell.load) else None
-            )
+            if base := alone.get(cell.load):
+                cell.speedup = cell.tokens_per_second / base.tokens_per_second
+                if cell is not base:
+                    cell.speedup_interval = speedup_interval(cell.repeats, base.repeats)
         self.break_even = {
             name: self._break_even(name) for name in self.settings if name != BASELINE
         }

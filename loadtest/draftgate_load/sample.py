@@ -19,6 +19,7 @@ class Sample(BaseModel):
     accepted: int = 0
     rounds: int = 0
     synthetic: bool = False
+    quantization: dict[str, str] = {}
     generator_cpu: float = 0  # the share of a core that the load generator used meanwhile
     error: str | None = None
 
@@ -55,6 +56,8 @@ def measure(
         )
         sample.rounds = last["receipt"]["rounds"]
         sample.synthetic = last["receipt"].get("synthetic_acceptance", False)
+        kinds = ("quantize", "quantize_draft")
+        sample.quantization = {name: last["receipt"].get(name, "none") for name in kinds}
     except (DraftgateError, KeyError, ValueError) as error:
         sample.latency_ms = (clock() - began) * 1e3
         ours = isinstance(error, DraftgateError)

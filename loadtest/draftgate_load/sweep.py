@@ -51,6 +51,7 @@ class Sweep:
                     runs[level.load, setting].append(samples)
                     done += 1
                     results.synthetic_acceptance |= any(sample.synthetic for sample in samples)
+                    results.quantization |= samples[-1].quantization
                     results.complete = done == total
                     results.conclude(
                         [

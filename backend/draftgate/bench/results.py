@@ -12,16 +12,33 @@ class StepCost(BaseModel):
     floor_milliseconds: float  # the bytes that it must read, over the measured bandwidth
 
 
+class Ratio(BaseModel):
+    value: float
+    interval: tuple[float, float] | None  # 95%, over the batches; None if there was one
+
+
+class Drafting(BaseModel):
+    """One drafter's work, by position in a block."""
+
+    drafted: list[int]  # so the first is its rounds
+    accepted: list[int]
+
+
 class Run(BaseModel):
     name: str
+    workload: str = ""
     batch_size: int
+    answers: int | None = None
     tokens: int
     seconds: float  # wall clock, prefill included
     speedup: float  # tokens a second, over our target alone at the same batch size
+    speedup_interval: tuple[float, float] | None = None
+    over_peers: dict[str, Ratio] = {}  # by GGUF file, over llama.cpp's fastest setting with it
     same_ids: bool | None = None  # as our target alone, for runs that ought to be
     acceptance_rate: float | None = None
     tokens_per_round: float | None = None
     round_milliseconds: float | None = None  # the median engine step, host included
+    drafters: dict[str, Drafting] = {}
 
 
 class RoundProfile(BaseModel):
@@ -42,7 +59,11 @@ class Results(BaseModel):
     hardware: str
     runtime: str
     dtype: str
+    quantize: str = "none"
+    quantize_draft: str = "none"
     torch: str
+    llama_cpp: str | None = None  # llama-cpp-python's version
+    through_triton: bool = False  # the runs; steps are always timed in process
     synthetic_acceptance: bool
     num_draft_tokens: int
     context: int

@@ -1,82 +1,108 @@
 """Runs the whole benchmark."""
 
-import platform
-import re
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
+from importlib.metadata import version
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
+from draftgate.bench.contenders import in_process, load_transformers, served, theirs
 from draftgate.bench.profile import profile_round
-from draftgate.bench.results import Results, Run
-from draftgate.bench.runs import Contender, Tally, load_transformers, ours, theirs
+from draftgate.bench.race import Contender, Race
+from draftgate.bench.results import Results
 from draftgate.bench.steps import copy_bandwidth, step_costs
+from draftgate.bench.workloads import FIRST_TOKEN
 from draftgate.engine.core import Engine
-from draftgate.loading import load_engine
+from draftgate.engine.settings import parse_settings
+from draftgate.errors import SetupError, require_extra
+from draftgate.loading import load_engine, prepare
 from draftgate.model.checkpoint import Checkpoint
 from draftgate.model.ops import PAGE_SIZE
-from draftgate.model.pairing import choose_dtype, open_pair
+from draftgate.model.pairing import choose_dtype, describe_hardware, open_pair
 from draftgate.options import Limits, ModelOptions
 from draftgate.progress import Report
 from draftgate.prompts import PromptEncoder
 from draftgate.runners.compiled.manifest import Manifest
+from draftgate.serving.launcher import Address, running_server
 
-_WARM_UP_TOKENS = 4
+_KEEP_THE_IDS = {"num_draft_tokens", "drafter", "end_id"}
 
 
 @dataclass(frozen=True)
-class Workload:
+class Agenda:
     batch_sizes: list[int]
-    prompts: list[str]  # unused with random weights, which get `context` random ids
+    workloads: dict[str, list[str]]  # random weights get `context` random ids for each prompt
     batches: int
     max_tokens: int
     k: int
     context: int
     agreements: list[float]  # with random weights, the chance that one slot accepts
+    settings: dict[str, dict[str, Any]]  # more contenders of ours, by name
+    triton: bool
     transformers: bool
+    gguf: list[Path]
+    gguf_draft: Path | None
     profile: bool
 
 
-def run_bench(options: ModelOptions, workload: Workload, report: Report) -> Results:
-    # Without this, whichever contender ran second would get its prompts for free.
-    changes = {"prefix_reuse": False, "max_batch_size": max(workload.batch_sizes)}
+def run_bench(options: ModelOptions, agenda: Agenda, report: Report) -> Results:
     draft, target = open_pair(options)
-    prompts = _prompts(draft, target, workload, max(workload.batch_sizes) * workload.batches)
+    synthetic, most = draft.random or target.random, max(agenda.batch_sizes)
+    _check(agenda, synthetic)
+    prompts = {
+        name: _prompts(target, name, synthetic, agenda, most * agenda.batches)
+        for name in agenda.workloads
+    }
+    longest = max(agenda.context, *(len(one) for each in prompts.values() for one in each))
+    longest += agenda.max_tokens + 4 * PAGE_SIZE
+    # With reuse, whichever contender ran second would get its prompts for free.
+    changes = {"prefix_reuse": False, "max_batch_size": most}
     if options.runtime == "torch" and not options.kv_cache_tokens:
-        # No more than the work needs, which leaves transformers room for its own copy of the models.
-        longest = max(workload.context, *map(len, prompts)) + workload.max_tokens + 4 * PAGE_SIZE
-        changes["kv_cache_tokens"] = max(workload.batch_sizes) * longest
+        changes["kv_cache_tokens"] = most * longest  # which leaves room for the other contenders
     options = options.model_copy(update=changes)
     limits = Limits(min_strict_tokens=0, max_request_seconds=86_400)
-    engine = load_engine(draft, target, options, limits, report)
+    peers = _llama_cpp(agenda, target, longest, report)
+    engine = load_engine(draft, target, options, limits, report, adaptive=bool(agenda.settings))
     device = engine.pair.target.device
     built = Manifest.read(options.engines / "target") if options.engines else None
     dtype = choose_dtype(built.dtype if built else options.dtype, device)
     bandwidth = copy_bandwidth(device)
 
     steps, runs, profiles = [], [], []
-    for size in workload.batch_sizes:
-        report(f"Timing steps at batch {size}", 0, 1)
-        steps += step_costs(engine, size, workload.context, workload.k, bandwidth)
-        report(f"Timing steps at batch {size}", 1, 1)
-        contenders = _our_contenders(engine, workload)
-        if workload.transformers and size == 1:
-            end_ids = [] if engine.pair.random_weights else sorted(engine.pair.vocabulary.eos_ids)
-            model, assistant = (load_transformers(each, device, dtype) for each in (target, draft))
-            contenders.append((Tally("transformers generate"), theirs(model, end_ids)))
-            if not engine.pair.random_weights:  # it has no way to make up an acceptance
-                contenders.append(
-                    (Tally("transformers assisted"), theirs(model, end_ids, assistant))
+    with ExitStack() as stack:
+        enter = partial(in_process, engine)
+        if agenda.triton:
+            address = Address.on_free_ports()
+            stack.enter_context(running_server(prepare(options, limits), limits, address, report))
+            enter = partial(served, address.url)
+        ours = [
+            Contender(name, enter(settings), exact=settings.keys() <= _KEEP_THE_IDS)
+            for name, settings in _our_settings(agenda, synthetic).items()
+        ]
+        for size in agenda.batch_sizes:
+            report(f"Timing steps at batch {size}", 0, 1)
+            steps += step_costs(engine, size, agenda.context, agenda.k, bandwidth)
+            report(f"Timing steps at batch {size}", 1, 1)
+            others = peers if size == 1 else []
+            if agenda.transformers and size == 1:
+                others = _transformers(draft, target, engine, dtype) + peers
+            for name, each in prompts.items():
+                first = name == FIRST_TOKEN  # where a peer's drafts could only delay it
+                race = Race(
+                    name, each[: size * agenda.batches], size, 1 if first else agenda.max_tokens
                 )
-        batches = prompts[: size * workload.batches]
-        runs += _race(contenders, batches, size, workload.max_tokens, device, report)
-        if workload.profile:
-            report(f"Profiling rounds at batch {size}", 0, 1)
-            sizes = size, workload.context, workload.k, workload.max_tokens
-            profiles.append(profile_round(engine.pair, options, *sizes))
-            report(f"Profiling rounds at batch {size}", 1, 1)
+                field = [one for one in others if not (first and one.speculates)]
+                runs += race.run(ours + field, device.type == "cuda", report)
+            if agenda.profile:
+                report(f"Profiling rounds at batch {size}", 0, 1)
+                sizes = size, agenda.context, agenda.k, agenda.max_tokens
+                profiles.append(profile_round(engine.pair, options, *sizes))
+                report(f"Profiling rounds at batch {size}", 1, 1)
 
     return Results(
         draft=draft.name,
@@ -84,10 +110,13 @@ def run_bench(options: ModelOptions, workload: Workload, report: Report) -> Resu
         hardware=describe_hardware(device),
         runtime=options.runtime,
         dtype=str(dtype).removeprefix("torch."),
+        **options.quantization,
         torch=torch.__version__,
-        synthetic_acceptance=engine.pair.random_weights,
-        num_draft_tokens=workload.k,
-        context=workload.context,
+        llama_cpp=version("llama-cpp-python") if peers else None,
+        through_triton=agenda.triton,
+        synthetic_acceptance=synthetic,
+        num_draft_tokens=agenda.k,
+        context=agenda.context,
         bandwidth_gb_per_s=bandwidth / 1e9,
         steps=steps,
         runs=runs,
@@ -95,66 +124,76 @@ def run_bench(options: ModelOptions, workload: Workload, report: Report) -> Resu
     )
 
 
-def describe_hardware(device: torch.device) -> str:
-    if device.type == "cuda":
-        return torch.cuda.get_device_name(device)
-    info = Path("/proc/cpuinfo")
-    named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    return f"{named[1] if named else platform.machine()}, {torch.get_num_threads()} threads"
+def _check(agenda: Agenda, synthetic: bool) -> None:
+    """Before anything loads."""
+    for settings in agenda.settings.values():
+        parse_settings(settings)
+    if agenda.gguf_draft and not agenda.gguf:
+        raise SetupError("--gguf-draft needs --gguf, the target's file")
+    if agenda.gguf and (synthetic or 1 not in agenda.batch_sizes):
+        raise SetupError("--gguf needs real weights, and --batch-size 1")
+    if len({path.stem for path in agenda.gguf}) < len(agenda.gguf):
+        raise SetupError("the --gguf files must have different names")
 
 
-def _our_contenders(engine: Engine, workload: Workload) -> list[tuple[Tally, Contender]]:
+def _our_settings(agenda: Agenda, synthetic: bool) -> dict[str, dict[str, Any]]:
     alone: dict[str, Any] = {"num_draft_tokens": 0}
-    speculative: dict[str, Any] = {"num_draft_tokens": workload.k}
-    if not engine.pair.random_weights:
-        return [
-            (Tally("target alone"), ours(engine, alone)),
-            (Tally("lossless"), ours(engine, speculative)),
-        ]
+    fixed: dict[str, Any] = {"num_draft_tokens": agenda.k}
+    if not synthetic:
+        return {"target alone": alone, "lossless": fixed} | agenda.settings
     # Random models never agree, and greedy `lossy` accepts a mismatch with chance epsilon.
     # With no EOS, nothing re-arms, and every request runs its full length.
-    speculative |= {"end_id": -1, "verifier": "lossy", "strict_tokens": 0}
-    contenders = [(Tally("target alone"), ours(engine, alone | {"end_id": -1}))]
-    for agreement in workload.agreements:
-        tally = Tally(f"synthetic acceptance, agreement {agreement:g}", exact=False)
-        contenders.append((tally, ours(engine, speculative | {"epsilon": agreement})))
+    fixed |= {"verifier": "lossy", "strict_tokens": 0}
+    made_up = {
+        f"synthetic acceptance, agreement {agreement:g}": fixed | {"epsilon": agreement}
+        for agreement in agenda.agreements
+    }
+    named = {"target alone": alone} | made_up | agenda.settings
+    return {name: settings | {"end_id": -1} for name, settings in named.items()}
+
+
+def _transformers(
+    draft: Checkpoint, target: Checkpoint, engine: Engine, dtype: torch.dtype
+) -> list[Contender]:
+    pair = engine.pair
+    load = partial(load_transformers, device=pair.target.device, dtype=dtype)
+    model, end_ids = load(target), [] if pair.random_weights else sorted(pair.vocabulary.eos_ids)
+    contenders = [Contender("transformers generate", theirs(model, end_ids))]
+    if draft and not pair.random_weights:  # it has no way to make up an acceptance
+        assisted = theirs(model, end_ids, load(draft))
+        contenders.append(Contender("transformers assisted", assisted, speculates=True))
     return contenders
 
 
-def _prompts(
-    draft: Checkpoint, target: Checkpoint, workload: Workload, count: int
-) -> list[list[int]]:
-    if draft.random or target.random:
-        shape = count, workload.context
-        return np.random.default_rng(0).integers(target.vocab_size, size=shape).tolist()
-    encoder = PromptEncoder(target.tokenizer, Limits().max_prompt_bytes)
+def _llama_cpp(agenda: Agenda, target: Checkpoint, context: int, report: Report) -> list[Contender]:
+    if not agenda.gguf:
+        return []
+    require_extra("llama-cpp", "llama_cpp")
+    from draftgate.bench import llama
+
+    def load(path: Path) -> llama.Model:
+        report(f"Loading {path.name}", 0, 1)
+        model = llama.load(path, context, torch.get_num_threads(), target.vocab_size)
+        report(f"Loading {path.name}", 1, 1)
+        return model
+
+    draft = load(agenda.gguf_draft) if agenda.gguf_draft else None
     return [
-        encoder.encode_question(workload.prompts[index % len(workload.prompts)])
-        for index in range(count)
+        contender
+        for path in agenda.gguf
+        for contender in llama.contenders(path.stem, load(path), draft, target.eos_ids)
     ]
 
 
-def _race(
-    contenders: list[tuple[Tally, Contender]],
-    prompts: list[list[int]],
-    size: int,
-    max_tokens: int,
-    device: torch.device,
-    report: Report,
-) -> list[Run]:
-    """Contenders take turns on each batch, so that a slow spell of the machine hits them all."""
-    stage, done = f"Generating at batch {size}", 0
-    total = len(prompts) // size * len(contenders)
-    report(stage, done, total)
-    for _, contender in contenders:
-        if device.type == "cuda":  # each shape compiles when first met, and is captured when next
-            for _ in range(2):
-                contender(prompts[:size], max_tokens, Tally("warm-up"))
-        else:
-            contender([prompt[-8:] for prompt in prompts[:size]], _WARM_UP_TOKENS, Tally("warm-up"))
-    for first in range(0, len(prompts), size):
-        for tally, contender in contenders:
-            contender(prompts[first : first + size], max_tokens, tally)
-            done += 1
-            report(stage, done, total)
-    return [tally.against(contenders[0][0], size) for tally, _ in contenders]
+def _prompts(
+    target: Checkpoint, workload: str, synthetic: bool, agenda: Agenda, count: int
+) -> list[list[int]]:
+    if synthetic:
+        shape = count, agenda.context
+        return np.random.default_rng(0).integers(target.vocab_size, size=shape).tolist()
+    encoder = PromptEncoder(target.tokenizer, Limits().max_prompt_bytes)
+    texts = agenda.workloads[workload]
+    if workload == FIRST_TOKEN:
+        ids = cycle(encoder.encode("\n\n".join(texts)))
+        return [list(islice(ids, agenda.context)) for _ in range(count)]
+    return list(map(encoder.encode_question, islice(cycle(texts), count)))

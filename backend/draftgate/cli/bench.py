@@ -1,15 +1,15 @@
 from pathlib import Path
 from typing import Annotated
 
-from rich.box import SIMPLE_HEAD
-from rich.table import Table
 from typer import Option
 
-from draftgate.bench.results import Results
-from draftgate.cli.common import out, printable, progress, with_option_groups
-from draftgate.datafiles import SAMPLE_PROMPTS, read_prompts
+from draftgate.bench.workloads import BUILT_IN, read_workloads
+from draftgate.cli.bench_tables import show
+from draftgate.cli.common import progress, with_option_groups
+from draftgate.datafiles import SAMPLE_PROMPTS
 from draftgate.errors import require_engine
 from draftgate.options import DEFAULT_DRAFT_TOKENS, MAX_DRAFT_TOKENS, ModelOptions
+from draftgate.serving.settings_text import parse_assignments
 
 
 @with_option_groups
@@ -21,6 +21,13 @@ def bench(
     prompts: Annotated[
         Path | None, Option(help="JSON Lines, CSV or text. Default: a built-in set.")
     ] = None,
+    workload: Annotated[
+        list[str] | None,
+        Option(help=f"In their place: {', '.join(BUILT_IN)}, FILE or NAME=FILE. Repeatable."),
+    ] = None,
+    by_category: Annotated[
+        bool, Option("--by-category", help="Split each file by its field `category`.")
+    ] = False,
     batches: Annotated[int, Option(min=1, help="Batches of prompts at each size.")] = 4,
     max_tokens: Annotated[int, Option(min=1, help="The longest answer.")] = 128,
     num_draft_tokens: Annotated[
@@ -35,6 +42,24 @@ def bench(
             help="With random weights, the chance that a slot accepts. Repeatable. Default: 0.8.",
         ),
     ] = None,
+    setting: Annotated[
+        list[str] | None,
+        Option(help="Also time this request, as drafter=auto or verifier=mars,k=4. Repeatable."),
+    ] = None,
+    triton: Annotated[
+        bool, Option("--triton", help="Generate through a real Triton, and not in process.")
+    ] = False,
+    gguf: Annotated[
+        list[Path] | None,
+        Option(
+            exists=True,
+            dir_okay=False,
+            help="At batch 1, also time llama.cpp on this file of the target. Repeatable.",
+        ),
+    ] = None,
+    gguf_draft: Annotated[
+        Path | None, Option(exists=True, dir_okay=False, help="llama.cpp's draft model.")
+    ] = None,
     transformers: Annotated[
         bool, Option("--transformers", help="At batch 1, also time transformers' generate.")
     ] = False,
@@ -44,78 +69,30 @@ def bench(
     as_json: Annotated[bool, Option("--json", help="Print the results as JSON.")] = False,
 ) -> None:
     """Time the engine: step and round costs, speedup, and distance from the bandwidth floor."""
-    texts = read_prompts(prompts) if prompts else SAMPLE_PROMPTS
+    specs = [*([f"={prompts}"] if prompts else []), *(workload or [])]
+    workloads = read_workloads(specs, by_category) or {"samples": SAMPLE_PROMPTS}
+    settings = {text: parse_assignments(text) for text in setting or []}
     require_engine()
-    from draftgate.bench.suite import Workload, run_bench
+    from draftgate.bench.suite import Agenda, run_bench
 
-    workload = Workload(
-        batch_size or [1],
-        texts,
-        batches,
-        max_tokens,
-        num_draft_tokens,
-        context,
-        agreement or [0.8],
-        transformers,
-        profile,
+    agenda = Agenda(
+        batch_sizes=batch_size or [1],
+        workloads=workloads,
+        batches=batches,
+        max_tokens=max_tokens,
+        k=num_draft_tokens,
+        context=context,
+        agreements=agreement or [0.8],
+        settings=settings,
+        triton=triton,
+        transformers=transformers,
+        gguf=gguf or [],
+        gguf_draft=gguf_draft,
+        profile=profile,
     )
     with progress() as report:
-        results = run_bench(models, workload, report)
+        results = run_bench(models, agenda, report)
     if as_json:
         print(results.model_dump_json(indent=2))
     else:
-        _show(results)
-
-
-def _show(results: Results) -> None:
-    out.print(
-        printable(
-            f"{results.draft} drafting for {results.target}, k = {results.num_draft_tokens}\n"
-        )
-        + f"{results.hardware}; {results.runtime}, {results.dtype}; "
-        f"copy bandwidth {results.bandwidth_gb_per_s:.0f} GB/s"
-    )
-    steps = Table(
-        f"At {results.context} tokens", "Batch", "ms", "Floor, ms", "Over floor", box=SIMPLE_HEAD
-    )
-    for step in results.steps:
-        cost, floor = step.milliseconds, step.floor_milliseconds
-        steps.add_row(
-            step.name, str(step.batch_size), f"{cost:.2f}", f"{floor:.2f}", f"{cost / floor:.2f}"
-        )
-    runs = Table(
-        "With prefill",
-        "Batch",
-        "Tokens\na second",
-        "Speedup",
-        "Round,\nms",
-        "Tokens\na round",
-        "Accept-\nance",
-        "Same\nids",
-        box=SIMPLE_HEAD,
-        padding=0,
-    )
-    for run in results.runs:
-        runs.add_row(
-            run.name,
-            str(run.batch_size),
-            f"{run.tokens / run.seconds:.2f}",
-            f"{run.speedup:.2f}",
-            _maybe(run.round_milliseconds, ".2f"),
-            _maybe(run.tokens_per_round, ".2f"),
-            _maybe(run.acceptance_rate, ".0%"),
-            {True: "yes", False: "no", None: ""}[run.same_ids],
-        )
-    out.print(steps, runs)
-    for each in results.profiles:
-        out.print(
-            f"A mixed, sampled round at batch {each.batch_size} takes {each.round_milliseconds:.2f} "
-            f"ms: {each.verification_share:.1%} in verification and sampling, and "
-            f"{each.host_share:.1%} on the host. SecureSD adds {each.correction_cost:+.1%}."
-        )
-    if results.synthetic_acceptance:
-        out.print("Synthetic acceptance: the weights are random, and --agreement sets the rate.")
-
-
-def _maybe(value: float | None, style: str) -> str:
-    return "" if value is None else format(value, style)
+        show(results)

@@ -1,0 +1,81 @@
+"""Ways to generate a batch of answers: our engine, here or behind Triton, and transformers."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, GenerationConfig
+
+from draftgate.bench.race import Generate, Tally
+from draftgate.engine.core import Engine
+from draftgate.engine.update import Update
+from draftgate.model.checkpoint import Checkpoint
+from draftgate.serving import client
+
+
+def in_process(engine: Engine, settings: dict[str, Any]) -> Generate:
+    def run(prompts: list[list[int]], max_tokens: int, tally: Tally) -> None:
+        answers: list[list[Update]] = [[] for _ in prompts]
+        requests = _requests(settings, len(prompts), max_tokens, tally)
+        for prompt, request, answer in zip(prompts, requests, answers, strict=True):
+            engine.submit(prompt, request, answer.append)
+        while engine.busy:
+            began = time.perf_counter()
+            engine.step()
+            tally.steps.append(time.perf_counter() - began)
+        for (update,) in answers:
+            tally.add(update.outputs())
+
+    return run
+
+
+def served(url: str, settings: dict[str, Any]) -> Generate:
+    def ask(prompt: list[int], request: dict[str, Any]) -> dict[str, Any]:
+        return client.merged(list(client.stream(url, request | {"input_ids": prompt})))
+
+    def run(prompts: list[list[int]], max_tokens: int, tally: Tally) -> None:
+        requests = _requests(settings, len(prompts), max_tokens, tally)
+        with ThreadPoolExecutor(len(prompts)) as pool:
+            for outputs in pool.map(ask, prompts, requests):
+                tally.add(outputs)
+
+    return run
+
+
+def _requests(
+    settings: dict[str, Any], count: int, max_tokens: int, tally: Tally
+) -> list[dict[str, Any]]:
+    """Seeded, so that a run repeats, unless that would take the choice of k from the engine."""
+    fixed = "num_draft_tokens" in settings
+    return [
+        ({"seed": len(tally.ids) + index} if fixed else {}) | settings | {"max_tokens": max_tokens}
+        for index in range(count)
+    ]
+
+
+def load_transformers(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> Any:
+    """From our own reading of the weights, so that named shapes work too."""
+    names = checkpoint.architecture.tensor_shapes()
+    weights = {name: checkpoint.tensor(name, device).to(dtype) for name in names}
+    model = MODEL_FOR_CAUSAL_LM_MAPPING[type(checkpoint.config)].from_pretrained(
+        None, config=checkpoint.config, state_dict=weights, dtype=dtype
+    )
+    return model.to(device)
+
+
+def theirs(model: Any, end_ids: list[int], assistant: Any = None) -> Generate:
+    """One prompt at a time, which is all that assisted generation takes."""
+
+    def run(prompts: list[list[int]], max_tokens: int, tally: Tally) -> None:
+        config = GenerationConfig(
+            do_sample=False, max_new_tokens=max_tokens, eos_token_id=end_ids or None, pad_token_id=0
+        )
+        for prompt in prompts:
+            ids = torch.tensor([prompt], device=model.device)
+            output = model.generate(
+                ids, config, attention_mask=torch.ones_like(ids), assistant_model=assistant
+            )
+            tally.ids.append(output[0, len(prompt) :].tolist())
+
+    return run

@@ -1,0 +1,155 @@
+"""llama.cpp as a peer, through llama-cpp-python's binding of its C interface.
+
+That package's own loop has no draft model, and with any drafter it computes logits for every prompt
+token. This one does the work of llama.cpp's server: one pass for a block, and no logits to spare.
+"""
+
+import time
+from collections.abc import Callable, Collection
+from functools import partial
+from pathlib import Path
+
+import llama_cpp
+import numpy as np
+from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
+from numpy.typing import NDArray
+
+from draftgate.bench.race import Contender, Tally
+from draftgate.errors import SetupError
+
+# The quickest that we found on two cores.
+_MOST_DRAFTS, _LEAST_CONFIDENCE = 7, 0.5
+_LOOKUP_NGRAM, _LOOKUP_DRAFTS = 3, 3
+_BATCH_TOKENS = 512
+
+Propose = Callable[[list[int], int], list[int]]  # (the sequence, the most tokens)
+
+
+class Model:
+    def __init__(self, path: Path, context: int, threads: int, flash_attention: bool) -> None:
+        try:
+            self._llama = llama_cpp.Llama(
+                str(path),
+                n_ctx=context,
+                n_batch=_BATCH_TOKENS,
+                n_threads=threads,
+                n_threads_batch=threads,
+                flash_attn=flash_attention,
+                verbose=False,
+            )
+        except ValueError as error:
+            raise SetupError(f"llama.cpp cannot load {path}: {error}") from error
+        self.vocab_size = self._llama.n_vocab()
+        self._batch = llama_cpp.llama_batch_init(_BATCH_TOKENS, 0, 1)
+        self._cached: list[int] = []
+
+    def forget(self) -> None:
+        self._cached = []
+
+    def logits(self, tokens: list[int], last: int) -> list[NDArray[np.float32]]:
+        """Each [vocab], for the last so many tokens. It reads only those that it has not cached."""
+        wanted, context, batch = len(tokens) - last, self._llama.ctx, self._batch
+        start = min(wanted, _shared(self._cached, tokens))
+        llama_cpp.llama_memory_seq_rm(llama_cpp.llama_get_memory(context), 0, start, -1)
+        rows = []
+        for first in range(start, len(tokens), _BATCH_TOKENS):
+            positions = range(first, min(first + _BATCH_TOKENS, len(tokens)))
+            batch.n_tokens = len(positions)
+            for index, position in enumerate(positions):
+                batch.token[index], batch.pos[index] = tokens[position], position
+                batch.n_seq_id[index], batch.seq_id[index][0] = 1, 0
+                batch.logits[index] = position >= wanted
+            if status := llama_cpp.llama_decode(context, batch):
+                raise SetupError(f"llama.cpp failed to decode, with status {status}")
+            for index in range(max(0, wanted - first), len(positions)):
+                row = llama_cpp.llama_get_logits_ith(context, index)
+                rows.append(np.ctypeslib.as_array(row, (self.vocab_size,)).copy())
+        self._cached = list(tokens)
+        return rows
+
+    def propose(self, tokens: list[int], most: int) -> list[int]:
+        drafts: list[int] = []
+        while len(drafts) < min(most, _MOST_DRAFTS):
+            (logits,) = self.logits(tokens + drafts, 1)
+            drafts.append(int(logits.argmax()))
+            if 1 / np.exp(logits - logits.max()).sum() < _LEAST_CONFIDENCE:
+                break
+        return drafts
+
+
+def load(path: Path, context: int, threads: int, vocab_size: int) -> Model:
+    """With flash attention or without, whichever is quicker here."""
+
+    def seconds(model: Model) -> float:
+        prompt, times = [0] * min(64, context - 8), []
+        for _ in range(2):
+            model.forget()
+            began = time.perf_counter()
+            for extra in range(8):
+                model.logits(prompt + [0] * extra, 1)
+            times.append(time.perf_counter() - began)
+        return min(times)
+
+    model = min((Model(path, context, threads, flash) for flash in (True, False)), key=seconds)
+    if model.vocab_size < vocab_size:
+        raise SetupError(f"{path} has {model.vocab_size} tokens, and the target has {vocab_size}")
+    return model
+
+
+def contenders(
+    name: str, target: Model, draft: Model | None, end_ids: Collection[int]
+) -> list[Contender]:
+    def generate(propose: Propose, prompts: list[list[int]], max_tokens: int, tally: Tally) -> None:
+        for prompt in prompts:
+            for model in filter(None, (target, draft)):
+                model.forget()
+            tally.ids.append(_answer(target, propose, prompt, max_tokens, end_ids, tally))
+
+    ways: dict[str, Propose] = {"alone": lambda tokens, most: [], "look-up": _look_up}
+    if draft:
+        ways["with draft"] = draft.propose
+    return [
+        Contender(
+            f"llama.cpp {name}, {way}",
+            partial(generate, propose),
+            exact=False,
+            peer=name,
+            speculates=way != "alone",
+        )
+        for way, propose in ways.items()
+    ]
+
+
+def _answer(
+    target: Model,
+    propose: Propose,
+    prompt: list[int],
+    max_tokens: int,
+    end_ids: Collection[int],
+    tally: Tally,
+) -> list[int]:
+    answer: list[int] = []
+    while len(answer) < max_tokens:
+        drafts = propose(prompt + answer, max_tokens - len(answer) - 1)
+        rows = target.logits(prompt + answer + drafts, len(drafts) + 1)
+        best = [int(row.argmax()) for row in rows]
+        accepted = _shared(drafts, best)
+        tally.rounds += 1
+        tally.drafted += len(drafts)
+        tally.accepted += accepted
+        for token in best[: accepted + 1]:
+            answer.append(token)
+            if token in end_ids:
+                return answer
+    return answer
+
+
+def _look_up(tokens: list[int], most: int) -> list[int]:
+    found = LlamaPromptLookupDecoding(_LOOKUP_NGRAM, _LOOKUP_DRAFTS)(np.array(tokens, np.intc))
+    return found[:most].tolist()
+
+
+def _shared(first: list[int], second: list[int]) -> int:
+    """The length of their common prefix."""
+    differing = (at for at, (one, two) in enumerate(zip(first, second, strict=False)) if one != two)
+    return next(differing, min(len(first), len(second)))

@@ -1,0 +1,78 @@
+"""The prompts that `bench` times: built in, or from a file."""
+
+from pathlib import Path
+
+from draftgate.datafiles import PROMPT_FIELDS, read_records
+from draftgate.errors import SetupError, quoted
+
+FIRST_TOKEN = "first-token"  # one token, after a prompt of --context tokens
+
+_CHAT = [
+    "I have just moved to a new city and know nobody. How do I make friends?",
+    "What should I cook tonight? I have eggs, rice and a few vegetables.",
+    "Why do cats purr?",
+    "I have a job interview tomorrow and I am nervous. Any advice?",
+    "Tell me a short story about a lighthouse keeper.",
+    "Is it better to rent or to buy a home?",
+    "Plan a relaxed weekend in Lisbon for me.",
+    "How would you explain inflation to a twelve-year-old?",
+]
+_EDITING = [
+    "Correct the spelling, and change nothing else:\n\nThe comittee met on Monday to discuss the "
+    "new libary. Most members agreed that the building should open before the summer, although the "
+    "roof still needs repairs. The treasurer reported that donations were higher than expected, and "
+    "that the remaining money will be spent on childrens books and two new computers.",
+    "Rename the variable `res` to `totals`, and give the whole function:\n\n```python\n"
+    "def sum_by_customer(orders):\n    res = {}\n    for order in orders:\n"
+    '        if order["status"] == "cancelled":\n            continue\n'
+    '        name = order["customer"]\n        res[name] = res.get(name, 0) + order["amount"]\n'
+    "    return res\n```",
+    "Rewrite this email with Thursday in place of Tuesday:\n\nDear Ms Okafor,\n\nThank you for your "
+    "order. Our driver will deliver the shelves on Tuesday between nine and twelve. Please make sure "
+    "that somebody is at home to sign for them. If Tuesday does not suit you, reply to this message "
+    "and we will find another day.\n\nKind regards,\nThe delivery team",
+    "Add type hints to this function:\n\n```python\ndef moving_average(values, window):\n"
+    '    if window < 1:\n        raise ValueError("window must be positive")\n    averages = []\n'
+    "    for start in range(len(values) - window + 1):\n"
+    "        averages.append(sum(values[start : start + window]) / window)\n    return averages\n```",
+    "Fix the grammar of this paragraph:\n\nLast year me and my brother goes to the mountains for a "
+    "week. We stayed in a small cabin near the lake, and every morning we walked to the village to "
+    "buy bread. The weather were cold but sunny. On the last day we climbed the highest peak, and "
+    "from the top we could see all the way to the sea.",
+    "Change the port to 9090 in this JSON, and give all of it back:\n\n```json\n{\n"
+    '  "name": "inventory",\n  "host": "localhost",\n  "port": 8080,\n  "timeout_seconds": 30,\n'
+    '  "retries": 3,\n  "log_level": "warning",\n  "features": ["search", "export", "audit"]\n}\n```',
+    "Put this notice in the past tense:\n\nThe museum opens at ten and closes at six. Visitors leave "
+    "their bags in the cloakroom on the ground floor. A guide leads a free tour of the main gallery "
+    "every hour, and the cafe on the terrace serves lunch until three. Children under twelve enter "
+    "without a ticket, and students pay half of the usual price.",
+    "Change this query to return the top 20 rows:\n\n```sql\nSELECT customers.name, "
+    "SUM(orders.amount) AS total\nFROM customers\nJOIN orders ON orders.customer_id = customers.id\n"
+    "WHERE orders.status = 'paid'\nGROUP BY customers.name\nORDER BY total DESC\nLIMIT 10;\n```",
+]
+BUILT_IN = {"chat": _CHAT, "editing": _EDITING, FIRST_TOKEN: _CHAT + _EDITING}
+
+
+def read_workloads(specs: list[str], by_category: bool) -> dict[str, list[str]]:
+    """Each one's prompts, by its name. A spec is a built-in name, FILE or NAME=FILE."""
+    workloads: dict[str, list[str]] = {}
+    for spec in specs:
+        found = _read(spec, by_category)
+        if twice := workloads.keys() & found.keys():
+            raise SetupError(f"two workloads are named {quoted(min(twice))}; give one as NAME=FILE")
+        workloads |= found
+    return workloads
+
+
+def _read(spec: str, by_category: bool) -> dict[str, list[str]]:
+    if (name := spec.strip().lower()) in BUILT_IN:
+        return {name: BUILT_IN[name]}
+    name, _, file = ("", "", spec) if Path(spec).exists() else spec.partition("=")
+    if not file:
+        names = ", ".join(BUILT_IN)
+        raise SetupError(f"--workload must be {names}, FILE or NAME=FILE; got {quoted(spec, 200)}")
+    groups: dict[str, list[str]] = {}
+    for record in read_records(Path(file), PROMPT_FIELDS):
+        group = str(record.get(["category"])).strip().lower() if by_category else name
+        groups.setdefault(group or Path(file).stem, []).append(record.text(PROMPT_FIELDS))
+    return groups

@@ -1,0 +1,83 @@
+"""`bench`'s results, for a terminal."""
+
+from itertools import groupby
+
+from rich.box import SIMPLE_HEAD
+from rich.table import Column, Table
+
+from draftgate.bench.results import Results, Run
+from draftgate.bench.workloads import FIRST_TOKEN
+from draftgate.cli.common import out, printable
+from draftgate.intervals import with_interval
+from draftgate.options import quantization_notice
+
+
+def show(results: Results) -> None:
+    out.print(
+        printable(
+            f"Target {results.target}, draft {results.draft}, k = {results.num_draft_tokens}"
+        ),
+        f"{results.hardware}; {results.runtime}, {results.dtype}; "
+        f"copy bandwidth {results.bandwidth_gb_per_s:.0f} GB/s",
+        *filter(None, [quantization_notice(results.quantize, results.quantize_draft)]),
+        sep="\n",
+    )
+    steps = Table(
+        f"At {results.context} tokens", "Batch", "ms", "Floor, ms", "Over floor", box=SIMPLE_HEAD
+    )
+    for step in results.steps:
+        cost, floor = step.milliseconds, step.floor_milliseconds
+        steps.add_row(
+            step.name, str(step.batch_size), f"{cost:.2f}", f"{floor:.2f}", f"{cost / floor:.2f}"
+        )
+    out.print(steps)
+    for (workload, size), runs in groupby(results.runs, lambda run: (run.workload, run.batch_size)):
+        way = "through Triton" if results.through_triton else "in process"
+        out.rule(printable(f"{workload}, batch {size}, {way}, with prefill"), align="left")
+        _show_race(list(runs), first_token=workload == FIRST_TOKEN)
+    for each in results.profiles:
+        out.print(
+            f"A mixed, sampled round at batch {each.batch_size} takes {each.round_milliseconds:.2f} "
+            f"ms: {each.verification_share:.1%} in verification and sampling, and "
+            f"{each.host_share:.1%} on the host. SecureSD adds {each.correction_cost:+.1%}."
+        )
+    if results.synthetic_acceptance:
+        out.print("Synthetic acceptance: the weights are random, and --agreement sets the rate.")
+
+
+def _show_race(runs: list[Run], first_token: bool) -> None:
+    table = Table(
+        Column("", overflow="fold"),
+        "Seconds" if first_token else "Tokens\na second",
+        Column("Speedup (95%)", no_wrap=True),
+        *("Round,\nms", "Tokens\na round", "Accept-\nance", "Same\nids"),
+        box=SIMPLE_HEAD,
+        padding=0,
+    )
+    for run in runs:
+        rate = run.tokens / run.seconds
+        table.add_row(
+            printable(run.name),
+            f"{run.batch_size / rate if first_token else rate:.2f}",
+            with_interval(run.speedup, run.speedup_interval),
+            _maybe(run.round_milliseconds, ".2f"),
+            _maybe(run.tokens_per_round, ".2f"),
+            _maybe(run.acceptance_rate, ".0%"),
+            {True: "yes", False: "no", None: ""}[run.same_ids],
+        )
+    out.print(table)
+    for run in runs:
+        for file, ratio in run.over_peers.items():
+            times = with_interval(ratio.value, ratio.interval)
+            out.print(printable(f"{run.name}: {times} times llama.cpp's best with {file}."))
+        for drafter, each in run.drafters.items():
+            shares = (f"{a / b:.0%}" for a, b in zip(each.accepted, each.drafted, strict=True))
+            tokens, rounds = sum(each.drafted), each.drafted[0]
+            out.print(
+                printable(f"{run.name}: {drafter} drafted {tokens} tokens in {rounds} rounds, ")
+                + f"k = {tokens / rounds:.1f}. Accepted by position: {' '.join(shares)}."
+            )
+
+
+def _maybe(value: float | None, style: str) -> str:
+    return "" if value is None else format(value, style)

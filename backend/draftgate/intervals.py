@@ -1,0 +1,40 @@
+"""How sure a measured speedup is."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+# Student's t at 97.5%, by degrees of freedom. Between these it is nearly linear in their inverse.
+_STUDENT = {1: 12.706, 2: 4.303, 3: 3.182, 4: 2.776, 5: 2.571, 7: 2.365, 12: 2.179, 10**9: 1.96}
+
+
+class Timing(NamedTuple):
+    tokens: int
+    seconds: float
+
+
+def rate(timings: Sequence[Timing]) -> float:
+    """Tokens a second."""
+    return sum(each.tokens for each in timings) / sum(each.seconds for each in timings)
+
+
+def speedup_interval(ours: Sequence[Timing], other: Sequence[Timing]) -> tuple[float, float] | None:
+    """95%, for the ratio of two rates that were measured in turns. None from a single turn.
+
+    It is a jackknife with Student's t, since a bootstrap of a few turns is far too narrow.
+    """
+    turns = np.array([[*one, *two] for one, two in zip(ours, other, strict=False)], float)
+    count = len(turns)
+    if count < 2 or not turns.all():
+        return None
+    signs = np.array([1, -1, -1, 1])
+    whole, without_one = np.log(turns.sum(0)) @ signs, np.log(turns.sum(0) - turns) @ signs
+    inverses = [-1 / freedom for freedom in _STUDENT]
+    student = np.interp(-1 / (count - 1), inverses, list(_STUDENT.values()))
+    reach = student * np.sqrt((count - 1) * without_one.var())
+    return float(np.exp(whole - reach)), float(np.exp(whole + reach))
+
+
+def with_interval(value: float, interval: tuple[float, float] | None) -> str:
+    return f"{value:.2f} ({interval[0]:.2f} to {interval[1]:.2f})" if interval else f"{value:.2f}"
