@@ -14,11 +14,7 @@ from tests.support.commands import invoke
 
 
 def test_every_flag_is_still_there_with_its_default():
-    released, today = snapshot("commands"), surface.commands()
-    # What the demo chooses to show is for people. These need only stay optional.
-    for flag in ("--prompt", "--max-tokens"):
-        released["draftgate demo"][flag]["default"] = today["draftgate demo"][flag]["default"]
-    assert_kept(released, today)
+    assert_kept(snapshot("commands"), surface.commands())
 
 
 @pytest.mark.parametrize("part", ["recipes", "python", "parameters"])
