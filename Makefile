@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install demo test lint format gpu-check
+.PHONY: install demo test lint format gpu-wheels gpu-check gpu-rehearsal
 
 install: $(INSTALLED)
 
@@ -27,7 +27,14 @@ format: install
 	$(BIN)/ruff check --fix .
 	$(BIN)/ruff format .
 
-# Installs nothing, so that it runs with no network. GPU_PYTHON names a ready environment.
-GPU_PYTHON ?= $(BIN)/python
+# These do not depend on `install`, since a GPU host may have no network: docs/gpu-check.md.
+GPU_PYTHON ?= $(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON))
+
+gpu-wheels:
+	$(GPU_PYTHON) -m benchmarks.gpu_check.wheels
+
 gpu-check:
-	GPU_PYTHON=$(GPU_PYTHON) bash benchmarks/gpu-check.sh
+	$(GPU_PYTHON) -m benchmarks.gpu_check $(PARTS)
+
+gpu-rehearsal:
+	$(GPU_PYTHON) -m benchmarks.gpu_check --rehearse --out=$(or $(OUT),build/gpu-rehearsal) $(PARTS)
