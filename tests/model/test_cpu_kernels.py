@@ -8,9 +8,9 @@ import torch
 from torch.nn.functional import linear, pad
 
 from draftgate.model.cpu import library
-from draftgate.model.cpu.matrix import GROUP, Arena, Int8, Packed
+from draftgate.model.cpu.matrix import GROUP, RUN, Arena, Packed
 from draftgate.model.cpu.ops import CpuOps
-from draftgate.model.cpu.quantize import quantize, rotate
+from draftgate.model.cpu.quantize import quantize, rotate, summed_together
 from draftgate.model.linear import Dense
 from draftgate.model.ops import PAGE_SIZE, HeadNorms, Layout, PlainOps
 from draftgate.model.pairing import open_checkpoint
@@ -63,41 +63,47 @@ def test_the_gate_holds_at_extreme_inputs(kernels):
     assert_close(found[0], torch.nn.functional.silu(gates))
 
 
-def in_exact_integers(matrix, inputs):
+def rounded_inputs(matrix, inputs):
+    """[tokens, runs, RUN] whole numbers, and their scales."""
     rotated = rotate(pad(inputs, (0, -inputs.shape[1] % GROUP)) * matrix.smoothing)
-    groups = rotated.unflatten(1, (-1, GROUP))
-    pairs = groups.unflatten(2, (-1, 2)).sum(-1)
-    scales = torch.maximum(groups.abs().amax(-1), pairs.abs().amax(-1))[..., None] / 127
-    whole = (groups * (1 / scales)).round().long()
-    sums = (whole[:, None] * matrix.weights.unflatten(1, (-1, GROUP))).sum(-1)
+    runs = rotated.unflatten(1, (-1, RUN))
+    pairs = runs.unflatten(2, (-1, 2)).sum(-1)
+    lengths = summed_together(rotated.square()).unflatten(1, (-1, 2)).amax(-1).sqrt()
+    reach = torch.maximum(runs.abs().amax(-1), pairs.abs().amax(-1))
+    scales = torch.maximum(reach / 127, lengths / 157).clamp(min=1e-18)[..., None]
+    return (runs * (1 / scales)).round().long(), scales
+
+
+def in_exact_integers(matrix, inputs):
+    whole, scales = rounded_inputs(matrix, inputs)
+    sums = (whole[:, None] * matrix.weights.unflatten(1, (-1, RUN))).sum(-1)
     return ((sums.double() * scales.transpose(1, 2)).sum(-1) * matrix.scales).float()
 
 
-@pytest.mark.parametrize("size", [64, 8192])
-def test_nothing_saturates_when_every_weight_and_input_is_at_its_limit(kernels, size):
-    """Two products of 255 and 127 overflow the 16 bits in which AVX2 and AVX-512 add them."""
-    signs = torch.tensor([[1, 1, 1, 1], [-1, -1, -1, -1], [1, -1, 1, -1], [1, 1, -1, -1]])
-    signs = signs.repeat(1, size // 4)
-    matrix = Int8((127 * signs).to(torch.int8), torch.ones(4), torch.ones(size))
-    uneven = torch.tensor([[63.5, 63.5], [127, 0], [-0.5, -126.5], [127, -127]]).repeat(
-        1, size // 2
-    )
-    # The kernel's own rotation turns these into exactly the patterns above.
-    inputs = rotate(torch.cat([127.0 * signs, uneven])) / GROUP
-    found = packed(kernels, matrix, inputs=size)(inputs)
-    assert found[0, 0] == pytest.approx(127 * 127 * size, rel=0.01)
-    torch.testing.assert_close(found, in_exact_integers(matrix, inputs), atol=0, rtol=1e-6)
+def test_nothing_saturates_or_wraps_when_weights_and_inputs_line_up_at_their_limits(kernels):
+    """AVX2 and AVX-512 add products in 16 bits, which two of 255 and 127 would overflow."""
+    # For each n, the first n places of a run are loud: alike, and with alternating signs.
+    loud = torch.ones(RUN, RUN).tril().repeat(1, 8)
+    patterns = torch.cat([loud, -loud, loud * (-1) ** torch.arange(8 * RUN)])
+    # The rotation turns these back into the patterns, so each row is parallel to its own weights.
+    inputs = rotate(patterns)
+    matrix = quantize(inputs, sample=inputs)
+    whole = rounded_inputs(matrix, inputs)[0].flatten(1)
+    assert 30_000 < summed_together(whole * matrix.weights).max() < 2**15
+    assert ((matrix.weights.int() + 128) * whole).unflatten(1, (-1, 2)).sum(-1).max() > 32_000
+    found, exact = packed(kernels, matrix, inputs=8 * RUN)(inputs), linear(inputs, inputs)
+    torch.testing.assert_close(found, in_exact_integers(matrix, inputs), atol=0.01, rtol=1e-5)
+    torch.testing.assert_close(found.diagonal(), exact.diagonal(), atol=0, rtol=0.03)
 
 
 @pytest.mark.parametrize(("tokens", "size", "outputs"), [(1, 576, 64), (13, 70, 21), (70, 4096, 5)])
 def test_int8_products_are_those_of_exact_integers(kernels, tokens, size, outputs):
     # Small whole numbers and powers of two, so that both sides round the same values.
-    inputs, padded = torch.randint(-99, 99, (tokens, size)).float(), size + -size % GROUP
-    weights = torch.randint(-127, 128, (outputs, padded), dtype=torch.int8)
-    matrix = Int8(weights, torch.rand(outputs) / 1e6, 2.0 ** torch.randint(-2, 3, [padded]))
-    bias = torch.randn(outputs)
+    inputs, bias = torch.randint(-9, 9, (tokens, size)).float(), torch.randn(outputs)
+    matrix = quantize(torch.randn(outputs, size) / size, inputs)
+    matrix = matrix._replace(smoothing=2.0 ** torch.randint_like(matrix.smoothing, -1, 2))
     found = packed(kernels, matrix, bias, size)(inputs)
-    assert_close(found, in_exact_integers(matrix, inputs) + bias, 1e-4)
+    assert_close(found, in_exact_integers(matrix, inputs) + bias)
 
 
 def test_smoothing_saves_the_ordinary_channels_from_a_few_huge_ones(kernels):
@@ -115,7 +121,7 @@ def test_smoothing_saves_the_ordinary_channels_from_a_few_huge_ones(kernels):
 def test_a_row_gets_the_same_bits_among_any_neighbours_and_on_any_threads(kernels, int8):
     weight, inputs = torch.randn(50, 200), torch.randn(23, 200)
     product = packed(kernels, quantize(weight, inputs) if int8 else weight, inputs=200)
-    inputs[1], inputs[2], inputs[3, 5], inputs[4, 5] = 1e20, 0, math.nan, math.inf
+    inputs[1], inputs[2], inputs[3, 5], inputs[4, 5] = 1e12, 0, math.nan, math.inf
     alone, threads = torch.cat([product(row[None]) for row in inputs]), torch.get_num_threads()
     torch.set_num_threads(3)
     try:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-PANEL, GROUP = 16, 64  # as in product.cpp
+PANEL, GROUP, RUN = 16, 64, 32  # as in product.cpp
 _STORAGES = [torch.float32, torch.float16, torch.bfloat16, torch.uint8]
 _ARENA_BYTES, _CACHE_LINE = 64 << 20, 64
 
@@ -27,7 +27,7 @@ class Ending(IntEnum):
 class Int8(NamedTuple):
     """A quantised matrix, as `quantize.py` makes it. Its inputs are padded to whole groups."""
 
-    weights: Tensor  # [outputs, padded inputs] int8, from -127 to 127
+    weights: Tensor  # [outputs, padded inputs] int8, short enough for 16-bit sums
     scales: Tensor  # [outputs]
     smoothing: Tensor  # [padded inputs], which multiplies a row before its rotation
 

@@ -5,12 +5,14 @@
 #include "simd.h"
 
 constexpr int PANEL = 16;  // outputs whose weights are stored side by side
-constexpr int GROUP = 64;  // inputs that are rotated together and share a scale
+constexpr int GROUP = 64;  // inputs that are rotated together
+constexpr int RUN = 32;    // rotated inputs that share a scale, and are summed in 16 bits
+// A run's even pairs are one 16-bit sum, and its odd pairs another. quantize.py keeps the length of
+// such a vector of weights within 206. With the inputs' within 159, their product is under 2^15.
+constexpr float LONGEST_INPUTS = 159 - 2;  // rounding 16 numbers adds at most 2
 constexpr int64_t SLAB_BYTES = 256 << 10;  // of inputs, to stay in L2 while the weights pass
+constexpr int64_t AHEAD_BYTES = 4 << 10;   // that a lone pass over a panel asks for in advance
 
-#ifndef AHEAD
-#define AHEAD 2048
-#endif
 enum Storage : int64_t { FLOAT32, FLOAT16, BFLOAT16, INT8 };
 enum Ending : int64_t { STORE, ADD, GATE };
 
@@ -38,32 +40,49 @@ struct FloatInputs {
 };
 
 struct ByteInputs {
-  int8_t values[TILE][GROUP];
-  float scales[TILE];
-  int32_t offsets[TILE];  // cancels the 128 that makes every weight unsigned
+  struct Run {
+    int8_t values[TILE][RUN];
+    float scales[TILE];
+    int32_t starts[TILE];  // cancel the 128 that makes every weight unsigned
+  } runs[GROUP / RUN];
 
   void set(int row, Floats* group, const Matrix& matrix, int64_t first) {
     for (int at = 0; at < VECTORS; ++at) group[at] *= load(matrix.smoothing + first + at * LANES);
     rotate(group);
-    // Bounding each pair's sum as well keeps it within 128 once rounded, and 255 * 128 fits 16 bits.
-    // That costs half a bit, where the usual remedy of 7-bit inputs costs a whole one.
-    Floats reach{};
-    for (int at = 0; at < VECTORS; ++at) {
-      Floats pair = group[at] + exchanged(group[at], 1);
-      reach = larger(reach, larger(magnitude(group[at]), magnitude(pair)));
-    }
-    scales[row] = std::max(largest(reach) / 127, 1e-30f);
-    Floats sum{};
-    for (int at = 0; at < VECTORS; ++at) {
-      Ints whole = rounded(group[at] * (1 / scales[row]));
-      for (int lane = 0; lane < LANES; ++lane) values[row][at * LANES + lane] = whole[lane];
-      sum += floats(whole);
-    }
-    offsets[row] = std::isfinite(scales[row]) ? -128 * int32_t(total(sum)) : 0;
+    for (int run = 0; run < GROUP / RUN; ++run) round(group + run * RUN / LANES, runs[run], row);
   }
 
  private:
   static constexpr int VECTORS = GROUP / LANES;
+
+  // The sums of the even pairs' lanes and of the odd pairs', in lanes 0 and 2.
+  static INLINE Floats by_pair(Floats values) {
+    UNROLLED for (int step = 1; step < LANES; step *= 2)
+      if (step != 2) values += exchanged(values, step);
+    return values;
+  }
+
+  static INLINE void round(const Floats* values, Run& into, int row) {
+    // Bounding each pair's sum as well keeps it within 128 once rounded, and 255 * 128 fits 16 bits.
+    // That costs half a bit, where the usual remedy of 7-bit inputs costs a whole one.
+    Floats reach{}, squares{}, sum{};
+    for (int at = 0; at < RUN / LANES; ++at) {
+      Floats pair = values[at] + exchanged(values[at], 1);
+      reach = larger(reach, larger(magnitude(values[at]), magnitude(pair)));
+      squares = multiply_add(values[at], values[at], squares);
+    }
+    squares = by_pair(squares);
+    const float length = std::sqrt(std::max(squares[0], squares[2]));
+    const float scale = std::max({length / LONGEST_INPUTS, largest(reach) / 127, 1e-18f});
+    for (int at = 0; at < RUN / LANES; ++at) {
+      Ints whole = rounded(values[at] * (1 / scale));
+      for (int lane = 0; lane < LANES; ++lane) into.values[row][at * LANES + lane] = whole[lane];
+      sum += floats(whole);
+    }
+    const Ints offsets = rounded(by_pair(sum) * -128);
+    into.scales[row] = scale;
+    into.starts[row] = std::isfinite(scale) ? ByteSums::start(offsets[0], offsets[2]) : 0;
+  }
 
   // The Walsh-Hadamard transform, unscaled. It spreads one large input over the whole group.
   static void rotate(Floats* group) {
@@ -106,25 +125,26 @@ INLINE void multiply(Floats (&sums)[ROWS][2], const FloatInputs* inputs, int64_t
 template <int ROWS>
 INLINE void multiply(Floats (&sums)[ROWS][2], const ByteInputs* inputs, int64_t groups,
                      const uint8_t* left, const uint8_t* right, Lookahead& ahead) {
-  for (const ByteInputs* group = inputs; group < inputs + groups; ++group) {
-    Ints whole[ROWS][2];
-    UNROLLED for (int row = 0; row < ROWS; ++row)
-      whole[row][0] = whole[row][1] = all(group->offsets[row]);
-    _Pragma("GCC unroll 1") for (int at = 0; at < GROUP; at += 4) {
-      ahead.step();
-      Ints weights[] = {read<Ints>(left), read<Ints>(right)};
-      left += 4 * PANEL, right += 4 * PANEL;
-      UNROLLED for (int row = 0; row < ROWS; ++row) {
-        Ints four = all(read<int32_t>(&group->values[row][at]));
-        whole[row][0] = add_byte_products(whole[row][0], weights[0], four);
-        whole[row][1] = add_byte_products(whole[row][1], weights[1], four);
+  for (const ByteInputs* group = inputs; group < inputs + groups; ++group)
+    _Pragma("GCC unroll 1") for (const ByteInputs::Run& run : group->runs) {
+      ByteSums whole[ROWS][2];
+      UNROLLED for (int row = 0; row < ROWS; ++row)
+        whole[row][0] = whole[row][1] = {Bits(all(run.starts[row]))};
+      _Pragma("GCC unroll 1") for (int at = 0; at < RUN; at += 4) {
+        ahead.step();
+        Bits weights[] = {read<Bits>(left), read<Bits>(right)};
+        left += 4 * PANEL, right += 4 * PANEL;
+        UNROLLED for (int row = 0; row < ROWS; ++row) {
+          Bits four = Bits(all(read<int32_t>(&run.values[row][at])));
+          whole[row][0].add(weights[0], four);
+          whole[row][1].add(weights[1], four);
+        }
       }
+      UNROLLED for (int row = 0; row < ROWS; ++row)
+        UNROLLED for (int side = 0; side < 2; ++side)
+          sums[row][side] =
+              multiply_add(whole[row][side].result(), all(run.scales[row]), sums[row][side]);
     }
-    UNROLLED for (int row = 0; row < ROWS; ++row)
-      UNROLLED for (int side = 0; side < 2; ++side)
-        sums[row][side] =
-            multiply_add(floats(whole[row][side]), all(group->scales[row]), sums[row][side]);
-  }
 }
 
 // Writes one row's two vectors: that of output `column`, and its twin in the other half.
@@ -174,21 +194,23 @@ void product(const Matrix& matrix, const float* inputs, int64_t rows, const floa
 #pragma omp parallel num_threads(threads)
   for (int64_t first = 0; first < rows; first += slab_rows) {
     const int64_t count = std::min(slab_rows, rows - first), tiles = parts(count, TILE);
+    const int64_t height = parts(count, tiles);  // nine rows as five and four keep memory busy
 #pragma omp for schedule(static)
     for (int64_t row = 0; row < count; ++row)
       prepare(matrix, inputs + (first + row) * matrix.inputs, norm, eps,
-              prepared + row / TILE * groups, row % TILE);
+              prepared + row / height * groups, row % height);
 
 #pragma omp for schedule(static)
     for (int64_t panel = 0; panel < panels; ++panel) {
       const Weight* weights = static_cast<const Weight*>(matrix.weights) + panel * panel_size;
       const int64_t passes = tiles * (PANEL / LANES);
-      Lookahead ahead{
-          reinterpret_cast<const char*>(weights + (passes > 1 ? panel_size : AHEAD / sizeof(Weight))),
-          int64_t(panels * panel_size * sizeof(Weight)),
-          parts(PACKED * PANEL * sizeof(Weight), passes)};
+      // Later passes over this panel find it cached, so between them they fetch the next one.
+      const int64_t lead = passes > 1 ? panel_size * sizeof(Weight) : AHEAD_BYTES;
+      Lookahead ahead{reinterpret_cast<const char*>(weights) + lead,
+                      int64_t(panels * panel_size * sizeof(Weight)),
+                      parts(PACKED * PANEL * sizeof(Weight), passes)};
       for (int64_t tile = 0; tile < tiles; ++tile)
-        with_constant(std::min<int64_t>(TILE, count - tile * TILE), [&](auto constant) {
+        with_constant(std::min(height, count - tile * height), [&](auto constant) {
           constexpr int ROWS = decltype(constant)::value;
           for (int lane = 0; lane < PANEL; lane += LANES) {
             const Weight* left = weights + lane * PACKED;
@@ -201,7 +223,7 @@ void product(const Matrix& matrix, const float* inputs, int64_t rows, const floa
               done[row][0] = sums[row][0], done[row][1] = sums[row][1];
             for (int row = 0; row < ROWS; ++row)
               finish(matrix, done[row], panel * PANEL + lane, ending,
-                     out + (first + tile * TILE + row) * width);
+                     out + (first + tile * height + row) * width);
           }
         });
     }

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize, pad
 
-from draftgate.model.cpu.matrix import GROUP, Int8
+from draftgate.model.cpu.matrix import GROUP, RUN, Int8
 
 ROWS_AT_ONCE = 512  # so that no matrix is ever whole in float32
+LONGEST_WEIGHTS = 206  # product.cpp says why. Rounding 16 numbers adds at most 2 to their length
 # A channel that the sample left quiet may not stay so. None counts as quieter than this share
 # of the median channel's power.
 _QUIETEST = 0.5
@@ -30,10 +31,18 @@ def quantize(weight: Tensor, sample: Tensor) -> Int8:
     ):
         rotated = rotate(pad(rows * balance, (0, padding)))
         low, high = rotated.aminmax(dim=1)
-        scale.copy_((torch.maximum(-low, high) / 127).clamp(min=1e-30))
+        longest = summed_together(rotated.square()).amax(1).sqrt()
+        reach = torch.maximum(torch.maximum(-low, high) / 127, longest / (LONGEST_WEIGHTS - 2))
+        scale.copy_(reach.clamp(min=1e-18))
         into.copy_(rotated.div_(scale[:, None]).round_())
     # Both sides were rotated without scaling, which multiplied their product by GROUP.
     return Int8(integers, scales / GROUP, pad(1 / balance, (0, padding)))
+
+
+def summed_together(values: Tensor) -> Tensor:
+    """values: [rows, whole groups]. Totals each set of 16 that the kernel adds up in 16 bits."""
+    by_place = values.view(len(values), -1, RUN // 4, 4).sum(2)
+    return (by_place[..., ::2] + by_place[..., 1::2]).flatten(1)
 
 
 def rotate(values: Tensor) -> Tensor:

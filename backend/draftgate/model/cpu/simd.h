@@ -97,16 +97,35 @@ INLINE float largest(Floats values) {
   return values[0];
 }
 
-// Adds to each lane the products of its four unsigned and its four signed bytes. Without VNNI they
-// are first summed in pairs, in 16 bits that saturate: the caller must keep each pair in range.
-INLINE Ints add_byte_products(Ints sums, Ints unsigned_bytes, Ints signed_bytes) {
+// Sums of the products of each lane's four unsigned and four signed bytes.
+//
+// Without VNNI a lane keeps two sums of 16 bits, one for each pair of bytes, and widens them only at
+// the end: two instructions a step where widening each time takes three. A pair's sum saturates, so
+// the caller must keep it in range. A running sum wraps, so only its final value must be.
+struct ByteSums {
+  Bits bits;
+
+  // What to start from, so that the two pairs' sums begin at these values.
+  static int32_t start(int32_t first, int32_t second) {
 #ifdef __AVX512VNNI__
-  return Ints(_mm512_dpbusd_epi32(Bits(sums), Bits(unsigned_bytes), Bits(signed_bytes)));
+    return first + second;
 #else
-  Bits pairs = SIMD(maddubs_epi16)(Bits(unsigned_bytes), Bits(signed_bytes));
-  return sums + Ints(SIMD(madd_epi16)(pairs, SIMD(set1_epi16)(1)));
+    return int32_t(uint32_t(uint16_t(first)) | uint32_t(second) << 16);
 #endif
-}
+  }
+
+#ifdef __AVX512VNNI__
+  INLINE void add(Bits unsigned_bytes, Bits signed_bytes) {
+    bits = _mm512_dpbusd_epi32(bits, unsigned_bytes, signed_bytes);
+  }
+  INLINE Floats result() const { return floats(Ints(bits)); }
+#else
+  INLINE void add(Bits unsigned_bytes, Bits signed_bytes) {
+    bits = SIMD(add_epi16)(bits, SIMD(maddubs_epi16)(unsigned_bytes, signed_bytes));
+  }
+  INLINE Floats result() const { return floats(Ints(SIMD(madd_epi16)(bits, SIMD(set1_epi16)(1)))); }
+#endif
+};
 
 // Within two units in the last place. Below e^-60 it gives 0, since subnormal numbers are slow.
 INLINE Floats exponential(Floats x) {
