@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import os
-import re
 import signal
 import socket
 import subprocess
@@ -28,14 +27,10 @@ from draftgate.serving.repository import write_repository
 if TYPE_CHECKING:
     import psutil
 
+_DIED = "Triton or one of its Python processes died, perhaps for lack of memory"
+_CRASH_SECONDS = 2
 _EXIT_SECONDS = 10  # after the drain
-_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER, _PR_GET_CHILD_SUBREAPER = 1, 36, 37
-_STUB = "triton_python_backend_stub"  # the program that runs one instance of a Python model
-_STUB_DIED = "one of Triton's Python processes died, perhaps for lack of memory"
-_TOLD_TO_STOP = "Triton was told to stop"
-_LOG_OF_ORPHAN = re.compile(r"(\d+) pb_stub\.cc:\d+\] +Non-graceful termination")
-_LOG_OF_STOP_SIGNAL = re.compile(r"Signal \((2|15)\) received")
-_LOG_OF_DEAD_STUB = re.compile(r"Stub process '.*' is not healthy")
+_PR_SET_PDEATHSIG = 1
 
 
 class Address(Schema):
@@ -89,61 +84,42 @@ class Server:
         report: progress.Report,
         echo: Callable[[str], None],
         drain_seconds: int,
-        stub_count: int,
     ) -> None:
-        self.process, self._drain_seconds, self._stub_count = process, drain_seconds, stub_count
-        self._told_to_stop = self._logged_dead_stub = False
-        self._gave_up_as_orphans: set[int] = set()
+        self.process, self._drain_seconds = process, drain_seconds
         self._tail: deque[str] = deque(maxlen=30)
         self._failure: str | None = None
+        self._stubs: list[psutil.Process] = []
         self._reader = threading.Thread(target=self._read, args=(report, echo), daemon=True)
         self._reader.start()
 
     def wait_until_ready(self, url: str) -> None:
+        import psutil
+
         while not is_ready(url):
             if self._failure or self.process.poll() is not None:
-                raise self._exit_error(stubs_started=0)
+                raise self._exit_error()
             time.sleep(0.2)
+        with contextlib.suppress(psutil.NoSuchProcess):
+            self._stubs = psutil.Process(self.process.pid).children()
 
     def supervise(self) -> NoReturn:
         """Waits, and raises when Triton or one of its Python processes ends.
 
         After the latter, Triton either crashes or leaves that model's clients waiting for ever.
         """
-        stubs = [each for each in _family(self.process.pid) if _is_live_stub(each)]
-        while True:
-            # Counted first: if Triton is alive afterwards, no stub has left for being an orphan.
-            lost = sum(map(_is_live_stub, stubs)) < self._stub_count
-            if self.process.poll() is not None or self._told_to_stop:
-                raise self._exit_error(self._stub_count)
-            if lost:
-                self.process.kill()
-                self.stop()
-                raise SetupError(_TOLD_TO_STOP if self._told_to_stop else _STUB_DIED)
+        while self.process.poll() is None and all(map(_is_alive, self._stubs)):
             time.sleep(0.5)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(_CRASH_SECONDS)  # for its own status, if it is on its way out
+        self.process.kill()
+        raise self._exit_error()
 
-    def _exit_error(self, stubs_started: int) -> SetupError:
-        """Says whether a stub or Triton went first, judging by how each stub ended.
-
-        The order in which the deaths are seen says nothing: a killed stub can crash Triton before
-        it has itself finished dying, and a sound one aborts once it finds that it is an orphan.
-        """
-        killed = {} if self.process.poll() is None else _examine_orphans(self.process.pid)
-        self.stop()  # which also reads the log to its end
-        if self._failure:
-            return SetupError(self._failure)
-        ending = f"Triton exited with status {self.process.returncode}"
-        reaped = len(killed) < stubs_started
-        if self._told_to_stop:
-            ending = f"{_TOLD_TO_STOP}, and exited with status {self.process.returncode}"
-        elif (
-            self._logged_dead_stub
-            or reaped
-            or any(killed[pid] for pid in killed.keys() - self._gave_up_as_orphans)
-        ):
-            ending = f"{_STUB_DIED}. {ending}"
-        log = "\n".join(self._tail)
-        return SetupError(f"{ending}. Its log ends:\n{log}" if log else ending)
+    def _exit_error(self) -> SetupError:
+        """One message for both deaths: each causes the other, and either may be seen first."""
+        self.stop()
+        status = self.process.returncode
+        ending = "Triton was stopped" if status == 0 else f"{_DIED} (status {status})"
+        return SetupError(self._failure or "\n".join([f"{ending}. Its log ends:", *self._tail]))
 
     def stop(self) -> None:
         try:
@@ -154,74 +130,23 @@ class Server:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self.process.pid, signal.SIGKILL)  # the Python stubs too
             self.process.wait()
-            while _next_change(os.P_PGID, self.process.pid, os.WEXITED):
-                pass  # the stubs that we adopted would otherwise stay as zombies
             self._reader.join(_EXIT_SECONDS)
 
     def _read(self, report: progress.Report, echo: Callable[[str], None]) -> None:
         for line in self.process.stdout or ():
             self._failure = progress.failure_from_log(line) or self._failure
-            self._told_to_stop |= bool(_LOG_OF_STOP_SIGNAL.search(line))
-            self._logged_dead_stub |= bool(_LOG_OF_DEAD_STUB.search(line))
-            self._gave_up_as_orphans.update(map(int, _LOG_OF_ORPHAN.findall(line)))
             if not (self._failure or progress.from_log(line, report)):
                 self._tail.append(line.rstrip())
                 echo(line.rstrip())
 
 
-def _family(group: int) -> "list[psutil.Process]":
-    """Triton's process group, with its zombies and orphans."""
-    import psutil
-
-    members = []
-    for each in psutil.Process().children(recursive=True):
-        with contextlib.suppress(ProcessLookupError):
-            if os.getpgid(each.pid) == group:
-                members.append(each)
-    return members
-
-
-def _is_live_stub(process: "psutil.Process") -> bool:
+def _is_alive(stub: "psutil.Process") -> bool:
     import psutil
 
     try:
-        return any(Path(word).name == _STUB for word in process.cmdline())  # a zombie has none
+        return stub.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
-
-
-def _examine_orphans(group: int) -> dict[int, bool]:
-    """Each process that Triton left behind, and whether a signal has ended it."""
-    with contextlib.suppress(ProcessLookupError):
-        os.killpg(group, signal.SIGSTOP)  # a sound one stops, and a dying one still dies
-    killed = {}
-    for orphan in _family(group):
-        change = _next_change(os.P_PID, orphan.pid, os.WEXITED | os.WSTOPPED)
-        killed[orphan.pid] = change is not None and change.si_code in (os.CLD_KILLED, os.CLD_DUMPED)
-    return killed
-
-
-def _next_change(kind: int, which: int, changes: int) -> "os.waitid_result | None":
-    """`os.waitid`, or None if there is no such child, or if it is stuck, as in a GPU's driver."""
-    deadline = time.monotonic() + _EXIT_SECONDS
-    with contextlib.suppress(ChildProcessError):
-        while time.monotonic() < deadline:
-            if change := os.waitid(kind, which, changes | os.WNOHANG):
-                return change
-            time.sleep(0.01)
-    return None
-
-
-@contextlib.contextmanager
-def _adopting_orphans() -> Iterator[None]:
-    """When Triton dies its stubs become our children, so that we can learn how they ended."""
-    prctl, before = ctypes.CDLL(None).prctl, ctypes.c_int()
-    prctl(_PR_GET_CHILD_SUBREAPER, ctypes.byref(before))
-    prctl(_PR_SET_CHILD_SUBREAPER, 1)
-    try:
-        yield
-    finally:
-        prctl(_PR_SET_CHILD_SUBREAPER, before.value)
 
 
 @contextlib.contextmanager
@@ -237,10 +162,9 @@ def running_server(
 ) -> Iterator[Server]:
     """Yields once the models answer. `echo` is given each line of Triton's log."""
     address.check_free()
-    deployment = deployment or Deployment()
-    with tempfile.TemporaryDirectory(prefix="draftgate-") as scratch, _adopting_orphans():
+    with tempfile.TemporaryDirectory(prefix="draftgate-") as scratch:
         repository = Path(scratch, "models")
-        write_repository(repository, options, limits, deployment)
+        write_repository(repository, options, limits, deployment or Deployment())
         command, environment = triton_command(Path(scratch))
         region = f"draftgate_{os.getpid()}_{address.http_port}_"
         command += [f"--model-repository={repository}", *_flags(address, region), *flags]
@@ -256,8 +180,7 @@ def running_server(
             start_new_session=True,
             preexec_fn=_dying_with_parent(),
         )
-        stub_count = 1 + deployment.instances  # preprocess, and each speculator
-        server = Server(process, report, echo, drain_seconds, stub_count)
+        server = Server(process, report, echo, drain_seconds)
         try:
             server.wait_until_ready(address.url)
             yield server
