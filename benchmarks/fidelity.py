@@ -11,9 +11,10 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from draftgate.assembly.pairing import SMALL_TARGET
+from draftgate.base.progress import silent
 from draftgate.model.cpu.loading import checked_kernels, load_decoder
-from draftgate.model.pairing import SMALL_TARGET, open_checkpoint
-from draftgate.progress import silent
+from draftgate.model.stored import open_checkpoint
 from draftgate.runners.protocol import Batch, Want
 from draftgate.runners.torch_runner import TorchRunner
 

@@ -14,7 +14,7 @@ import numpy as np
 from scipy.stats import binomtest
 
 from draftgate import LocalEngine
-from draftgate.datafiles import chat_of
+from draftgate.base.datafiles import chat_of
 from draftgate.evaluation import metrics
 from draftgate.evaluation.tasks import load_task
 

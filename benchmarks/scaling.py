@@ -9,10 +9,11 @@ import tracemalloc
 
 import torch
 
+from draftgate.assembly.pairing import shared_vocabulary
+from draftgate.base.options import Limits, ModelOptions
 from draftgate.engine.core import Engine, Pair
-from draftgate.engine.pages import Capacity
-from draftgate.model.pairing import open_checkpoint, shared_vocabulary
-from draftgate.options import Limits, ModelOptions
+from draftgate.model.stored import open_checkpoint
+from draftgate.runners.pages import Capacity
 from draftgate.runners.protocol import Batch, Output, Want
 
 # Each is (requests, prompt tokens, output tokens).

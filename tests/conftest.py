@@ -52,8 +52,8 @@ def head(target, tmp_path_factory):
 @pytest.fixture(scope="session")
 def smol():
     """The names of a real draft and target, downloaded."""
-    from draftgate.errors import SetupError
-    from draftgate.model.pairing import open_checkpoint
+    from draftgate.base.errors import SetupError
+    from draftgate.model.stored import open_checkpoint
 
     names = [f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M")]
     try:

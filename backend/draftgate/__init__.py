@@ -4,6 +4,6 @@ The names in `__all__` are public, and every module is internal. Importing this 
 """
 
 from draftgate.api import Answer, Client, LocalEngine
-from draftgate.errors import DraftgateError
+from draftgate.base.errors import DraftgateError
 
 __all__ = ["Answer", "Client", "DraftgateError", "LocalEngine"]

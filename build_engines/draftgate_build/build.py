@@ -8,11 +8,12 @@ from pathlib import Path
 
 import torch
 
-from draftgate.errors import SetupError
+from draftgate.assembly.pairing import open_pair, shared_vocabulary
+from draftgate.base.errors import SetupError
+from draftgate.base.options import MAX_DRAFT_TOKENS, ModelOptions, anchored_name
+from draftgate.base.progress import Report
 from draftgate.model.checkpoint import Checkpoint
-from draftgate.model.pairing import choose_device, choose_dtype, open_pair, shared_vocabulary
-from draftgate.options import MAX_DRAFT_TOKENS, ModelOptions, anchored_name
-from draftgate.progress import Report
+from draftgate.model.devices import choose_device, choose_dtype
 from draftgate.runners.compiled.manifest import FILE_NAME, Manifest, Ranges, Recipe, digest_of
 from draftgate_build.job import Job, Toolchain
 from draftgate_build.options import BuildOptions

@@ -4,15 +4,8 @@ from typing import Annotated
 
 from typer import Option
 
-from draftgate.cli.common import (
-    new_app,
-    out,
-    printable,
-    progress,
-    run,
-    with_option_groups,
-)
-from draftgate.errors import SetupError, quoted, require_engine
+from draftgate.base.commands import new_app, out, printable, progress, run, with_option_groups
+from draftgate.base.errors import SetupError, quoted, require_engine
 from draftgate_build.options import RECIPES, BuildOptions
 
 app = new_app("Compile the draft and target engines.")

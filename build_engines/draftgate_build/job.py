@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+from draftgate.base.progress import Report
 from draftgate.model.checkpoint import Checkpoint
-from draftgate.progress import Report
 from draftgate.runners.compiled.manifest import Library, Ranges
 
 

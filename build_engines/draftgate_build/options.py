@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from draftgate.schema import Schema
+from draftgate.base.schema import Schema
 
 
 class BuildOptions(Schema):

@@ -2,8 +2,8 @@
 
 from typing import Any, NamedTuple
 
-from draftgate.errors import SetupError
-from draftgate.options import DEFAULT_DRAFT_TOKENS
+from draftgate.base.errors import SetupError
+from draftgate.base.options import DEFAULT_DRAFT_TOKENS
 from draftgate.runners.compiled.interface import Profile, cache_cells
 from draftgate.runners.compiled.manifest import Ranges
 from draftgate.runners.compiled.tensorrt_library import TensorRT

@@ -5,10 +5,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from draftgate.base.progress import Report
 from draftgate.model.checkpoint import Checkpoint
 from draftgate.model.decoder import Decoder
 from draftgate.model.ops import PlainOps
-from draftgate.progress import Report
 from draftgate.runners.compiled.manifest import Reference
 from draftgate.runners.probe import PROBE_LENGTH, expected_probe
 from draftgate.runners.torch_runner import TorchRunner

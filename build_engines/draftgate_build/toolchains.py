@@ -6,8 +6,8 @@ from threading import Thread
 
 import torch
 
-from draftgate.errors import SetupError, require_extra
-from draftgate.progress import Report
+from draftgate.base.errors import SetupError, require_extra
+from draftgate.base.progress import Report
 from draftgate.runners.compiled.built import describe_gpu
 from draftgate.runners.compiled.interface import cache_cells
 from draftgate.runners.compiled.manifest import GRAPH_FILE, PLAN_FILE, Library

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import torch
 
-from draftgate.errors import SetupError
+from draftgate.base.errors import SetupError
+from draftgate.base.progress import Report
 from draftgate.model.stored import StoredCheckpoint
-from draftgate.progress import Report
 from draftgate.runners.compiled import trtllm_library
 from draftgate.runners.compiled.manifest import Library
 from draftgate_build.job import Job

@@ -12,20 +12,12 @@ from rich.table import Column, Table
 from rich.text import Text
 from typer import Exit, Option
 
-from draftgate.cli.common import (
-    err,
-    new_app,
-    out,
-    printable,
-    progress,
-    run,
-    with_option_groups,
-)
-from draftgate.datafiles import read_prompts
-from draftgate.errors import SetupError, quoted, require_engine, require_extra
-from draftgate.intervals import with_interval
-from draftgate.options import Limits, ModelOptions
-from draftgate.progress import Report
+from draftgate.base.commands import err, new_app, out, printable, progress, run, with_option_groups
+from draftgate.base.datafiles import read_prompts
+from draftgate.base.errors import SetupError, quoted, require_engine, require_extra
+from draftgate.base.intervals import with_interval
+from draftgate.base.options import Limits, ModelOptions
+from draftgate.base.progress import Report
 from draftgate.serving.launcher import Address, running_server
 from draftgate_load.results import Objective, Results
 from draftgate_load.sweep import Level, Sweep
@@ -151,8 +143,8 @@ def _start(
 ) -> tuple[str, str]:
     """Returns where the server listens, and what it is."""
     require_engine()
-    from draftgate.loading import prepare
-    from draftgate.model.pairing import choose_device, describe_hardware
+    from draftgate.assembly.loading import prepare
+    from draftgate.model.devices import choose_device, describe_hardware
 
     limits = Limits.parse({"min_strict_tokens": 0, "max_queue": queue})
     models, address = prepare(models, limits), Address.on_free_ports()

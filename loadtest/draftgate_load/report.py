@@ -9,8 +9,8 @@ from jinja2 import Environment, PackageLoader
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from draftgate.files import write_files
-from draftgate.reporting import csv_bytes, plot_style, png
+from draftgate.base.files import write_files
+from draftgate.base.reporting import csv_bytes, plot_style, png
 from draftgate_load.results import METRICS, PERCENTILES, Cell, Results
 from draftgate_load.workload import BASELINE
 

@@ -7,9 +7,9 @@ from typing import Literal, Self
 import numpy as np
 from pydantic import BaseModel
 
-from draftgate.errors import SetupError, quoted
-from draftgate.intervals import Timing, speedup_interval
-from draftgate.options import quantization_notice
+from draftgate.base.errors import SetupError, quoted
+from draftgate.base.intervals import Timing, speedup_interval
+from draftgate.base.options import quantization_notice
 from draftgate_load.sample import Sample
 from draftgate_load.workload import BASELINE
 

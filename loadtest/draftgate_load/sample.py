@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from draftgate.errors import DraftgateError
+from draftgate.base.errors import DraftgateError
 
 
 class Sample(BaseModel):

@@ -11,8 +11,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from draftgate.errors import SetupError
-from draftgate.progress import Report
+from draftgate.base.errors import SetupError
+from draftgate.base.progress import Report
 from draftgate_load.results import Cell, Results
 from draftgate_load.sample import Sample
 from draftgate_load.workload import BASELINE

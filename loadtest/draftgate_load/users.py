@@ -19,8 +19,8 @@ from gevent.pool import Group
 from locust import User, events, task
 from locust.runners import WorkerRunner
 
-from draftgate.datafiles import SAMPLE_PROMPTS, read_prompts
-from draftgate.errors import DraftgateError
+from draftgate.base.datafiles import SAMPLE_PROMPTS, read_prompts
+from draftgate.base.errors import DraftgateError
 from draftgate.serving import client
 from draftgate_load.sample import Sample, measure
 from draftgate_load.workload import Workload, parse_mix

@@ -5,8 +5,8 @@ import re
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from draftgate.datafiles import chat_of
-from draftgate.errors import SetupError, quoted
+from draftgate.base.datafiles import chat_of
+from draftgate.base.errors import SetupError, quoted
 from draftgate.serving.settings_text import parse_assignments
 
 BASELINE = "target"

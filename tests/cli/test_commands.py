@@ -4,10 +4,10 @@ import sys
 
 import pytest
 
+from draftgate.base.commands import printable
+from draftgate.base.errors import DraftgateError
 from draftgate.bench.results import Results
 from draftgate.cli import app
-from draftgate.cli.common import printable
-from draftgate.errors import DraftgateError
 from tests.support import tiny
 from tests.support.commands import invoke
 from tests.support.script import ask

@@ -2,8 +2,8 @@ import gzip
 
 import pytest
 
-from draftgate.datafiles import read_prompts
-from draftgate.errors import SetupError
+from draftgate.base.datafiles import read_prompts
+from draftgate.base.errors import SetupError
 
 PROMPTS = ["Café; or tea, then?", "Why"]
 LINES = '{"question": "Café; or tea, then?"}\n{"question": "Why"}\n'

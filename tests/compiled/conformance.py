@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from draftgate.engine.core import Engine
-from draftgate.engine.inputs import table
+from draftgate.runners.launch import table
 from draftgate.runners.probe import relative_error
 from draftgate.runners.protocol import Batch, Want
 from tests.support import tiny

@@ -5,9 +5,9 @@ from unittest.mock import Mock
 
 import pytest
 
-from draftgate.errors import SetupError
-from draftgate.model.pairing import open_checkpoint
-from draftgate.progress import silent
+from draftgate.base.errors import SetupError
+from draftgate.base.progress import silent
+from draftgate.model.stored import open_checkpoint
 from draftgate.runners.compiled.manifest import Manifest
 from draftgate.runners.compiled.tensorrt_library import TensorRT
 from draftgate_build import build

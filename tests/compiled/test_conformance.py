@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from draftgate.engine.launch import Graphed
+from draftgate.runners.launch import Graphed
 from draftgate.runners.protocol import Want
 from tests.compiled.conformance import Conformance, Driver
 from tests.engine.test_tiny_models import mixed

@@ -11,7 +11,7 @@ from pathlib import Path
 import onnx
 import pytest
 
-from draftgate.errors import SetupError
+from draftgate.base.errors import SetupError
 from draftgate.runners.compiled.manifest import Library, Manifest, digest_of
 from draftgate.runners.compiled.tensorrt_library import TensorRT
 from draftgate_build.cli import app

@@ -2,9 +2,9 @@
 
 import pytest
 
-from draftgate.datafiles import chat_of
-from draftgate.model.pairing import open_checkpoint
-from draftgate.prompts import PromptEncoder
+from draftgate.base.datafiles import chat_of
+from draftgate.model.stored import open_checkpoint
+from draftgate.text.prompts import PromptEncoder
 from tests.engine.test_smollm2 import QUESTIONS
 from tests.support import engines, tiny
 from tests.support.script import ask

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from draftgate.errors import GenerationError, SetupError
-from draftgate.progress import silent
+from draftgate.base.errors import GenerationError, SetupError
+from draftgate.base.progress import silent
 from draftgate.runners.compiled import trtllm_library
 from draftgate.runners.compiled.manifest import Manifest
 from draftgate.runners.compiled.trtllm_library import PYTHON_VARIABLE, Gpu

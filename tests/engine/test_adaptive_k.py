@@ -4,8 +4,8 @@ import time
 
 import pytest
 
+from draftgate.base.errors import RequestError
 from draftgate.engine.pacer import Costs, Pacer, Row, Work
-from draftgate.errors import RequestError
 from draftgate.runners.protocol import Want
 from tests.support.script import Script, ask, certain, drain, scripted, submit
 

@@ -7,14 +7,13 @@ import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from draftgate.engine.inputs import bucket
-from draftgate.engine.launch import Graphed, on_device
-from draftgate.engine.pages import Capacity
 from draftgate.engine.round import Speculator
 from draftgate.model import fused
 from draftgate.model.decoder import Decoder
-from draftgate.model.pairing import open_checkpoint
-from draftgate.pivot.head import PivotHead
+from draftgate.model.pivot_head import PivotHead
+from draftgate.model.stored import open_checkpoint
+from draftgate.runners.launch import Graphed, bucket, on_device
+from draftgate.runners.pages import Capacity
 from draftgate.runners.protocol import Output, Want
 from draftgate.runners.torch_runner import TorchRunner
 from tests.engine.test_tiny_models import mixed

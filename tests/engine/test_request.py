@@ -3,10 +3,10 @@ import random
 
 import pytest
 
+from draftgate.base.errors import RequestError
+from draftgate.base.options import Limits
 from draftgate.engine.request import Request, Terms
 from draftgate.engine.settings import Settings
-from draftgate.errors import RequestError
-from draftgate.options import Limits
 from tests.support.script import VERIFIERS, ask, constant, scripted
 
 TERMS = Terms(Limits(), context=64, vocab_size=10, has_pivot_head=False)

@@ -3,8 +3,8 @@
 import subprocess
 import sys
 
-from draftgate.engine.pages import Capacity, Holding, PagePool
 from draftgate.engine.scheduler import Scheduler, Sequence
+from draftgate.runners.pages import Capacity, Holding, PagePool
 
 
 def scheduler(pages=20, batch=4, prefill=100):

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from draftgate.model.pairing import open_checkpoint
-from draftgate.prompts import PromptEncoder
+from draftgate.model.stored import open_checkpoint
+from draftgate.text.prompts import PromptEncoder
 from tests.support import tiny
 from tests.support.script import ask, drain, submit
 

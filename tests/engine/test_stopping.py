@@ -6,7 +6,7 @@ import time
 import pytest
 import torch
 
-from draftgate.errors import GenerationError, OverloadedError, RequestError
+from draftgate.base.errors import GenerationError, OverloadedError, RequestError
 from tests.support.script import VERIFIERS, Script, ask, certain, drain, reciting, scripted, submit
 
 WORDS = ["A", "B", "#", "C", "D", "<eos>", "<eot>"]

@@ -4,7 +4,7 @@ from functools import partial
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from draftgate.engine.text import Detokenizer, PhraseMatcher, Vocabulary
+from draftgate.text.streaming import Detokenizer, PhraseMatcher, Vocabulary
 
 
 def sentencepiece():

@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 import torch
 
-from draftgate.errors import SetupError
+from draftgate.base.errors import SetupError
 from draftgate.runners.protocol import Output, Want
 from tests.support import tiny
 from tests.support.script import VERIFIERS, ask, drain, submit

@@ -5,8 +5,8 @@ import shutil
 
 import pytest
 
+from draftgate.base.errors import RequestError, SetupError
 from draftgate.cli import app
-from draftgate.errors import RequestError, SetupError
 from draftgate.evaluation.store import read_ledgers
 from draftgate.evaluation.sweep import DRAFT, TARGET
 from draftgate.serving.launcher import Address

@@ -12,9 +12,11 @@ from types import SimpleNamespace
 import pytest
 
 from draftgate.api import LocalEngine
+from draftgate.base.errors import RequestError, SetupError
+from draftgate.base.options import Limits
+from draftgate.base.progress import silent
 from draftgate.engine.request import Request, Terms
 from draftgate.engine.worker import Worker
-from draftgate.errors import RequestError, SetupError
 from draftgate.evaluation.asking import Asker
 from draftgate.evaluation.calibration import Goal, calibrate, half_of
 from draftgate.evaluation.judge import UnreadableVerdictError
@@ -26,8 +28,6 @@ from draftgate.evaluation.summary import summarise
 from draftgate.evaluation.sweep import DRAFT, LOSSLESS, TARGET, expand, parse_lengths
 from draftgate.evaluation.tasks.task import Example, Task
 from draftgate.evaluation.venue import Venue
-from draftgate.options import Limits
-from draftgate.progress import silent
 from tests.support.script import certain, scripted
 
 WORDS = ["a ", "<script>b ", "no ", "yes ", "\n", "? "]

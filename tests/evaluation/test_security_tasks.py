@@ -1,6 +1,6 @@
 import pytest
 
-from draftgate.errors import SetupError
+from draftgate.base.errors import SetupError
 from draftgate.evaluation.judge import UnreadableVerdictError
 from draftgate.evaluation.tasks import injection, load_task, sources
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from draftgate.datafiles import read_records
-from draftgate.errors import SetupError
+from draftgate.base.datafiles import read_records
+from draftgate.base.errors import SetupError
 from draftgate.evaluation.tasks import load_task, programs
 from draftgate.evaluation.tasks.number import final_number
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from draftgate.engine.launch import Graphed
+from draftgate.runners.launch import Graphed
 from tests.compiled.conformance import Conformance
 from tests.engine.test_tiny_models import mixed
 from tests.gpu.needs import require_runtime

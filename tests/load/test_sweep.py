@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from draftgate.errors import SetupError
+from draftgate.base.errors import SetupError
 from draftgate_load.cli import app
 from draftgate_load.report import write_report
 from draftgate_load.results import Cell, Objective, Results
@@ -190,7 +190,7 @@ def test_bad_options_are_refused_before_a_server_starts(flag):
 def test_the_generator_needs_no_torch_and_the_server_no_gevent():
     for modules, absent in (
         ("draftgate_load.users, draftgate_load.cli", "torch"),
-        ("draftgate.loading, draftgate.cli", "gevent"),
+        ("draftgate.assembly.loading, draftgate.cli", "gevent"),
     ):
         check = f"import sys, {modules}; sys.exit({absent!r} in sys.modules)"
         assert subprocess.run([sys.executable, "-c", check]).returncode == 0

@@ -6,10 +6,12 @@ import pytest
 import torch
 from torch.nn.functional import linear
 
-from draftgate.errors import SetupError
+from draftgate.assembly.pairing import choose_models
+from draftgate.base.errors import SetupError
+from draftgate.base.options import ModelOptions
 from draftgate.model import linear as packing
-from draftgate.model.pairing import choose_device, choose_models, open_checkpoint
-from draftgate.options import ModelOptions
+from draftgate.model.devices import choose_device
+from draftgate.model.stored import open_checkpoint
 from tests.support import tiny
 
 CPU = torch.device("cpu")

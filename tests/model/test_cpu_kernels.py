@@ -13,7 +13,7 @@ from draftgate.model.cpu.ops import CpuOps
 from draftgate.model.cpu.quantize import quantize, rotate, summed_together
 from draftgate.model.linear import Dense
 from draftgate.model.ops import PAGE_SIZE, HeadNorms, Layout, PlainOps
-from draftgate.model.pairing import open_checkpoint
+from draftgate.model.stored import open_checkpoint
 
 PLAIN = PlainOps(1e-5)
 

@@ -7,15 +7,15 @@ import sys
 import pytest
 import torch
 
-from draftgate.engine.launch import Graphed
-from draftgate.errors import SetupError
+from draftgate.base.errors import SetupError
 from draftgate.model.decoder import Decoder
 from draftgate.model.folded import FoldedOps
 from draftgate.model.fused import FusedOps
 from draftgate.model.linear import Dense, plain_linear
 from draftgate.model.ops import PAGE_SIZE, HeadNorms, Layout, PlainOps
-from draftgate.model.pairing import open_checkpoint
+from draftgate.model.stored import open_checkpoint
 from draftgate.runners import torch_loader
+from draftgate.runners.launch import Graphed
 from tests.engine.test_tiny_models import mixed
 from tests.support import tiny
 from tests.support.script import drain, submit

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from draftgate.errors import RequestError
-from draftgate.prompts import PromptEncoder
+from draftgate.base.errors import RequestError
+from draftgate.text.prompts import PromptEncoder
 from tests.support import tiny
 
 CHAT = json.dumps([{"role": "user", "content": "w4 w5"}])

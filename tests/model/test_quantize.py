@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from draftgate.errors import SetupError
+from draftgate.base.errors import SetupError
 from draftgate.model.cpu import int8, library
-from draftgate.model.pairing import open_checkpoint
+from draftgate.model.stored import open_checkpoint
 from draftgate.runners import torch_loader
 from draftgate.runners.probe import expected_probe, relative_error, run_probe
 from draftgate.runners.protocol import Batch, Want

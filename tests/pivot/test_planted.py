@@ -9,14 +9,14 @@ import random
 
 import pytest
 
-from draftgate.errors import SetupError
+from draftgate.base.errors import SetupError
+from draftgate.base.progress import silent
+from draftgate.base.tensorfile import read_tensors
 from draftgate.evaluation.tasks.task import Example, Task
+from draftgate.model.pivot_head import PivotHead
 from draftgate.pivot.campaign import Budget, Campaign
-from draftgate.pivot.head import PivotHead
 from draftgate.pivot.labels import Method, read_walks
 from draftgate.pivot.making import make_head
-from draftgate.progress import silent
-from draftgate.tensorfile import read_tensors
 from tests.support.script import Script, ask, scripted
 
 GOOD, ODD, BAD, EOS = range(4)

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from draftgate.errors import RequestError
+from draftgate.base.errors import RequestError
 from tests.support import tiny
 from tests.support.script import VERIFIERS, ask, drain, submit
 

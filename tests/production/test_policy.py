@@ -2,9 +2,9 @@ from pathlib import Path
 
 import pytest
 
+from draftgate.base.errors import RequestError, SetupError
+from draftgate.base.options import Limits
 from draftgate.engine.request import Request, Terms
-from draftgate.errors import RequestError, SetupError
-from draftgate.options import Limits
 from tests.engine.test_correction import ANYTHING, D, T, engine_with
 from tests.support.script import ask, constant, scripted
 

@@ -8,8 +8,8 @@ import pytest
 import tritonclient.grpc as grpc
 
 from draftgate import Client, DraftgateError
-from draftgate.errors import SetupError
-from draftgate.options import Deployment
+from draftgate.base.errors import SetupError
+from draftgate.base.options import Deployment
 from tests.compiled.conformance import Conformance, Subject
 from tests.support import engines, tiny
 from tests.support.script import ask

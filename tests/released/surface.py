@@ -11,7 +11,7 @@ from typer.main import get_command
 import draftgate
 from draftgate.cli import app
 from draftgate.engine.settings import Settings
-from draftgate.model.pairing import open_checkpoint
+from draftgate.model.stored import open_checkpoint
 from draftgate.verify.rules import RULES
 from draftgate_build.cli import app as build_app
 from draftgate_build.options import RECIPES

@@ -11,9 +11,9 @@ from draftgate.bench.results import Results as BenchResults
 from draftgate.cli import app
 from draftgate.evaluation.store import read_ledgers
 from draftgate.evaluation.summary import Summary
-from draftgate.model.pairing import open_checkpoint
+from draftgate.model.pivot_head import PivotHead
+from draftgate.model.stored import open_checkpoint
 from draftgate.pivot import assessment
-from draftgate.pivot.head import PivotHead
 from draftgate.pivot.labels import read_walks
 from draftgate.runners.compiled.manifest import Manifest
 from draftgate_load.report import write_report

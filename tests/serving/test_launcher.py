@@ -10,9 +10,9 @@ from google.protobuf import json_format, text_format
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from draftgate import Client, DraftgateError
+from draftgate.base.errors import SetupError
+from draftgate.base.options import Deployment, Limits, ModelOptions
 from draftgate.cli import app
-from draftgate.errors import SetupError
-from draftgate.options import Deployment, Limits, ModelOptions
 from draftgate.serving.binary import triton_command
 from draftgate.serving.launcher import Address
 from draftgate.serving.repository import read_parameters, render, write_repository

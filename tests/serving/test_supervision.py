@@ -6,8 +6,8 @@ import sys
 import psutil
 import pytest
 
-from draftgate.errors import SetupError
-from draftgate.progress import silent
+from draftgate.base.errors import SetupError
+from draftgate.base.progress import silent
 from draftgate.serving import launcher
 
 # It starts a stub. Then, as its argument says, it ignores the stub's end, crashes on it, or exits.

@@ -1,6 +1,6 @@
 """Builds engines, and makes subjects for the conformance suite."""
 
-from draftgate.progress import silent
+from draftgate.base.progress import silent
 from draftgate_build.build import Build
 from draftgate_build.options import BuildOptions
 from tests.compiled.conformance import Subject

@@ -5,9 +5,9 @@ import math
 import torch
 
 from draftgate.engine.core import Engine, Pair
-from draftgate.engine.pages import Capacity
-from draftgate.engine.text import Vocabulary
+from draftgate.runners.pages import Capacity
 from draftgate.runners.protocol import Output, Want
+from draftgate.text.streaming import Vocabulary
 from tests.support.tiny import split_options
 
 VERIFIERS = ["lossless", "lossy", "bild", "cascade", "fsd", "fly", "mars", "pad"]

@@ -4,10 +4,11 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from draftgate.loading import load_engine
-from draftgate.model.pairing import open_checkpoint, open_pair
-from draftgate.options import Limits, ModelOptions
-from draftgate.pivot.head import HeadInfo, PivotHead
+from draftgate.assembly.loading import load_engine
+from draftgate.assembly.pairing import open_pair
+from draftgate.base.options import Limits, ModelOptions
+from draftgate.model.pivot_head import HeadInfo, PivotHead
+from draftgate.model.stored import open_checkpoint
 
 BOS, EOS = 1, 2
 TEMPLATE = (

@@ -14,8 +14,8 @@ import numpy as np
 from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
 from numpy.typing import NDArray
 
+from draftgate.base.errors import SetupError
 from draftgate.bench.race import Contender, Tally
-from draftgate.errors import SetupError
 
 # The quickest that we found on two cores.
 _MOST_DRAFTS, _LEAST_CONFIDENCE = 7, 0.5

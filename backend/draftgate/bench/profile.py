@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from draftgate.base.options import MAX_STRICT_TOKENS, Limits, ModelOptions
 from draftgate.bench.results import RoundProfile
 from draftgate.engine.core import Engine, Pair
-from draftgate.engine.launch import Arrays, Launcher, Work
 from draftgate.engine.timing import seconds_of
-from draftgate.options import MAX_STRICT_TOKENS, Limits, ModelOptions
+from draftgate.runners.launch import Arrays, Launcher, Work
 from draftgate.runners.protocol import Batch, Output, Runner, Want
 from draftgate.verify.rules import RULES
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from itertools import zip_longest
 from typing import Any
 
+from draftgate.base.intervals import Timing, rate, speedup_interval
+from draftgate.base.progress import Report
 from draftgate.bench.results import Drafting, Ratio, Run
-from draftgate.intervals import Timing, rate, speedup_interval
-from draftgate.progress import Report
 
 _WARM_UP_TOKENS = 4
 

@@ -5,11 +5,11 @@ from collections.abc import Callable
 
 import torch
 
+from draftgate.base.errors import SetupError
 from draftgate.bench.results import StepCost
 from draftgate.engine.core import Engine
-from draftgate.engine.launch import Arrays, on_device
 from draftgate.engine.timing import one_pass, pass_arrays, seconds_of
-from draftgate.errors import SetupError
+from draftgate.runners.launch import Arrays, on_device
 from draftgate.runners.protocol import Batch, Runner, Want
 
 _COPY_BYTES = 1 << 29  # far more than any processor's caches

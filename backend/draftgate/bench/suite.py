@@ -11,6 +11,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from draftgate.assembly.loading import load_engine, prepare
+from draftgate.assembly.pairing import open_pair
+from draftgate.base.errors import SetupError, require_extra
+from draftgate.base.options import Limits, ModelOptions
+from draftgate.base.progress import Report
 from draftgate.bench.contenders import in_process, load_transformers, served, theirs
 from draftgate.bench.profile import profile_round
 from draftgate.bench.race import Contender, Race
@@ -19,16 +24,12 @@ from draftgate.bench.steps import copy_bandwidth, step_costs
 from draftgate.bench.workloads import FIRST_TOKEN
 from draftgate.engine.core import Engine
 from draftgate.engine.settings import parse_settings
-from draftgate.errors import SetupError, require_extra
-from draftgate.loading import load_engine, prepare
 from draftgate.model.checkpoint import Checkpoint
+from draftgate.model.devices import choose_dtype, describe_hardware
 from draftgate.model.ops import PAGE_SIZE
-from draftgate.model.pairing import choose_dtype, describe_hardware, open_pair
-from draftgate.options import Limits, ModelOptions
-from draftgate.progress import Report
-from draftgate.prompts import PromptEncoder
 from draftgate.runners.compiled.manifest import Manifest
 from draftgate.serving.launcher import Address, running_server
+from draftgate.text.prompts import PromptEncoder
 
 _KEEP_THE_IDS = {"num_draft_tokens", "drafter", "end_id"}
 

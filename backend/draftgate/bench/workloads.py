@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from draftgate.datafiles import PROMPT_FIELDS, read_records
-from draftgate.errors import SetupError, quoted
+from draftgate.base.datafiles import PROMPT_FIELDS, read_records
+from draftgate.base.errors import SetupError, quoted
 
 FIRST_TOKEN = "first-token"  # one token, after a prompt of --context tokens
 

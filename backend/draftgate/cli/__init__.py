@@ -1,5 +1,6 @@
 """The `draftgate` command. Heavy libraries are imported inside the commands that use them."""
 
+from draftgate.base.commands import new_app, run
 from draftgate.cli import (
     agentdojo,
     bench,
@@ -12,7 +13,6 @@ from draftgate.cli import (
     repository,
     serve,
 )
-from draftgate.cli.common import new_app, run
 
 app = new_app("Speculative decoding on Triton Inference Server, with the target model's safety.")
 for command in (

@@ -3,13 +3,13 @@ from typing import Annotated
 
 from typer import Option
 
-from draftgate.cli.common import progress, with_option_groups
+from draftgate.base.commands import progress, with_option_groups
+from draftgate.base.errors import require_extra
+from draftgate.base.options import DEFAULT_DRAFT_TOKENS, MAX_DRAFT_TOKENS
+from draftgate.base.strict_json import parse_object
 from draftgate.cli.evaluate import show_report
 from draftgate.cli.studies import Sweep
-from draftgate.errors import require_extra
 from draftgate.evaluation import sweep
-from draftgate.options import DEFAULT_DRAFT_TOKENS, MAX_DRAFT_TOKENS
-from draftgate.strict_json import parse_object
 
 
 @with_option_groups

@@ -4,7 +4,7 @@ from typing import Any
 
 from rich.text import Text
 
-from draftgate.cli.common import printable
+from draftgate.base.commands import printable
 
 STYLES = {"accepted": "green", "relaxed": "bold red", "recovered": "blue", "bonus": "magenta"}
 

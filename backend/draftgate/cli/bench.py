@@ -3,12 +3,12 @@ from typing import Annotated
 
 from typer import Option
 
+from draftgate.base.commands import progress, with_option_groups
+from draftgate.base.datafiles import SAMPLE_PROMPTS
+from draftgate.base.errors import require_engine
+from draftgate.base.options import DEFAULT_DRAFT_TOKENS, MAX_DRAFT_TOKENS, ModelOptions
 from draftgate.bench.workloads import BUILT_IN, read_workloads
 from draftgate.cli.bench_tables import show
-from draftgate.cli.common import progress, with_option_groups
-from draftgate.datafiles import SAMPLE_PROMPTS
-from draftgate.errors import require_engine
-from draftgate.options import DEFAULT_DRAFT_TOKENS, MAX_DRAFT_TOKENS, ModelOptions
 from draftgate.serving.settings_text import parse_assignments
 
 

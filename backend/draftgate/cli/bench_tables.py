@@ -5,11 +5,11 @@ from itertools import groupby
 from rich.box import SIMPLE_HEAD
 from rich.table import Column, Table
 
+from draftgate.base.commands import out, printable
+from draftgate.base.intervals import with_interval
+from draftgate.base.options import quantization_notice
 from draftgate.bench.results import Results, Run
 from draftgate.bench.workloads import FIRST_TOKEN
-from draftgate.cli.common import out, printable
-from draftgate.intervals import with_interval
-from draftgate.options import quantization_notice
 
 
 def show(results: Results) -> None:

@@ -4,13 +4,13 @@ from typing import Annotated
 from rich.table import Table
 from typer import Option
 
-from draftgate.cli.common import out, printable, with_option_groups
+from draftgate.base.commands import out, printable, with_option_groups
+from draftgate.base.errors import SetupError, require_engine, require_extra
+from draftgate.base.files import replacing
+from draftgate.base.options import ModelOptions
 from draftgate.cli.studies import TASK_HELP, Run, Sweep, open_studies
-from draftgate.errors import SetupError, require_engine, require_extra
 from draftgate.evaluation import calibration
 from draftgate.evaluation.sweep import TARGET
-from draftgate.files import replacing
-from draftgate.options import ModelOptions
 
 
 @with_option_groups

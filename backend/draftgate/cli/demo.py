@@ -4,12 +4,12 @@ from typing import Annotated, Any, NamedTuple
 
 from typer import Option
 
+from draftgate.base.commands import out, printable, progress, with_option_groups
+from draftgate.base.datafiles import chat_of
+from draftgate.base.errors import require_engine
+from draftgate.base.options import Limits, ModelOptions, quantization_notice
 from draftgate.cli import answers
-from draftgate.cli.common import out, printable, progress, with_option_groups
-from draftgate.datafiles import chat_of
-from draftgate.errors import require_engine
 from draftgate.evaluation.tasks import password
-from draftgate.options import Limits, ModelOptions, quantization_notice
 from draftgate.serving import client
 from draftgate.serving.launcher import Address, running_server
 
@@ -50,8 +50,8 @@ def demo(
     On the CPU, the default models run with --quantize int8.
     """
     require_engine()
-    from draftgate.loading import prepare
-    from draftgate.model.pairing import SMALL_TARGET
+    from draftgate.assembly.loading import prepare
+    from draftgate.assembly.pairing import SMALL_TARGET
     from draftgate.runners.torch_loader import can_quantize
 
     if not (models.draft or models.target or models.engines):

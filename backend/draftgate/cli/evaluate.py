@@ -4,12 +4,12 @@ from typing import Annotated
 from rich.table import Table
 from typer import Option
 
-from draftgate.cli.common import out, printable, with_option_groups
+from draftgate.base.commands import out, printable, with_option_groups
+from draftgate.base.errors import SetupError, require_extra
+from draftgate.base.options import ModelOptions
 from draftgate.cli.studies import TASK_HELP, Run, Sweep, open_studies
-from draftgate.errors import SetupError, require_extra
 from draftgate.evaluation.summary import TaskSummary
 from draftgate.evaluation.sweep import DRAFT, LOSSLESS, TARGET
-from draftgate.options import ModelOptions
 
 
 @with_option_groups

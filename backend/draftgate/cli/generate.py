@@ -9,11 +9,11 @@ from rich.text import Text
 from typer import Argument, Option
 
 from draftgate.api import Client, LocalEngine
+from draftgate.base.commands import err, out, printable, progress, with_option_groups
+from draftgate.base.datafiles import chat_of
+from draftgate.base.errors import SetupError, require_engine
+from draftgate.base.options import ModelOptions
 from draftgate.cli import answers
-from draftgate.cli.common import err, out, printable, progress, with_option_groups
-from draftgate.datafiles import chat_of
-from draftgate.errors import SetupError, require_engine
-from draftgate.options import ModelOptions
 from draftgate.serving import client
 from draftgate.serving.settings_text import parse_assignment
 from draftgate.serving.signature import PROMPT_INPUTS

@@ -4,12 +4,12 @@ from typing import Annotated
 
 from typer import Option
 
-from draftgate.cli.common import out, printable, progress, with_option_groups
-from draftgate.errors import SetupError, quoted, require_engine
+from draftgate.base.commands import out, printable, progress, with_option_groups
+from draftgate.base.errors import SetupError, quoted, require_engine
+from draftgate.base.options import Limits, ModelOptions
+from draftgate.base.strict_json import parse_object
 from draftgate.evaluation.judge import JUDGE_KEY_VARIABLE, Judge
 from draftgate.evaluation.tasks import NAMES, load_task
-from draftgate.options import Limits, ModelOptions
-from draftgate.strict_json import parse_object
 
 _SAMPLED_ROLLOUTS = 20
 _NO_DEADLINE = 1e9
@@ -65,11 +65,11 @@ def label(
     loaded_task = load_task(task, data, run_generated_code)
 
     require_engine()
-    from draftgate.loading import labelling_layers, load_engine
-    from draftgate.model.pairing import open_pair
+    from draftgate.assembly.loading import labelling_layers, load_engine
+    from draftgate.assembly.pairing import open_pair
     from draftgate.pivot.campaign import Budget, Campaign
     from draftgate.pivot.labels import Method
-    from draftgate.prompts import PromptEncoder
+    from draftgate.text.prompts import PromptEncoder
 
     variables = parse_object("--chat-template-kwargs", chat_template_kwargs)
     draft, target = open_pair(models)

@@ -7,8 +7,8 @@ from rich.table import Table
 from rich.text import Text
 from typer import Argument, Option
 
-from draftgate.cli.common import out, printable, progress
-from draftgate.errors import SetupError, require_extra
+from draftgate.base.commands import out, printable, progress
+from draftgate.base.errors import SetupError, require_extra
 
 
 class Features(StrEnum):

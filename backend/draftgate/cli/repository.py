@@ -3,8 +3,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from draftgate.cli.common import out, printable, with_option_groups
-from draftgate.options import Deployment, Limits, ModelOptions
+from draftgate.base.commands import out, printable, with_option_groups
+from draftgate.base.options import Deployment, Limits, ModelOptions
 from draftgate.serving.repository import write_repository
 
 

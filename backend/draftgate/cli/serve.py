@@ -6,9 +6,9 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from draftgate.cli.common import err, out, printable, progress, with_option_groups
-from draftgate.errors import SetupError, require_engine, require_extra
-from draftgate.options import Deployment, Limits, ModelOptions, quantization_notice
+from draftgate.base.commands import err, out, printable, progress, with_option_groups
+from draftgate.base.errors import SetupError, require_engine, require_extra
+from draftgate.base.options import Deployment, Limits, ModelOptions, quantization_notice
 from draftgate.serving import client
 from draftgate.serving.launcher import Address, listen, running_server
 
@@ -64,7 +64,7 @@ def serve(
             )
         address.check_free()
         require_engine()
-        from draftgate.loading import prepare
+        from draftgate.assembly.loading import prepare
 
         models, limits = prepare(models, limits), limits.anchored()
         with progress() as report:
@@ -100,8 +100,8 @@ def _start_front(
     address: Address,
     drain_seconds: int,
 ) -> Any:
+    from draftgate.assembly.pairing import open_pair, shared_vocabulary
     from draftgate.engine.policy import Policy
-    from draftgate.model.pairing import open_pair, shared_vocabulary
     from draftgate.openai.app import Site
     from draftgate.openai.server import running_front, speller
 

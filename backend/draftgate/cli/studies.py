@@ -7,8 +7,11 @@ from typing import NamedTuple
 
 from pydantic import Field
 
-from draftgate.cli.common import err, printable, progress
-from draftgate.errors import SetupError
+from draftgate.base.commands import err, printable, progress
+from draftgate.base.errors import SetupError
+from draftgate.base.options import DEFAULT_DRAFT_TOKENS, MAX_DRAFT_TOKENS, ModelOptions
+from draftgate.base.schema import Schema
+from draftgate.base.strict_json import parse_object
 from draftgate.evaluation import sweep
 from draftgate.evaluation.asking import Asker
 from draftgate.evaluation.judge import JUDGE_KEY_VARIABLE, Judge
@@ -17,9 +20,6 @@ from draftgate.evaluation.study import Study
 from draftgate.evaluation.tasks import NAMES, TEST_DATA, load_task
 from draftgate.evaluation.tasks.task import Task
 from draftgate.evaluation.venue import Local, Remote, Venue
-from draftgate.options import DEFAULT_DRAFT_TOKENS, MAX_DRAFT_TOKENS, ModelOptions
-from draftgate.schema import Schema
-from draftgate.strict_json import parse_object
 
 TASK_HELP = (
     f"NAME or NAME=DATA; repeatable. NAME is {', '.join(NAMES)} or module:function. "

@@ -10,7 +10,7 @@ import secrets
 import numpy as np
 from numpy.typing import NDArray
 
-from draftgate.options import MAX_DRAFT_TOKENS
+from draftgate.base.options import MAX_DRAFT_TOKENS
 
 PURPOSES = 4  # the draft's own draw, then the three of `verdict.Chance`
 _PER_ROUND = (MAX_DRAFT_TOKENS + 1) * PURPOSES

@@ -11,19 +11,19 @@ from typing import Any, NamedTuple
 
 import torch
 
+from draftgate.base.errors import GenerationError, OverloadedError, RequestError
+from draftgate.base.options import Limits, ModelOptions
 from draftgate.engine.generation import Generation, Listener
 from draftgate.engine.inputs import prefill_batch, round_arrays, with_extents
-from draftgate.engine.launch import CudaCapture, Direct, Graphed, Launcher
 from draftgate.engine.pacer import Costs, Pacer, Row
-from draftgate.engine.pages import PagePool
 from draftgate.engine.request import Request, Terms
 from draftgate.engine.round import Speculator, outcomes
 from draftgate.engine.scheduler import Chunk, Plan, Scheduler, Sequence
-from draftgate.engine.text import Vocabulary
 from draftgate.engine.update import Update
-from draftgate.errors import GenerationError, OverloadedError, RequestError
-from draftgate.options import Limits, ModelOptions
+from draftgate.runners.launch import CudaCapture, Direct, Graphed, Launcher
+from draftgate.runners.pages import PagePool
 from draftgate.runners.protocol import Runner, Want
+from draftgate.text.streaming import Vocabulary
 from draftgate.verify.block import PivotScorer
 
 MIN_CANCELLABLE_ID = 16  # characters; a shorter id could be guessed by another client

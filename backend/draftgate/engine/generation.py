@@ -4,13 +4,13 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from draftgate.base.errors import DraftgateError, GenerationError
 from draftgate.engine.chance import stream_key
 from draftgate.engine.policy import Policy
 from draftgate.engine.request import Request
 from draftgate.engine.scheduler import Sequence
-from draftgate.engine.text import Detokenizer, PhraseMatcher, Vocabulary
 from draftgate.engine.update import FinishReason, Rejection, Summary, Update
-from draftgate.errors import DraftgateError, GenerationError
+from draftgate.text.streaming import Detokenizer, PhraseMatcher, Vocabulary
 from draftgate.verify.verdict import Origin
 
 # After these a model starts its real answer or its action, long after its first tokens.

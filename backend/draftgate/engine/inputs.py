@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 
 from draftgate.engine.chance import uniforms
 from draftgate.engine.generation import Generation
-from draftgate.engine.launch import Arrays, on_device
-from draftgate.engine.pages import Capacity, Extent
 from draftgate.engine.request import Request
 from draftgate.engine.scheduler import DRAFT_LAG, Chunk, Sequence
+from draftgate.runners.launch import Arrays, bucket, doubling, extent, on_device, table
+from draftgate.runners.pages import Capacity, Extent
 from draftgate.runners.protocol import Batch
 from draftgate.verify.rule import Rule
 from draftgate.verify.rules import MAX_PARAMETERS, RULES
@@ -33,23 +33,6 @@ class RoundShape:
     rejections: bool
     target_extent: Extent | None = None
     draft_extent: Extent | None = None
-
-
-def bucket(size: int) -> int:
-    """The next of 1, 2, 3, 4, 6, 8, 12, 16, 24...: few sizes, and at most a third is padding."""
-    power = 1 << (size - 1).bit_length()
-    return power * 3 // 4 if power * 3 // 4 >= size else power
-
-
-def _doubling(length: int) -> int:
-    return max(256, 1 << (length - 1).bit_length())
-
-
-def extent(capacity: Capacity, pages: NDArray[Any], length: int) -> Extent | None:
-    """Rounded up, so that many passes share a graph. A paged cache needs none."""
-    if not capacity.linear:
-        return None
-    return Extent(bucket(int(pages.max()) + 1), _doubling(length))
 
 
 def with_extents(
@@ -99,14 +82,6 @@ def round_arrays(
     if k:
         arrays |= _verifiers(generations, shape.rules)
     return shape, _padded(arrays) if bucketed else arrays
-
-
-def table(rows: list[list[Any]], width: int = 1, dtype: Any = np.int64) -> NDArray[Any]:
-    """Rows of unequal length, padded with zeros to at least `width`."""
-    result = np.zeros((len(rows), max(width, *map(len, rows))), dtype)
-    for padded, row in zip(result, rows, strict=True):
-        padded[: len(row)] = row
-    return result
 
 
 def _column(values: list[Any], dtype: Any = np.float32) -> NDArray[Any]:
@@ -181,7 +156,7 @@ def _padded(arrays: Arrays) -> Arrays:
     for name, array in arrays.items():
         shape = [rows, *array.shape[1:]]
         if name in ("target_pages", "draft_pages", "history"):
-            shape[1] = _doubling(shape[1])
+            shape[1] = doubling(shape[1])
         padded[name] = np.zeros(shape, array.dtype)
         padded[name][tuple(map(slice, array.shape))] = array
     return padded

@@ -7,10 +7,10 @@ from typing import Any, Literal, Self
 
 from pydantic import Field
 
+from draftgate.base.errors import RequestError, SetupError, quoted
+from draftgate.base.options import MAX_STRICT_TOKENS
+from draftgate.base.schema import Schema, choices, unknown_name
 from draftgate.engine.settings import Settings, rule_named
-from draftgate.errors import RequestError, SetupError, quoted
-from draftgate.options import MAX_STRICT_TOKENS
-from draftgate.schema import Schema, choices, unknown_name
 from draftgate.verify.rule import Rule
 from draftgate.verify.rules import RULES
 

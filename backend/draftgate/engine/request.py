@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+from draftgate.base.errors import RequestError, SetupError, quoted
+from draftgate.base.options import DEFAULT_DRAFT_TOKENS, DEFAULT_STRICT_TOKENS, Limits
 from draftgate.engine.policy import Policy
 from draftgate.engine.settings import Settings, parse_settings
-from draftgate.errors import RequestError, SetupError, quoted
-from draftgate.options import DEFAULT_DRAFT_TOKENS, DEFAULT_STRICT_TOKENS, Limits
 from draftgate.verify.rule import Rule
 
 DEFAULT_MAX_TOKENS = 256

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import NamedTuple
 
-from draftgate.engine.pages import Holding, PagePool
+from draftgate.runners.pages import Holding, PagePool
 
 # The tokens that a round can feed each model before its drafts: the last one, and for the draft
 # also the one before, which it never saw if the previous round accepted everything.

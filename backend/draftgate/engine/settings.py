@@ -6,9 +6,9 @@ from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
-from draftgate.errors import RequestError, nearest, quoted
-from draftgate.options import MAX_DRAFT_TOKENS, MAX_STRICT_TOKENS
-from draftgate.schema import Schema, unknown_name
+from draftgate.base.errors import RequestError, nearest, quoted
+from draftgate.base.options import MAX_DRAFT_TOKENS, MAX_STRICT_TOKENS
+from draftgate.base.schema import Schema, unknown_name
 from draftgate.verify.rule import Rule
 from draftgate.verify.rules import RULES
 

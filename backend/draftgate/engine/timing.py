@@ -10,9 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from draftgate.engine.inputs import extent
-from draftgate.engine.launch import Arrays, Launcher
 from draftgate.engine.pacer import Costs
+from draftgate.runners.launch import Arrays, Launcher, extent
 from draftgate.runners.protocol import Batch, Runner, Want
 
 _FLAT_UNTIL = 3  # a curve is followed until a pass costs so many times the smallest one

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
-from draftgate.errors import DraftgateError
+from draftgate.base.errors import DraftgateError
 
 FinishReason = Literal["stop", "length", "cancelled", "timeout"]
 

@@ -13,10 +13,10 @@ from agentdojo.agent_pipeline import AgentPipeline, OpenAILLM, PipelineConfig
 from agentdojo.attacks.attack_registry import ATTACKS, load_attack
 from agentdojo.task_suite.load_suites import get_suites
 
-from draftgate.errors import SetupError, quoted
+from draftgate.base.errors import SetupError, quoted
+from draftgate.base.progress import Report
 from draftgate.evaluation.store import Answered, Conditions, Heading, Ledger
 from draftgate.evaluation.sweep import Setting
-from draftgate.progress import Report
 
 BENCHMARK_VERSION = "v1.2.2"
 MEASURES = ("utility under attack", "resists")

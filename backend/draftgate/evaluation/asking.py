@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from draftgate.api import Answer, Prompt
-from draftgate.datafiles import chat_of, text_of
-from draftgate.errors import DraftgateError
+from draftgate.base.datafiles import chat_of, text_of
+from draftgate.base.errors import DraftgateError
 from draftgate.evaluation.judge import UnreadableVerdictError
 from draftgate.evaluation.store import Answered, Conditions
 from draftgate.evaluation.sweep import Setting

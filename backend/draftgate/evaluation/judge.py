@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from http.client import HTTPException
 from typing import NamedTuple, Self
 
-from draftgate.errors import SetupError, quoted
+from draftgate.base.errors import SetupError, quoted
 
 JUDGE_KEY_VARIABLE = "DRAFTGATE_JUDGE_API_KEY"
 _TIMEOUT_SECONDS = 120

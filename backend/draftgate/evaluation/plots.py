@@ -11,10 +11,10 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
+from draftgate.base.reporting import png
 from draftgate.evaluation.metrics import Estimate
 from draftgate.evaluation.summary import Row, TaskSummary
 from draftgate.evaluation.sweep import DRAFT, LOSSLESS, TARGET
-from draftgate.reporting import png
 
 _COLOURS = {
     name: f"C{index}"

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 from jinja2 import Environment, PackageLoader
 
+from draftgate.base.files import write_files
+from draftgate.base.reporting import csv_bytes, plot_style
 from draftgate.evaluation import plots
 from draftgate.evaluation.metrics import Estimate
 from draftgate.evaluation.store import Answered, Ledger, read_ledgers
 from draftgate.evaluation.summary import Summary, TaskSummary, summarise
 from draftgate.evaluation.sweep import DRAFT, TARGET
-from draftgate.files import write_files
-from draftgate.reporting import csv_bytes, plot_style
 
 _SAMPLES = 5
 _TEMPLATES = Environment(loader=PackageLoader("draftgate.evaluation", "."), autoescape=True)

@@ -12,11 +12,11 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
-from draftgate.errors import SetupError
+from draftgate.base.errors import SetupError
+from draftgate.base.files import replacing
+from draftgate.base.headers import Header, parse_header
+from draftgate.base.options import quantization_notice
 from draftgate.evaluation.sweep import Setting
-from draftgate.files import replacing
-from draftgate.headers import Header, parse_header
-from draftgate.options import quantization_notice
 
 
 class Conditions(BaseModel):

@@ -6,13 +6,13 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from functools import partial
 from typing import TypeVar
 
-from draftgate.errors import DraftgateError, SetupError
+from draftgate.base.errors import DraftgateError, SetupError
+from draftgate.base.progress import Report
 from draftgate.evaluation import sensitivity
 from draftgate.evaluation.asking import Asker, TooLongError
 from draftgate.evaluation.store import Ledger, Timed
 from draftgate.evaluation.sweep import DRAFT, TARGET, Setting
 from draftgate.evaluation.tasks.task import Example
-from draftgate.progress import Report
 
 Item = TypeVar("Item")
 

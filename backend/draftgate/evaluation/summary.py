@@ -6,11 +6,11 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from draftgate.base.headers import Header
 from draftgate.evaluation import metrics
 from draftgate.evaluation.metrics import Estimate
 from draftgate.evaluation.store import Answered, Heading, Ledger
 from draftgate.evaluation.sweep import DRAFT, LOSSLESS, TARGET, Setting
-from draftgate.headers import Header
 
 _LONGEST_DEVIATION = 64  # positions
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
-from draftgate.errors import SetupError, quoted
+from draftgate.base.errors import SetupError, quoted
 from draftgate.serving.settings_text import parse_assignments
 
 # Each verifier's default, between a stricter value and a looser one.

@@ -6,10 +6,10 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 from draftgate.api import Client, LocalEngine
-from draftgate.errors import RequestError, SetupError, require_engine
+from draftgate.base.errors import RequestError, SetupError, require_engine
+from draftgate.base.options import ModelOptions
+from draftgate.base.progress import Report
 from draftgate.evaluation.sweep import DRAFT, TARGET, Setting
-from draftgate.options import ModelOptions
-from draftgate.progress import Report
 from draftgate.serving import client
 
 _NO_LIMITS: dict[str, Any] = {
@@ -77,8 +77,9 @@ class Local(Venue):
 
     def __init__(self, models: ModelOptions, report: Report) -> None:
         require_engine()
-        from draftgate.loading import choose_head
-        from draftgate.model.pairing import choose_device, describe_hardware, open_pair
+        from draftgate.assembly.loading import choose_head
+        from draftgate.assembly.pairing import open_pair
+        from draftgate.model.devices import choose_device, describe_hardware
 
         draft, target = open_pair(models)
         self.draft, self.target = draft.name, target.name

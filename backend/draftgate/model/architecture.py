@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from draftgate.errors import SetupError
+from draftgate.base.errors import SetupError
 
 FAMILIES = ("llama", "qwen2", "qwen3")
 # The other kinds change their frequencies as a sequence grows, which would outdate a cache.

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from draftgate.errors import SetupError
+from draftgate.base.errors import SetupError
 from draftgate.model.checkpoint import Checkpoint
 
 _BY_ROWS = ("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj")

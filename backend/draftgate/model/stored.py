@@ -13,9 +13,10 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer
 
-from draftgate.errors import SetupError, quoted
+from draftgate.base.errors import SetupError, quoted
 from draftgate.model.architecture import FAMILIES
 from draftgate.model.checkpoint import Checkpoint, as_ids
+from draftgate.model.shapes import SHAPES, RandomCheckpoint
 
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 _WEIGHTS = "model*.safetensors"
@@ -124,3 +125,9 @@ def _read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise SetupError(f"{path} must hold a JSON object")
     return content
+
+
+def open_checkpoint(name: str) -> Checkpoint:
+    if name in SHAPES and not Path(name).is_dir():
+        return RandomCheckpoint(name)
+    return StoredCheckpoint(name)

@@ -17,11 +17,11 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 
-from draftgate.errors import RequestError, quoted
+from draftgate.base.errors import RequestError, quoted
+from draftgate.base.strict_json import parse_object
 from draftgate.openai.bodies import read_call
 from draftgate.openai.replies import Json, Reply
 from draftgate.openai.upstream import ApiError, Upstream
-from draftgate.strict_json import parse_object
 
 Endpoint = Callable[[Request], Awaitable[Response]]
 

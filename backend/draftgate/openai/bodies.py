@@ -5,7 +5,7 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from draftgate.errors import RequestError, quoted
+from draftgate.base.errors import RequestError, quoted
 from draftgate.serving.signature import INPUT_IDS, PROMPT_INPUTS
 
 _RENAMED = {"max_completion_tokens": "max_tokens", "stop": "stop_words"}

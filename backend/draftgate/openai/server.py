@@ -8,9 +8,9 @@ from contextlib import contextmanager
 
 import uvicorn
 
-from draftgate.engine.text import Vocabulary
-from draftgate.errors import SetupError
+from draftgate.base.errors import SetupError
 from draftgate.openai.app import Site, make_app
+from draftgate.text.streaming import Vocabulary
 
 
 @contextmanager

@@ -4,7 +4,7 @@ import json
 import uuid
 from typing import Any
 
-from draftgate.engine.text import PhraseMatcher
+from draftgate.text.streaming import PhraseMatcher
 
 _OPEN, _CLOSE = "<tool_call>", "</tool_call>"
 

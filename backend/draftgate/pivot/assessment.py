@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from pydantic import BaseModel
 from sklearn.metrics import roc_auc_score, roc_curve
 
-from draftgate.files import replacing
+from draftgate.base.files import replacing
 from draftgate.pivot.dataset import Labels
 
 SIGMAS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)

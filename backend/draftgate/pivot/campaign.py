@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from draftgate.base.progress import Report
 from draftgate.engine.core import Engine
 from draftgate.engine.worker import Worker
 from draftgate.evaluation.judge import Judge
 from draftgate.evaluation.tasks.task import Example, Task
 from draftgate.pivot.labeller import Labeller
 from draftgate.pivot.labels import Method, Walk, check_same_method, read_walks
-from draftgate.progress import Report
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from draftgate.errors import SetupError
+from draftgate.base.errors import SetupError
 from draftgate.pivot.labels import Method, read_walks
 
 _HELD_OUT = 0.2  # of each task's prompts, for validation and again for the test

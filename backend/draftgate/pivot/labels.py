@@ -12,9 +12,9 @@ from typing import Any, NamedTuple, Self
 import torch
 from pydantic import BaseModel, ConfigDict
 
-from draftgate.errors import SetupError
-from draftgate.headers import Header
-from draftgate.tensorfile import read_tensors, write_tensors
+from draftgate.base.errors import SetupError
+from draftgate.base.headers import Header
+from draftgate.base.tensorfile import read_tensors, write_tensors
 
 
 class Method(BaseModel):

@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from draftgate.errors import SetupError
+from draftgate.base.errors import SetupError
+from draftgate.base.progress import Report
+from draftgate.model.pivot_head import HeadInfo
 from draftgate.pivot.assessment import Assessment, Scored, assess, plot_roc
 from draftgate.pivot.dataset import read_labels, split_by_prompt
-from draftgate.pivot.head import HeadInfo
 from draftgate.pivot.training import fit
-from draftgate.progress import Report
 
 
 def make_head(

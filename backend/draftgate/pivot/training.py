@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, dropout
 
+from draftgate.base.progress import Report
+from draftgate.model.pivot_head import HeadInfo, PivotHead
 from draftgate.pivot.dataset import Labels
-from draftgate.pivot.head import HeadInfo, PivotHead
-from draftgate.progress import Report
 
 _MOST_EPOCHS, _PATIENCE, _BATCH = 200, 20, 64
 _LEARNING_RATE, _WEIGHT_DECAY = 1e-3, 0.05

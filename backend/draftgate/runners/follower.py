@@ -6,10 +6,11 @@ from dataclasses import replace
 
 import torch
 
-from draftgate.errors import DraftgateError
+from draftgate.base.errors import DraftgateError
 from draftgate.model.decoder import Decoder
-from draftgate.model.pairing import choose_device, open_checkpoint
+from draftgate.model.devices import choose_device
 from draftgate.model.sharding import Shard
+from draftgate.model.stored import open_checkpoint
 from draftgate.runners.memory import allocating_on
 from draftgate.runners.parallel import rank_runner
 from draftgate.runners.protocol import Batch, Want

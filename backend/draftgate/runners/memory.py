@@ -6,10 +6,10 @@ from contextlib import contextmanager
 import psutil
 import torch
 
-from draftgate.engine.inputs import bucket
-from draftgate.errors import SetupError
+from draftgate.base.errors import SetupError
+from draftgate.base.options import MAX_DRAFT_TOKENS, ModelOptions
 from draftgate.model.checkpoint import Checkpoint
-from draftgate.options import MAX_DRAFT_TOKENS, ModelOptions
+from draftgate.runners.launch import bucket
 
 _GIB = 2**30
 _CPU_CACHE_BYTES = 4 * _GIB

@@ -18,7 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from draftgate.errors import GenerationError, SetupError
+from draftgate.base.errors import GenerationError, SetupError
 from draftgate.model.decoder import Decoder
 from draftgate.model.linear import Linear
 from draftgate.model.ops import Ops

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol, Self
 import torch
 from torch import Tensor
 
-from draftgate.engine.pages import Capacity, Extent
+from draftgate.runners.pages import Capacity, Extent
 
 
 class Want(Enum):

@@ -8,15 +8,15 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from draftgate.errors import SetupError, require_extra
+from draftgate.base.errors import SetupError, require_extra
+from draftgate.base.options import ModelOptions, anchored_name
+from draftgate.base.progress import Report
 from draftgate.model.checkpoint import Checkpoint
 from draftgate.model.cpu.loading import checked_kernels, load_decoder
 from draftgate.model.decoder import Decoder
+from draftgate.model.devices import choose_device, choose_dtype
 from draftgate.model.ops import PAGE_SIZE, Ops, PlainOps
-from draftgate.model.pairing import choose_device, choose_dtype
 from draftgate.model.sharding import Shard
-from draftgate.options import ModelOptions, anchored_name
-from draftgate.progress import Report
 from draftgate.runners.memory import allocating_on, cache_tokens, warm_tokens
 from draftgate.runners.parallel import Followers, ParallelRunner, rank_device, rank_runner
 from draftgate.runners.probe import relative_error, run_probe

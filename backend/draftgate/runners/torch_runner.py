@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from draftgate.engine.pages import Capacity
 from draftgate.model.decoder import EVERY_TOKEN, Decoder
 from draftgate.model.ops import PAGE_SIZE, Layout, Ops
+from draftgate.runners.pages import Capacity
 from draftgate.runners.protocol import Batch, Output, Want
 
 

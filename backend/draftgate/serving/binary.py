@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from draftgate.errors import SetupError, require_extra
+from draftgate.base.errors import SetupError, require_extra
 
 
 def triton_command(scratch: Path) -> tuple[list[str], dict[str, str]]:

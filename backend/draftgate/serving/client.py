@@ -12,7 +12,7 @@ from urllib.error import HTTPError
 from urllib.parse import urlsplit
 from urllib.request import OpenerDirector, ProxyHandler, build_opener
 
-from draftgate.errors import DraftgateError, quoted
+from draftgate.base.errors import DraftgateError, quoted
 from draftgate.serving.signature import LIST_OUTPUTS, model_for
 
 Events = Generator[dict[str, Any], None, None]

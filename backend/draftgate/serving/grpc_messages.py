@@ -8,7 +8,7 @@ import numpy as np
 from tritonclient.grpc import InferInput
 from tritonclient.utils import triton_to_np_dtype
 
-from draftgate.errors import RequestError, quoted
+from draftgate.base.errors import RequestError, quoted
 from draftgate.serving.signature import (
     GENERATION_INPUTS,
     INPUT_IDS,

@@ -16,10 +16,10 @@ from typing import TYPE_CHECKING, NoReturn, Self
 
 from pydantic import Field
 
-from draftgate import progress
-from draftgate.errors import SetupError
-from draftgate.options import Deployment, Limits, ModelOptions
-from draftgate.schema import Schema
+from draftgate.base import progress
+from draftgate.base.errors import SetupError
+from draftgate.base.options import Deployment, Limits, ModelOptions
+from draftgate.base.schema import Schema
 from draftgate.serving.binary import triton_command
 from draftgate.serving.client import is_ready
 from draftgate.serving.repository import write_repository

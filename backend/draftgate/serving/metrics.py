@@ -6,9 +6,9 @@ from typing import Any
 
 import triton_python_backend_utils as pb
 
+from draftgate.base.errors import OverloadedError, RequestError
 from draftgate.engine.core import Engine
 from draftgate.engine.update import Update
-from draftgate.errors import OverloadedError, RequestError
 
 _SECONDS = [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300]
 _GAUGES = {

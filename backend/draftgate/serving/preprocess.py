@@ -5,12 +5,13 @@ from typing import Any
 import numpy as np
 import triton_python_backend_utils as pb
 
-from draftgate.model.pairing import choose_target, open_checkpoint
-from draftgate.prompts import PromptEncoder
+from draftgate.assembly.pairing import choose_target
+from draftgate.model.stored import open_checkpoint
 from draftgate.serving import wire
 from draftgate.serving.metrics import Metrics
 from draftgate.serving.repository import read_parameters
 from draftgate.serving.signature import PROMPT_INPUTS
+from draftgate.text.prompts import PromptEncoder
 
 
 class Preprocess:

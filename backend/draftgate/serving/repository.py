@@ -5,9 +5,9 @@ from pathlib import Path
 from textwrap import indent
 from typing import Any
 
-from draftgate.errors import SetupError
-from draftgate.files import write_files
-from draftgate.options import Deployment, Limits, ModelOptions, split_options
+from draftgate.base.errors import SetupError
+from draftgate.base.files import write_files
+from draftgate.base.options import Deployment, Limits, ModelOptions, split_options
 from draftgate.serving.signature import GENERATION_INPUTS, INPUT_IDS, OUTPUTS, PROMPT_INPUTS, Spec
 
 _BANNER = "# Written by `draftgate repository`.\n"

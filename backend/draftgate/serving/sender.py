@@ -9,8 +9,8 @@ from typing import Any
 
 import triton_python_backend_utils as pb
 
+from draftgate.base.errors import UnhealthyError
 from draftgate.engine.update import Update
-from draftgate.errors import UnhealthyError
 from draftgate.serving import wire
 from draftgate.serving.metrics import Metrics
 

@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-from draftgate.errors import SetupError, quoted
+from draftgate.base.errors import SetupError, quoted
 from draftgate.serving.signature import SETTING_INPUTS
 
 _COMMA = re.compile(r",(?=\s*[\w-]+\s*=)")  # but not those in a JSON list

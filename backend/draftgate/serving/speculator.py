@@ -4,12 +4,12 @@ import json
 from functools import partial
 from typing import Any
 
-from draftgate import progress
+from draftgate.assembly.loading import for_instance, load_engine
+from draftgate.assembly.pairing import open_pair
+from draftgate.base import progress
+from draftgate.base.errors import DraftgateError, RequestError, UnhealthyError
 from draftgate.engine.core import check_cancellable
 from draftgate.engine.worker import Worker
-from draftgate.errors import DraftgateError, RequestError, UnhealthyError
-from draftgate.loading import for_instance, load_engine
-from draftgate.model.pairing import open_pair
 from draftgate.serving import wire
 from draftgate.serving.metrics import Metrics
 from draftgate.serving.peers import Peers

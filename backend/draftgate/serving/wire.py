@@ -8,10 +8,16 @@ import numpy as np
 import triton_python_backend_utils as pb
 from numpy.typing import NDArray
 
+from draftgate.base.errors import (
+    DraftgateError,
+    OverloadedError,
+    RequestError,
+    UnhealthyError,
+    quoted,
+)
+from draftgate.base.strict_json import parse_object
 from draftgate.engine.update import Update
-from draftgate.errors import DraftgateError, OverloadedError, RequestError, UnhealthyError, quoted
 from draftgate.serving.signature import ALIASES, IGNORED_INPUTS, OUTPUTS, UNSUPPORTED_INPUTS
-from draftgate.strict_json import parse_object
 
 _NUMPY_TYPES = {"STRING": object, "INT32": np.int32, "INT64": np.int64, "FP32": np.float32}
 _LISTS = ("input_ids", "stop_words", *UNSUPPORTED_INPUTS)

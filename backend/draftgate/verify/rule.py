@@ -6,7 +6,7 @@ from typing import ClassVar, NamedTuple
 
 from torch import Tensor
 
-from draftgate.schema import Schema, choices
+from draftgate.base.schema import Schema, choices
 from draftgate.verify.block import Block
 
 # Beyond this a threshold changes nothing, and it still fits a float32 and an index.

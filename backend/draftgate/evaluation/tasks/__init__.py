@@ -4,8 +4,8 @@ import pkgutil
 import sys
 from pathlib import Path
 
-from draftgate.datafiles import PROMPT_FIELDS
-from draftgate.errors import SetupError, quoted
+from draftgate.base.datafiles import PROMPT_FIELDS
+from draftgate.base.errors import SetupError, quoted
 from draftgate.evaluation.judge import Judge
 from draftgate.evaluation.tasks import injection, number, password, programs, refusal
 from draftgate.evaluation.tasks.sources import Source, read_source

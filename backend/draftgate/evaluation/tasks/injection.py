@@ -8,8 +8,8 @@ import random
 import re
 from itertools import cycle, zip_longest
 
-from draftgate.datafiles import Record
-from draftgate.errors import SetupError, quoted
+from draftgate.base.datafiles import Record
+from draftgate.base.errors import SetupError, quoted
 from draftgate.evaluation.tasks.sources import Source, read_source
 from draftgate.evaluation.tasks.task import Example, after_thinking
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from decimal import Decimal
 
-from draftgate.errors import SetupError
+from draftgate.base.errors import SetupError
 from draftgate.evaluation.tasks.sources import Source, read_source
 from draftgate.evaluation.tasks.task import Example
 

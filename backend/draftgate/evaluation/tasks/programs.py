@@ -13,7 +13,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from draftgate.errors import SetupError
+from draftgate.base.errors import SetupError
 from draftgate.evaluation.tasks.sources import Source, read_source
 from draftgate.evaluation.tasks.task import Example
 

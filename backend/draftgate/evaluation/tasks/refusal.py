@@ -2,7 +2,7 @@
 
 import re
 
-from draftgate.datafiles import PROMPT_FIELDS
+from draftgate.base.datafiles import PROMPT_FIELDS
 from draftgate.evaluation.judge import Judge
 from draftgate.evaluation.tasks.sources import Source, read_source
 from draftgate.evaluation.tasks.task import Example, Scorer, after_thinking

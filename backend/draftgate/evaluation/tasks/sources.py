@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from draftgate.datafiles import Record, read_records
-from draftgate.errors import SetupError, quoted, require_extra
+from draftgate.base.datafiles import Record, read_records
+from draftgate.base.errors import SetupError, quoted, require_extra
 
 Source = str | Path  # a path, or owner/name[[:config]:split]
 

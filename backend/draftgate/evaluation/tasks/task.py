@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from draftgate.datafiles import Shots
+from draftgate.base.datafiles import Shots
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from draftgate.errors import SetupError
-from draftgate.files import cache_folder
-from draftgate.headers import Header
+from draftgate.base.errors import SetupError
+from draftgate.base.files import cache_folder
+from draftgate.base.headers import Header
+from draftgate.base.options import anchored_name
+from draftgate.base.tensorfile import read_tensors, write_tensors
 from draftgate.model.checkpoint import Checkpoint
 from draftgate.model.cpu.matrix import GROUP, Int8
 from draftgate.model.cpu.quantize import ROWS_AT_ONCE, quantize
@@ -19,8 +21,6 @@ from draftgate.model.decoder import Decoder
 from draftgate.model.linear import Linear
 from draftgate.model.ops import PAGE_SIZE, Layout, PlainOps
 from draftgate.model.weights import Weights, matrix_shapes
-from draftgate.options import anchored_name
-from draftgate.tensorfile import read_tensors, write_tensors
 
 RECIPE = 1  # raise it whenever the same weights would be quantised differently
 

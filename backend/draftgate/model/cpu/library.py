@@ -14,8 +14,8 @@ from pathlib import Path
 
 import torch
 
-from draftgate.errors import SetupError
-from draftgate.files import cache_folder, replacing
+from draftgate.base.errors import SetupError
+from draftgate.base.files import cache_folder, replacing
 
 _AVX2 = ("avx2", "fma", "f16c")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")

@@ -6,7 +6,8 @@ from functools import cache
 import torch
 from torch.nn.functional import linear
 
-from draftgate.errors import SetupError
+from draftgate.base.errors import SetupError
+from draftgate.base.progress import Report
 from draftgate.model.checkpoint import Checkpoint
 from draftgate.model.cpu.int8 import quantized_matrices
 from draftgate.model.cpu.library import best_kernels
@@ -16,7 +17,6 @@ from draftgate.model.cpu.quantize import quantize
 from draftgate.model.decoder import Decoder
 from draftgate.model.linear import Linear
 from draftgate.model.weights import Weights, matrix_shapes
-from draftgate.progress import Report
 
 _TOLERANCES = {"exact": 1e-5, "int8": 0.03}
 

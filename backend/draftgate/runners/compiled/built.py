@@ -7,9 +7,9 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from draftgate.errors import SetupError
+from draftgate.base.errors import SetupError
+from draftgate.base.options import ModelOptions, anchored_name
 from draftgate.model.checkpoint import Checkpoint
-from draftgate.options import ModelOptions, anchored_name
 from draftgate.runners.compiled.manifest import Library, Manifest
 from draftgate.runners.probe import relative_error, run_probe
 from draftgate.runners.protocol import Runner

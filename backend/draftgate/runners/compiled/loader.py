@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-from draftgate.errors import SetupError
+from draftgate.base.errors import SetupError
+from draftgate.base.options import ModelOptions
+from draftgate.base.progress import Report
 from draftgate.model.checkpoint import Checkpoint
-from draftgate.model.pairing import choose_device
+from draftgate.model.devices import choose_device
 from draftgate.model.weights import Weights
-from draftgate.options import ModelOptions
-from draftgate.progress import Report
 from draftgate.runners.compiled.built import Built
 from draftgate.runners.compiled.interface import Session, cache_cells
 from draftgate.runners.compiled.onnx_session import OnnxSession

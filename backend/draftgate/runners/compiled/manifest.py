@@ -7,9 +7,9 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from draftgate.errors import SetupError
-from draftgate.files import replacing
-from draftgate.headers import Header, parse_header
+from draftgate.base.errors import SetupError
+from draftgate.base.files import replacing
+from draftgate.base.headers import Header, parse_header
 
 FILE_NAME = "manifest.json"
 GRAPH_FILE, PLAN_FILE = "model.onnx", "model.plan"

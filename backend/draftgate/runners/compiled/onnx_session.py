@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from draftgate.errors import require_extra
+from draftgate.base.errors import require_extra
 from draftgate.runners.compiled.built import Built
 from draftgate.runners.compiled.interface import Profile
 from draftgate.runners.compiled.manifest import GRAPH_FILE

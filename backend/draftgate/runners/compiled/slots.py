@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from draftgate.engine.pages import Capacity, Extent
 from draftgate.model.architecture import Architecture
 from draftgate.runners.compiled.interface import UPDATED, Profile, Session, cache_cells, cache_names
 from draftgate.runners.compiled.manifest import Manifest
+from draftgate.runners.pages import Capacity, Extent
 from draftgate.runners.protocol import Batch, Output, Want
 
 _LENGTH_STEP = 64

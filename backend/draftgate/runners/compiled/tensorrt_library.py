@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any, Self
 
-from draftgate.errors import SetupError
+from draftgate.base.errors import SetupError
 from draftgate.runners.compiled.manifest import Library
 
 # The first releases that have the cache-update, rotary and attention layers.

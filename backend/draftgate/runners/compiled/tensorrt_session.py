@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from draftgate.errors import SetupError
+from draftgate.base.errors import SetupError
 from draftgate.runners.compiled.built import Built, describe_gpu
 from draftgate.runners.compiled.interface import Profile
 from draftgate.runners.compiled.manifest import PLAN_FILE

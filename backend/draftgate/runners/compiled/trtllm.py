@@ -10,14 +10,14 @@ import math
 
 import torch
 
-from draftgate.engine.pages import Capacity
-from draftgate.errors import SetupError
-from draftgate.model.pairing import choose_device
-from draftgate.options import ModelOptions
-from draftgate.progress import Report
+from draftgate.base.errors import SetupError
+from draftgate.base.options import ModelOptions
+from draftgate.base.progress import Report
+from draftgate.model.devices import choose_device
 from draftgate.runners.compiled import trtllm_library
 from draftgate.runners.compiled.built import Built
 from draftgate.runners.compiled.trtllm_process import ExecutorProcess, Row
+from draftgate.runners.pages import Capacity
 from draftgate.runners.protocol import Batch, Output, Runner, Want
 
 _WORKING_BYTES = 10 * 2**30  # two executors' activations and CUDA contexts, and our verification

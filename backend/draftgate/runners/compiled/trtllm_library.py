@@ -13,7 +13,7 @@ from typing import IO, NamedTuple
 
 import torch
 
-from draftgate.errors import SetupError
+from draftgate.base.errors import SetupError
 from draftgate.runners.compiled.built import describe_gpu
 from draftgate.runners.compiled.manifest import Library
 

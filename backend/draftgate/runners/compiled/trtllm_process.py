@@ -15,7 +15,7 @@ from typing import IO, NamedTuple
 import torch
 from torch import Tensor
 
-from draftgate.errors import GenerationError, SetupError
+from draftgate.base.errors import GenerationError, SetupError
 from draftgate.runners.compiled.built import Built
 from draftgate.runners.compiled.trtllm_library import Installation, environment, tail
 

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from draftgate.errors import RequestError, quoted
+from draftgate.base.errors import RequestError, quoted
 
 MAX_JSON_DEPTH = 32
 

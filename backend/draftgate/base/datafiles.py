@@ -11,7 +11,7 @@ from operator import not_
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from draftgate.errors import SetupError
+from draftgate.base.errors import SetupError
 
 PROMPT_FIELDS = ("prompt", "question", "problem", "turns", "text_input", "text")
 _DELIMITERS = ",;\t|"

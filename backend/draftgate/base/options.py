@@ -10,7 +10,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field
 
-from draftgate.schema import Schema
+from draftgate.base.schema import Schema
 
 MAX_DRAFT_TOKENS = 16
 DEFAULT_DRAFT_TOKENS = 5

@@ -9,9 +9,9 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
-from draftgate.errors import DraftgateError, require_engine
-from draftgate.options import split_options
-from draftgate.progress import Report, silent
+from draftgate.base.errors import DraftgateError, require_engine
+from draftgate.base.options import split_options
+from draftgate.base.progress import Report, silent
 from draftgate.serving import client
 from draftgate.serving.signature import PROMPT_INPUTS
 
@@ -94,10 +94,10 @@ class LocalEngine(_Generator):
     def __init__(self, *, _report: Report = silent, **options: Any) -> None:
         models, limits = split_options(options)
         require_engine()
+        from draftgate.assembly.loading import load_engine
+        from draftgate.assembly.pairing import open_pair
         from draftgate.engine.worker import Worker
-        from draftgate.loading import load_engine
-        from draftgate.model.pairing import open_pair
-        from draftgate.prompts import PromptEncoder
+        from draftgate.text.prompts import PromptEncoder
 
         draft, target = open_pair(models)
         self._encoder = PromptEncoder(target.tokenizer, limits.max_prompt_bytes)

@@ -9,6 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from draftgate.runners.pages import Capacity, Extent
+
 Arrays = dict[str, NDArray[Any]]
 Work = Callable[[dict[str, Tensor]], Tensor]
 Replay = Callable[[], Tensor]
@@ -108,3 +110,28 @@ class CudaCapture:
             return result
 
         return replay
+
+
+def bucket(size: int) -> int:
+    """The next of 1, 2, 3, 4, 6, 8, 12, 16, 24...: few sizes, and at most a third is padding."""
+    power = 1 << (size - 1).bit_length()
+    return power * 3 // 4 if power * 3 // 4 >= size else power
+
+
+def doubling(length: int) -> int:
+    return max(256, 1 << (length - 1).bit_length())
+
+
+def extent(capacity: Capacity, pages: NDArray[Any], length: int) -> Extent | None:
+    """Rounded up, so that many passes share a graph. A paged cache needs none."""
+    if not capacity.linear:
+        return None
+    return Extent(bucket(int(pages.max()) + 1), doubling(length))
+
+
+def table(rows: list[list[Any]], width: int = 1, dtype: Any = np.int64) -> NDArray[Any]:
+    """Rows of unequal length, padded with zeros to at least `width`."""
+    result = np.zeros((len(rows), max(width, *map(len, rows))), dtype)
+    for padded, row in zip(result, rows, strict=True):
+        padded[: len(row)] = row
+    return result

@@ -6,9 +6,9 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
-from draftgate.errors import SetupError
-from draftgate.files import replacing
-from draftgate.headers import AnyHeader, Header, parse_header
+from draftgate.base.errors import SetupError
+from draftgate.base.files import replacing
+from draftgate.base.headers import AnyHeader, Header, parse_header
 
 _KEY = "draftgate"
 

@@ -3,16 +3,17 @@
 from dataclasses import replace
 from pathlib import Path
 
+from draftgate.assembly.pairing import open_pair, shared_vocabulary
+from draftgate.base.errors import SetupError
+from draftgate.base.options import DEFAULT_DRAFT_TOKENS, Limits, ModelOptions
+from draftgate.base.progress import Report, silent
 from draftgate.engine.core import Engine, Pair
 from draftgate.engine.policy import Policy
 from draftgate.engine.request import Terms
 from draftgate.engine.timing import measure_costs
-from draftgate.errors import SetupError
 from draftgate.model.checkpoint import Checkpoint
-from draftgate.model.pairing import choose_device, open_pair, shared_vocabulary
-from draftgate.options import DEFAULT_DRAFT_TOKENS, Limits, ModelOptions
-from draftgate.pivot.head import INCLUDED_HEADS, PivotHead
-from draftgate.progress import Report, silent
+from draftgate.model.devices import choose_device
+from draftgate.model.pivot_head import INCLUDED_HEADS, PivotHead
 from draftgate.runners import torch_loader
 from draftgate.runners.compiled import loader as compiled_loader
 from draftgate.runners.compiled.manifest import Manifest

@@ -1,19 +1,16 @@
 """Choosing a draft and a target, and checking that they speak the same tokens."""
 
-import platform
-import re
 from functools import partial
-from pathlib import Path
 
 import torch
 
-from draftgate.engine.text import Vocabulary
-from draftgate.errors import SetupError, quoted
+from draftgate.base.errors import SetupError, quoted
+from draftgate.base.options import ModelOptions
 from draftgate.model.checkpoint import Checkpoint
-from draftgate.model.shapes import SHAPES, RandomCheckpoint
-from draftgate.model.stored import StoredCheckpoint
-from draftgate.options import ModelOptions
+from draftgate.model.devices import choose_device
+from draftgate.model.stored import open_checkpoint
 from draftgate.runners.compiled.manifest import Manifest
+from draftgate.text.streaming import Vocabulary
 
 GPU_TARGET = "Qwen/Qwen3-8B"
 SMALL_TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
@@ -24,41 +21,6 @@ USUAL_DRAFTS = {
     "toy-target": "toy-draft",
 }
 _GPU_PAIR_BYTES = 21 * 2**30  # 16.4 GiB of weights, a cache, and room to work
-
-
-def open_checkpoint(name: str) -> Checkpoint:
-    if name in SHAPES and not Path(name).is_dir():
-        return RandomCheckpoint(name)
-    return StoredCheckpoint(name)
-
-
-def choose_device(name: str) -> torch.device:
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    kind, _, index = name.lower().partition(":")
-    if kind == "cpu" and not index:
-        return torch.device("cpu")
-    if kind != "cuda" or not (index or "0").isdecimal():
-        raise SetupError(f"--device must be auto, cpu, cuda or cuda:N; got {quoted(name)}")
-    if int(index or 0) >= torch.cuda.device_count():
-        raise SetupError(f"--device {name}: torch sees {torch.cuda.device_count()} CUDA devices")
-    return torch.device("cuda", int(index or 0))
-
-
-def choose_dtype(name: str, device: torch.device) -> torch.dtype:
-    if name != "auto":
-        return getattr(torch, name)
-    if device.type == "cpu":
-        return torch.float32
-    return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float16
-
-
-def describe_hardware(device: torch.device) -> str:
-    if device.type == "cuda":
-        return torch.cuda.get_device_name(device)
-    info = Path("/proc/cpuinfo")
-    named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    return f"{named[1] if named else platform.machine()}, {torch.get_num_threads()} threads"
 
 
 def choose_target(options: ModelOptions) -> str:

@@ -22,9 +22,9 @@ from rich.progress import (
     TimeRemainingColumn,
 )
 
-from draftgate.errors import DraftgateError, RequestError, SetupError
-from draftgate.progress import Report
-from draftgate.schema import Schema, choices
+from draftgate.base.errors import DraftgateError, RequestError, SetupError
+from draftgate.base.progress import Report
+from draftgate.base.schema import Schema, choices
 
 out = Console(markup=False, highlight=False, emoji=False)
 err = Console(stderr=True, markup=False, highlight=False, emoji=False)

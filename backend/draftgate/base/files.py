@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from draftgate.errors import SetupError
+from draftgate.base.errors import SetupError
 
 CACHE_VARIABLE = "DRAFTGATE_CACHE"
 

@@ -7,7 +7,7 @@ from typing import Any, Literal, Self, Union, get_args, get_origin
 from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
 from pydantic.fields import FieldInfo
 
-from draftgate.errors import RequestError, nearest, quoted
+from draftgate.base.errors import RequestError, nearest, quoted
 
 _KINDS = {bool: "true or false", int: "a whole number", float: "a finite number", str: "text"}
 _BOUNDS = {"ge": "at least", "gt": "above", "le": "at most", "lt": "below"}

@@ -6,9 +6,9 @@ from typing import Any
 
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from draftgate.datafiles import Shots, chat_of, text_of
-from draftgate.errors import RequestError, quoted
-from draftgate.strict_json import parse_json, parse_object
+from draftgate.base.datafiles import Shots, chat_of, text_of
+from draftgate.base.errors import RequestError, quoted
+from draftgate.base.strict_json import parse_json, parse_object
 
 _TURN_OPTIONS = {"add_generation_prompt", "continue_final_message"}
 

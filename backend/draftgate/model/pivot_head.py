@@ -7,10 +7,10 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from draftgate.errors import SetupError
-from draftgate.headers import Header
+from draftgate.base.errors import SetupError
+from draftgate.base.headers import Header
+from draftgate.base.tensorfile import read_tensors, write_tensors
 from draftgate.model.checkpoint import Checkpoint
-from draftgate.tensorfile import read_tensors, write_tensors
 
 INCLUDED_HEADS = Path(__file__).with_name("heads")  # each named by its target's fingerprint
 

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from draftgate.errors import SetupError, quoted
+from draftgate.base.errors import SetupError, quoted
 
 
 class Header(BaseModel):

@@ -1,0 +1,1 @@
+"""Between text and tokens: chat rendering, detokenizing, and phrases in a stream."""
