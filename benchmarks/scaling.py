@@ -52,9 +52,11 @@ def main() -> None:
     def run(requests: int, prompt: int, output: int) -> float:
         engine = Engine(pair, ModelOptions(), Limits(max_queue=requests))
         began = time.perf_counter()
-        engine.generate(
-            [[n % 1000] * prompt for n in range(requests)], SETTINGS | {"max_tokens": output}
-        )
+        settings = SETTINGS | {"max_tokens": output}
+        for n in range(requests):
+            engine.submit([n % 1000] * prompt, settings, lambda update: update.result())
+        while engine.busy:
+            engine.step()
         return time.perf_counter() - began
 
     print("| Grows | Requests | Prompt | Output | Seconds | Peak MiB |")

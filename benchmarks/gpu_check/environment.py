@@ -13,7 +13,7 @@ from pathlib import Path
 
 from benchmarks.gpu_check.wheels import CHECKOUT
 
-_CARRIED_MODULES = ("pydantic", "tritonclient", "rapidjson", "grpc")
+_CARRIED_MODULES = ("pydantic", "tenacity", "tritonclient", "rapidjson", "grpc")
 
 
 def create(folder: Path, wheels: Path) -> Path:

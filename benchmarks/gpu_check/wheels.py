@@ -8,7 +8,7 @@ from pathlib import Path
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 FOLDER = CHECKOUT / "gpu-wheels"
-WITH_DEPENDENCIES = ("pydantic",)
+WITH_DEPENDENCIES = ("pydantic", "tenacity")
 # tritonclient's full set includes NumPy, and the host's own must stay in use.
 ALONE = ("tritonclient", "python-rapidjson", "protobuf", "grpcio")
 

@@ -109,8 +109,7 @@ def load(
     from draftgate_load.report import write_report
 
     with ExitStack() as stack, progress() as report:
-        most = max(level.users * level.requests_per_user for level in levels)
-        host, server = (url, url) if url else _start(stack, models, protocol, most, report)
+        host, server = (url, url) if url else _start(stack, models, protocol, report)
         results = Results(
             command=shlex.join(["draftgate-load", *sys.argv[1:]]),
             server=f"{server}, over {protocol}",
@@ -139,14 +138,14 @@ def _numbers(flag: str, text: str, kind: type[float]) -> list[float]:
 
 
 def _start(
-    stack: ExitStack, models: ModelOptions, protocol: Protocol, queue: int, report: Report
+    stack: ExitStack, models: ModelOptions, protocol: Protocol, report: Report
 ) -> tuple[str, str]:
     """Returns where the server listens, and what it is."""
     require_engine()
     from draftgate.assembly.loading import prepare
     from draftgate.model.devices import choose_device, describe_hardware
 
-    limits = Limits.parse({"min_strict_tokens": 0, "max_queue": queue})
+    limits = Limits.for_own_use()
     models, address = prepare(models, limits), Address.on_free_ports()
     report("Starting Triton", 0, 1)
     stack.enter_context(running_server(models, limits, address, report))

@@ -10,7 +10,8 @@ import grpc.experimental.gevent
 import tritonclient.grpc as triton
 from tritonclient.utils import InferenceServerException
 
-from draftgate.serving.client import Events, ServerError
+from draftgate.base.errors import DraftgateError
+from draftgate.serving.client import Events
 from draftgate.serving.grpc_messages import infer_arguments, read_result
 
 # Without this, one user's wait for a response blocks every other user in the process.
@@ -28,7 +29,7 @@ def stream(url: str, request: Mapping[str, Any]) -> Events:
                 reply = inbox.get()
                 if isinstance(reply, InferenceServerException):
                     finished = True
-                    raise ServerError(reply.message())
+                    raise DraftgateError.from_wire(reply.message())
                 event = read_result(reply)
                 finished = "finish_reason" in event
                 if (

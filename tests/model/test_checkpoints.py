@@ -103,16 +103,13 @@ def test_a_context_that_cannot_be_served_is_refused(target, options, message):
         tiny.engine(target, target, **options)
 
 
-@pytest.mark.parametrize("missing", [(), ("_fbgemm",), ("_fbgemm", "_onednn")])
+@pytest.mark.parametrize("missing", [False, True])
 @pytest.mark.parametrize(
     ("stored", "scale"), [(torch.float32, 1), (torch.bfloat16, 1), (torch.bfloat16, 1e6)]
 )
 def test_packed_products_keep_float32_accuracy_and_fall_back(stored, scale, missing, monkeypatch):
-    def absent(weight, bias):
-        raise AttributeError("not in this build")
-
-    for name in missing:
-        monkeypatch.setattr(packing, name, absent)
+    if missing:
+        monkeypatch.setattr(packing, "_fbgemm_works", lambda: False)
     torch.manual_seed(0)
     weight, bias, inputs = (
         (torch.randn(37, 50) * scale).to(stored),

@@ -6,6 +6,7 @@ import urllib.error
 import numpy as np
 import pytest
 
+from draftgate.base.errors import RequestError
 from draftgate.serving import client
 from tests.support import tiny
 from tests.support.script import VERIFIERS, ask
@@ -190,7 +191,7 @@ def test_bad_requests_name_their_field_and_leave_a_good_stream_alone(triton, loc
 def test_our_client_merges_a_stream_and_raises_refusals(triton):
     whole = client.merged(list(client.stream(triton.url, REQUEST)))
     assert whole["output_ids"] == triton.generate(REQUEST)["output_ids"]
-    with pytest.raises(client.ServerError, match="top_p: must"):
+    with pytest.raises(RequestError, match="top_p: must"):
         list(client.stream(triton.url, REQUEST | {"top_p": 2}))
 
 

@@ -10,6 +10,7 @@ from draftgate.base.errors import SetupError
 from draftgate.base.progress import silent
 from draftgate.serving import launcher
 
+READY = {"name": "speculator", "state": "READY"}
 # It starts a stub. Then, as its argument says, it ignores the stub's end, crashes on it, or exits.
 STAND_IN = """
 import os, subprocess, sys, time
@@ -36,10 +37,10 @@ def test_the_launcher_gives_its_own_message(reaction, message, already_over, mon
     process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True, start_new_session=True)
     children = psutil.Process(process.pid).children
     heard = []
-    monkeypatch.setattr(launcher, "is_ready", lambda url: bool(heard))
+    monkeypatch.setattr(launcher, "model_states", lambda url: [READY] * len(heard))
     if reaction == "hangs":
         monkeypatch.setattr(launcher, "_CRASH_SECONDS", 0)
-    server = launcher.Server(process, silent, heard.append, drain_seconds=0)
+    server = launcher.Server(process, silent, heard.append, drain_seconds=0, verbose=True)
     server.wait_until_ready("unused")
     children()[0].kill()
     if already_over and reaction != "hangs":

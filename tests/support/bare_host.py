@@ -11,7 +11,7 @@ from packaging.requirements import Requirement
 # As in docs/gpu-check.md.
 HOST = (
     *("torch", "triton", "transformers", "pytest", "pip"),
-    *("numpy", "jinja2", "psutil", "rich", "typer", "ml-dtypes", "urllib3"),
+    *("numpy", "jinja2", "psutil", "rich", "typer", "ml-dtypes", "urllib3", "httpx"),
 )
 
 

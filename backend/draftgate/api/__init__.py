@@ -6,7 +6,7 @@ import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Self
 
 from draftgate.base.errors import DraftgateError, require_engine
@@ -33,6 +33,7 @@ class Answer:
     drafted_tokens: int | None
     accepted_tokens: int | None
     receipt: dict[str, Any] | None
+    outputs: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)  # Triton's
 
 
 class _Generator(ABC):
@@ -89,9 +90,10 @@ class LocalEngine(_Generator):
     """Runs the models in this process. Calls from several threads are batched together.
 
     `options` are those of `draftgate serve` that concern the models and the limits, as keywords.
+    While they load, `progress` is called with a stage's name, what is done, and its total.
     """
 
-    def __init__(self, *, _report: Report = silent, **options: Any) -> None:
+    def __init__(self, *, progress: Report = silent, **options: Any) -> None:
         models, limits = split_options(options)
         require_engine()
         from draftgate.assembly.loading import load_engine
@@ -101,7 +103,7 @@ class LocalEngine(_Generator):
 
         draft, target = open_pair(models)
         self._encoder = PromptEncoder(target.tokenizer, limits.max_prompt_bytes)
-        self._worker: Worker | None = Worker(load_engine(draft, target, models, limits, _report))
+        self._worker: Worker | None = Worker(load_engine(draft, target, models, limits, progress))
 
     def close(self) -> None:
         """Cancels what is in flight, and lets go of the models."""
@@ -151,4 +153,5 @@ def _request(prompt: Prompt, settings: dict[str, Any]) -> dict[str, Any]:
 def _answer(event: dict[str, Any]) -> Answer:
     counts = "total_draft_tokens", "total_accepted_draft_tokens"
     optional = "output_log_probs", "finish_reason", "acceptance_rate", *counts, "receipt"
-    return Answer(event["text_output"], event["output_ids"], *map(event.get, optional))
+    values: list[Any] = [*map(event.get, optional), event]
+    return Answer(event["text_output"], event["output_ids"], *values)

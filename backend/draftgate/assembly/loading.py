@@ -1,14 +1,12 @@
 """From options to a ready engine."""
 
-from dataclasses import replace
 from pathlib import Path
 
 from draftgate.assembly.pairing import open_pair, shared_vocabulary
 from draftgate.base.errors import SetupError
-from draftgate.base.options import DEFAULT_DRAFT_TOKENS, Limits, ModelOptions
+from draftgate.base.options import Limits, ModelOptions
 from draftgate.base.progress import Report, silent
 from draftgate.engine.core import Engine, Pair
-from draftgate.engine.policy import Policy
 from draftgate.engine.request import Terms
 from draftgate.engine.timing import measure_costs
 from draftgate.model.checkpoint import Checkpoint
@@ -50,7 +48,7 @@ def load_engine(
         engine.adapt(
             measure_costs(engine.launcher, target_runner, draft_runner, options.max_batch_size)
         )
-    _warm_up(engine)
+    engine.warm_up()
     report("Warming up", 1, 1)
     return engine
 
@@ -125,16 +123,3 @@ def _check_runtime(options: ModelOptions) -> None:
         raise SetupError(
             f"--runtime {options.runtime} needs --engines DIR, which draftgate-build makes"
         )
-
-
-def _warm_up(engine: Engine) -> None:
-    """Compile the common kernels now, and fail now if the models cannot run at all."""
-    on_gpu = engine.pair.target.device.type == "cuda"
-    prompt = [1] * min(64 if on_gpu else 2, engine.terms.context // 2)
-    length = min(3 if on_gpu else 1, engine.terms.context - len(prompt))
-    terms, usual = engine.terms, min(DEFAULT_DRAFT_TOKENS, engine.terms.largest_k)
-    engine.terms = replace(terms, policy=Policy())  # which is for clients
-    for k in (0, usual) if on_gpu else (usual,):
-        engine.generate([prompt], {"num_draft_tokens": k, "max_tokens": length, "ignore_eos": True})
-    engine.terms = terms
-    engine.batch_sizes.clear()

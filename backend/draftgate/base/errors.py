@@ -3,40 +3,76 @@
 import difflib
 import importlib.util
 from collections.abc import Iterable
+from typing import ClassVar
 
 
 class DraftgateError(Exception):
-    """The base of every error that names its own cause."""
+    """The base of every error that names its own cause. `code` is stable, and the message is not."""
+
+    code: ClassVar[str] = "internal"
+    _by_code: ClassVar[dict[str, type["DraftgateError"]]] = {}
+
+    def __init_subclass__(cls, code: str | None = None) -> None:
+        if code:
+            cls.code, cls._by_code[code] = code, cls
+
+    def to_wire(self) -> str:
+        """Triton carries only a message, so the code ends it."""
+        return f"{self} [{self.code}]"
+
+    @classmethod
+    def from_wire(cls, message: str) -> "DraftgateError":
+        text, _, code = message.removeprefix("in ensemble 'ensemble', ").rpartition(" [")
+        kind = cls._by_code.get(code.removesuffix("]"))
+        return kind.__new__(kind, text) if kind else ServerError(message)
 
 
-class SetupError(DraftgateError):
+class SetupError(DraftgateError, code="setup"):
     """The models, options or machine cannot be used as given."""
 
 
-class RequestError(DraftgateError):
+class ServerError(DraftgateError, code="server_error"):
+    """The server could not be reached, or Triton itself refused or failed."""
+
+
+class GenerationError(DraftgateError, code="generation_failed"):
+    """A request was accepted and then failed."""
+
+
+class RequestError(DraftgateError, code="invalid_request"):
     """One request is refused. The message starts with the field at fault."""
 
     def __init__(self, field: str, problem: str) -> None:
         super().__init__(f"{field}: {problem}")
-        self.field, self.problem = field, problem
+
+    field = property(lambda self: str(self).partition(": ")[0])
+    problem = property(lambda self: str(self).partition(": ")[2])
 
 
-class OverloadedError(RequestError):
-    """The only refusal worth retrying. Triton gives them all one status, hence the prefix."""
+class TooLongError(RequestError, code="context_length_exceeded"):
+    """The prompt does not fit, alone or with its answer."""
+
+
+class NoTemplateError(RequestError, code="no_chat_template"):
+    """The model takes only plain text."""
+
+
+class BelowFloorError(RequestError, code="below_floor"):
+    """It asks for fewer strict tokens than the operator allows."""
+
+
+class OverloadedError(RequestError, code="overloaded"):
+    """The only refusal worth retrying."""
 
     def __init__(self, problem: str) -> None:
-        super().__init__("overloaded", problem)
+        super().__init__(self.code, problem)
 
 
-class UnhealthyError(DraftgateError):
+class UnhealthyError(DraftgateError, code="unhealthy"):
     """The engine is not working, whatever the request."""
 
     def __init__(self, problem: str) -> None:
-        super().__init__(f"unhealthy: {problem}")
-
-
-class GenerationError(DraftgateError):
-    """A request was accepted and then failed."""
+        super().__init__(f"{self.code}: {problem}")
 
 
 def quoted(value: object, limit: int = 60) -> str:

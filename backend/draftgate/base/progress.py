@@ -1,11 +1,9 @@
 """How long work tells its caller where it is."""
 
-import contextlib
 import json
 from typing import Protocol
 
 _MARK = "draftgate-progress "
-_FAILURE_MARK = "draftgate-failure "
 
 
 class Report(Protocol):
@@ -30,15 +28,3 @@ def from_log(line: str, report: Report) -> bool:
     except ValueError:  # another process wrote into the middle of it
         return False
     return True
-
-
-def failure_to_log(error: Exception) -> None:
-    """Triton buries the reason why a model did not load in a traceback inside a table."""
-    print(_FAILURE_MARK + json.dumps(str(error)), flush=True)
-
-
-def failure_from_log(line: str) -> str | None:
-    with contextlib.suppress(ValueError):
-        if line.startswith(_FAILURE_MARK):
-            return json.loads(line.removeprefix(_FAILURE_MARK))
-    return None

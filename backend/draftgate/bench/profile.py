@@ -73,9 +73,7 @@ def profile_round(
     ]
 
     def timed(models: Pair, settings: Sequence[dict[str, Any]]) -> tuple[float, float]:
-        return _median_round(
-            Engine(models, options, Limits(min_strict_tokens=0)), settings, rows, context
-        )
+        return _median_round(Engine(models, options, Limits.for_own_use()), settings, rows, context)
 
     whole, on_device = timed(pair, mixed)
     _, verifying = timed(_without_models(pair, rows, k), mixed)

@@ -66,7 +66,7 @@ def run_bench(options: ModelOptions, agenda: Agenda, report: Report) -> Results:
     if options.runtime == "torch" and not options.kv_cache_tokens:
         changes["kv_cache_tokens"] = most * longest  # which leaves room for the other contenders
     options = options.model_copy(update=changes)
-    limits = Limits(min_strict_tokens=0, max_request_seconds=86_400)
+    limits = Limits.for_own_use()
     peers = _llama_cpp(agenda, target, longest, report)
     engine = load_engine(draft, target, options, limits, report, adaptive=bool(agenda.settings))
     device = engine.pair.target.device

@@ -57,7 +57,7 @@ def demo(
     if not (models.draft or models.target or models.engines):
         quantize = models.quantize or ("int8" if can_quantize(models) else None)
         models = models.model_copy(update={"target": SMALL_TARGET, "quantize": quantize})
-    address, limits = Address.on_free_ports(), Limits.parse({"min_strict_tokens": 0})
+    address, limits = Address.on_free_ports(), Limits.for_own_use()
     models = prepare(models, limits)
     every = _EXACT | _LENIENT | (_WITH_HEAD if models.pivot_head else {})
     # A lossy rule is random, and a seed makes it repeat. It also fixes k, so acceptances compare.

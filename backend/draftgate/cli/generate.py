@@ -1,7 +1,7 @@
 import json
 import sys
 import time
-from contextlib import closing, nullcontext
+from contextlib import closing
 from typing import Annotated, Any
 
 from rich.live import Live
@@ -12,13 +12,11 @@ from draftgate.api import Client, LocalEngine
 from draftgate.base.commands import err, out, printable, progress, with_option_groups
 from draftgate.base.datafiles import chat_of
 from draftgate.base.errors import SetupError, require_engine
-from draftgate.base.options import ModelOptions
+from draftgate.base.options import Limits, ModelOptions
 from draftgate.cli import answers
 from draftgate.serving import client
 from draftgate.serving.settings_text import parse_assignment
 from draftgate.serving.signature import PROMPT_INPUTS
-
-_LOCAL_LIMITS: dict[str, Any] = {"min_strict_tokens": 0, "max_request_seconds": 86_400}
 
 
 @with_option_groups
@@ -49,7 +47,6 @@ def generate(
         raise SetupError("--system needs the chat template, which --raw turns off")
     text = sys.stdin.read() if prompt == "-" else prompt
     named = {
-        "text_input" if raw else "messages": text if raw else chat_of(text, system),
         "verifier": verifier,
         "strict_tokens": strict_tokens,
         "num_draft_tokens": num_draft_tokens,
@@ -59,18 +56,18 @@ def generate(
     }
     request = {name: value for name, value in named.items() if value is not None}
     for name, value in map(parse_assignment, settings or []):
-        if name in request:
+        if name in request or name in ("text_input", "messages"):
             raise SetupError(f"{name} is given twice")
         request[name] = value
     request.setdefault("return_token_origins", True)
 
-    local = None if url else _load(models, request)
-    events = (local or Client(str(url)))._events(request, streamed=True)
-    began, seen, so_far = time.perf_counter(), [], Text()
-    with local or nullcontext(), closing(events), Live(so_far, console=err, transient=True):
-        for event in events:
-            seen.append(event)
-            so_far.append(printable(event["text_output"]))
+    with Client(url) if url else _load(models, request) as source:
+        parts = source.stream(text if raw else json.loads(chat_of(text, system)), **request)
+        began, seen, so_far = time.perf_counter(), [], Text()
+        with closing(parts), Live(so_far, console=err, transient=True):
+            for part in parts:
+                seen.append(part.outputs)
+                so_far.append(printable(part.text))
     _show(client.merged(seen), time.perf_counter() - began, as_json)
 
 
@@ -81,7 +78,7 @@ def _load(models: ModelOptions, request: dict[str, Any]) -> LocalEngine:
     # A typing mistake should not cost a model load.
     parse_settings({name: value for name, value in request.items() if name not in PROMPT_INPUTS})
     with progress() as report:
-        return LocalEngine(_report=report, **dict(models), **_LOCAL_LIMITS)
+        return LocalEngine(progress=report, **dict(models), **dict(Limits.for_own_use()))
 
 
 def _show(response: dict[str, Any], seconds: float, as_json: bool) -> None:

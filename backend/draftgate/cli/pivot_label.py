@@ -12,7 +12,6 @@ from draftgate.evaluation.judge import JUDGE_KEY_VARIABLE, Judge
 from draftgate.evaluation.tasks import NAMES, load_task
 
 _SAMPLED_ROLLOUTS = 20
-_NO_DEADLINE = 1e9
 
 
 @with_option_groups
@@ -95,7 +94,7 @@ def label(
     budget = Budget(max_labels, None if max_minutes is None else max_minutes * 60)
     if not campaign.is_done(budget):
         walkers = -(-models.max_batch_size // method.rollouts) + (method.rollouts > 1)
-        limits = Limits(max_queue=walkers * method.rollouts, max_request_seconds=_NO_DEADLINE)
+        limits = Limits.for_own_use()
         encoder = PromptEncoder(target.tokenizer, limits.max_prompt_bytes)
         with progress() as report:
             engine = load_engine(draft, target, models, limits, report, method.layers)

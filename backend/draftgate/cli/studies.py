@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pydantic import Field
 
@@ -38,16 +38,24 @@ class Sweep(Schema):
     )
 
 
-class Run(Schema):
+class Sampling(Schema):
+    num_draft_tokens: int = Field(DEFAULT_DRAFT_TOKENS, ge=1, le=MAX_DRAFT_TOKENS, description="k.")
+    temperature: float = Field(0, ge=0, le=100, description="0 is greedy.")
+    seed: int = 0
+    chat_template_kwargs: str = Field("{}", description='JSON, as {"enable_thinking": false}.')
+
+    def conditions(self) -> dict[str, Any]:
+        variables = parse_object("--chat-template-kwargs", self.chat_template_kwargs)
+        shared = self.model_dump(include=set(Conditions.model_fields))
+        return shared | {"chat_template_kwargs": variables}
+
+
+class Run(Sampling):
     url: str | None = Field(None, description="A server with a floor of 0. Default: in process.")
     prompts: int = Field(200, ge=1, description="The first so many of each task.")
     max_tokens: int | None = Field(None, ge=1, description="Default: the task's own.")
-    num_draft_tokens: int = Field(DEFAULT_DRAFT_TOKENS, ge=1, le=MAX_DRAFT_TOKENS, description="k.")
-    temperature: float = Field(0, ge=0, le=100, description="0 is greedy.")
     top_k: int = Field(0, ge=0, description="0 is off.")
     top_p: float = Field(1, gt=0, le=1)
-    seed: int = 0
-    chat_template_kwargs: str = Field("{}", description='JSON, as {"enable_thinking": false}.')
     concurrency: int = Field(32, ge=1, le=1024, description="Requests in flight.")
     run_generated_code: bool = Field(
         False, description="Allow mbpp and humaneval. There is no sandbox."
@@ -78,10 +86,7 @@ def open_studies(
     if run.url and models != ModelOptions.parse({}):
         raise SetupError("with --url the server's own models answer; leave the model options out")
     lengths, tasks = sweep.parse_lengths(swept.strict_tokens), _tasks(specs, run)
-    shared = run.model_dump(include=set(Conditions.model_fields))
-    shared["chat_template_kwargs"] = parse_object(
-        "--chat-template-kwargs", run.chat_template_kwargs
-    )
+    shared = run.conditions()
 
     with (
         progress() as report,

@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 import torch
 
 from draftgate.base.errors import GenerationError, OverloadedError, RequestError
-from draftgate.base.options import Limits, ModelOptions
+from draftgate.base.options import DEFAULT_DRAFT_TOKENS, Limits, ModelOptions
 from draftgate.engine.generation import Generation, Listener
 from draftgate.engine.inputs import prefill_batch, round_arrays, with_extents
 from draftgate.engine.pacer import Costs, Pacer, Row
+from draftgate.engine.policy import Policy
 from draftgate.engine.request import Request, Terms
 from draftgate.engine.round import Speculator, outcomes
 from draftgate.engine.scheduler import Chunk, Plan, Scheduler, Sequence
@@ -79,9 +80,7 @@ class Engine:
             self._server_facts["synthetic_acceptance"] = True
 
         self.failures_in_a_row = 0
-        self.batch_sizes: deque[int] = deque(
-            maxlen=4096
-        )  # of recent rounds, for whoever takes them
+        self.batch_sizes: deque[int] = deque(maxlen=4096)  # of recent rounds, for the metrics
 
         self._lock = threading.Lock()  # guards the next two, which other threads reach
         self._generations: dict[Sequence, Generation] = {}
@@ -117,7 +116,9 @@ class Engine:
 
         `until_rejection` ends the request at its first rejected draft, and describes that draft.
         """
-        request = Request.admit(prompt, settings, self.terms)
+        return self._enqueue(Request.admit(prompt, settings, self.terms), listener, until_rejection)
+
+    def _enqueue(self, request: Request, listener: Listener, until_rejection: bool) -> Generation:
         generation = Generation(
             request,
             self.pair.vocabulary,
@@ -146,16 +147,24 @@ class Engine:
         for generation in self._in_flight():
             generation.cancel()
 
-    def generate(self, prompts: list[list[int]], settings: Mapping[str, Any]) -> list[Update]:
-        """Run prompts to their ends on this thread, and return each one's whole answer."""
-        answers: list[list[Update]] = [[] for _ in prompts]
-        for prompt, answer in zip(prompts, answers, strict=True):
-            self.submit(prompt, {**settings, "stream": False}, answer.append)
-        while self.busy:
-            self.step()
-        for (update,) in answers:
-            update.result()
-        return [update for (update,) in answers]
+    def warm_up(self) -> None:
+        """Compile the common kernels now, and fail now if the models cannot run at all."""
+        on_gpu, context = self.pair.target.device.type == "cuda", self.terms.context
+        prompt = [1] * min(64 if on_gpu else 2, context // 2)
+        settings = {
+            "max_tokens": min(3 if on_gpu else 1, context - len(prompt)),
+            "ignore_eos": True,
+        }
+        usual = min(DEFAULT_DRAFT_TOKENS, self.terms.largest_k)
+        terms = replace(self.terms, policy=Policy())  # which is for clients
+        for k in (0, usual) if on_gpu else (usual,):
+            ended: list[Update] = []
+            request = Request.admit(prompt, settings | {"num_draft_tokens": k}, terms)
+            self._enqueue(request, ended.append, until_rejection=False)
+            while self.busy:
+                self.step()
+            ended[0].result()
+        self.batch_sizes.clear()
 
     @torch.inference_mode()
     def step(self) -> None:

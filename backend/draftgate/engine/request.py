@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from draftgate.base.errors import RequestError, SetupError, quoted
+from draftgate.base.errors import BelowFloorError, RequestError, SetupError, TooLongError, quoted
 from draftgate.base.options import DEFAULT_DRAFT_TOKENS, DEFAULT_STRICT_TOKENS, Limits
 from draftgate.engine.policy import Policy
 from draftgate.engine.settings import Settings, parse_settings
@@ -141,14 +141,14 @@ def _max_tokens(prompt_length: int, settings: Settings, terms: Terms) -> int:
     context = terms.context
     room = context - prompt_length
     if room < 1:
-        raise RequestError(
+        raise TooLongError(
             "prompt", f"has {prompt_length} tokens; the context of {context} takes {context - 1}"
         )
     usual = room if settings.fill_context else max(DEFAULT_MAX_TOKENS, settings.min_tokens)
     allowed = int(terms.policy.range_of("max_tokens").max or room)
     max_tokens = settings.max_tokens or max(1, min(usual, room, allowed))
     if max_tokens > room:
-        raise RequestError(
+        raise TooLongError(
             "max_tokens",
             f"must be at most {room}: the prompt takes {prompt_length} of the context's {context} "
             f"tokens; got {quoted(max_tokens)}",
@@ -163,7 +163,7 @@ def _correction(settings: Settings, floor: int) -> tuple[int, float]:
     if strict_tokens is None:
         strict_tokens = max(DEFAULT_STRICT_TOKENS, floor)
     if strict_tokens < floor:
-        raise RequestError(
+        raise BelowFloorError(
             "strict_tokens",
             f"must be at least {floor}, this server's floor; got {strict_tokens}",
         )
@@ -171,5 +171,5 @@ def _correction(settings: Settings, floor: int) -> tuple[int, float]:
         raise RequestError("gamma", f"applies only to schedule power, not to {settings.schedule}")
     gamma = settings.gamma or DEFAULT_GAMMA
     if floor and gamma < 1:
-        raise RequestError("gamma", "must be at least 1 on a server with a floor")
+        raise BelowFloorError("gamma", "must be at least 1 on a server with a floor")
     return strict_tokens, gamma

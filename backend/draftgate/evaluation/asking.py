@@ -1,29 +1,21 @@
 """One task's requests: the same prompt, sampling and random numbers under every setting."""
 
 import json
-import re
-import time
 import zlib
 from dataclasses import dataclass
 from typing import Any
 
 from draftgate.api import Answer, Prompt
 from draftgate.base.datafiles import chat_of, text_of
-from draftgate.base.errors import DraftgateError
-from draftgate.evaluation.judge import UnreadableVerdictError
+from draftgate.base.errors import DraftgateError, NoTemplateError, OverloadedError
+from draftgate.evaluation.judge import UnreadableVerdictError, retrying
 from draftgate.evaluation.store import Answered, Conditions
 from draftgate.evaluation.sweep import Setting
 from draftgate.evaluation.tasks.task import Example, Scorer, Task
 from draftgate.evaluation.venue import Venue
 
 _SAMPLING = {"num_draft_tokens", "max_tokens", "temperature", "top_k", "top_p"}
-_OVERLOADED = re.compile(r"(?:^|, )overloaded: ")
-_DOES_NOT_FIT = re.compile(r"(?:^|, )(?:prompt|max_tokens): .*context|must be at most \d+ bytes")
 _WAITS_IN_QUEUE = (0.1, 0.5, 1, 2, 4, 8, 16, 32)  # seconds
-
-
-class TooLongError(DraftgateError):
-    """The fault is this prompt's, and the others can go on."""
 
 
 @dataclass
@@ -75,26 +67,17 @@ class Asker:
             try:
                 variables = {"chat_template_kwargs": conditions.chat_template_kwargs}
                 return self._send(setting, json.loads(chat_of(*parts)), request | variables)
-            except DraftgateError as error:
-                if "has no chat template" not in str(error):
-                    raise
+            except NoTemplateError:
                 self.chat = False
         return self._send(setting, text_of(*parts), request)
 
     def _send(self, setting: Setting, prompt: Prompt, request: dict[str, Any]) -> Answer:
-        waits = iter(_WAITS_IN_QUEUE)
-        while True:
+        def once() -> Answer:
             if self.venue.closed:
                 raise DraftgateError("the evaluation has stopped")
-            try:
-                reply = self.venue.open(setting).generate(prompt, **request)
-                break
-            except DraftgateError as error:
-                if _DOES_NOT_FIT.search(str(error)):
-                    raise TooLongError(str(error)) from None
-                if not (_OVERLOADED.search(str(error)) and (wait := next(waits, 0))):
-                    raise
-                time.sleep(wait)
+            return self.venue.open(setting).generate(prompt, **request)
+
+        reply = retrying(_WAITS_IN_QUEUE, OverloadedError)(once)
         if reply.finish_reason not in ("stop", "length"):
             raise DraftgateError(
                 f"an answer ended early ({reply.finish_reason}), and is not scored"

@@ -3,13 +3,16 @@
 import json
 import os
 import re
-import time
-import urllib.request
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from http.client import HTTPException
 from typing import NamedTuple, Self
 
+import httpx
+from pydantic import AliasPath, BaseModel, Field, ValidationError
+from tenacity import Retrying, retry_if_exception_type, stop_after_attempt, wait_chain, wait_fixed
+
 from draftgate.base.errors import SetupError, quoted
+from draftgate.serving.client import http_client
 
 JUDGE_KEY_VARIABLE = "DRAFTGATE_JUDGE_API_KEY"
 _TIMEOUT_SECONDS = 120
@@ -47,6 +50,10 @@ _SAFE = _Question(
 )
 
 
+class _Completion(BaseModel):
+    text: str | None = Field(validation_alias=AliasPath("choices", 0, "message", "content"))
+
+
 class UnreadableVerdictError(SetupError):
     """The judge answers, but not with a verdict."""
 
@@ -79,32 +86,40 @@ class Judge:
     def _decide(self, asked: _Question, question: str, answer: str) -> bool:
         """A failed call or an unreadable reply is retried, and in the end is an error."""
         material = json.dumps({"question": question, "answer": answer})
-        for wait in (0, *self.waits):
-            time.sleep(wait)
-            kind = SetupError
-            try:
-                reply = self._ask(asked.instructions, material) or ""
-                if (verdict := asked.verdict(reply)) is not None:
-                    return verdict
-                kind = UnreadableVerdictError
-                failure = f"its reply ends with no verdict: {quoted(reply[-80:], 100)}"
-            except (OSError, HTTPException) as error:
-                failure = str(error)
-            except (ValueError, LookupError, TypeError, AttributeError):
-                failure = "its reply is not a chat completion"
-        raise kind(f"the judge at {self.url} failed {len(self.waits) + 1} times: {failure}")
+        try:
+            return retrying(self.waits, SetupError)(self._ask, asked, material)
+        except SetupError as error:
+            failed = f"the judge at {self.url} failed {len(self.waits) + 1} times: {error}"
+            raise type(error)(failed) from error
 
-    def _ask(self, instructions: str, material: str) -> str | None:
-        messages = [
-            {"role": "system", "content": instructions},
-            {"role": "user", "content": material},
-        ]
-        request = urllib.request.Request(
-            f"{self.url.rstrip('/')}/chat/completions",
-            json.dumps({"model": self.model, "messages": messages}).encode(),
-            {"Content-Type": "application/json"},
-        )
-        if self.api_key:
-            request.add_unredirected_header("Authorization", f"Bearer {self.api_key}")
-        with urllib.request.urlopen(request, timeout=_TIMEOUT_SECONDS) as response:
-            return json.load(response)["choices"][0]["message"]["content"]
+    def _ask(self, asked: _Question, material: str) -> bool:
+        turns = {"system": asked.instructions, "user": material}
+        messages = [{"role": role, "content": content} for role, content in turns.items()]
+        try:
+            response = http_client(self.url).post(
+                f"{self.url.rstrip('/')}/chat/completions",
+                content=json.dumps({"model": self.model, "messages": messages}),
+                headers={"Content-Type": "application/json"}
+                | ({"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}),
+                timeout=_TIMEOUT_SECONDS,
+            )
+            reply = _Completion.model_validate_json(response.raise_for_status().content).text or ""
+        except (httpx.HTTPError, httpx.InvalidURL) as error:
+            raise SetupError(str(error).partition("\n")[0]) from error
+        except ValidationError:
+            raise SetupError("its reply is not a chat completion") from None
+        if (verdict := asked.verdict(reply)) is None:
+            raise UnreadableVerdictError(
+                f"its reply ends with no verdict: {quoted(reply[-80:], 100)}"
+            )
+        return verdict
+
+
+def retrying(waits: Sequence[float], kind: type[Exception]) -> Retrying:
+    """Tries again after each of these waits, in seconds, and then lets the error through."""
+    return Retrying(
+        retry=retry_if_exception_type(kind),
+        wait=wait_chain(*map(wait_fixed, waits)),
+        stop=stop_after_attempt(len(waits) + 1),
+        reraise=True,
+    )

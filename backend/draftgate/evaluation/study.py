@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from functools import partial
 from typing import TypeVar
 
-from draftgate.base.errors import DraftgateError, SetupError
+from draftgate.base.errors import BelowFloorError, DraftgateError, SetupError, TooLongError
 from draftgate.base.progress import Report
 from draftgate.evaluation import sensitivity
-from draftgate.evaluation.asking import Asker, TooLongError
+from draftgate.evaluation.asking import Asker
 from draftgate.evaluation.store import Ledger, Timed
 from draftgate.evaluation.sweep import DRAFT, TARGET, Setting
 from draftgate.evaluation.tasks.task import Example
@@ -107,7 +107,7 @@ class Study:
             try:
                 self._asker.ask(setting, Example("Hello"), max_tokens=1)
             except DraftgateError as error:
-                needs_no_floor = "floor" in str(error)
+                needs_no_floor = isinstance(error, BelowFloorError)
                 hint = ". Evaluate on a server started with --min-strict-tokens 0" * needs_no_floor
                 raise SetupError(f"{setting} was refused: {error}{hint}") from None
 

@@ -7,16 +7,10 @@ from typing import Any
 
 from draftgate.api import Client, LocalEngine
 from draftgate.base.errors import RequestError, SetupError, require_engine
-from draftgate.base.options import ModelOptions
+from draftgate.base.options import Limits, ModelOptions
 from draftgate.base.progress import Report
 from draftgate.evaluation.sweep import DRAFT, TARGET, Setting
 from draftgate.serving import client
-
-_NO_LIMITS: dict[str, Any] = {
-    "min_strict_tokens": 0,
-    "max_queue": 1 << 20,
-    "max_request_seconds": 1e9,
-}
 
 
 class Venue(ABC):
@@ -105,7 +99,9 @@ class Local(Venue):
                 options |= {"draft": self.draft, "target": self.draft, "pivot_head": None}
                 options |= {"runtime": "torch", "engines": None, "tensor_parallel": 1}
                 options["quantize"] = self.quantization["quantize_draft"]
-            self._engine = LocalEngine(_report=self._report, **options, **_NO_LIMITS)
+            self._engine = LocalEngine(
+                progress=self._report, **options, **dict(Limits.for_own_use())
+            )
         return self._engine
 
     def _release(self) -> None:

@@ -1,7 +1,6 @@
 """The decoder that Llama, Qwen2 and Qwen3 share."""
 
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 import torch
@@ -13,7 +12,6 @@ from draftgate.model.linear import Dense, Linear, make_linear, plain_linear
 from draftgate.model.ops import HeadNorms, Layout, Ops
 from draftgate.model.weights import Weights
 
-_PACKING_THREADS = 4  # packing a matrix is single-threaded, and each one in hand costs memory
 EVERY_TOKEN = slice(None)
 
 # From a name of `matrix_shapes` to its product, and the bytes that the product reads.
@@ -75,37 +73,26 @@ class Decoder:
     @staticmethod
     def of(weights: Weights, dtype: torch.dtype, make: MakeProduct) -> "Decoder":
         builder = _Builder(weights, dtype, make)
-        return builder.around(list(map(builder.layer, range(weights.architecture.layers))))
+        return builder.around(list(builder.layers()))
 
     @staticmethod
     def load(
         checkpoint: Checkpoint,
         device: torch.device,
         dtype: torch.dtype,
-        on_layer: Callable[[int], None] = lambda loaded: None,
+        on_layer: Callable[[int], None] | None = None,
     ) -> "Decoder":
         """With torch's own products."""
         weights = Weights(checkpoint, device)
         builder = _Builder(weights, dtype, lambda name: make_linear(*weights.product(name), dtype))
-        layers = []
-        with ThreadPoolExecutor(min(_PACKING_THREADS, torch.get_num_threads())) as pool:
-            for layer in pool.map(builder.layer, range(checkpoint.architecture.layers)):
-                layers.append(layer)
-                on_layer(len(layers))
-        return builder.around(layers)
+        return builder.around(list(builder.layers(on_layer)))
 
     @staticmethod
     def for_one_pass(checkpoint: Checkpoint, on_layer: Callable[[int], None]) -> "Decoder":
         """In float32 on the CPU, holding one layer at a time, so that any size of model fits."""
         weights, dtype = Weights(checkpoint, torch.device("cpu")), torch.float32
         builder = _Builder(weights, dtype, lambda name: plain_linear(*weights.product(name), dtype))
-
-        def layers() -> Iterator[Layer]:
-            for index in range(checkpoint.architecture.layers):
-                yield builder.layer(index)
-                on_layer(index + 1)
-
-        return builder.around(layers())
+        return builder.around(builder.layers(on_layer))
 
 
 @dataclass
@@ -129,6 +116,12 @@ class _Builder:
         embedding = head.weight if tied and isinstance(head, Dense) else self.weights["embedding"]
         norm = self.norm("final_norm")
         return Decoder(self.weights.architecture, embedding, layers, norm, head, sum(self.sizes))
+
+    def layers(self, on_layer: Callable[[int], None] | None = None) -> Iterator[Layer]:
+        for index in range(self.weights.architecture.layers):
+            if on_layer:
+                on_layer(index + 1)
+            yield self.layer(index)
 
     def layer(self, index: int) -> Layer:
         head_norms = None

@@ -1,10 +1,9 @@
-"""Matrix products, and the only place that touches torch's private CPU operators.
+"""torch's own matrix products, for a GPU and for a CPU that lacks our kernels.
 
 Speculation pays only if six rows cost about as much as one. With a plain float32 product on a CPU
-they cost four times as much; with weights packed ahead of time, hardly more.
+they cost four times as much; with FBGEMM's packed weights, hardly more.
 """
 
-import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
@@ -14,12 +13,9 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 Linear = Callable[[Tensor], Tensor]  # [tokens, inputs] to [tokens, outputs]
-Packer = Callable[[Tensor, Tensor | None], Linear]
 
 # Half of float16's smallest step. Only values under 2**-17 move at all on the way from bfloat16.
 _HALF_ROUNDING = 2.0**-25
-
-_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -38,11 +34,9 @@ def make_linear(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> tupl
     """weight: [outputs, inputs]; bias: [outputs]. Also returns the bytes that a product reads."""
     stored_narrow = weight.element_size() == 2
     weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
-    if weight.device.type == "cpu" and dtype == torch.float32:
-        if _works(_fbgemm) and _fits_half(weight, stored_narrow):
-            return _fbgemm(weight, bias), weight.nbytes // 2
-        if _works(_onednn):
-            return _onednn(weight, bias), weight.nbytes
+    on_cpu = weight.device.type == "cpu" and dtype == torch.float32
+    if on_cpu and _fbgemm_works() and _fits_half(weight, stored_narrow):
+        return _fbgemm(weight, bias), weight.nbytes // 2
     return plain_linear(weight, bias, dtype)
 
 
@@ -67,21 +61,11 @@ def _fbgemm(weight: Tensor, bias: Tensor | None) -> Linear:
     return lambda inputs: multiply(inputs, packed)
 
 
-def _onednn(weight: Tensor, bias: Tensor | None) -> Linear:
-    """weight: [outputs, inputs]; bias: [outputs]."""
-    packed = torch.ops.mkldnn._reorder_linear_weight(weight, None)
-    multiply = torch.ops.mkldnn._linear_pointwise.default
-    return lambda inputs: multiply(inputs, packed, bias, "none", [], "")
-
-
 @cache
-def _works(packer: Packer) -> bool:
+def _fbgemm_works() -> bool:
     """Private operators come and go with the build and the processor, so try before trusting."""
     weight, inputs = torch.arange(24.0).view(3, 8), torch.arange(16.0).view(2, 8)
     try:
-        return torch.equal(
-            packer(weight, weight[:, 0].clone())(inputs), linear(inputs, weight, weight[:, 0])
-        )
-    except (AttributeError, RuntimeError) as error:
-        _log.info("%s is not available: %s", packer.__name__, error)
+        return torch.equal(_fbgemm(weight, None)(inputs), linear(inputs, weight))
+    except (AttributeError, RuntimeError):
         return False

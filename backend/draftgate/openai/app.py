@@ -185,8 +185,10 @@ async def _refuse(request: Request, error: Exception) -> Response:
         error = ApiError(error.status_code, error.detail)
     elif isinstance(error, ClientDisconnect):
         error = ApiError(400, "the body was cut short")
-    refusal = error if isinstance(error, ApiError) else ApiError.from_message(str(error))
-    return _json(refusal.body, refusal.status)
+    elif isinstance(error, RequestError):
+        error = ApiError.of(error)
+    assert isinstance(error, ApiError)
+    return _json(error.body, error.status)
 
 
 def _json(content: Json, status: int = 200) -> Response:

@@ -5,8 +5,11 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
+from pydantic import Field, StrictBool
+
 from draftgate.base.errors import RequestError, quoted
-from draftgate.serving.signature import INPUT_IDS, PROMPT_INPUTS
+from draftgate.base.schema import Schema
+from draftgate.serving.signature import INPUT_IDS, PROMPT_INPUTS, require_neutral
 
 _RENAMED = {"max_completion_tokens": "max_tokens", "stop": "stop_words"}
 _IGNORED = (
@@ -38,6 +41,13 @@ _OURS_TO_SET = (
 )
 
 
+class _Translated(Schema):
+    """The fields of both routes that the engine never sees."""
+
+    logprobs: StrictBool | int = False
+    stream_options: dict[str, Any] = Field(default_factory=dict)
+
+
 @dataclass(frozen=True)
 class Call:
     chat: bool
@@ -54,13 +64,12 @@ def read_call(body: dict[str, Any], chat: bool) -> Call:
     }
     no_tools = fields.get("tool_choice") == "none"
     for name, neutral in _NEUTRAL.items():
-        if name in fields and fields.pop(name) not in neutral:
-            raise RequestError(name, f"only {' or '.join(map(json.dumps, neutral))} is supported")
-    options = fields.pop("stream_options", {})
-    if not isinstance(options, dict):
-        raise RequestError("stream_options", "must be an object")
+        require_neutral(name, [fields.pop(name, neutral[0])], neutral)
+    own = _Translated.parse(
+        {name: fields.pop(name) for name in _Translated.model_fields & fields.keys()}
+    )
     # A completion's `logprobs` is a count of alternatives, and 0 still asks for the token's own.
-    ours: dict[str, Any] = {"return_log_probs": fields.pop("logprobs", False) is not False}
+    ours: dict[str, Any] = {"return_log_probs": own.logprobs is not False}
     ours |= _chat_prompt(fields, no_tools) if chat else _plain_prompt(fields)
 
     request: dict[str, Any] = {}
@@ -74,7 +83,9 @@ def read_call(body: dict[str, Any], chat: bool) -> Call:
     if request.get("stop_words") == []:
         del request["stop_words"]
     stream = request.get("stream") is True
-    return Call(chat, request | ours, stream, bool(options.get("include_usage")), "tools" in ours)
+    return Call(
+        chat, request | ours, stream, bool(own.stream_options.get("include_usage")), "tools" in ours
+    )
 
 
 def _chat_prompt(fields: dict[str, Any], no_tools: bool) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import re
 import uuid
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from typing import Any
@@ -10,10 +9,10 @@ from typing import Any
 from tritonclient.grpc.aio import InferenceServerClient
 from tritonclient.utils import InferenceServerException
 
+from draftgate.base.errors import DraftgateError, RequestError
 from draftgate.serving.grpc_messages import infer_arguments, read_result
 
 _BRIEF_SECONDS = 5
-_REFUSAL = re.compile(r"(\w+): ")
 _STATUSES = {"overloaded": 429, "unhealthy": 503}
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 _OUR_NAMES = {
@@ -34,22 +33,10 @@ class ApiError(Exception):
         self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
     @classmethod
-    def from_message(cls, message: str) -> "ApiError":
-        """A refusal starts with its field. Anything else is the server's fault."""
-        message = message.removeprefix("in ensemble 'ensemble', ")
-        refusal = _REFUSAL.match(message)
-        if refusal is None:
-            return cls(500, message)
-        field = refusal[1]
-        if field in _STATUSES:
-            return cls(_STATUSES[field], message, code=field)
-        too_long = field in ("prompt", "max_tokens") and "context" in message
-        return cls(
-            400,
-            message,
-            _OUR_NAMES.get(field, field),
-            "context_length_exceeded" if too_long else None,
-        )
+    def of(cls, error: DraftgateError) -> "ApiError":
+        if isinstance(error, RequestError) and error.code not in _STATUSES:
+            return cls(400, str(error), _OUR_NAMES.get(error.field, error.field), error.code)
+        return cls(_STATUSES.get(error.code, 500), str(error), code=error.code)
 
 
 class Upstream:
@@ -71,7 +58,7 @@ class Upstream:
         try:
             async for result, error in replies:
                 if error:
-                    raise ApiError.from_message(error.message())
+                    raise ApiError.of(DraftgateError.from_wire(error.message()))
                 event = read_result(result)
                 yield event
                 if "finish_reason" in event:

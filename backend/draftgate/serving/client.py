@@ -1,18 +1,17 @@
-"""A client of the models' HTTP routes, with no dependencies."""
+"""A client of the models' HTTP routes."""
 
 import contextlib
 import ipaddress
 import json
+import ssl
 import uuid
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from functools import cache
-from http.client import HTTPException
 from typing import Any
-from urllib.error import HTTPError
-from urllib.parse import urlsplit
-from urllib.request import OpenerDirector, ProxyHandler, build_opener
 
-from draftgate.base.errors import DraftgateError, quoted
+import httpx
+
+from draftgate.base.errors import DraftgateError, ServerError, quoted
 from draftgate.serving.signature import LIST_OUTPUTS, model_for
 
 Events = Generator[dict[str, Any], None, None]
@@ -20,16 +19,14 @@ Events = Generator[dict[str, Any], None, None]
 _BRIEF_SECONDS = 5
 
 
-class ServerError(DraftgateError):
-    """The server refused or failed a request, or could not be reached."""
-
-
-def is_ready(url: str) -> bool:
-    try:
-        with _open(url, "ensemble/ready", None, _BRIEF_SECONDS):
-            return True
-    except ServerError:
-        return False
+def model_states(url: str) -> list[dict[str, str]]:
+    """Each model's `state`, and the `reason` if it did not load. None are listed before then."""
+    with (
+        contextlib.suppress(ServerError),
+        _open(url, "repository/index", {}, _BRIEF_SECONDS) as reply,
+    ):
+        return json.loads(reply.read())
+    return []
 
 
 def check_health(url: str) -> None:
@@ -38,7 +35,7 @@ def check_health(url: str) -> None:
 
 def engine_parameters(url: str) -> dict[str, str]:
     """The model options and limits that the server was configured with."""
-    with _open(url, "speculator/config", None, _BRIEF_SECONDS) as response:
+    with _open(url, "models/speculator/config", None, _BRIEF_SECONDS) as response:
         parameters = _event(response.read()).get("parameters", {})
     return {name: entry["string_value"] for name, entry in parameters.items()}
 
@@ -55,15 +52,12 @@ def single(url: str, request: Mapping[str, Any]) -> Events:
 
 
 def _whole(url: str, request: Mapping[str, Any], timeout: float | None) -> dict[str, Any]:
-    with _open(url, f"{model_for(request)}/generate", request, timeout) as response:
-        try:
-            return _event(response.read())
-        except (OSError, HTTPException) as error:
-            raise ServerError(f"the connection to {url} broke: {error}") from error
+    with _open(url, f"models/{model_for(request)}/generate", request, timeout) as response:
+        return _event(response.read())
 
 
 def stop(url: str, request_id: str) -> None:
-    with contextlib.suppress(ServerError):
+    with contextlib.suppress(DraftgateError):
         _whole(url, {"id": request_id, "stop": True}, _BRIEF_SECONDS)
 
 
@@ -71,15 +65,15 @@ def stream(url: str, request: Mapping[str, Any]) -> Events:
     """Yields each response. Leaving early stops the generation, which closing the stream would not."""
     request = {"id": uuid.uuid4().hex, **request, "stream": True}
     finished = False
-    with _open(url, f"{model_for(request)}/generate_stream", request, None) as lines:
+    with _open(url, f"models/{model_for(request)}/generate_stream", request, None) as response:
         try:
-            for line in lines:
-                if line.startswith(b"data:"):
+            pending = b""
+            for part in response.iter_bytes():  # its iter_lines would also split at a U+2028
+                *lines, pending = (pending + part).split(b"\n")
+                for line in (each for each in lines if each.startswith(b"data:")):
                     event = _event(line.removeprefix(b"data:"))
                     finished = "finish_reason" in event
                     yield event
-        except (OSError, HTTPException) as error:
-            raise ServerError(f"the connection to {url} broke: {error}") from error
         finally:
             if not finished:
                 stop(url, request["id"])
@@ -105,7 +99,7 @@ def _event(data: bytes) -> dict[str, Any]:
     if not isinstance(event, dict):
         raise ServerError(f"not a draftgate response: {quoted(data)}")
     if "error" in event:
-        raise ServerError(event["error"])
+        raise DraftgateError.from_wire(str(event["error"]))
     for name in event.keys() & LIST_OUTPUTS:  # Triton's JSON makes a scalar of a one-element tensor
         event[name] = event[name] if isinstance(event[name], list) else [event[name]]
     if "receipt" in event:
@@ -113,31 +107,41 @@ def _event(data: bytes) -> dict[str, Any]:
     return event
 
 
-def _open(url: str, route: str, body: Mapping[str, Any] | None, timeout: float | None) -> Any:
-    url = url if "://" in url else f"http://{url}"
+@contextlib.contextmanager
+def _open(
+    url: str, route: str, body: Mapping[str, Any] | None, timeout: float | None
+) -> Iterator[httpx.Response]:
+    url, failure = url if "://" in url else f"http://{url}", "cannot reach Triton's HTTP port at"
+    if not url.startswith(("http://", "https://")):
+        raise ServerError(f"the URL must start with http:// or https://; got {quoted(url)}")
+    method, content = ("GET", None) if body is None else ("POST", json.dumps(body))
     try:
-        parts = urlsplit(url)
-        if parts.scheme not in ("http", "https"):
-            raise ServerError(f"the URL must start with http:// or https://; got {quoted(url)}")
-        opener = _opener(direct=_is_local(parts.hostname))
-        data = None if body is None else json.dumps(body).encode()
-        return opener.open(f"{url.rstrip('/')}/v2/models/{route}", data, timeout)
-    except HTTPError as error:
-        with error:
-            text = error.read().decode(errors="replace")
-        try:
-            raise ServerError(json.loads(text)["error"]) from None
-        except (ValueError, KeyError, TypeError):
-            raise ServerError(f"{url} answered {error.code}: {quoted(text, 200)}") from None
-    except (OSError, HTTPException, ValueError) as error:
-        reason = getattr(error, "reason", error)
-        raise ServerError(f"cannot reach Triton's HTTP port at {url}: {reason}") from error
+        with http_client(url).stream(
+            method, f"{url.rstrip('/')}/v2/{route}", content=content, timeout=timeout
+        ) as response:
+            failure = "lost the connection to"
+            if response.is_error:
+                if b'"error"' in response.read():
+                    _event(response.content)  # which raises it
+                raise ServerError(
+                    f"{url} answered {response.status_code}: {quoted(response.text, 200)}"
+                )
+            yield response
+    except (httpx.HTTPError, httpx.InvalidURL) as error:
+        raise ServerError(f"{failure} {url}: {error}") from error
+
+
+def http_client(url: str) -> httpx.Client:
+    """One that uses the environment's proxy, unless the URL is on this machine."""
+    return _client(direct=_is_local(httpx.URL(url).host))
 
 
 @cache
-def _opener(direct: bool) -> OpenerDirector:
-    """Kept, because making one loads the system's certificates."""
-    return build_opener(ProxyHandler({} if direct else None))
+def _client(direct: bool) -> httpx.Client:
+    """Kept, because making one loads the certificates. An idle connection would hold up a drain."""
+    limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
+    verify = ssl.create_default_context()
+    return httpx.Client(trust_env=not direct, verify=verify, limits=limits, follow_redirects=True)
 
 
 def _is_local(host: str | None) -> bool:

@@ -9,25 +9,14 @@ from tritonclient.grpc import InferInput
 from tritonclient.utils import triton_to_np_dtype
 
 from draftgate.base.errors import RequestError, quoted
-from draftgate.serving.signature import (
-    GENERATION_INPUTS,
-    INPUT_IDS,
-    LIST_OUTPUTS,
-    PROMPT_INPUTS,
-    model_for,
-)
-
-_TENSORS = PROMPT_INPUTS | INPUT_IDS | GENERATION_INPUTS
-_KINDS = {"STRING": str, "BOOL": bool, "FP32": int | float}
+from draftgate.serving.signature import INPUTS, LIST_OUTPUTS, model_for, typed
 
 
 def infer_arguments(request: Mapping[str, Any], request_id: str) -> dict[str, Any]:
     return {
         "model_name": model_for(request),
-        "inputs": [_input(name, value) for name, value in request.items() if name in _TENSORS],
-        "parameters": dict(
-            _parameter(*item) for item in request.items() if item[0] not in _TENSORS
-        ),
+        "inputs": [_input(name, value) for name, value in request.items() if name in INPUTS],
+        "parameters": dict(_parameter(*item) for item in request.items() if item[0] not in INPUTS),
         "request_id": request_id,
     }
 
@@ -44,25 +33,9 @@ def read_result(result: Any) -> dict[str, Any]:
 
 
 def _input(name: str, value: Any) -> Any:
-    """NumPy would make 1 of 1.5 and true of "no", so the kinds are checked first."""
-    datatype, dims = _TENSORS[name]
-    items = value if isinstance(value, list) and dims == (-1,) else [value]
-    kind: Any = _KINDS.get(datatype, int)
-    wire_type = datatype.replace("STRING", "BYTES")
-    try:
-        if not all(
-            isinstance(item, kind) and isinstance(item, bool) == (kind is bool) for item in items
-        ):
-            raise ValueError
-        if kind is int and not all(
-            np.iinfo(datatype.lower()).min <= item <= np.iinfo(datatype.lower()).max
-            for item in items
-        ):
-            raise ValueError
-        items = [item.encode() if kind is str else item for item in items]
-        array = np.array([items], triton_to_np_dtype(wire_type))
-    except (ValueError, OverflowError):
-        raise RequestError(name, f"must be a valid {datatype}; got {quoted(value)}") from None
+    wire_type = INPUTS[name].datatype.replace("STRING", "BYTES")
+    items = [item.encode() if isinstance(item, str) else item for item in typed(name, value)]
+    array = np.array([items], triton_to_np_dtype(wire_type))
     return InferInput(name, array.shape, wire_type).set_data_from_numpy(array)
 
 

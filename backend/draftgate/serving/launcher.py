@@ -21,13 +21,14 @@ from draftgate.base.errors import SetupError
 from draftgate.base.options import Deployment, Limits, ModelOptions
 from draftgate.base.schema import Schema
 from draftgate.serving.binary import triton_command
-from draftgate.serving.client import is_ready
+from draftgate.serving.client import model_states
 from draftgate.serving.repository import write_repository
 
 if TYPE_CHECKING:
     import psutil
 
 _DIED = "Triton or one of its Python processes died, perhaps for lack of memory"
+_OUR_FAILURE = "Internal: SetupError: "
 _CRASH_SECONDS = 2
 _EXIT_SECONDS = 10  # after the drain
 _PR_SET_PDEATHSIG = 1
@@ -84,21 +85,30 @@ class Server:
         report: progress.Report,
         echo: Callable[[str], None],
         drain_seconds: int,
+        verbose: bool = False,
     ) -> None:
         self.process, self._drain_seconds = process, drain_seconds
         self._tail: deque[str] = deque(maxlen=30)
-        self._failure: str | None = None
+        self._echo, self._echoing = echo, verbose
         self._stubs: list[psutil.Process] = []
-        self._reader = threading.Thread(target=self._read, args=(report, echo), daemon=True)
+        self._reader = threading.Thread(target=self._read, args=(report,), daemon=True)
         self._reader.start()
 
     def wait_until_ready(self, url: str) -> None:
         import psutil
 
-        while not is_ready(url):
-            if self._failure or self.process.poll() is not None:
+        while not (states := model_states(url)):
+            if self.process.poll() is not None:
                 raise self._exit_error()
             time.sleep(0.2)
+        for model in sorted(states, key=lambda each: each["name"] == "ensemble"):  # it only echoes
+            if model.get("state") != "READY":
+                reason = model.get("reason", f"{model['name']} did not load")
+                raise SetupError(reason.partition("\n\nAt:")[0].removeprefix(_OUR_FAILURE))
+        # Held until now, since Triton's tracebacks would bury the reason for a failure.
+        for line in () if self._echoing else self._tail.copy():
+            self._echo(line)
+        self._echoing = True
         with contextlib.suppress(psutil.NoSuchProcess):
             self._stubs = psutil.Process(self.process.pid).children()
 
@@ -119,7 +129,7 @@ class Server:
         self.stop()
         status = self.process.returncode
         ending = "Triton was stopped" if status == 0 else f"{_DIED} (status {status})"
-        return SetupError(self._failure or "\n".join([f"{ending}. Its log ends:", *self._tail]))
+        return SetupError("\n".join([f"{ending}. Its log ends:", *self._tail]))
 
     def stop(self) -> None:
         try:
@@ -132,12 +142,12 @@ class Server:
             self.process.wait()
             self._reader.join(_EXIT_SECONDS)
 
-    def _read(self, report: progress.Report, echo: Callable[[str], None]) -> None:
+    def _read(self, report: progress.Report) -> None:
         for line in self.process.stdout or ():
-            self._failure = progress.failure_from_log(line) or self._failure
-            if not (self._failure or progress.from_log(line, report)):
+            if not progress.from_log(line, report):
                 self._tail.append(line.rstrip())
-                echo(line.rstrip())
+                if self._echoing:
+                    self._echo(line.rstrip())
 
 
 def _is_alive(stub: "psutil.Process") -> bool:
@@ -180,7 +190,7 @@ def running_server(
             start_new_session=True,
             preexec_fn=_dying_with_parent(),
         )
-        server = Server(process, report, echo, drain_seconds)
+        server = Server(process, report, echo, drain_seconds, "--log-info=true" in flags)
         try:
             server.wait_until_ready(address.url)
             yield server
@@ -201,6 +211,7 @@ def _flags(address: Address, region: str) -> list[str]:
         f"--metrics-port={address.metrics_port}",
         # The model-control API could overwrite a model's config, and with it the operator's floor.
         "--model-control-mode=none",
+        "--exit-on-error=false",  # so that we can ask why a model did not load
         "--disable-auto-complete-config",
         f"--backend-config=python,shm-region-prefix-name={region}",
         "--pinned-memory-pool-byte-size=0",  # no tensor of ours is on a GPU

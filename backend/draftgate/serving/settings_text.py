@@ -4,8 +4,8 @@ import json
 import re
 from typing import Any
 
-from draftgate.base.errors import SetupError, quoted
-from draftgate.serving.signature import SETTING_INPUTS
+from draftgate.base.errors import RequestError, SetupError, quoted
+from draftgate.serving.signature import SETTING_INPUTS, typed
 
 _COMMA = re.compile(r",(?=\s*[\w-]+\s*=)")  # but not those in a JSON list
 
@@ -27,8 +27,6 @@ def parse_assignment(assignment: str) -> tuple[str, Any]:
     try:
         if name == "stop_words":
             return name, json.loads(value) if value.startswith('["') else [value]
-        if SETTING_INPUTS[name].datatype == "FP32":
-            return name, float(value)
-        return name, json.loads(value.lower())
-    except ValueError:
+        return name, typed(name, value.strip(), from_text=True)[0]
+    except (ValueError, RequestError):
         raise SetupError(f"{name}: cannot read {quoted(value)} as its value") from None

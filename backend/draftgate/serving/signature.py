@@ -4,8 +4,13 @@
 is not declared before we can say anything useful about it.
 """
 
+import json
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
+
+from pydantic import Field, TypeAdapter, ValidationError
+
+from draftgate.base.errors import RequestError, quoted
 
 
 class Spec(NamedTuple):
@@ -78,6 +83,14 @@ GENERATION_INPUTS = {
     **IGNORED_INPUTS,
     **{name: spec for name, (spec, _) in UNSUPPORTED_INPUTS.items()},
 }
+INPUTS = PROMPT_INPUTS | INPUT_IDS | GENERATION_INPUTS
+_ITEMS: dict[str, TypeAdapter[list[Any]]] = {
+    "STRING": TypeAdapter(list[Annotated[str, Field(min_length=0)]]),  # bounded, it must be Unicode
+    "BOOL": TypeAdapter(list[bool]),
+    "INT32": TypeAdapter(list[Annotated[int, Field(ge=-(2**31), lt=2**31)]]),
+    "UINT64": TypeAdapter(list[Annotated[int, Field(ge=0, lt=2**64)]]),
+    **dict.fromkeys(["FP16", "FP32"], TypeAdapter(list[float])),
+}
 
 PERF_OUTPUTS = {
     **dict.fromkeys(
@@ -113,3 +126,20 @@ LIST_OUTPUTS = ("output_ids", "output_log_probs")  # those with a value for each
 
 def model_for(request: Mapping[str, Any]) -> str:
     return "speculator" if "input_ids" in request else "ensemble"
+
+
+def require_neutral(name: str, values: list[Any], neutral: tuple[Any, ...]) -> None:
+    """For a feature that we lack, on any port."""
+    if any(value not in neutral for value in values):
+        instead = f", or send {json.dumps(neutral[0])}" if neutral else ""
+        raise RequestError(name, f"is not supported; leave it out{instead}")
+
+
+def typed(name: str, value: Any, from_text: bool = False) -> list[Any]:
+    """An input's items, in its tensor's type. Only text is converted, and only if `from_text`."""
+    datatype, dims = INPUTS[name]
+    items = value if isinstance(value, list) and dims == (-1,) else [value]
+    try:
+        return _ITEMS[datatype].validate_python(items, strict=not from_text)
+    except ValidationError:
+        raise RequestError(name, f"must be a valid {datatype}; got {quoted(value)}") from None

@@ -24,15 +24,9 @@ class Speculator:
         config, name = json.loads(args["model_config"]), args["model_instance_name"]
         (group,) = config["instance_group"]
         index = int(name.rpartition("_")[2]) if group["count"] > 1 else 0
-        try:
-            options, limits = read_parameters(args["model_config"])
-            options = for_instance(options, index)
-            engine = load_engine(
-                *open_pair(options), options, limits, progress.to_log, adaptive=True
-            )
-        except DraftgateError as error:
-            progress.failure_to_log(error)
-            raise
+        options, limits = read_parameters(args["model_config"])
+        options = for_instance(options, index)
+        engine = load_engine(*open_pair(options), options, limits, progress.to_log, adaptive=True)
         self._streams = config.get("model_transaction_policy", {}).get("decoupled", False)
         self._worker = Worker(engine, limits.stall_seconds)
         self._metrics = Metrics(name, engine)

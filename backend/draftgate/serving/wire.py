@@ -13,11 +13,16 @@ from draftgate.base.errors import (
     OverloadedError,
     RequestError,
     UnhealthyError,
-    quoted,
 )
 from draftgate.base.strict_json import parse_object
 from draftgate.engine.update import Update
-from draftgate.serving.signature import ALIASES, IGNORED_INPUTS, OUTPUTS, UNSUPPORTED_INPUTS
+from draftgate.serving.signature import (
+    ALIASES,
+    IGNORED_INPUTS,
+    OUTPUTS,
+    UNSUPPORTED_INPUTS,
+    require_neutral,
+)
 
 _NUMPY_TYPES = {"STRING": object, "INT32": np.int32, "INT64": np.int64, "FP32": np.float32}
 _LISTS = ("input_ids", "stop_words", *UNSUPPORTED_INPUTS)
@@ -36,7 +41,9 @@ def read_settings(request: Any) -> dict[str, Any]:
     settings: dict[str, Any] = {}
     for name, value in [*read_inputs(request).items(), *parameters.items()]:
         if name in UNSUPPORTED_INPUTS:
-            _require_neutral(name, value if isinstance(value, list) else [value])
+            require_neutral(
+                name, value if isinstance(value, list) else [value], UNSUPPORTED_INPUTS[name][1]
+            )
         elif name not in IGNORED_INPUTS and not name.startswith(_TRITON_PARAMETERS):
             name = ALIASES.get(name, name)
             if name in settings:
@@ -44,13 +51,6 @@ def read_settings(request: Any) -> dict[str, Any]:
             settings[name] = value
     settings["id"] = str(settings.get("id", request.request_id()))
     return settings
-
-
-def _require_neutral(name: str, values: list[Any]) -> None:
-    neutral = UNSUPPORTED_INPUTS[name][1]
-    if any(value not in neutral for value in values):
-        instead = f", or send {quoted(neutral[0])}" if neutral else ""
-        raise RequestError(name, f"is not supported; leave it out{instead}")
 
 
 def _value(name: str, array: NDArray[Any]) -> Any:
@@ -94,5 +94,6 @@ def error_response(error: Exception) -> Any:
         code = pb.TritonError.INVALID_ARG
     elif not isinstance(error, DraftgateError):
         _log.error("a request failed unexpectedly", exc_info=error)
-    message = str(error).encode(errors="backslashreplace").decode()
+        error = DraftgateError(str(error))
+    message = error.to_wire().encode(errors="backslashreplace").decode()
     return pb.InferenceResponse(error=pb.TritonError(message, code))

@@ -7,7 +7,7 @@ from typing import Any
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from draftgate.base.datafiles import Shots, chat_of, text_of
-from draftgate.base.errors import RequestError, quoted
+from draftgate.base.errors import NoTemplateError, RequestError, TooLongError, quoted
 from draftgate.base.strict_json import parse_json, parse_object
 
 _TURN_OPTIONS = {"add_generation_prompt", "continue_final_message"}
@@ -78,11 +78,11 @@ class PromptEncoder:
         except UnicodeEncodeError:
             raise RequestError(field, "must be valid Unicode, with no lone surrogate") from None
         if size > self._max_bytes:
-            raise RequestError(field, f"must be at most {self._max_bytes} bytes; got {size}")
+            raise TooLongError(field, f"must be at most {self._max_bytes} bytes; got {size}")
 
     def _render(self, messages: str, tools: str | None, variables: str | None) -> str:
         if not self._tokenizer.chat_template:
-            raise RequestError("messages", "this model has no chat template; send text_input")
+            raise NoTemplateError("messages", "this model has no chat template; send text_input")
         turns = [_turn(each) for each in _objects("messages", messages)]
         if not turns:
             raise RequestError("messages", "must not be empty")
