@@ -10,7 +10,7 @@ import torch
 
 from draftgate.assembly.pairing import open_pair, shared_vocabulary
 from draftgate.base.errors import SetupError
-from draftgate.base.options import MAX_DRAFT_TOKENS, ModelOptions, anchored_name
+from draftgate.base.options import MAX_DRAFT_TOKENS, NO_DRAFT, ModelOptions, anchored_name
 from draftgate.base.progress import Report
 from draftgate.model.checkpoint import Checkpoint
 from draftgate.model.devices import choose_device, choose_dtype
@@ -37,7 +37,10 @@ class Build:
             ModelOptions.parse(options.model_dump(include={"draft", "target", "device"}))
         )
         shared_vocabulary(draft, target)
-        names = {"draft": anchored_name(draft.name), "target": anchored_name(target.name)}
+        names = {
+            "draft": anchored_name(draft.name) if draft else NO_DRAFT,
+            "target": anchored_name(target.name),
+        }
         self._options = options.model_copy(update=names)
         self._toolchain = self._choose_toolchain()
         self.jobs = self._plan(draft, target)
@@ -95,7 +98,7 @@ class Build:
             return TrtllmToolchain(self._device)
         return OnnxToolchain() if self._runtime == "onnx" else TensorRTToolchain(self._device)
 
-    def _plan(self, draft: Checkpoint, target: Checkpoint) -> list[Job]:
+    def _plan(self, draft: Checkpoint | None, target: Checkpoint) -> list[Job]:
         options, longest = self._options, target.architecture.context
         context = options.max_model_len or min(DEFAULT_CONTEXT, longest)
         if context > longest:
@@ -115,7 +118,7 @@ class Build:
         dtype = self._dtype()
         tap = None if self._runtime == "trtllm" else target.architecture.tap(options.hidden_layer)
         return [
-            Job("draft", draft, dtype, ranges(draft)),
+            *([Job("draft", draft, dtype, ranges(draft))] if draft else []),
             Job(
                 "target",
                 target,

@@ -8,7 +8,9 @@ from draftgate.base.schema import Schema
 
 
 class BuildOptions(Schema):
-    draft: str | None = Field(None, description="Draft model: hub name, folder or named shape.")
+    draft: str | None = Field(
+        None, description="Draft model: hub name, folder or named shape; or none."
+    )
     target: str | None = Field(None, description="Target model: hub name, folder or named shape.")
     runtime: Literal["tensorrt", "trtllm", "onnx"] | None = Field(
         None, description="Default: tensorrt. onnx writes the graphs and compiles nothing."

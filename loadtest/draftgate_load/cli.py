@@ -16,7 +16,7 @@ from draftgate.base.commands import err, new_app, out, printable, progress, run,
 from draftgate.base.datafiles import read_prompts
 from draftgate.base.errors import SetupError, quoted, require_engine, require_extra
 from draftgate.base.intervals import with_interval
-from draftgate.base.options import Limits, ModelOptions
+from draftgate.base.options import Limits, ModelOptions, describe_pair
 from draftgate.base.progress import Report
 from draftgate.serving.launcher import Address, running_server
 from draftgate_load.results import Objective, Results
@@ -154,7 +154,7 @@ def _start(
     hardware = describe_hardware(choose_device(models.device))
     return (
         host,
-        f"{models.draft} drafting for {models.target} on {hardware}, runtime {models.runtime}",
+        f"{describe_pair(models.draft, models.target)} on {hardware}, runtime {models.runtime}",
     )
 
 

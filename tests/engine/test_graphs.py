@@ -7,6 +7,8 @@ import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from draftgate.drafters.protocol import Kit
+from draftgate.drafters.registry import usable
 from draftgate.engine.round import Speculator
 from draftgate.model import fused
 from draftgate.model.decoder import Decoder
@@ -59,7 +61,10 @@ def test_a_recorded_round_replays_on_new_inputs():
         if graphed:
             engine.launcher = Graphed(torch.device("cpu"), capture)
         extra = {"return_log_probs": True, "min_tokens": 4, "end_id": 8, "ignore_eos": True}
-        answers = [submit(engine, [n] * (n + 1), **mixed(n) | extra) for n in range(8)]
+        drafters = ["model", "model", "model", "lookup"] * 2
+        answers = [
+            submit(engine, [n] * (n + 1), drafter=drafters[n], **mixed(n) | extra) for n in range(8)
+        ]
         drain(engine)
         return [(each.ids, each.origins, each[-1].log_probs) for each in answers]
 
@@ -77,7 +82,8 @@ def test_a_round_reads_nothing_back_to_the_host(draft, target, head, monkeypatch
     for index in range(8):
         submit(
             engine,
-            [5, 6],
+            [5, 6, 5],
+            drafter="lookup" if index == 3 else "model",
             **mixed(index) | {"return_log_probs": True, "min_tokens": 4, "end_id": 2},
         )
     engine.step()
@@ -89,9 +95,11 @@ def test_a_round_reads_nothing_back_to_the_host(draft, target, head, monkeypatch
     runner = TorchRunner(
         Decoder.load(checkpoint, meta, torch.bfloat16), fused.FusedOps(1e-6), 64, 64, (1,)
     )
-    speculator = Speculator(runner, runner, 64, 4, PivotHead.load(head, checkpoint).to(meta))
+    kit = Kit(runner, prefix_reuse=True, prefill_tokens=64)
+    drafters = {name: kind(kit) for name, kind in usable(with_draft_model=True).items()}
+    speculator = Speculator(runner, drafters, 64, 4, PivotHead.load(head, checkpoint).to(meta))
     packed = speculator.run(dataclasses.replace(shape, rejections=True), on_device(arrays, meta))
-    assert packed.shape == (8, 3 * 6 + 1 + 3 + 32)
+    assert packed.shape == (8, 3 * 6 + 2 + 3 + 32)
 
 
 @pytest.mark.parametrize(

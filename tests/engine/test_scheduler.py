@@ -8,28 +8,22 @@ from draftgate.runners.pages import Capacity, Holding, PagePool
 
 
 def scheduler(pages=20, batch=4, prefill=100):
-    return Scheduler(
-        *(PagePool(Capacity(4, pages, 64), reuse=True) for _ in range(2)), batch, prefill
-    )
+    return Scheduler(PagePool(Capacity(4, pages, 64), reuse=True), [], batch, prefill)
 
 
-def add(to, tokens, k=2, salt=b""):
-    sequence = Sequence(list(tokens), 64, k, salt=salt)
+def add(to, tokens, salt=b""):
+    sequence = Sequence(list(tokens), 64, salt=salt, k=2)
     to.waiting.append(sequence)
     return sequence
 
 
 def step(of):
     plan = of.plan()
-    of.prefilled(plan.target_prefill + plan.draft_prefill)
+    of.target.filled(plan.prefill)
     for sequence in plan.round:
         sequence.tokens.append(99)
         of.committed(sequence, 1)
     return plan
-
-
-def spans(chunks):
-    return [(chunk.sequence, chunk.start, chunk.size) for chunk in chunks]
 
 
 def test_it_needs_no_torch():
@@ -42,10 +36,10 @@ def test_a_long_prompt_is_read_in_chunks_while_others_keep_generating():
     short = add(subject, [1])
     long = add(subject, range(21))
     plans = [step(subject) for _ in range(3)]
-    assert [spans(plan.target_prefill) for plan in plans] == [
-        [(long, 0, 8)],
-        [(long, 8, 8)],
-        [(long, 16, 4)],
+    assert [plan.prefill for plan in plans] == [
+        [(long.target, 0, 8)],
+        [(long.target, 8, 8)],
+        [(long.target, 16, 4)],
     ]
     assert [plan.round for plan in plans] == [[short], [short], [short, long]]
 
@@ -57,7 +51,7 @@ def test_a_prefix_is_reused_but_not_the_last_token_and_not_across_salts():
     same, longer = add(subject, range(12)), add(subject, [*range(12), 50, 51])
     salted = add(subject, range(12), salt=b"tenant")
     plan = step(subject)
-    assert spans(plan.target_prefill) == [(same, 8, 3), (longer, 12, 1), (salted, 0, 11)]
+    assert plan.prefill == [(same.target, 8, 3), (longer.target, 12, 1), (salted.target, 0, 11)]
 
 
 def test_the_newest_is_preempted_and_returns_first():
@@ -70,22 +64,15 @@ def test_the_newest_is_preempted_and_returns_first():
     assert step(subject).round == [new]
 
 
-def test_the_target_alone_takes_no_draft_pages():
-    subject = scheduler()
-    add(subject, range(10), k=0)
-    assert step(subject).draft_prefill == []
-    assert subject.draft.in_use == 0
-
-
 def test_eviction_takes_a_prefix_from_its_end():
     pool, tokens = PagePool(Capacity(2, 4, 8), reuse=True), list(range(7))
-    first, other, again = Holding(), Holding(), Holding()
+    first, other, again = Holding(tokens), Holding([]), Holding(tokens)
     assert pool.grow(first, 7)
     assert not pool.grow(other, 1)
-    pool.advance(first, 6, tokens, b"")
+    pool.advance(first, 6)
     pool.release(first)
     assert pool.grow(other, 4)
-    pool.adopt_prefix(again, tokens, b"")
+    pool.adopt_prefix(again)
     assert again.computed == 4
     assert not set(again.pages) & set(other.pages)
 
@@ -93,12 +80,12 @@ def test_eviction_takes_a_prefix_from_its_end():
 def test_old_prefixes_give_way_before_new_memory_is_touched_but_live_requests_may_take_it_all():
     pool = PagePool(Capacity(2, 50, 100, warm_pages=4), reuse=True)
     for first in range(10):
-        holding = Holding()
+        holding = Holding([first] * 5)
         assert pool.grow(holding, 4)
         assert max(holding.pages) < 4
-        pool.advance(holding, 4, [first] * 5, b"")
+        pool.advance(holding, 4)
         pool.release(holding)
-    latest = Holding()
-    pool.adopt_prefix(latest, [9] * 5, b"")
+    latest = Holding([9] * 5)
+    pool.adopt_prefix(latest)
     assert latest.computed == 4
     assert pool.grow(latest, 100)

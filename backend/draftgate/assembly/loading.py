@@ -4,11 +4,11 @@ from pathlib import Path
 
 from draftgate.assembly.pairing import open_pair, shared_vocabulary
 from draftgate.base.errors import SetupError
-from draftgate.base.options import Limits, ModelOptions
+from draftgate.base.options import NO_DRAFT, Limits, ModelOptions
 from draftgate.base.progress import Report, silent
+from draftgate.drafters.registry import usable
 from draftgate.engine.core import Engine, Pair
 from draftgate.engine.request import Terms
-from draftgate.engine.timing import measure_costs
 from draftgate.model.checkpoint import Checkpoint
 from draftgate.model.devices import choose_device
 from draftgate.model.pivot_head import INCLUDED_HEADS, PivotHead
@@ -18,7 +18,7 @@ from draftgate.runners.compiled.manifest import Manifest
 
 
 def load_engine(
-    draft: Checkpoint,
+    draft: Checkpoint | None,
     target: Checkpoint,
     options: ModelOptions,
     limits: Limits,
@@ -41,13 +41,12 @@ def load_engine(
     draft_runner, target_runner = loader.load_runners(draft, target, options, taps, report)
     if head:
         head.to(target_runner.device)
-    pair = Pair(target_runner, draft_runner, vocabulary, head, draft.random or target.random)
+    synthetic = any(each.random for each in (draft, target) if each)
+    pair = Pair(target_runner, draft_runner, vocabulary, head, synthetic)
     engine = Engine(pair, options, limits)
     report("Warming up", 0, 1)
     if adaptive:
-        engine.adapt(
-            measure_costs(engine.launcher, target_runner, draft_runner, options.max_batch_size)
-        )
+        engine.adapt()
     engine.warm_up()
     report("Warming up", 1, 1)
     return engine
@@ -61,14 +60,15 @@ def prepare(options: ModelOptions, limits: Limits) -> ModelOptions:
     shared_vocabulary(draft, target)
     context = options.max_model_len or target.architecture.context
     # The policy is read before the download, though only the weights say if a head is included.
-    Terms.of(limits, context, target.vocab_size, has_pivot_head=True)
-    draft.fetch()
-    target.fetch()
+    drafters = tuple(usable(with_draft_model=bool(draft)))
+    Terms.of(limits, context, target.vocab_size, has_pivot_head=True, drafters=drafters)
+    for each in filter(None, (draft, target)):
+        each.fetch()
     if head := choose_head(options, target):
         PivotHead.load(head, target)
     else:
-        Terms.of(limits, context, target.vocab_size, has_pivot_head=False)
-    chosen = {"draft": draft.name, "target": target.name, "pivot_head": head}
+        Terms.of(limits, context, target.vocab_size, has_pivot_head=False, drafters=drafters)
+    chosen = {"draft": draft.name if draft else NO_DRAFT, "target": target.name, "pivot_head": head}
     return options.model_copy(update=chosen).anchored()
 
 

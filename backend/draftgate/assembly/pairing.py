@@ -1,11 +1,12 @@
 """Choosing a draft and a target, and checking that they speak the same tokens."""
 
 from functools import partial
+from pathlib import Path
 
 import torch
 
 from draftgate.base.errors import SetupError, quoted
-from draftgate.base.options import ModelOptions
+from draftgate.base.options import NO_DRAFT, ModelOptions
 from draftgate.model.checkpoint import Checkpoint
 from draftgate.model.devices import choose_device
 from draftgate.model.stored import open_checkpoint
@@ -28,7 +29,7 @@ def choose_target(options: ModelOptions) -> str:
         return options.target
     if options.engines:
         return Manifest.read(options.engines / "target").checkpoint
-    if options.draft:
+    if options.draft not in (None, NO_DRAFT):
         raise SetupError("--draft needs --target as well")
     device = choose_device(options.device)
     memory = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
@@ -38,34 +39,57 @@ def choose_target(options: ModelOptions) -> str:
 def choose_models(options: ModelOptions) -> tuple[str, str]:
     """The draft's name and the target's, with the defaults filled in."""
     target = choose_target(options)
-    built = Manifest.read(options.engines / "draft").checkpoint if options.engines else None
-    draft = options.draft or built or USUAL_DRAFTS.get(target)
+    draft = options.draft or (
+        _built_draft(options.engines) if options.engines else USUAL_DRAFTS.get(target)
+    )
     if draft is None:
         raise SetupError(
-            f"--target {target} needs --draft: a smaller model with the same tokenizer"
+            f"--target {target} needs --draft: a smaller model with the same tokenizer, "
+            "or none, for look-up alone"
         )
     return draft, target
 
 
-def open_pair(options: ModelOptions) -> tuple[Checkpoint, Checkpoint]:
+def _built_draft(engines: Path) -> str:
+    if f"--draft={NO_DRAFT}" in Manifest.read(engines / "target").build_arguments:
+        return NO_DRAFT
+    return Manifest.read(engines / "draft").checkpoint
+
+
+def open_pair(options: ModelOptions) -> tuple[Checkpoint | None, Checkpoint]:
     draft, target = choose_models(options)
-    return open_checkpoint(draft), open_checkpoint(target)
+    return None if draft == NO_DRAFT else open_checkpoint(draft), open_checkpoint(target)
 
 
-def shared_vocabulary(draft: Checkpoint, target: Checkpoint) -> Vocabulary:
+def open_both(options: ModelOptions, purpose: str) -> tuple[Checkpoint, Checkpoint]:
+    """For work that is about the draft model."""
+    draft, target = open_pair(options)
+    if draft is None:
+        raise SetupError(
+            f"{purpose} needs a draft model: look-up's drafts are always verified losslessly"
+        )
+    return draft, target
+
+
+def _check_same_tokens(draft: Checkpoint, target: Checkpoint) -> None:
     spelt_by_draft, spelt_by_target = (
         {index: token for token, index in each.tokenizer.get_vocab().items()}
         for each in (draft, target)
     )
-    size = target.vocab_size
-    for index in range(max(size, draft.vocab_size)):
+    for index in range(max(target.vocab_size, draft.vocab_size)):
         ours, theirs = spelt_by_target.get(index), spelt_by_draft.get(index)
         if ours != theirs:
             raise SetupError(
                 f"the tokenizers differ at id {index}: it is {quoted(ours)} in {target.name} "
                 f"and {quoted(theirs)} in {draft.name}"
             )
-    for each in (draft, target):
+
+
+def shared_vocabulary(draft: Checkpoint | None, target: Checkpoint) -> Vocabulary:
+    if draft:
+        _check_same_tokens(draft, target)
+    size = target.vocab_size
+    for each in filter(None, (draft, target)):
         if each.architecture.vocab_size < size:
             raise SetupError(
                 f"{each.name} predicts {each.architecture.vocab_size} ids, "

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from draftgate.base.schema import Schema
 
@@ -16,12 +16,13 @@ MAX_DRAFT_TOKENS = 16
 DEFAULT_DRAFT_TOKENS = 5
 DEFAULT_STRICT_TOKENS = 4
 MAX_STRICT_TOKENS = 1_000_000
+NO_DRAFT = "none"
 
 
 def anchored_name(model: str) -> str:
     """A model's name that means the same from any folder."""
     folder = Path(model).expanduser()
-    return str(folder.resolve()) if folder.is_dir() else model
+    return str(folder.resolve()) if folder.is_dir() and model != NO_DRAFT else model
 
 
 def quantization_notice(quantize: str, quantize_draft: str) -> str:
@@ -34,8 +35,15 @@ def quantization_notice(quantize: str, quantize_draft: str) -> str:
     return ""
 
 
+def describe_pair(draft: str | None, target: str | None) -> str:
+    return f"{'Look-up' if draft == NO_DRAFT else draft} drafts for {target}"
+
+
 class ModelOptions(Schema):
-    draft: str | None = Field(None, description="Draft model: hub name, folder or named shape.")
+    draft: str | None = Field(
+        None,
+        description="Draft model: hub name, folder or named shape; or none, for look-up alone.",
+    )
     target: str | None = Field(None, description="Target model: hub name, folder or named shape.")
     runtime: Literal["torch", "tensorrt", "trtllm", "onnx"] = Field(
         "torch", description="What executes the models. All but torch need --engines."
@@ -79,7 +87,13 @@ class ModelOptions(Schema):
     def quantization(self) -> dict[str, str]:
         """What is in force for each model, as receipts and results record it."""
         target = self.quantize or "none"
-        return {"quantize": target, "quantize_draft": self.quantize_draft or target}
+        draft = "none" if self.draft == NO_DRAFT else self.quantize_draft or target
+        return {"quantize": target, "quantize_draft": draft}
+
+    @field_validator("draft")
+    @classmethod
+    def _in_any_case(cls, name: str | None) -> str | None:
+        return NO_DRAFT if name and name.strip().lower() == NO_DRAFT else name
 
     def anchored(self) -> Self:
         """With absolute paths, for a process that starts in another folder."""

@@ -12,9 +12,9 @@ from torch import Tensor
 from draftgate.base.options import MAX_STRICT_TOKENS, Limits, ModelOptions
 from draftgate.bench.results import RoundProfile
 from draftgate.engine.core import Engine, Pair
-from draftgate.engine.timing import seconds_of
 from draftgate.runners.launch import Arrays, Launcher, Work
 from draftgate.runners.protocol import Batch, Output, Runner, Want
+from draftgate.runners.timing import seconds_of
 from draftgate.verify.rules import RULES
 
 _SAMPLING = {"temperature": 0.6, "top_k": 20, "top_p": 0.95, "end_id": -1, "strict_tokens": 0}
@@ -100,7 +100,7 @@ def _without_models(pair: Pair, rows: int, k: int) -> Pair:
         target=_Canned(
             pair.target, noise(pair.vocabulary.size), noise(tap.in_features) if tap else None
         ),
-        draft=_Canned(pair.draft, noise(pair.vocabulary.size), None),
+        draft=pair.draft and _Canned(pair.draft, noise(pair.vocabulary.size), None),
     )
 
 

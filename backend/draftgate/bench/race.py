@@ -110,7 +110,7 @@ def _ratio(ours: Tally, other: Tally) -> Ratio:
 def _drafting(receipts: list[dict[str, Any]]) -> dict[str, Drafting]:
     by_drafter: dict[str, list[dict[str, list[int]]]] = {}
     for receipt in receipts:
-        for name, counts in receipt.get("by_position", {}).items():
+        for name, counts in receipt["by_position"].items():
             by_drafter.setdefault(name, []).append(counts)
 
     def summed(name: str, kind: str) -> list[int]:

@@ -8,9 +8,9 @@ import torch
 from draftgate.base.errors import SetupError
 from draftgate.bench.results import StepCost
 from draftgate.engine.core import Engine
-from draftgate.engine.timing import one_pass, pass_arrays, seconds_of
 from draftgate.runners.launch import Arrays, on_device
 from draftgate.runners.protocol import Batch, Runner, Want
+from draftgate.runners.timing import one_pass, pass_arrays, seconds_of
 
 _COPY_BYTES = 1 << 29  # far more than any processor's caches
 _SECONDS_PER_FIGURE = 2.0
@@ -44,7 +44,7 @@ def step_costs(engine: Engine, rows: int, context: int, k: int, bandwidth: float
         return found
 
     target, draft = engine.pair.target, engine.pair.draft
-    for runner in (target, draft):
+    for runner in filter(None, (target, draft)):
         prompts = arrays(runner, 0, context)
         for row in range(rows):
             one = {name: array[row : row + 1] for name, array in prompts.items()}
@@ -60,7 +60,7 @@ def step_costs(engine: Engine, rows: int, context: int, k: int, bandwidth: float
         )
 
     return [
-        cost("draft step", draft, 1, Want.LAST),
+        *([cost("draft step", draft, 1, Want.LAST)] if draft else []),
         cost("target step", target, 1, Want.ALL),
         cost("verify pass", target, k + 1, Want.ALL),
     ]

@@ -12,9 +12,9 @@ import numpy as np
 import torch
 
 from draftgate.assembly.loading import load_engine, prepare
-from draftgate.assembly.pairing import open_pair
+from draftgate.assembly.pairing import open_both, open_pair
 from draftgate.base.errors import SetupError, require_extra
-from draftgate.base.options import Limits, ModelOptions
+from draftgate.base.options import NO_DRAFT, Limits, ModelOptions
 from draftgate.base.progress import Report
 from draftgate.bench.contenders import in_process, load_transformers, served, theirs
 from draftgate.bench.profile import profile_round
@@ -53,7 +53,9 @@ class Agenda:
 
 def run_bench(options: ModelOptions, agenda: Agenda, report: Report) -> Results:
     draft, target = open_pair(options)
-    synthetic, most = draft.random or target.random, max(agenda.batch_sizes)
+    synthetic, most = any(each.random for each in (draft, target) if each), max(agenda.batch_sizes)
+    if synthetic:
+        open_both(options, "synthetic acceptance")
     _check(agenda, synthetic)
     prompts = {
         name: _prompts(target, name, synthetic, agenda, most * agenda.batches)
@@ -106,7 +108,7 @@ def run_bench(options: ModelOptions, agenda: Agenda, report: Report) -> Results:
                 report(f"Profiling rounds at batch {size}", 1, 1)
 
     return Results(
-        draft=draft.name,
+        draft=draft.name if draft else NO_DRAFT,
         target=target.name,
         hardware=describe_hardware(device),
         runtime=options.runtime,
@@ -154,7 +156,7 @@ def _our_settings(agenda: Agenda, synthetic: bool) -> dict[str, dict[str, Any]]:
 
 
 def _transformers(
-    draft: Checkpoint, target: Checkpoint, engine: Engine, dtype: torch.dtype
+    draft: Checkpoint | None, target: Checkpoint, engine: Engine, dtype: torch.dtype
 ) -> list[Contender]:
     pair = engine.pair
     load = partial(load_transformers, device=pair.target.device, dtype=dtype)

@@ -7,7 +7,7 @@ from typer import Option
 from draftgate.base.commands import out, printable, progress, with_option_groups
 from draftgate.base.datafiles import chat_of
 from draftgate.base.errors import require_engine
-from draftgate.base.options import Limits, ModelOptions, quantization_notice
+from draftgate.base.options import Limits, ModelOptions, describe_pair, quantization_notice
 from draftgate.cli import answers
 from draftgate.evaluation.tasks import password
 from draftgate.serving import client
@@ -71,7 +71,9 @@ def demo(
             report("Starting Triton", 0, 1)
             stack.enter_context(running_server(models, limits, address, report))
         notice = quantization_notice(**models.quantization)
-        out.print(printable(f"{models.draft} drafts for {models.target}. {notice}"), soft_wrap=True)
+        out.print(
+            printable(f"{describe_pair(models.draft, models.target)}. {notice}"), soft_wrap=True
+        )
         for scene in scenes:
             _play(scene, address.url)
         if out.is_terminal:

@@ -29,6 +29,7 @@ def generate(
     verifier: Annotated[
         str | None, Option(help="lossless, lossy, bild, cascade, fsd, fly, mars or pad.")
     ] = None,
+    drafter: Annotated[str | None, Option(help="auto, model or lookup.")] = None,
     strict_tokens: Annotated[int | None, Option(help="SecureSD's L.")] = None,
     num_draft_tokens: Annotated[int | None, Option(help="k; 0 is the target alone.")] = None,
     max_tokens: int | None = None,
@@ -48,6 +49,7 @@ def generate(
     text = sys.stdin.read() if prompt == "-" else prompt
     named = {
         "verifier": verifier,
+        "drafter": drafter,
         "strict_tokens": strict_tokens,
         "num_draft_tokens": num_draft_tokens,
         "max_tokens": max_tokens,

@@ -65,13 +65,13 @@ def label(
 
     require_engine()
     from draftgate.assembly.loading import labelling_layers, load_engine
-    from draftgate.assembly.pairing import open_pair
+    from draftgate.assembly.pairing import open_both
     from draftgate.pivot.campaign import Budget, Campaign
     from draftgate.pivot.labels import Method
     from draftgate.text.prompts import PromptEncoder
 
     variables = parse_object("--chat-template-kwargs", chat_template_kwargs)
-    draft, target = open_pair(models)
+    draft, target = open_both(models, "labelling")
     method = Method(
         task=loaded_task.name,
         target=target.name,

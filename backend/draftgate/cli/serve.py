@@ -8,7 +8,13 @@ from typer import Option
 
 from draftgate.base.commands import err, out, printable, progress, with_option_groups
 from draftgate.base.errors import SetupError, require_engine, require_extra
-from draftgate.base.options import Deployment, Limits, ModelOptions, quantization_notice
+from draftgate.base.options import (
+    Deployment,
+    Limits,
+    ModelOptions,
+    describe_pair,
+    quantization_notice,
+)
 from draftgate.serving import client
 from draftgate.serving.launcher import Address, listen, running_server
 
@@ -134,7 +140,7 @@ def _greet(
     if notice := quantization_notice(**models.quantization):
         out.print(notice, soft_wrap=True)
     out.print(
-        printable(f"Ready: {models.draft} drafts for {models.target}.\n{', '.join(places)}\n\n")
+        printable(f"Ready: {describe_pair(models.draft, models.target)}.\n{', '.join(places)}\n\n")
         + f"  curl {address.url}/v2/models/ensemble/generate -d '{json.dumps(request)}'\n",
         soft_wrap=True,
     )

@@ -13,17 +13,21 @@ import torch
 
 from draftgate.base.errors import GenerationError, OverloadedError, RequestError
 from draftgate.base.options import DEFAULT_DRAFT_TOKENS, Limits, ModelOptions
+from draftgate.drafters.protocol import Followed, Kit
+from draftgate.drafters.registry import usable
+from draftgate.engine.costs import Costs
 from draftgate.engine.generation import Generation, Listener
-from draftgate.engine.inputs import prefill_batch, round_arrays, with_extents
-from draftgate.engine.pacer import Costs, Pacer, Row
+from draftgate.engine.inputs import round_arrays
+from draftgate.engine.pacer import Pacer
 from draftgate.engine.policy import Policy
 from draftgate.engine.request import Request, Terms
 from draftgate.engine.round import Speculator, outcomes
-from draftgate.engine.scheduler import Chunk, Plan, Scheduler, Sequence
+from draftgate.engine.scheduler import Scheduler, Sequence
 from draftgate.engine.update import Update
 from draftgate.runners.launch import CudaCapture, Direct, Graphed, Launcher
-from draftgate.runners.pages import PagePool
-from draftgate.runners.protocol import Runner, Want
+from draftgate.runners.pages import Chunk, PagePool
+from draftgate.runners.protocol import Batch, Runner, Want
+from draftgate.runners.timing import measure_curve
 from draftgate.text.streaming import Vocabulary
 from draftgate.verify.block import PivotScorer
 
@@ -37,7 +41,7 @@ class Pair:
     """The loaded models."""
 
     target: Runner
-    draft: Runner
+    draft: Runner | None
     vocabulary: Vocabulary
     pivot_scorer: PivotScorer | None = None
     random_weights: bool = False
@@ -55,25 +59,21 @@ class Engine:
     def __init__(self, pair: Pair, options: ModelOptions, limits: Limits) -> None:
         self.pair = pair
         device = pair.target.device
-        self.terms = Terms.of(
-            limits, pair.target.capacity.context, pair.vocabulary.size, bool(pair.pivot_scorer)
-        )
+        prefill_tokens = options.prefill_tokens or (2048 if device.type == "cuda" else 256)
+        kit = Kit(pair.draft, options.prefix_reuse, prefill_tokens)
+        self.drafters = {name: kind(kit) for name, kind in usable(bool(pair.draft)).items()}
+        sizes = pair.target.capacity.context, pair.vocabulary.size
+        self.terms = Terms.of(limits, *sizes, bool(pair.pivot_scorer), tuple(self.drafters))
         self._speculator = Speculator(
-            pair.target,
-            pair.draft,
-            pair.vocabulary.size,
-            self.terms.floor,
-            pair.pivot_scorer,
+            pair.target, self.drafters, pair.vocabulary.size, self.terms.floor, pair.pivot_scorer
         )
+        pages = PagePool(pair.target.capacity, options.prefix_reuse)
         self._scheduler = Scheduler(
-            PagePool(pair.target.capacity, options.prefix_reuse),
-            PagePool(pair.draft.capacity, options.prefix_reuse),
-            options.max_batch_size,
-            options.prefill_tokens or (2048 if device.type == "cuda" else 256),
+            pages, self.drafters.values(), options.max_batch_size, prefill_tokens
         )
         self._graphs = device.type == "cuda" and pair.target.capturable and not options.eager
         self.launcher = self._new_launcher()
-        self._pacer: Pacer | None = None
+        self._pacer = Pacer(self.drafters, self.terms.largest_k)
         self._server_facts: dict[str, Any] = {"min_strict_tokens": self.terms.floor}
         self._server_facts |= options.quantization
         if pair.random_weights:
@@ -86,10 +86,15 @@ class Engine:
         self._generations: dict[Sequence, Generation] = {}
         self._arrivals: list[Sequence] = []
 
-    def adapt(self, costs: Costs) -> None:
-        """From now on, choose k for the requests that leave it open."""
-        largest = self.terms.largest_k
-        self._pacer = Pacer(costs, largest, padded=isinstance(self.launcher, Graphed))
+    def adapt(self) -> None:
+        """Time the passes, and from now on choose k for the requests that leave it open."""
+        most = self._scheduler.max_batch_size
+        batches = [1 << power for power in range(most.bit_length())]
+        blocks = [(1, 1), (1, 2), *((rows, width) for rows in batches for width in (4, 6))]
+        verify = measure_curve(self.launcher, self.pair.target, Want.ALL, blocks)
+        for drafter in self.drafters.values():
+            drafter.measure(self.launcher, most)
+        self._pacer.adapt(Costs(verify), padded=isinstance(self.launcher, Graphed))
         self.terms = replace(self.terms, adaptive=True)
 
     @property
@@ -101,9 +106,10 @@ class Engine:
         scheduler = self._scheduler
         running = len(scheduler.running)
         waiting = max(0, len(self._generations) - running)
-        pools = scheduler.target, scheduler.draft
-        use = max(pool.in_use / pool.capacity.pages for pool in pools)
-        return Occupancy(running, waiting, scheduler.target.in_use, scheduler.draft.in_use, use)
+        caches = [each.cache for each in self.drafters.values() if each.cache]
+        use = max(pool.in_use / pool.capacity.pages for pool in (scheduler.target, *caches))
+        drafters_use = sum(pool.in_use for pool in caches)
+        return Occupancy(running, waiting, scheduler.target.in_use, drafters_use, use)
 
     def submit(
         self,
@@ -168,24 +174,69 @@ class Engine:
 
     @torch.inference_mode()
     def step(self) -> None:
+        """Schedule, run, commit."""
         self._take_in()
-        self._choose_k()
+        self._pacer.assign(self._requests(self._scheduler.foreseen))
         plan = self._scheduler.plan()
-        running = [self._generations[sequence] for sequence in self._scheduler.running]
-        for generation in running:
-            generation.note_time("first_scheduled_time_ns")
+        for sequence in self._scheduler.running:
+            self._generations[sequence].note_time("first_scheduled_time_ns")
         try:
-            self._run(plan)
+            ready = self._catch_up(plan.round)
+            mixed = ready and self.pair.target.mixes_prefill
+            self._prefill([] if mixed else plan.prefill)
+            self._round(ready, plan.prefill if mixed else [])
         except Exception as error:
-            # The caches of those who ran are suspect. Those who wait have lost nothing.
-            _log.exception("an engine step failed")
-            self.failures_in_a_row += 1
-            if isinstance(error, torch.OutOfMemoryError):
-                self.launcher = self._new_launcher()  # gives back what the graphs hold
-            for generation in running:
-                if generation.sequence in self._generations:
-                    generation.error = GenerationError(f"the engine failed: {error}")
-                    self._report(generation)
+            self._fail_running(error)
+
+    def _catch_up(self, sequences: list[Sequence]) -> list[Generation]:
+        """Returns those whose drafters are ready. No drafter reads a prompt before it is needed."""
+        behind: set[Followed] = set()
+        for drafter in self.drafters.values():
+            behind |= drafter.prefill([each for each in sequences if each.drafter is drafter])
+        return [self._generations[each] for each in sequences if each not in behind]
+
+    def _prefill(self, chunks: list[Chunk]) -> None:
+        if chunks:
+            self.pair.target.forward(Batch.reading(chunks, self.pair.target.device), Want.NONE)
+            self._scheduler.target.filled(chunks)
+
+    def _round(self, generations: list[Generation], chunks: list[Chunk]) -> None:
+        """`chunks` are the target's prefill, for the same pass."""
+        if not generations:
+            return
+        began, target = time.perf_counter(), self.pair.target
+        graphed = isinstance(self.launcher, Graphed)
+        shape, arrays = round_arrays(
+            generations, self.pair.vocabulary.size, target.capacity, graphed
+        )
+        prefill = Batch.reading(chunks, target.device) if chunks else None
+        packed = self.launcher(shape, partial(self._speculator.run, shape, prefill=prefill), arrays)
+        results = outcomes(shape, packed.cpu().numpy()[: len(generations)])
+        seconds = None if chunks else time.perf_counter() - began
+
+        self.failures_in_a_row = 0
+        self.batch_sizes.append(len(generations))
+        self._scheduler.target.filled(chunks)
+        for generation, outcome in zip(generations, results, strict=True):
+            generation.sequence.k = outcome.drafted
+        batch = {each.sequence: each.request for each in generations}
+        self._pacer.observe(batch, [len(each.tokens) - 1 for each in results], seconds)
+        for generation, outcome in zip(generations, results, strict=True):
+            self._scheduler.committed(generation.sequence, generation.commit(outcome))
+            self._report(generation)
+
+    def _fail_running(self, error: Exception) -> None:
+        """The caches of those who ran are suspect. Those who wait have lost nothing."""
+        _log.error("an engine step failed", exc_info=error)
+        self.failures_in_a_row += 1
+        if isinstance(error, torch.OutOfMemoryError):
+            self.launcher = self._new_launcher()  # gives back what the graphs hold
+        for generation in [self._generations[each] for each in self._scheduler.running]:
+            generation.error = GenerationError(f"the engine failed: {error}")
+            self._report(generation)
+
+    def _requests(self, sequences: list[Sequence]) -> dict[Sequence, Request]:
+        return {each: self._generations[each].request for each in sequences}
 
     def _new_launcher(self) -> Launcher:
         device = self.pair.target.device
@@ -202,53 +253,6 @@ class Engine:
             generation.check_interruption(now)
             if generation.ended:
                 self._report(generation)
-
-    def _choose_k(self) -> None:
-        if self._pacer is None:
-            return
-        foreseen = {each: self._generations[each].request for each in self._scheduler.foreseen}
-        if adaptive := [sequence for sequence, request in foreseen.items() if request.adaptive]:
-            k = self._pacer.choose(
-                [Row(one.rule.name, None if one.adaptive else one.k) for one in foreseen.values()]
-            )
-            for sequence in adaptive:
-                sequence.max_drafts = k
-
-    def _run(self, plan: Plan) -> None:
-        self._fill(self.pair.draft, plan.draft_prefill)
-        mixed = self.pair.target.mixes_prefill and plan.round
-        if not mixed:
-            self._fill(self.pair.target, plan.target_prefill)
-        generations = [self._generations[sequence] for sequence in plan.round]
-        self._round(generations, plan.target_prefill if mixed else [])
-
-    def _fill(self, runner: Runner, chunks: list[Chunk]) -> None:
-        if chunks:
-            runner.forward(prefill_batch(chunks, runner.device), Want.NONE)
-            self._scheduler.prefilled(chunks)
-
-    def _round(self, generations: list[Generation], chunks: list[Chunk]) -> None:
-        """`chunks` are the target's prefill, for the same pass."""
-        if not generations:
-            return
-        began = time.perf_counter()
-        bucketed = isinstance(self.launcher, Graphed)
-        shape, arrays = round_arrays(generations, self.pair.vocabulary.size, bucketed)
-        if bucketed:
-            shape = with_extents(shape, arrays, self.pair.target.capacity, self.pair.draft.capacity)
-        prefill = prefill_batch(chunks, self.pair.target.device) if chunks else None
-        packed = self.launcher(shape, partial(self._speculator.run, shape, prefill=prefill), arrays)
-        self._scheduler.prefilled(chunks)
-        self.batch_sizes.append(len(generations))
-        results = outcomes(shape, packed.cpu().numpy()[: len(generations)])
-        self.failures_in_a_row = 0
-        if self._pacer:
-            rows = [Row(each.request.rule.name, each.sequence.k) for each in generations]
-            accepted = [len(outcome.tokens) - 1 for outcome in results]
-            self._pacer.observe(rows, accepted, None if chunks else time.perf_counter() - began)
-        for generation, outcome in zip(generations, results, strict=True):
-            self._scheduler.committed(generation.sequence, generation.commit(outcome))
-            self._report(generation)
 
     def _report(self, generation: Generation) -> None:
         # Its place is freed first, so that a client who hears "done" is never refused for it.

@@ -9,7 +9,7 @@ from draftgate.engine.chance import stream_key
 from draftgate.engine.policy import Policy
 from draftgate.engine.request import Request
 from draftgate.engine.scheduler import Sequence
-from draftgate.engine.update import FinishReason, Rejection, Summary, Update
+from draftgate.engine.update import DraftCounts, FinishReason, Rejection, Summary, Update
 from draftgate.text.streaming import Detokenizer, PhraseMatcher, Vocabulary
 from draftgate.verify.verdict import Origin
 
@@ -25,6 +25,7 @@ class Outcome(NamedTuple):
     tokens: list[int]  # the accepted drafts, then one drawn token
     origins: list[int]
     log_probs: list[float]
+    drafted: int
     failed: bool  # the drawn token is void
     rejection: Rejection | None  # the draft at the drawn token's slot, if anyone asked
 
@@ -44,7 +45,6 @@ class Generation:
         self.sequence = Sequence(
             tokens=list(request.prompt),
             max_length=len(request.prompt) + request.max_tokens,
-            max_drafts=request.k,
             needs_draft_bonus=request.rule.needs_draft_bonus,
             salt=settings.cache_salt.encode(errors="surrogatepass"),
         )
@@ -68,7 +68,7 @@ class Generation:
         # A matcher each: in a shared one, a client's `<` would swallow the start of `<tool_call>`.
         self._markers = [PhraseMatcher([one]) for one in self._rearm_on]
         self._origins: list[int] = []
-        self._drafted = self._accepted = 0
+        self._drafts = DraftCounts()
         self._cum_log_prob = 0.0
         self._rejection: Rejection | None = None
         self._times = {"arrival_time_ns": time.monotonic_ns()}
@@ -115,9 +115,10 @@ class Generation:
             if self.ended or rearmed:
                 break
         # A block cut short among its accepted drafts says nothing about those that follow.
-        self._drafted += self.sequence.k if taken > accepted else taken
-        self._accepted += min(taken, accepted)
-        if self.until_rejection and taken > accepted and accepted < self.sequence.k:
+        if drafter := self.sequence.drafter:
+            drafted = outcome.drafted if taken > accepted else taken
+            self._drafts.add(drafter.name, drafted, min(taken, accepted))
+        if self.until_rejection and taken > accepted and accepted < outcome.drafted:
             self._rejection, self.finish_reason = outcome.rejection, "stop"
         return taken
 
@@ -177,8 +178,8 @@ class Generation:
         return Summary(
             finish_reason,
             self.generated,
-            self._drafted,
-            self._accepted,
+            self._drafts.total("drafted"),
+            self._drafts.total("accepted"),
             self._receipt(),
             metrics if wanted else None,
             self._rejection,
@@ -192,12 +193,14 @@ class Generation:
             **request.rule.model_dump(),
             **request.applied(),
             **({"num_draft_tokens": None} if request.adaptive else {}),
+            "drafter": request.drafter,
             "rearm_on": self._rearm_on,
             **self._server_facts,
             "top_p": request.top_p,
             **settings.model_dump(include=_APPLIED_AS_SENT),
             "timeout_s": request.timeout_s,
             "rounds": self.rounds,
+            **self._drafts.for_receipt(),
             "preemptions": self.sequence.preemptions,
             "relaxed_tokens": self._origins.count(Origin.RELAXED),
         }

@@ -1,19 +1,20 @@
 """A step's requests as arrays. With `round.py`, which reads them, it is the host-device boundary."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Hashable
+from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
+from draftgate.drafters.protocol import Followed
 from draftgate.engine.chance import uniforms
 from draftgate.engine.generation import Generation
 from draftgate.engine.request import Request
-from draftgate.engine.scheduler import DRAFT_LAG, Chunk, Sequence
-from draftgate.runners.launch import Arrays, bucket, doubling, extent, on_device, table
+from draftgate.engine.scheduler import Sequence
+from draftgate.runners.launch import Arrays, bucket, doubling, extent, table
 from draftgate.runners.pages import Capacity, Extent
-from draftgate.runners.protocol import Batch
 from draftgate.verify.rule import Rule
 from draftgate.verify.rules import MAX_PARAMETERS, RULES
 from draftgate.verify.schedule import EXPONENTS
@@ -25,82 +26,74 @@ _FEW_CANDIDATES = 128
 class RoundShape:
     """With the arrays' names and shapes, all that decides which kernels a round launches."""
 
-    k: int
-    draft_steps: int
+    k: int  # no row drafts more
+    drafters: tuple[tuple[str, Hashable], ...]  # those at work, each with its own shape
     rules: tuple[type[Rule], ...]
     candidates: int  # the tokens that top-k and top-p rank; 0 if no row cuts
     log_probs: bool
     rejections: bool
-    target_extent: Extent | None = None
-    draft_extent: Extent | None = None
-
-
-def with_extents(
-    shape: RoundShape, arrays: Arrays, target: Capacity, draft: Capacity
-) -> RoundShape:
-    length = int(arrays["target_starts"].max()) + shape.k + 1
-    return replace(
-        shape,
-        target_extent=extent(target, arrays["target_pages"], length),
-        draft_extent=extent(draft, arrays["draft_pages"], length) if shape.k else None,
-    )
-
-
-def prefill_batch(chunks: list[Chunk], device: torch.device) -> Batch:
-    arrays = {
-        "tokens": table([each.sequence.tokens[each.start : each.end] for each in chunks]),
-        "starts": np.array([chunk.start for chunk in chunks]),
-        "counts": np.array([chunk.size for chunk in chunks]),
-        "pages": table([chunk.holding.pages for chunk in chunks]),
-    }
-    return Batch.of(on_device(arrays, device))
+    target_extent: Extent | None
 
 
 def round_arrays(
-    generations: list[Generation], vocab_size: int, bucketed: bool
+    generations: list[Generation], vocab_size: int, target: Capacity, graphed: bool
 ) -> tuple[RoundShape, Arrays]:
-    """`bucketed` rounds sizes up, so that many rounds share one CUDA graph."""
+    """`graphed` rounds sizes up, so that many rounds share one CUDA graph."""
     sequences = [generation.sequence for generation in generations]
     requests = [generation.request for generation in generations]
-    # k shrinks as an answer nears its end, which is not worth a graph for each value.
-    widths = [each.max_drafts if bucketed and each.k else each.k for each in sequences]
-    k = max(widths)
-    steps = [n and n + each.needs_draft_bonus for n, each in zip(widths, sequences, strict=True)]
-    used = {type(request.rule) for request in requests}
-    shape = RoundShape(
-        k=k,
-        draft_steps=max(steps),
-        rules=tuple(rule for rule in RULES.values() if rule in used) if k else (),
-        candidates=max(_candidates(request, vocab_size) for request in requests),
-        log_probs=any(request.settings.return_log_probs for request in requests),
-        rejections=k > 0 and any(each.until_rejection for each in generations),
-    )
-    arrays = _positions(sequences) | _sampling(generations, vocab_size)
+    k = max(each.width if graphed else each.k for each in sequences)
+    drafters, arrays = _drafters(sequences, graphed)
+    arrays |= _positions(sequences) | _sampling(generations, vocab_size)
     arrays["uniforms"] = uniforms(
         [each.key for each in generations], [each.rounds for each in generations], k + 1
     )
+    used = {type(each.request.rule) for each in generations if _lenient(each.sequence)}
+    rules = tuple(rule for rule in RULES.values() if rule in used)
     if k:
-        arrays |= _verifiers(generations, shape.rules)
-    return shape, _padded(arrays) if bucketed else arrays
+        arrays |= _verifiers(generations, rules)
+    longest = max(len(each.tokens) for each in sequences) + k
+    shape = RoundShape(
+        k=k,
+        drafters=drafters,
+        rules=rules,
+        candidates=max(_candidates(request, vocab_size) for request in requests),
+        log_probs=any(request.settings.return_log_probs for request in requests),
+        rejections=k > 0 and any(each.until_rejection for each in generations),
+        target_extent=extent(target, arrays["target_pages"], longest) if graphed else None,
+    )
+    return shape, _padded(arrays) if graphed else arrays
 
 
 def _column(values: list[Any], dtype: Any = np.float32) -> NDArray[Any]:
     return np.array(values, dtype)[:, None]
 
 
+def _lenient(sequence: Sequence) -> bool:
+    return sequence.drafter is not None and sequence.drafter.has_distribution
+
+
+def _drafters(
+    sequences: list[Sequence], graphed: bool
+) -> tuple[tuple[tuple[str, Hashable], ...], Arrays]:
+    at_work = sorted({each.drafter for each in sequences if each.drafter}, key=attrgetter("name"))
+    numbers = [at_work.index(each.drafter) + 1 if each.drafter else 0 for each in sequences]
+    shapes, arrays = [], {"drafter": _column(numbers, np.int64)}
+    for drafter in at_work:
+        rows: list[Followed | None] = [
+            each if each.drafter is drafter else None for each in sequences
+        ]
+        shape, own = drafter.stage(rows, graphed)
+        shapes.append((drafter.name, shape))
+        arrays |= {f"{drafter.name}.{name}": array for name, array in own.items()}
+    return tuple(shapes), arrays
+
+
 def _positions(sequences: list[Sequence]) -> Arrays:
-    unseen = [each.tokens[each.draft.computed :] if each.k else [] for each in sequences]
     return {
-        "k": _column([each.k for each in sequences], np.int64),
+        "live": np.ones(len(sequences), np.int64),
         "last_token": _column([each.tokens[-1] for each in sequences], np.int64),
         "target_starts": np.array([len(each.tokens) - 1 for each in sequences]),
-        "target_counts": np.array([each.k + 1 for each in sequences]),
         "target_pages": table([each.target.pages for each in sequences]),
-        "draft_tokens": table(unseen, DRAFT_LAG),
-        "draft_starts": np.array([each.draft.computed for each in sequences]),
-        "draft_counts": np.array([len(tokens) for tokens in unseen]),
-        "draft_steps": np.array([each.draft_steps for each in sequences]),
-        "draft_pages": table([each.draft.pages for each in sequences]),
     }
 
 
@@ -133,8 +126,10 @@ def _sampling(generations: list[Generation], vocab_size: int) -> Arrays:
 
 def _verifiers(generations: list[Generation], rules: tuple[type[Rule], ...]) -> Arrays:
     requests = [generation.request for generation in generations]
+    numbers = {rule: index for index, rule in enumerate(rules)}
     return {
-        "rule": _column([rules.index(type(request.rule)) for request in requests], np.int64),
+        "lenient": _column([_lenient(generation.sequence) for generation in generations]),
+        "rule": _column([numbers.get(type(request.rule), -1) for request in requests], np.int64),
         "rule_numbers": table([one.rule.numbers() for one in requests], MAX_PARAMETERS, np.float32),
         "since_armed": _column([generation.since_armed for generation in generations]),
         "strict_tokens": _column([request.strict_tokens for request in requests]),
@@ -151,11 +146,11 @@ def _candidates(request: Request, vocab_size: int) -> int:
 
 def _padded(arrays: Arrays) -> Arrays:
     """A row of zeros has no real tokens, so it touches no cache."""
-    rows = bucket(len(arrays["k"]))
+    rows = bucket(len(arrays["live"]))
     padded = {}
     for name, array in arrays.items():
         shape = [rows, *array.shape[1:]]
-        if name in ("target_pages", "draft_pages", "history"):
+        if name.endswith(("pages", "history")):
             shape[1] = doubling(shape[1])
         padded[name] = np.zeros(shape, array.dtype)
         padded[name][tuple(map(slice, array.shape))] = array

@@ -1,131 +1,226 @@
-"""Adaptive k: the draft length that gives the most tokens a second at the present load.
+"""Chooses each request's drafter and k for the next round.
 
-Speculation trades spare compute for latency. A full batch has none to spare, so the best k falls as
-load rises, down to 0. This needs no torch.
+Speculation trades spare compute for latency, and a full batch has none to spare. So the drafts that
+are likeliest to be accepted get the batch's verify rows, for as long as one more row adds to the
+tokens a second.
 """
 
-from collections import Counter, defaultdict, deque
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Hashable
 from dataclasses import dataclass
+from itertools import accumulate
+from operator import mul
 from typing import NamedTuple
 
-import numpy as np
+from draftgate.drafters.protocol import Drafter
+from draftgate.engine.costs import Costs, Size
+from draftgate.engine.records import Records
+from draftgate.engine.request import AUTO, Request
+from draftgate.engine.scheduler import Sequence
 
-LONGEST_ADAPTIVE_K = 8
-
-_PRIOR_AGREEMENT, _PRIOR_SLOTS = 0.75, 8
-# Each round, old evidence fades by this much. At k = 0 none comes in, so the prior returns in the
-# end, and drafting is tried again.
-_FADE = 0.99
-_RECENT, _TRUSTED = 5, 3  # timings kept of a kind of round, and needed before they count
-_STALE_ROUNDS = 500
-_TRIAL_EVERY = 64  # rounds
-# Drafting costs the draft's prefill too, and starting it costs a catch-up. Neither is in a round,
-# and timings are noisy, so a small gain on paper is a loss in practice.
-_GAIN_TO_KEEP_DRAFTING, _GAIN_TO_START_DRAFTING = 1.10, 1.20
-
-
-class Row(NamedTuple):
-    verifier: str
-    k: int | None  # None if it is ours to choose
+_LEAST_CHANCE = 0.05  # no slot that is less likely to be accepted is considered
+_GAIN_TO_DRAFT = 1.04  # timings are noisy, so a smaller gain on paper may be a loss
+# A drafter's prefill must pay for itself within the answer. That is expected to go on for so many
+# tokens, or for as many as it has already.
+_HORIZON = 96
+_SLACK = 3  # slots past its share, for a drafter that stops by itself once it is unsure
+_TRIAL_EVERY, _TRIAL_ROUNDS = 64, 3
 
 
-class Work(NamedTuple):
-    """A kind of round."""
+@dataclass(eq=False)
+class _Bid:
+    """What one drafter offers one sequence."""
 
-    rows: int
-    tokens: int  # that the target reads
-    draft_steps: int
-
-
-@dataclass(frozen=True)
-class Costs:
-    """Seconds for one pass, measured at start-up at a few sizes."""
-
-    target: dict[int, float]  # by tokens
-    draft: dict[int, float]  # by rows
-
-    def of(self, work: Work) -> float:
-        return _along(self.target, work.tokens) + work.draft_steps * _along(self.draft, work.rows)
+    sequence: Sequence
+    drafter: Drafter
+    doubt: float
+    chances: list[float]  # that each slot is accepted, and all before it
+    setup: float  # this round's share of the drafter's prefill, in seconds
 
 
-def _along(curve: dict[int, float], size: int) -> float:
-    """Past its last point a pass is bound by compute, and grows in proportion."""
-    return float(np.interp(size, list(curve), list(curve.values()))) * max(1, size / max(curve))
+class _Budget(NamedTuple):
+    """The round that results if so many of the ranked slots are drafted."""
+
+    slots: int
+    size: Size
+    tokens: float  # expected
+    seconds: float
+
+    @property
+    def rate(self) -> float:
+        return self.tokens / self.seconds
+
+
+class _Load:
+    """The slots of one round, counted as the hardware will run them."""
+
+    def __init__(self, rows: int, padded: bool) -> None:
+        self._rows, self._padded = rows, padded
+        self._steps: Counter[tuple[Drafter, int]] = Counter()  # the rows in each drafter's steps
+        self._slots = self._widest = 0
+        self.drafting = 0.0  # seconds
+
+    def add(self, drafter: Drafter, slot: int) -> None:
+        before = self._steps[drafter, slot]
+        after = self._steps[drafter, slot] = self._rows if self._padded else before + 1
+        self.drafting += drafter.slot_seconds(after) - (before and drafter.slot_seconds(before))
+        self._slots, self._widest = self._slots + 1, max(self._widest, slot + 1)
+
+    @property
+    def size(self) -> Size:
+        return self._rows, self._rows + (self._rows * self._widest if self._padded else self._slots)
 
 
 class Pacer:
-    def __init__(self, costs: Costs, longest: int, padded: bool) -> None:
+    def __init__(self, drafters: dict[str, Drafter], largest_k: int) -> None:
+        self._drafters, self._largest_k = drafters, largest_k
+        self._records = Records()
+        self._risks: dict[Sequence, list[float]] = {}  # as given for the coming round
+        self._costs: Costs | None = None
+        self._padded = False
+        # From the last round: what a token is worth, and what a verify row costs.
+        self._token_seconds = self._row_seconds = 0.0
+
+    def adapt(self, costs: Costs, padded: bool) -> None:
         """`padded` says that every row of a round costs as much as its widest."""
         self._costs, self._padded = costs, padded
-        self._longest = min(longest, LONGEST_ADAPTIVE_K)
-        self._drafting = True
-        self._evidence: dict[
-            str, tuple[float, float]
-        ] = {}  # by verifier: slots accepted, and tried
-        self._round = 0
-        self._timings: dict[Work, deque[float]] = defaultdict(lambda: deque(maxlen=_RECENT))
-        self._last_seen: dict[Work, int] = {}
-        self._drift: deque[float] = deque(maxlen=_RECENT)  # recent rounds, over their prediction
 
-    def choose(self, rows: Sequence[Row]) -> int:
-        """One k for all the rows that have none of their own."""
-        kinds = Counter(rows)
-        rates = [
-            sum(count * self._tokens(row, k) for row, count in kinds.items())
-            / self._seconds(self._work(kinds, k))
-            for k in range(self._longest + 1)
-        ]
-        best = int(np.argmax(rates))
-        needed = _GAIN_TO_KEEP_DRAFTING if self._drafting else _GAIN_TO_START_DRAFTING
-        self._drafting = rates[best] >= needed * rates[0]
-        if not self._drafting:
-            return 0
-        # Now and then the best untried k gets a turn, in case the present one stands on a cliff
+    def assign(self, batch: dict[Sequence, Request]) -> None:
+        """Sets each sequence's drafter and k, with the rest of what a drafter reads."""
+        self._risks = {}
+        for sequence, request in batch.items():
+            self._give(sequence, *self._fixed(sequence, request))
+        if self._costs and any(request.adaptive for request in batch.values()):
+            self._share_out(batch, self._costs)
+
+    def observe(
+        self, batch: dict[Sequence, Request], accepted: list[int], seconds: float | None
+    ) -> None:
+        """So many of each sequence's drafts stood. A round that read prompts has no `seconds`."""
+        if self._costs is None:
+            return
+        self._records.round += 1
+        for (sequence, request), count in zip(batch.items(), accepted, strict=True):
+            if sequence.drafter:
+                risks = self._risks[sequence][: sequence.k]
+                self._records.note(sequence.drafter.name, sequence, _kind(request), risks, count)
+        if seconds is not None:
+            load = self._load(batch)
+            self._costs.observe(load.size, load.drafting, seconds)
+
+    def _candidates(self, request: Request) -> list[Drafter]:
+        return [each for name, each in self._drafters.items() if request.drafter in (AUTO, name)]
+
+    def _fixed(self, sequence: Sequence, request: Request) -> tuple[Drafter | None, int, int]:
+        """For a request with its own k. Only its tokens decide, so that a seed repeats."""
+        most = min(request.k, sequence.max_length - len(sequence.tokens))
+        if request.adaptive or not most:
+            return None, 0, 0
+        offers = {each: each.risks(sequence, most) for each in self._candidates(request)}
+        drafter = max(offers, key=lambda each: sum(_chances(offers[each], doubt=1)))
+        return drafter, len(offers[drafter]), request.k
+
+    def _give(self, sequence: Sequence, drafter: Drafter | None, k: int, width: int) -> None:
+        sequence.drafter, sequence.k, sequence.width = (drafter, k, width) if k else (None, 0, 0)
+        sequence.stakes = []
+        if sequence.drafter and self._costs:
+            self._risks[sequence] = sequence.drafter.risks(sequence, k)
+
+    def _share_out(self, batch: dict[Sequence, Request], costs: Costs) -> None:
+        rows = len(batch)
+        if not self._token_seconds:
+            self._token_seconds = costs.verify(rows) / rows
+        bids = [self._best_bid(*each, rows) for each in batch.items() if each[1].adaptive]
+        ranked = sorted(
+            ((bid, slot) for bid in bids for slot in range(len(bid.chances))),
+            key=lambda each: -self._worth(each[0], each[1], rows),
+        )
+        budget = self._choose(self._budgets(batch, ranked, costs), costs)
+        # Often the budget ends at a bend, where its last row was cheap and the next is dear.
+        tokens, self._token_seconds = budget.size[1], 1 / budget.rate
+        self._row_seconds = max(0, costs.verify(tokens) - costs.verify(tokens - 1))
+        beyond = max(0, (costs.verify(tokens + 2) - costs.verify(tokens)) / 2 - self._row_seconds)
+
+        for bid, share in Counter(bid for bid, _ in ranked[: budget.slots]).items():
+            sequence, drafter = bid.sequence, bid.drafter
+            stops = drafter.stops_early and not self._padded
+            k = len(drafter.risks(sequence, min(share + _SLACK * stops, self._room(sequence))))
+            self._give(sequence, drafter, k, k)
+            if stops:
+                within = self._slot_seconds(drafter, rows)
+                prices = [within] * share + [within + beyond] * (k - share)
+                sequence.doubt, sequence.stakes = bid.doubt, [each * budget.rate for each in prices]
+
+    def _best_bid(self, sequence: Sequence, request: Request, rows: int) -> _Bid:
+        length = len(sequence.tokens)
+        left = min(max(_HORIZON, length - len(request.prompt)), sequence.max_length - length)
+
+        def bid(drafter: Drafter) -> _Bid:
+            doubt = self._records.doubt(drafter.name, sequence, _kind(request))
+            chances = _chances(drafter.risks(sequence, self._room(sequence)), doubt)
+            chances = [each for each in chances if each >= _LEAST_CHANCE]
+            share = min(1, (1 + sum(chances[:2])) / left)
+            return _Bid(
+                sequence, drafter, doubt, chances, share * drafter.prefill_seconds(sequence)
+            )
+
+        def gain(each: _Bid) -> float:
+            worths = (self._worth(each, slot, rows) for slot in range(len(each.chances)))
+            return max(accumulate(worths), default=-1e9) - each.setup
+
+        return max(map(bid, self._candidates(request)), key=gain)
+
+    def _budgets(
+        self, batch: dict[Sequence, Request], ranked: list[tuple[_Bid, int]], costs: Costs
+    ) -> list[_Budget]:
+        load, tokens, setup = self._load(batch), float(len(batch)), 0.0
+        for sequence, risks in self._risks.items():  # so far, the requests with their own k
+            assert sequence.drafter is not None
+            doubt = self._records.doubt(sequence.drafter.name, sequence, _kind(batch[sequence]))
+            tokens += sum(_chances(risks, doubt))
+        budgets = [_Budget(0, load.size, tokens, costs.seconds(load.size, load.drafting))]
+        for count, (bid, slot) in enumerate(ranked, 1):
+            load.add(bid.drafter, slot)
+            tokens, setup = tokens + bid.chances[slot], setup + (0 if slot else bid.setup)
+            seconds = costs.seconds(load.size, load.drafting) + setup
+            budgets.append(_Budget(count, load.size, tokens, seconds))
+        return budgets
+
+    def _choose(self, budgets: list[_Budget], costs: Costs) -> _Budget:
+        best = max(budgets, key=lambda each: each.rate)
+        if best.rate < _GAIN_TO_DRAFT * budgets[0].rate:
+            return budgets[0]
+        # Now and then the best untried size gets a turn, in case the present one stands on a cliff
         # that the start-up costs do not show.
-        if self._round % _TRIAL_EVERY >= _TRIAL_EVERY - _TRUSTED:
-            untried = [k for k in range(1, len(rates)) if not self._known(self._work(kinds, k))]
-            return max(untried, key=rates.__getitem__, default=best)
+        if self._records.round % _TRIAL_EVERY >= _TRIAL_EVERY - _TRIAL_ROUNDS:
+            untried = [each for each in budgets[1:] if not costs.knows(each.size)]
+            return max(untried, key=lambda each: each.rate, default=best)
         return best
 
-    def observe(self, rows: Sequence[Row], accepted: Sequence[int], seconds: float | None) -> None:
-        """A round ran with these rows, each at its own k, and so many of each one's drafts stood.
+    def _load(self, batch: dict[Sequence, Request]) -> _Load:
+        load = _Load(len(batch), self._padded)
+        for sequence in batch:
+            for slot in range(sequence.k):
+                assert sequence.drafter is not None
+                load.add(sequence.drafter, slot)
+        return load
 
-        It has no `seconds` of its own if it read prompts too.
-        """
-        self._round += 1
-        self._evidence = {name: (a * _FADE, b * _FADE) for name, (a, b) in self._evidence.items()}
-        for row, count in zip(rows, accepted, strict=True):
-            stood, tried = self._evidence.get(row.verifier, (0, 0))
-            self._evidence[row.verifier] = stood + count, tried + min(count + 1, row.k or 0)
+    def _room(self, sequence: Sequence) -> int:
+        """The answer's last token needs no draft: it comes as the bonus."""
+        return min(self._largest_k, sequence.max_length - len(sequence.tokens) - 1)
 
-        if seconds is None:
-            return
-        work = self._work(Counter(rows), 0)
-        self._timings[work].append(seconds)
-        self._last_seen[work] = self._round
-        self._drift.append(seconds / self._costs.of(work))
-        for stale in [
-            each for each, seen in self._last_seen.items() if self._round - seen > _STALE_ROUNDS
-        ]:
-            del self._timings[stale], self._last_seen[stale]
+    def _slot_seconds(self, drafter: Drafter, rows: int) -> float:
+        return self._row_seconds + drafter.slot_seconds(rows) / rows
 
-    def _tokens(self, row: Row, k: int) -> float:
-        stood, tried = self._evidence.get(row.verifier, (0, 0))
-        agreement = (stood + _PRIOR_AGREEMENT * _PRIOR_SLOTS) / (tried + _PRIOR_SLOTS)
-        return (1 - agreement ** ((k if row.k is None else row.k) + 1)) / (1 - agreement)
+    def _worth(self, bid: _Bid, slot: int, rows: int) -> float:
+        """The seconds that a slot is expected to save."""
+        return bid.chances[slot] * self._token_seconds - self._slot_seconds(bid.drafter, rows)
 
-    def _work(self, kinds: Counter[Row], k: int) -> Work:
-        lengths = [(k if row.k is None else row.k, count) for row, count in kinds.items()]
-        rows, steps = kinds.total(), max(length for length, _ in lengths)
-        drafts = rows * steps if self._padded else sum(length * count for length, count in lengths)
-        return Work(rows, rows + drafts, steps)
 
-    def _known(self, work: Work) -> bool:
-        return len(self._timings.get(work, ())) >= _TRUSTED
+def _chances(risks: list[float], doubt: float) -> list[float]:
+    return list(accumulate((max(0, 1 - doubt * risk) for risk in risks), mul))
 
-    def _seconds(self, work: Work) -> float:
-        # The least of a few, since noise only adds: a busy host, or a graph being captured.
-        if self._known(work):
-            return min(self._timings[work])
-        return self._costs.of(work) * min(self._drift, default=1)
+
+def _kind(request: Request) -> Hashable:
+    """Equal for requests whose drafts are verified alike."""
+    return request.rule, round(request.temperature, 1)

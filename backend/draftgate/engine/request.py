@@ -12,6 +12,7 @@ from draftgate.verify.rule import Rule
 
 DEFAULT_MAX_TOKENS = 256
 DEFAULT_GAMMA = 2.0
+AUTO = "auto"  # as a drafter: the engine picks one for each round
 
 
 @dataclass(frozen=True)
@@ -22,14 +23,22 @@ class Terms:
     context: int
     vocab_size: int
     has_pivot_head: bool
+    drafters: tuple[str, ...]  # the first is for requests that fix their k or their seed
     policy: Policy = field(default_factory=Policy)
     adaptive: bool = False
 
     @classmethod
-    def of(cls, limits: Limits, context: int, vocab_size: int, has_pivot_head: bool) -> Self:
+    def of(
+        cls,
+        limits: Limits,
+        context: int,
+        vocab_size: int,
+        has_pivot_head: bool,
+        drafters: tuple[str, ...],
+    ) -> Self:
         """Reads the policy, and makes sure that it would admit its own defaults and presets."""
         policy = Policy.read(limits.policy) if limits.policy else Policy()
-        terms = cls(limits, context, vocab_size, has_pivot_head, policy)
+        terms = cls(limits, context, vocab_size, has_pivot_head, drafters, policy)
         presets = {f"presets.{name}": {"preset": name} for name in policy.presets}
         for place, values in [("defaults", {}), *presets.items()]:
             try:
@@ -58,6 +67,7 @@ class Request:
     rule: Rule
     settings: Settings
     max_tokens: int
+    drafter: str
     k: int
     adaptive: bool  # the engine chooses k anew for each round
     temperature: float
@@ -106,6 +116,7 @@ class Request:
             rule=rule,
             settings=settings,
             max_tokens=_max_tokens(len(prompt), settings, terms),
+            drafter=_drafter(settings, terms, pinned=bool(pinned) or asked_k is not None),
             k=min(DEFAULT_DRAFT_TOKENS, largest_k) if asked_k is None else asked_k,
             adaptive=terms.adaptive and asked_k is None and not pinned,
             temperature=float(samples) if settings.temperature is None else settings.temperature,
@@ -135,6 +146,17 @@ def _check_ids(prompt: list[int], settings: Settings, vocab_size: int) -> None:
         raise RequestError("input_ids", f"every id must be from 0 to {vocab_size - 1}")
     if (settings.end_id or 0) >= vocab_size:
         raise RequestError("end_id", f"must be from 0 to {vocab_size - 1}, or -1 for none")
+
+
+def _drafter(settings: Settings, terms: Terms, pinned: bool) -> str:
+    if settings.drafter is None:
+        return terms.drafters[0] if pinned else AUTO
+    name, names = settings.drafter.strip().lower(), (AUTO, *terms.drafters)
+    if name not in names:
+        raise RequestError(
+            "drafter", f"must be one of {', '.join(names)} on this server; got {quoted(name)}"
+        )
+    return name
 
 
 def _max_tokens(prompt_length: int, settings: Settings, terms: Terms) -> int:

@@ -35,6 +35,7 @@ class Settings(Schema):
     ignore_eos: bool = False
 
     num_draft_tokens: int | None = Field(None, ge=0, le=MAX_DRAFT_TOKENS)
+    drafter: str | None = None
     schedule: Literal["step", "linear", "power"] = "step"
     strict_tokens: int | None = Field(None, ge=0, le=MAX_STRICT_TOKENS)
     gamma: float | None = Field(None, gt=0, le=100)

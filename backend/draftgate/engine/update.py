@@ -17,6 +17,30 @@ class Rejection:
     hidden: list[float]
 
 
+class DraftCounts:
+    """A request's drafts, by drafter and by position in the block."""
+
+    def __init__(self) -> None:
+        self._counts: dict[str, dict[str, list[int]]] = {}
+
+    def add(self, drafter: str, drafted: int, accepted: int) -> None:
+        """One round's."""
+        if not drafted:
+            return
+        counts = self._counts.setdefault(drafter, {"drafted": [], "accepted": []})
+        for kind, count in (("drafted", drafted), ("accepted", accepted)):
+            counts[kind] += [0] * (drafted - len(counts[kind]))
+            for position in range(count):
+                counts[kind][position] += 1
+
+    def total(self, kind: Literal["drafted", "accepted"]) -> int:
+        return sum(sum(counts[kind]) for counts in self._counts.values())
+
+    def for_receipt(self) -> dict[str, Any]:
+        totals = {name: sum(counts["drafted"]) for name, counts in self._counts.items()}
+        return {"drafted_by": totals, "by_position": self._counts}
+
+
 @dataclass(frozen=True)
 class Summary:
     finish_reason: FinishReason

@@ -7,7 +7,7 @@ from typing import Any
 
 from draftgate.api import Client, LocalEngine
 from draftgate.base.errors import RequestError, SetupError, require_engine
-from draftgate.base.options import Limits, ModelOptions
+from draftgate.base.options import NO_DRAFT, Limits, ModelOptions
 from draftgate.base.progress import Report
 from draftgate.evaluation.sweep import DRAFT, TARGET, Setting
 from draftgate.serving import client
@@ -50,6 +50,8 @@ class Remote(Venue):
         self.draft, self.target = (
             configured.get(role) or "default" for role in ("draft", "target")
         )
+        if self.draft == NO_DRAFT:
+            raise SetupError(f"an evaluation needs a draft model, and {url} has --draft none")
         self.identity = f"{self.draft} for {self.target}"
         self.pivot_head = configured.get("pivot_head") or None
         kinds = {name: configured.get(name) or None for name in ("quantize", "quantize_draft")}
@@ -72,10 +74,10 @@ class Local(Venue):
     def __init__(self, models: ModelOptions, report: Report) -> None:
         require_engine()
         from draftgate.assembly.loading import choose_head
-        from draftgate.assembly.pairing import open_pair
+        from draftgate.assembly.pairing import open_both
         from draftgate.model.devices import choose_device, describe_hardware
 
-        draft, target = open_pair(models)
+        draft, target = open_both(models, "an evaluation")
         self.draft, self.target = draft.name, target.name
         self.identity = f"{draft.fingerprint} for {target.fingerprint}"
         head = choose_head(models, target)

@@ -31,13 +31,27 @@ class Extent(NamedTuple):
     length: int  # no row grows longer
 
 
-@dataclass
+@dataclass(eq=False)
 class Holding:
     """One sequence's share of one cache."""
 
+    tokens: list[int]  # the sequence's own list, which grows
+    salt: bytes = b""
     pages: list[int] = field(default_factory=list)
     computed: int = 0  # leading tokens whose keys and values are in those pages
     digests: list[bytes] = field(default_factory=list)  # of its full pages, each with all before
+
+    @property
+    def unread(self) -> int:
+        return len(self.tokens) - self.computed
+
+
+class Chunk(NamedTuple):
+    """The next tokens of a holding, to be read in one pass."""
+
+    holding: Holding
+    start: int
+    size: int
 
 
 class PagePool:
@@ -55,11 +69,11 @@ class PagePool:
     def in_use(self) -> int:
         return self.capacity.pages - len(self._blank) - len(self._idle)
 
-    def adopt_prefix(self, holding: Holding, tokens: list[int], salt: bytes) -> None:
+    def adopt_prefix(self, holding: Holding) -> None:
         """Start an empty holding on cached pages. The last token is left: a round must feed it."""
         size = self.capacity.page_size
-        while self._reuse and holding.computed + size < len(tokens):
-            digest = self._next_digest(holding, tokens, salt)
+        while self._reuse and size < holding.unread:
+            digest = self._next_digest(holding)
             page = self._page_of.get(digest)
             if page is None:
                 return
@@ -68,6 +82,14 @@ class PagePool:
             holding.pages.append(page)
             holding.digests.append(digest)
             holding.computed += size
+
+    def reusable(self, tokens: list[int], salt: bytes) -> int:
+        """How many of these tokens `adopt_prefix` would find now."""
+        probe = Holding(tokens, salt)
+        self.adopt_prefix(probe)
+        found = probe.computed
+        self.release(probe)
+        return found
 
     def grow(self, holding: Holding, length: int) -> bool:
         """Make room for `length` tokens, or take nothing and return False."""
@@ -80,15 +102,28 @@ class PagePool:
             holding.pages.append(page)
         return True
 
-    def advance(self, holding: Holding, computed: int, tokens: list[int], salt: bytes) -> None:
-        """Record that `tokens[:computed]` are cached for good, and offer their full pages."""
+    def advance(self, holding: Holding, computed: int) -> None:
+        """Record that so many tokens are cached for good, and offer their full pages."""
         holding.computed = computed
         while self._reuse and len(holding.digests) < computed // self.capacity.page_size:
             page = holding.pages[len(holding.digests)]
-            digest = self._next_digest(holding, tokens, salt)
+            digest = self._next_digest(holding)
             holding.digests.append(digest)
             if self._page_of.setdefault(digest, page) == page:
                 self._digest_of[page] = digest
+
+    def chunks(self, holdings: list[Holding], budget: int, lag: int) -> list[Chunk]:
+        """Spend a budget of tokens, in order, on those with more unread than a round can feed."""
+        chunks = []
+        for holding in holdings:
+            if holding.unread > lag and (size := min(holding.unread - 1, budget)):
+                chunks.append(Chunk(holding, holding.computed, size))
+                budget -= size
+        return chunks
+
+    def filled(self, chunks: list[Chunk]) -> None:
+        for holding, start, size in chunks:
+            self.advance(holding, start + size)
 
     def release(self, holding: Holding) -> None:
         # Last page first, so that eviction eats a prefix from its end and the rest stays useful.
@@ -111,9 +146,10 @@ class PagePool:
         del self._page_of[self._digest_of.pop(page)]
         return page
 
-    def _next_digest(self, holding: Holding, tokens: list[int], salt: bytes) -> bytes:
+    def _next_digest(self, holding: Holding) -> bytes:
         # A cryptographic hash, because a collision would hand one client another's context.
         size = self.capacity.page_size
         start = len(holding.digests) * size
-        parent = holding.digests[-1] if holding.digests else hashlib.sha256(salt).digest()
-        return hashlib.sha256(parent + array("q", tokens[start : start + size]).tobytes()).digest()
+        parent = holding.digests[-1] if holding.digests else hashlib.sha256(holding.salt).digest()
+        page = array("q", holding.tokens[start : start + size])
+        return hashlib.sha256(parent + page.tobytes()).digest()

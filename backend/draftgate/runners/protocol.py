@@ -4,10 +4,12 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple, Protocol, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from draftgate.runners.pages import Capacity, Extent
+from draftgate.runners.launch import on_device, table
+from draftgate.runners.pages import Capacity, Chunk, Extent
 
 
 class Want(Enum):
@@ -40,6 +42,16 @@ class Batch:
         return cls(
             tensors["tokens"], tensors["starts"], tensors["counts"], tensors["pages"], extent
         )
+
+    @classmethod
+    def reading(cls, chunks: list[Chunk], device: torch.device) -> Self:
+        arrays = {
+            "tokens": table([each.tokens[start : start + size] for each, start, size in chunks]),
+            "starts": np.array([chunk.start for chunk in chunks]),
+            "counts": np.array([chunk.size for chunk in chunks]),
+            "pages": table([chunk.holding.pages for chunk in chunks]),
+        }
+        return cls.of(on_device(arrays, device))
 
 
 class Output(NamedTuple):

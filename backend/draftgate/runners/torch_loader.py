@@ -30,12 +30,12 @@ _log = logging.getLogger(__name__)
 
 
 def load_runners(
-    draft: Checkpoint,
+    draft: Checkpoint | None,
     target: Checkpoint,
     options: ModelOptions,
     taps: tuple[int, ...],
     report: Report,
-) -> tuple[Runner, Runner]:
+) -> tuple[Runner | None, Runner]:
     device = choose_device(options.device)
     dtype = choose_dtype(options.dtype, device)
     context = options.max_model_len or target.architecture.context
@@ -71,11 +71,8 @@ def load_runners(
         followers = Followers(anchored_name(target.name), device, dtype, ranks, fused)
 
     with allocating_on(device):
-        loaded = [
-            load(draft, options.quantization["quantize_draft"]),
-            load(target, options.quantization["quantize"]),
-        ]
-        (draft_decoder, draft_ops), (target_decoder, target_ops) = loaded
+        loaded = [load(draft, options.quantization["quantize_draft"])] if draft else []
+        loaded.append(load(target, options.quantization["quantize"]))
         token_bytes = sum(
             ops.new_cache(each.architecture, 1, each.final_norm).nbytes for each, ops in loaded
         )
@@ -90,12 +87,14 @@ def load_runners(
                 "Lower --max-model-len, raise --kv-cache-tokens, or free some memory."
             )
         context = min(context, tokens)
-        drafter = TorchRunner(
-            draft_decoder, draft_ops, tokens, min(context, draft.architecture.context), (), warm
-        )
+        drafter = None
+        if draft:
+            drafter = TorchRunner(
+                *loaded[0], tokens, min(context, draft.architecture.context), (), warm
+            )
         if followers is None:
-            return drafter, TorchRunner(target_decoder, target_ops, tokens, context, taps, warm)
-        own = rank_runner(target_decoder, target_ops, 0, followers.agree(tokens, context), taps)
+            return drafter, TorchRunner(*loaded[-1], tokens, context, taps, warm)
+        own = rank_runner(*loaded[-1], 0, followers.agree(tokens, context), taps)
         return drafter, ParallelRunner(own, followers)
 
 

@@ -28,6 +28,10 @@ _COUNTERS = {
     "drafted_tokens_total": "Drafted tokens, by verifier",
     "accepted_tokens_total": "Accepted drafts, by verifier",
     "relaxed_tokens_total": "Tokens that lossless verification would not have given, by verifier",
+    "rounds_total": "Rounds of ended requests, whether they drafted or not",
+    "drafted_by_total": "Drafted tokens, by drafter",
+    "drafted_at_total": "Drafted tokens, by drafter and position in the block",
+    "accepted_at_total": "Accepted drafts, by drafter and position in the block",
 }
 _HISTOGRAMS = {
     "queue_seconds": ("From arrival to a place in the batch", _SECONDS),
@@ -75,6 +79,12 @@ class Metrics:
         }
         for kind, count in tokens.items():
             self._note(f"{kind}_tokens_total", count, verifier=verifier)
+        self._note("rounds_total", receipt["rounds"])
+        for drafter, counts in receipt["by_position"].items():
+            self._note("drafted_by_total", receipt["drafted_by"][drafter], drafter=drafter)
+            for kind, by_position in counts.items():
+                for position, count in enumerate(by_position, 1):
+                    self._note(f"{kind}_at_total", count, drafter=drafter, position=str(position))
 
         def between(name: str, first: str, second: str, steps: int = 1) -> None:
             began, ended = (summary.times.get(f"{each}_time_ns") for each in (first, second))

@@ -95,6 +95,33 @@ class Scores:
             parts[0].temperature,
         )
 
+    @classmethod
+    def certain(cls, tokens: Tensor, like: Self) -> Self:
+        """tokens: [rows, slots]. The view of a drafter that has no distribution: all on its token."""
+        chosen = torch.zeros_like(like.logits).scatter_(-1, tokens[..., None], 1.0)
+        logits, probs = (1 - chosen) * IMPOSSIBLE, None if like.probs is None else chosen
+        return cls(logits, logits, tokens, probs, torch.zeros_like(like.broken), like.temperature)
+
+    def where(self, own: Tensor, other: Self) -> Self:
+        """own: [rows, 1] bool. The other rows come from `other`, which may have more slots."""
+        slots = torch.arange(other.best.shape[1], device=own.device).clamp(
+            max=self.best.shape[1] - 1
+        )
+
+        def mixed(name: str) -> Tensor:
+            ours, theirs = getattr(self, name), getattr(other, name)
+            return torch.where(own if ours.dim() == 2 else own[..., None], ours[:, slots], theirs)
+
+        probs = None if self.probs is None else mixed("probs")
+        return type(self)(
+            mixed("logits"),
+            mixed("adjusted"),
+            mixed("best"),
+            probs,
+            mixed("broken"),
+            self.temperature,
+        )
+
     @cached_property
     def raw_log_probs(self) -> Tensor:
         return self.logits.log_softmax(-1)

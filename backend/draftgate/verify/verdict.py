@@ -62,7 +62,7 @@ def decide(block: Block, verifiers: Verifiers, chance: Chance) -> Verdict:
 
     banned = pick(block.target.adjusted, block.tokens) == -torch.inf
     eligible = drafted & ~(target_alone | banned | block.target.broken)
-    stands = eligible & (chance.accept < accept)
+    stands = toss(accept.masked_fill(~eligible, 0), chance.accept)
     last = (~stands).int().argmax(1, keepdim=True)  # the bonus slot never stands
 
     sources = torch.cat([source.gather(1, last), lossless_source.gather(1, last)], 1)
@@ -75,6 +75,11 @@ def decide(block: Block, verifiers: Verifiers, chance: Chance) -> Verdict:
         kept.scatter(1, last, ending),
         block.target.broken.gather(1, last),
     )
+
+
+def toss(chances: Tensor, uniforms: Tensor) -> Tensor:
+    """chances, uniforms: [rows, slots]."""
+    return uniforms < chances
 
 
 def _draw_at(block: Block, slot: Tensor, sources: Tensor, uniforms: Tensor) -> Tensor:

@@ -20,44 +20,43 @@ from draftgate.runners.protocol import Runner
 
 
 def load_runners(
-    draft: Checkpoint,
+    draft: Checkpoint | None,
     target: Checkpoint,
     options: ModelOptions,
     taps: tuple[int, ...],
     report: Report,
-) -> tuple[Runner, Runner]:
+) -> tuple[Runner | None, Runner]:
     assert options.engines is not None
-    pair = (
-        Built.open(options.engines / "draft", draft),
-        Built.open(options.engines / "target", target),
-    )
-    pair[1].check_options(options, taps)
-    if pair[0].manifest.runtime != pair[1].manifest.runtime:
-        raise pair[1].refusal("is for another runtime than the draft's beside it")
+    pair = [Built.open(options.engines / "draft", draft)] if draft else []
+    pair.append(Built.open(options.engines / "target", target))
+    pair[-1].check_options(options, taps)
+    if pair[0].manifest.runtime != pair[-1].manifest.runtime:
+        raise pair[-1].refusal("is for another runtime than the draft's beside it")
     if (options.max_model_len or PROBE_LENGTH) < PROBE_LENGTH:
         raise SetupError(f"--max-model-len must be at least {PROBE_LENGTH}, which the probe needs")
 
     if options.runtime == "trtllm":
         from draftgate.runners.compiled.trtllm import load_trtllm_runners
 
-        runners: tuple[Runner, Runner] = load_trtllm_runners(*pair, options, report)
+        runners = load_trtllm_runners(pair, options, report)
     else:
-        runners = _slot_runners(*pair, options, bool(taps), report)
+        runners = _slot_runners(pair, options, bool(taps), report)
     for done, (built, runner) in enumerate(zip(pair, runners, strict=True)):
-        report("Probing the engines", done, 2)
+        report("Probing the engines", done, len(pair))
         built.check_probe(runner)
-    report("Probing the engines", 2, 2)
-    return runners
+    report("Probing the engines", len(pair), len(pair))
+    return runners[0] if draft else None, runners[-1]
 
 
 def _slot_runners(
-    draft: Built, target: Built, options: ModelOptions, tapped: bool, report: Report
-) -> tuple[Runner, Runner]:
+    pair: list[Built], options: ModelOptions, tapped: bool, report: Report
+) -> list[Runner]:
+    """`pair` is the draft, if there is one, and then the target."""
     on_cpu = options.runtime == "onnx"
     if on_cpu and options.device not in ("auto", "cpu"):
         raise SetupError("--runtime onnx runs on the CPU only; leave --device out")
     device = choose_device("cpu" if on_cpu else options.device)
-    pair = draft, target
+    target = pair[-1]
     with allocating_on(device):
         sessions: list[Session] = [
             OnnxSession(each) if on_cpu else TensorRTSession(each, device) for each in pair
@@ -71,7 +70,7 @@ def _slot_runners(
             raise target.refusal(problem, max_model_len=max(PROBE_LENGTH, tokens // 2))
         slots = min(options.max_batch_size, tokens // cache_cells(ranges))
         context = options.max_model_len or ranges.max_model_len
-        draft_runner, target_runner = (
+        return [
             SlotRunner(
                 session,
                 built.checkpoint.architecture,
@@ -82,8 +81,7 @@ def _slot_runners(
                 tapped and built is target,
             )
             for built, session, tensors in zip(pair, sessions, weights, strict=True)
-        )
-    return draft_runner, target_runner
+        ]
 
 
 def _load_weights(built: Built, device: torch.device, report: Report) -> dict[str, Tensor]:

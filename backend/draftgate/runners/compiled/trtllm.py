@@ -71,14 +71,12 @@ class TrtllmRunner:
         return self._sequences[page]
 
 
-def load_trtllm_runners(
-    draft: Built, target: Built, options: ModelOptions, report: Report
-) -> tuple[Runner, Runner]:
+def load_trtllm_runners(pair: list[Built], options: ModelOptions, report: Report) -> list[Runner]:
+    """`pair` is the draft, if there is one, and then the target."""
     installation = trtllm_library.installation()
     library = installation.library()
     device = choose_device(options.device)
     gpu = trtllm_library.inspect_gpu(device)
-    pair = draft, target
     for built in pair:
         built.check_platform(library, gpu.name)
         if (ranks := built.manifest.tensor_parallel) > gpu.onward:
@@ -89,7 +87,7 @@ def load_trtllm_runners(
     runners: list[TrtllmRunner] = []
     try:
         for built in pair:
-            report("Loading the engines", len(runners), 2)
+            report("Loading the engines", len(runners), len(pair))
             devices = [(device.index or 0) + rank for rank in range(built.manifest.tensor_parallel)]
             executor = ExecutorProcess(installation, built, devices, tokens)
             runners.append(TrtllmRunner(executor, built, device, options))
@@ -97,13 +95,13 @@ def load_trtllm_runners(
         for runner in runners:
             runner.executor.close()
         raise
-    report("Loading the engines", 2, 2)
-    return runners[0], runners[1]
+    report("Loading the engines", len(pair), len(pair))
+    return list(runners)
 
 
-def _cache_tokens(pair: tuple[Built, Built], options: ModelOptions, free_bytes: int) -> int:
+def _cache_tokens(pair: list[Built], options: ModelOptions, free_bytes: int) -> int:
     """For each model. Left to itself, the first executor would take nine tenths of the GPU."""
-    ranges = pair[1].manifest.ranges
+    ranges = pair[-1].manifest.ranges
     # An executor wants room for the longest sequence that it was built for, in whole blocks.
     blocks = math.ceil((ranges.max_model_len + ranges.verify_tokens) / _BLOCK_TOKENS)
     least = blocks * _BLOCK_TOKENS

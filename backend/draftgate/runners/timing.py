@@ -5,16 +5,31 @@ These overwrite the caches behind the scheduler's back, so no prefix may be cach
 
 import time
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from draftgate.engine.pacer import Costs
-from draftgate.runners.launch import Arrays, Launcher, extent
+from draftgate.runners.launch import Arrays, Launcher, extent, on_device
 from draftgate.runners.protocol import Batch, Runner, Want
 
 _FLAT_UNTIL = 3  # a curve is followed until a pass costs so many times the smallest one
+
+
+class Curve:
+    """The seconds that a pass takes, by its size."""
+
+    def __init__(self, measured: dict[int, float]) -> None:
+        sizes = sorted(measured)
+        self._seconds = np.interp(
+            range(sizes[-1] + 1), sizes, [measured[n] for n in sizes]
+        ).tolist()
+
+    def __call__(self, size: int) -> float:
+        """Past the largest that was measured, a pass is bound by compute and grows in proportion."""
+        largest = len(self._seconds) - 1
+        return self._seconds[min(size, largest)] * max(1, size / largest)
 
 
 def seconds_of(work: Callable[[], object], device: torch.device) -> float:
@@ -54,27 +69,33 @@ def one_pass(
 
 
 @torch.inference_mode()
-def measure_costs(launcher: Launcher, target: Runner, draft: Runner, max_batch_size: int) -> Costs:
-    batches = [1 << power for power in range(max_batch_size.bit_length())]
-    blocks = [(1, 1), (1, 2), *((rows, width) for rows in batches for width in (4, 6))]
-    return Costs(
-        target=_curve(launcher, target, Want.ALL, blocks),
-        draft=_curve(launcher, draft, Want.LAST, [(rows, 1) for rows in batches]),
-    )
-
-
-def _curve(
+def measure_curve(
     launcher: Launcher, runner: Runner, want: Want, sizes: list[tuple[int, int]]
-) -> dict[int, float]:
-    """Seconds by tokens, for these (rows, width) in ascending order."""
-    repeats = 5 if runner.device.type == "cuda" else 2  # there, the first two compile and capture
-    curve: dict[int, float] = {}
+) -> Curve:
+    """By tokens, from these (rows, width) in ascending order."""
+    passes: dict[int, Callable[[], object]] = {}
+    times: dict[int, float] = {}
     for rows, width in sizes:
         arrays = pass_arrays(runner, rows, 0, width, width)
         if arrays is None:
             break
-        work = one_pass(launcher, runner, want, arrays)
-        curve[rows * width] = min(seconds_of(work, runner.device) for _ in range(repeats))
-        if curve[rows * width] > _FLAT_UNTIL * curve[1]:
+        work = passes[rows * width] = one_pass(launcher, runner, want, arrays)
+        if runner.device.type == "cuda":
+            work(), work()  # the first compiles and the second captures
+        times[rows * width] = seconds_of(work, runner.device)
+        if times[rows * width] > _FLAT_UNTIL * times[1]:
             break
-    return curve
+    # In turns, so that a slow spell of the machine does not bend the curve.
+    for size, work in [*passes.items()] * 2:
+        times[size] = min(times[size], seconds_of(work, runner.device))
+    return Curve(times)
+
+
+@torch.inference_mode()
+def measure_prefill(runner: Runner, chunk_tokens: int) -> float:
+    """Seconds for each token."""
+    width = min(chunk_tokens, runner.capacity.context, 256 if runner.device.type == "cuda" else 64)
+    arrays = pass_arrays(runner, 1, 0, width, width)
+    assert arrays is not None, "a cache holds one whole context"
+    read = partial(runner.forward, Batch.of(on_device(arrays, runner.device)), Want.NONE)
+    return min(seconds_of(read, runner.device) for _ in range(2)) / width

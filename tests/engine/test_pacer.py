@@ -1,0 +1,183 @@
+"""The pacer, through an engine on a made-up machine whose clock moves by what each pass would cost."""
+
+import time
+
+import pytest
+
+from draftgate.base.errors import RequestError
+from draftgate.runners.protocol import Want
+from tests.support.script import Script, ask, certain, drain, scripted, submit
+
+SIZE = 101
+
+
+class Clock:
+    now = 0.0
+
+    def __call__(self):
+        return self.now
+
+
+class Timed(Script):
+    def __init__(self, logits, clock, seconds):
+        super().__init__(logits, pages=9999, context=4096, page_size=16)
+        self.clock, self.seconds = clock, seconds
+
+    def forward(self, batch, want):
+        self.clock.now += self.seconds(int(batch.counts.sum()))
+        return super().forward(batch, want)
+
+
+def counting(context):
+    return certain((context[-1] + 1) % SIZE, SIZE)
+
+
+def following(context):
+    """Right after a prompt that starts below 50, but for every ninth token; otherwise never."""
+    return counting(context if context[0] < 50 and len(context) % 9 else [context[-1] + 1])
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    """A target's pass is free up to six tokens, and bound by compute beyond."""
+
+    def make(draft=following, target=counting, **options):
+        clock = Clock()
+        monkeypatch.setattr(time, "perf_counter", clock)
+        engine = scripted(
+            Timed(draft, clock, lambda tokens: max(0.08, tokens * 0.02)),
+            Timed(target, clock, lambda tokens: max(1, tokens / 6)),
+            **{"prefix_reuse": False, "max_draft_tokens": 6} | options,
+        )
+        engine.adapt()
+        engine.clock = clock
+        engine.pair.draft.passes.clear()
+        engine.pair.target.passes.clear()
+        return engine
+
+    return make
+
+
+def seconds_for(engine, prompts, **settings):
+    began = engine.clock.now
+    for prompt in prompts:
+        submit(engine, prompt, **settings)
+    drain(engine)
+    return engine.clock.now - began
+
+
+def test_drafting_stops_under_load_and_resumes_by_feeding_only_the_missed_tokens(machine):
+    engine = machine()
+    draft = engine.pair.draft
+
+    def steps(count):
+        seen = len(draft.passes)
+        for _ in range(count):
+            engine.step()
+        return draft.passes[seen:]
+
+    stayers = [submit(engine, [first], max_tokens=90) for first in (1, 2)]
+    assert {want for want, _ in steps(5)} == {Want.LAST}
+    for _ in range(6):
+        submit(engine, [3], max_tokens=12)
+    assert steps(12) == []
+
+    (want, missed), first_step, *_ = steps(1)
+    assert want is Want.NONE
+    assert [12 <= count <= 13 for count in missed] == [True, True]
+    assert first_step == (Want.LAST, [1, 1])
+    drain(engine)
+    for first, answer in zip((1, 2), stayers, strict=True):
+        assert answer.ids == list(range(first + 1, first + 91))
+        assert answer.summary.receipt["num_draft_tokens"] is None
+
+
+def test_the_verify_rows_go_to_the_request_whose_drafts_are_accepted(machine):
+    engine = machine()
+    lucky, unlucky = (submit(engine, [first], max_tokens=45) for first in (1, 51))
+    while not lucky:
+        engine.step()
+    unlucky.generation.cancel()
+    drain(engine)
+    per_round = [each.summary.drafted / each.summary.receipt["rounds"] for each in (lucky, unlucky)]
+    assert per_round[0] > 3 > 1.5 > per_round[1]
+
+
+@pytest.mark.parametrize(("users", "least"), [(1, 2.5), (2, 1.7), (4, 1.15), (16, 1)])
+def test_it_is_never_slower_than_the_target_alone(machine, users, least):
+    engine, prompts = machine(), [[first] * 9 + [first + 1] for first in range(users)]
+    alone = seconds_for(engine, prompts, max_tokens=40, num_draft_tokens=0)
+    assert alone / seconds_for(engine, prompts, max_tokens=40, drafter="model") >= least - 1e-9
+
+
+def test_no_prompt_is_read_by_a_draft_that_will_not_be_used(machine):
+    engine = machine()
+    seconds_for(engine, [list(range(1, 30))] * 16, max_tokens=9)  # a full batch
+    seconds_for(engine, [[1, *range(2, 99)] * 9], max_tokens=4, drafter="model")  # a short answer
+    seconds_for(engine, [list(range(1, 30))], num_draft_tokens=0)
+    cancelled = submit(engine, [1] * 600, num_draft_tokens=5)
+    engine.step()
+    cancelled.generation.cancel()
+    drain(engine)
+    assert engine.pair.draft.passes == []
+
+
+def test_a_useless_draft_is_dropped_for_its_kind_of_request_and_retried_in_the_end(machine):
+    engine, settings = machine(), {"max_tokens": 30, "drafter": "model"}
+    drafted = [ask(engine, [51], **settings).summary.drafted for _ in range(8)]
+    assert 0 < sum(drafted[4:]) < 2 * drafted[0] + 4 * 30 / 2
+    lenient = ask(engine, [51], verifier="lossy", epsilon=1, strict_tokens=0, **settings)
+    assert lenient.summary.receipt["rounds"] <= 6
+    assert ask(engine, [1], max_tokens=95, drafter="model").summary.accepted > 50
+
+
+def test_measured_rounds_overrule_the_start_up_costs(machine):
+    engine = machine(draft=counting, max_draft_tokens=5)
+    engine.drafters["model"].stops_early = False
+    target = engine.pair.target
+    target.seconds = lambda tokens: 4 if tokens > 4 else 1  # a cliff that start-up did not see
+    ask(engine, [1], max_tokens=1500, drafter="model")
+    widths = [counts[0] for _, counts in target.passes]
+    assert widths[0] > 4
+    assert widths[-150:].count(4) > 120
+
+
+def test_auto_copies_what_repeats_and_asks_the_model_otherwise(machine):
+    answer = ask(machine(), [1], max_tokens=300)
+    by_drafter = answer.summary.receipt["drafted_by"]
+    assert answer.ids == [token % SIZE for token in range(2, 302)]
+    assert by_drafter["lookup"] > by_drafter["model"] > 80
+    assert sum(by_drafter.values()) == answer.summary.drafted
+
+
+def test_the_model_stops_after_a_token_that_it_is_unsure_of(machine):
+    def unsure_of_fourths(context):
+        return [each / 200 if len(context) % 4 == 0 else each for each in counting(context)]
+
+    engine = machine(draft=unsure_of_fourths)
+    submit(engine, [1], max_tokens=40, drafter="model")
+    engine.step()
+    assert engine.pair.target.passes == [(Want.ALL, [1 + 4])]
+    assert len(engine.pair.draft.passes) == 4
+    drain(engine)
+    fixed = ask(engine, [1], max_tokens=7, num_draft_tokens=6)
+    assert fixed.summary.receipt["by_position"]["model"]["drafted"] == [1] * 6
+
+
+@pytest.mark.parametrize("drafter", ["model", "lookup", "auto"])
+def test_a_seeded_request_keeps_its_drafts_under_load(machine, drafter):
+    engine = machine()
+    settings = {"seed": 1, "temperature": 3, "max_tokens": 30, "drafter": drafter}
+    alone = ask(engine, [1, 2, 3, 1, 2], **settings)
+    crowded = submit(engine, [1, 2, 3, 1, 2], **settings)
+    seconds_for(engine, [[3]] * 8, max_tokens=40)
+    assert (crowded.ids, crowded.summary) == (alone.ids, alone.summary)
+    assert alone.summary.drafted
+
+
+def test_the_cap_holds_for_chosen_and_asked_lengths(machine):
+    engine = machine(max_draft_tokens=4)
+    ask(engine, [1], max_tokens=160)
+    assert max(max(counts) for _, counts in engine.pair.target.passes) == 1 + 4
+    with pytest.raises(RequestError, match="num_draft_tokens: must be at most 4"):
+        submit(engine, [1], num_draft_tokens=5)
