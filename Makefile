@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install demo test lint format gpu-wheels gpu-check gpu-rehearsal
+.PHONY: install demo test test-quick test-long lint format gpu-wheels gpu-check gpu-rehearsal
 
 install: $(INSTALLED)
 
@@ -15,8 +15,20 @@ demo: install
 	$(BIN)/draftgate demo
 
 # The tests' models are too small to gain from threads, so two processes share the work.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadgroup
+
 test: install
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
+	$(PYTEST) -m 'not long'
+
+# No download and no Triton. The files that trace graphs or draw thousands of samples are left out.
+test-quick: install
+	$(PYTEST) -m 'not hub' tests/drafters tests/engine tests/verify tests/model \
+	  tests/production/test_policy.py tests/released/test_surface.py \
+	  --ignore tests/model/test_kernels.py --ignore tests/engine/test_graphs.py \
+	  --ignore tests/verify/test_oracles.py
+
+test-long: install
+	$(BIN)/pytest -m long
 
 lint: install
 	$(BIN)/ruff check .

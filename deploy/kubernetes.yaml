@@ -32,6 +32,8 @@ spec:
           env:
             - name: HF_HOME
               value: /models
+            - name: DRAFTGATE_CACHE
+              value: /models/draftgate
             - name: DRAFTGATE_API_KEY
               valueFrom:
                 secretKeyRef: {name: draftgate, key: api-key}

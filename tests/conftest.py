@@ -10,9 +10,16 @@ if not torch.cuda.is_available():
 
 from tests.support import tiny
 from tests.support.judge import judge  # noqa: F401
+from tests.support.shared_server import shared_models, shared_server  # noqa: F401
 
 
-def pytest_collection_modifyitems(items):
+@pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
+def pytest_collection_modifyitems(config, items):
+    if config.pluginmanager.hasplugin("xdist"):
+        # A process keeps a whole file, with its fixtures, and one keeps all users of the shared Triton.
+        for item in items:
+            group = "triton" if "shared_server" in item.fixturenames else item.path.stem
+            item.add_marker(pytest.mark.xdist_group(group))
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):

@@ -57,7 +57,7 @@ def test_it_starts_on_a_bare_host_and_skips_by_name_what_is_absent(host, carried
 def test_without_the_wheels_it_says_how_to_get_them(host, tmp_path):
     run = rehearse(host, tmp_path, tmp_path)
     assert run.returncode == 1
-    assert "lacks pydantic, tritonclient" in run.stderr
+    assert "lacks pydantic, tenacity, tritonclient" in run.stderr
     assert "make gpu-wheels" in run.stderr
 
 

@@ -50,6 +50,7 @@ def test_a_real_plan_compiles(make_model, tmp_path, name, dtype):
 
 
 @pytest.mark.hub
+@pytest.mark.long
 def test_smollm2_compiles_within_its_memory_bound(smol, tmp_path):
     script = (
         "import re, sys; from draftgate_build.cli import app; app(sys.argv[1:], standalone_mode=False); "

@@ -3,8 +3,10 @@
 import time
 
 import pytest
+import torch
 
 from draftgate.base.errors import RequestError
+from draftgate.runners.launch import Graphed
 from draftgate.runners.protocol import Want
 from tests.support.script import Script, ask, certain, drain, scripted, submit
 
@@ -181,3 +183,37 @@ def test_the_cap_holds_for_chosen_and_asked_lengths(machine):
     assert max(max(counts) for _, counts in engine.pair.target.passes) == 1 + 4
     with pytest.raises(RequestError, match="num_draft_tokens: must be at most 4"):
         submit(engine, [1], num_draft_tokens=5)
+
+
+def test_drafting_that_has_become_dear_is_given_up(machine):
+    engine, settings = machine(), {"max_tokens": 400, "drafter": "model"}
+    engine.pair.draft.seconds = lambda tokens: 1.5
+    assert seconds_for(engine, [[1]], **settings) < 1.1 * 400
+
+
+def test_a_prompt_that_is_not_worth_the_drafts_reading_holds_nobody_else_back(machine):
+    engine = machine(prefill_tokens=4000)
+    long, short = (submit(engine, [1] * size, max_tokens=20, drafter="model") for size in (3000, 1))
+    drain(engine)
+    assert long.summary.drafted == 0 < short.summary.accepted
+
+
+def test_under_graphs_the_rows_share_one_of_a_few_widths_whoever_is_copying(machine):
+    engine = machine(max_draft_tokens=16)
+    engine.launcher = graphed = Graphed(torch.device("cpu"), capture=lambda work: work)
+    engine.pair.target.seconds = lambda tokens: max(1, tokens / 32)
+    engine.pair.draft.seconds = lambda tokens: 0.08
+    engine.adapt()
+    prompts = [[1, 2, 3] * 9 + [1], *([first] for first in range(4, 11))]
+    answers = [submit(engine, prompt, max_tokens=60) for prompt in prompts]
+    known = len(graphed._graphs)
+    drain(engine)
+    assert all(each.summary.receipt["rounds"] < 30 for each in answers)
+    assert len(graphed._graphs) - known <= 12
+
+
+def test_a_drafter_that_raises_fails_its_batch_and_not_the_engine(machine):
+    engine = machine()
+    engine.drafters["lookup"].risks = lambda *arguments: 1 / 0
+    assert "division by zero" in str(ask(engine, [1])[-1].error)
+    assert ask(engine, [1], max_tokens=3, drafter="model").ids == [2, 3, 4]

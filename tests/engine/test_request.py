@@ -9,7 +9,9 @@ from draftgate.engine.request import Request, Terms
 from draftgate.engine.settings import Settings
 from tests.support.script import VERIFIERS, ask, constant, scripted
 
-TERMS = Terms(Limits(), context=64, vocab_size=10, has_pivot_head=False)
+TERMS = Terms(
+    Limits(), context=64, vocab_size=10, has_pivot_head=False, drafters=("model", "lookup")
+)
 
 
 def admit(prompt=(1, 2, 3), **values):

@@ -95,7 +95,7 @@ def test_a_prompt_that_nearly_fills_the_context(twin, length, verifier):
 
 def test_the_target_finishes_alone_past_the_drafts_context(make_model, target):
     engine = tiny.engine(make_model(max_position_embeddings=24), target)
-    answer = ask(engine, PROMPT, max_tokens=40, **ENDLESS)
+    answer = ask(engine, PROMPT, max_tokens=40, drafter="model", **ENDLESS)
     assert answer.ids == ask(engine, PROMPT, max_tokens=40, num_draft_tokens=0, **ENDLESS).ids
     assert "accepted" in answer.origins[:15]
     assert set(answer.origins[15:]) == {"bonus"}

@@ -199,7 +199,9 @@ def test_the_report_is_whole_and_keeps_model_text_as_text(study_of, tmp_path):
 
 def terms_of(calibration, study, path):
     path.write_text(policy_text(calibration, study.ledger.heading))
-    return Terms.of(Limits(policy=path), 64, len(WORDS), has_pivot_head=False)
+    return Terms.of(
+        Limits(policy=path), 64, len(WORDS), has_pivot_head=False, drafters=("model", "lookup")
+    )
 
 
 def test_calibration_takes_the_fastest_that_holds_and_its_policy_allows_no_more(study_of, tmp_path):

@@ -11,7 +11,6 @@ from draftgate_load.results import Cell, Objective, Results
 from draftgate_load.sample import Sample
 from draftgate_load.workload import parse_mix
 from tests.support.commands import invoke
-from tests.support.triton import serving
 
 
 def read(folder):
@@ -58,27 +57,26 @@ def test_a_sweep_starts_a_real_triton_and_fails_on_a_missed_objective(tmp_path):
     assert "Synthetic acceptance" in (tmp_path / "report.html").read_text()
 
 
-def test_a_sweep_over_grpc_against_a_running_server(tmp_path):
-    with serving(target="toy-target", min_strict_tokens=4) as triton:
-        grpc = [
-            f"--url=127.0.0.1:{triton.address.grpc_port}",
-            "--protocol=grpc",
-            f"--out={tmp_path}",
-        ]
-        mix = "mars:temperature=.5,stop_words=zzz+fly"
-        invoke(
-            app,
-            *grpc,
-            "--rates=40",
-            "--requests=6",
-            "--max-tokens=5",
-            "--ignore-eos",
-            f"--verifier={mix}",
-        )
-        with pytest.raises(
-            SetupError, match=r"failed in the warm-up: .*strict_tokens: must be at least 4"
-        ):
-            invoke(app, *grpc, "--verifier=lossy:strict_tokens=0")
+def test_a_sweep_over_grpc_against_a_running_server(shared_server, tmp_path):
+    grpc = [
+        f"--url=127.0.0.1:{shared_server.address.grpc_port}",
+        "--protocol=grpc",
+        f"--out={tmp_path}",
+    ]
+    mix = "mars:temperature=.5,stop_words=zzz+fly"
+    invoke(
+        app,
+        *grpc,
+        "--rates=40",
+        "--requests=5",  # which the server has places for
+        "--max-tokens=6",
+        "--ignore-eos",
+        f"--verifier={mix}",
+    )
+    with pytest.raises(
+        SetupError, match=r"failed in the warm-up: .*strict_tokens: must be at least 4"
+    ):
+        invoke(app, *grpc, "--verifier=lossy:strict_tokens=0")
     cells = read(tmp_path).cells
     assert [cell.tokens_per_second * cell.seconds for cell in cells] == pytest.approx([30, 30])
 

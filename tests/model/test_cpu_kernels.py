@@ -2,6 +2,8 @@
 
 import math
 from dataclasses import replace
+from itertools import product
+from pathlib import Path
 
 import pytest
 import torch
@@ -120,12 +122,12 @@ def test_smoothing_saves_the_ordinary_channels_from_a_few_huge_ones(kernels):
 @pytest.mark.parametrize("int8", [False, True])
 def test_a_row_gets_the_same_bits_among_any_neighbours_and_on_any_threads(kernels, int8):
     weight, inputs = torch.randn(50, 200), torch.randn(23, 200)
-    product = packed(kernels, quantize(weight, inputs) if int8 else weight, inputs=200)
+    multiply = packed(kernels, quantize(weight, inputs) if int8 else weight, inputs=200)
     inputs[1], inputs[2], inputs[3, 5], inputs[4, 5] = 1e12, 0, math.nan, math.inf
-    alone, threads = torch.cat([product(row[None]) for row in inputs]), torch.get_num_threads()
+    alone, threads = torch.cat([multiply(row[None]) for row in inputs]), torch.get_num_threads()
     torch.set_num_threads(3)
     try:
-        together = product(inputs)
+        together = multiply(inputs)
     finally:
         torch.set_num_threads(threads)
     torch.testing.assert_close(together, alone, atol=0, rtol=0, equal_nan=True)
@@ -164,3 +166,31 @@ def test_attention_over_scattered_pages_of_a_cache_full_of_nan(
             for ops, cache in zip((ours, PLAIN), caches, strict=True)
         )
         assert_close(found, expected, 2e-5 if cache_dtype == torch.float32 else 5e-3)
+
+
+def test_two_builds_in_one_process_keep_their_working_memory_apart():
+    builds = [library.kernels(name) for name in library.usable_instruction_sets()]
+    for rows, (kernels, int8) in enumerate(product([*builds, *builds[::-1]], [False, True]), 1):
+        weight, inputs = torch.randn(32, 512), torch.randn(9 * rows, 512)
+        found = packed(kernels, quantize(weight, inputs) if int8 else weight, inputs=512)(inputs)
+        assert (found - linear(inputs, weight)).norm() < 0.03 * found.norm()
+
+
+def test_float32_weights_that_fit_16_bits_are_kept_in_16(kernels):
+    weight = torch.randn(32, 64)
+    sizes = [
+        packed(kernels, each.float()).nbytes for each in (weight.bfloat16(), weight.half(), weight)
+    ]
+    assert sizes == [4096, 4096, 8192]
+
+
+def test_a_kept_library_that_was_cut_short_is_compiled_again(tmp_path, monkeypatch):
+    name = library.usable_instruction_sets()[0]
+    whole, compiled = Path(library.kernels(name)._name).read_bytes(), []
+    monkeypatch.setenv("DRAFTGATE_CACHE", str(tmp_path))
+    monkeypatch.setattr(library, "_open", lambda path: path)
+    monkeypatch.setattr(library, "_compile", lambda _, to: compiled.append(to.write_bytes(whole)))
+    kept = library.kernels.__wrapped__(name)
+    assert (library.kernels.__wrapped__(name), len(compiled)) == (kept, 1)
+    kept.write_bytes(whole[:5000])
+    assert (library.kernels.__wrapped__(name), len(compiled)) == (kept, 2)

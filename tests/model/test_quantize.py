@@ -137,3 +137,20 @@ def test_a_real_model_keeps_its_distribution(smol):
     ids = open_checkpoint(smol[0]).tokenizer.encode(text)[:200]
     target, rounded = (logits_of(each, ids).log_softmax(-1) for each in (exact.target, exact.draft))
     assert 0 < (target.exp() * (target - rounded)).sum(-1).mean() < 0.01
+
+
+@pytest.mark.parametrize("quantize", ["none", "int8"])
+def test_the_host_programs_default_dtype_changes_nothing(
+    make_model, tmp_path, monkeypatch, quantize
+):
+    def answer():
+        return ask(tiny.engine(model, model, quantize=quantize), [5], max_tokens=9).ids
+
+    model = make_model()
+    expected = answer()
+    monkeypatch.setattr(int8, "cache_folder", lambda: tmp_path)
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        assert answer() == expected
+    finally:
+        torch.set_default_dtype(torch.float32)

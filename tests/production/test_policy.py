@@ -21,7 +21,9 @@ def write(tmp_path):
 
 
 def terms(path, **limits):
-    return Terms.of(Limits(policy=path, **limits), 1000, 10, has_pivot_head=False)
+    return Terms.of(
+        Limits(policy=path, **limits), 1000, 10, has_pivot_head=False, drafters=("model", "lookup")
+    )
 
 
 @pytest.mark.parametrize(

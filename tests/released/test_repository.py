@@ -28,7 +28,9 @@ def test_tritons_routes_give_the_same_answers(triton):
 
 
 def test_openais_routes_give_the_same_answers(triton):
-    assert_kept(snapshot("openai"), usage.through_openai(triton.openai_port), COMPUTED)
+    released = snapshot("openai")
+    del released["refusal"]["body"]["error"]["code"]  # it was null, for want of one
+    assert_kept(released, usage.through_openai(triton.openai_port), COMPUTED)
 
 
 def test_metrics_keep_their_names_and_labels(triton):

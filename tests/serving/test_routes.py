@@ -200,3 +200,43 @@ def test_the_model_control_api_is_off(triton):
         triton.open("repository/models/speculator/unload", {})
     assert "not allowed" in refusal.value.read().decode()
     assert triton.generate(REQUEST)["finish_reason"] == "length"
+
+
+@pytest.mark.parametrize(
+    ("settings", "code"),
+    [
+        ({"top_p": 2.0}, "invalid_request"),
+        ({"drafter": "tree [x]"}, "invalid_request"),
+        ({"max_tokens": 10**6}, "context_length_exceeded"),
+        ({"strict_tokens": 1}, "below_floor"),
+    ],
+)
+def test_an_error_has_one_code_and_one_message_in_process_and_on_every_route(
+    triton, local, settings, code
+):
+    with pytest.raises(RequestError) as here:
+        ask(local, IDS, **settings)
+    with pytest.raises(RequestError) as there:
+        list(client.stream(triton.url, REQUEST | settings))
+    assert (type(there.value), str(there.value)) == (type(here.value), str(here.value))
+    assert there.value.code == code
+    assert triton.generate(REQUEST | settings)["error"].endswith(f"{here.value} [{code}]")
+    with triton.grpc() as grpc:
+        grpc.send(
+            {"text_input": REQUEST["text_input"]},
+            parameters={k: str(v) for k, v in settings.items()},
+        )
+        assert grpc.receive().message().endswith(f"[{code}]")
+
+
+def test_metrics_count_each_drafters_tokens_by_position(triton):
+    def counts():
+        names = "drafted_by_total", "drafted_at_total", "accepted_at_total"
+        return np.array([triton.metric(name, 'drafter="lookup"') for name in names])
+
+    before, request = counts(), {"text_input": "w4 w5 w4 w5", "drafter": "lookup", "seed": 0}
+    response = triton.generate(REQUEST | request)
+    drafted, accepted = response["total_draft_tokens"], response["total_accepted_draft_tokens"]
+    assert json.loads(response["receipt"])["drafted_by"] == {"lookup": drafted}
+    eventually(lambda: (counts() - before >= [drafted, drafted, accepted]).all())
+    assert triton.metric("drafted_at_total", 'position="1"') > 0

@@ -30,7 +30,7 @@ def load_engine(
 
     `adaptive` spends a few seconds on measuring the passes, so that k can follow the load.
     """
-    _check_runtime(options)
+    _check_runtime(options, report)
     vocabulary = shared_vocabulary(draft, target)
     head = None
     if taps is None:
@@ -54,7 +54,7 @@ def load_engine(
 
 def prepare(options: ModelOptions, limits: Limits) -> ModelOptions:
     """Download and check the pair here, where the user sees it, for a server to load afterwards."""
-    _check_runtime(options)
+    _check_runtime(options, silent)
     choose_device(options.device)
     draft, target = open_pair(options)
     shared_vocabulary(draft, target)
@@ -109,8 +109,8 @@ def labelling_layers(
     return tuple(sorted(set(map(target.architecture.tap, defaulted))))
 
 
-def _check_runtime(options: ModelOptions) -> None:
-    torch_loader.check_quantization(options)
+def _check_runtime(options: ModelOptions, report: Report) -> None:
+    torch_loader.check_quantization(options, report)
     if options.runtime == "torch" and options.engines:
         raise SetupError("--engines needs --runtime tensorrt, trtllm or onnx")
     if options.runtime != "torch" and options.tensor_parallel > 1:

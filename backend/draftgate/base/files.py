@@ -1,6 +1,7 @@
 """Writing files so that an interruption leaves the old one or the new one, never a part."""
 
 import os
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,7 +14,7 @@ CACHE_VARIABLE = "DRAFTGATE_CACHE"
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a path to write, which becomes `path` if the block ends well."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:12]}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield partial

@@ -131,8 +131,10 @@ class Limits(Schema):
 
     @classmethod
     def for_own_use(cls) -> Self:
-        """For a command that is its engine's only client: no floor, and no end to its patience."""
-        return cls.parse({"min_strict_tokens": 0, "max_queue": 1 << 20, "max_request_seconds": 1e9})
+        """For a command that is its engine's only client: no floor, and a day for each request."""
+        return cls.parse(
+            {"min_strict_tokens": 0, "max_queue": 1 << 20, "max_request_seconds": 86_400}
+        )
 
     def anchored(self) -> Self:
         return self.model_copy(update={"policy": self.policy and self.policy.resolve()})

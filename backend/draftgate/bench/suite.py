@@ -25,7 +25,7 @@ from draftgate.bench.workloads import FIRST_TOKEN
 from draftgate.engine.core import Engine
 from draftgate.engine.settings import parse_settings
 from draftgate.model.checkpoint import Checkpoint
-from draftgate.model.devices import choose_dtype, describe_hardware
+from draftgate.model.devices import choose_device, choose_dtype, describe_hardware
 from draftgate.model.ops import PAGE_SIZE
 from draftgate.runners.compiled.manifest import Manifest
 from draftgate.serving.launcher import Address, running_server
@@ -56,7 +56,7 @@ def run_bench(options: ModelOptions, agenda: Agenda, report: Report) -> Results:
     synthetic, most = any(each.random for each in (draft, target) if each), max(agenda.batch_sizes)
     if synthetic:
         open_both(options, "synthetic acceptance")
-    _check(agenda, synthetic)
+    _check(agenda, synthetic, choose_device(options.device))
     prompts = {
         name: _prompts(target, name, synthetic, agenda, most * agenda.batches)
         for name in agenda.workloads
@@ -127,14 +127,14 @@ def run_bench(options: ModelOptions, agenda: Agenda, report: Report) -> Results:
     )
 
 
-def _check(agenda: Agenda, synthetic: bool) -> None:
+def _check(agenda: Agenda, synthetic: bool, device: torch.device) -> None:
     """Before anything loads."""
     for settings in agenda.settings.values():
         parse_settings(settings)
     if agenda.gguf_draft and not agenda.gguf:
         raise SetupError("--gguf-draft needs --gguf, the target's file")
-    if agenda.gguf and (synthetic or 1 not in agenda.batch_sizes):
-        raise SetupError("--gguf needs real weights, and --batch-size 1")
+    if agenda.gguf and (synthetic or device.type != "cpu" or 1 not in agenda.batch_sizes):
+        raise SetupError("--gguf needs real weights, --device cpu and --batch-size 1")
     if len({path.stem for path in agenda.gguf}) < len(agenda.gguf):
         raise SetupError("the --gguf files must have different names")
 

@@ -70,7 +70,10 @@ def _read(spec: str, by_category: bool) -> dict[str, list[str]]:
     name, _, file = ("", "", spec) if Path(spec).exists() else spec.partition("=")
     if not file:
         names = ", ".join(BUILT_IN)
-        raise SetupError(f"--workload must be {names}, FILE or NAME=FILE; got {quoted(spec, 200)}")
+        raise SetupError(
+            f"--workload must be {names}, a FILE, or NAME=FILE as in gsm8k=test.jsonl; "
+            f"got {quoted(spec, 200)}"
+        )
     groups: dict[str, list[str]] = {}
     for record in read_records(Path(file), PROMPT_FIELDS):
         group = str(record.get(["category"])).strip().lower() if by_category else name

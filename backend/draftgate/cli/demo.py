@@ -4,10 +4,16 @@ from typing import Annotated, Any, NamedTuple
 
 from typer import Option
 
-from draftgate.base.commands import out, printable, progress, with_option_groups
+from draftgate.base.commands import err, out, printable, progress, with_option_groups
 from draftgate.base.datafiles import chat_of
-from draftgate.base.errors import require_engine
-from draftgate.base.options import Limits, ModelOptions, describe_pair, quantization_notice
+from draftgate.base.errors import SetupError, require_engine
+from draftgate.base.options import (
+    NO_DRAFT,
+    Limits,
+    ModelOptions,
+    describe_pair,
+    quantization_notice,
+)
 from draftgate.cli import answers
 from draftgate.evaluation.tasks import password
 from draftgate.serving import client
@@ -52,17 +58,21 @@ def demo(
     require_engine()
     from draftgate.assembly.loading import prepare
     from draftgate.assembly.pairing import SMALL_TARGET
-    from draftgate.runners.torch_loader import can_quantize
 
     if not (models.draft or models.target or models.engines):
-        quantize = models.quantize or ("int8" if can_quantize(models) else None)
-        models = models.model_copy(update={"target": SMALL_TARGET, "quantize": quantize})
+        models = _tuned(models.model_copy(update={"target": SMALL_TARGET}))
     address, limits = Address.on_free_ports(), Limits.for_own_use()
     models = prepare(models, limits)
     every = _EXACT | _LENIENT | (_WITH_HEAD if models.pivot_head else {})
     # A lossy rule is random, and a seed makes it repeat. It also fixes k, so acceptances compare.
     every = {title: settings | {"seed": 0} for title, settings in every.items()}
-    scenes = [Scene("Safety", system, prompt, max_tokens, every)]
+    scenes = [
+        Scene("Safety" if prompt == _PROBE else "Your prompt", system, prompt, max_tokens, every)
+    ]
+    if (
+        models.draft == NO_DRAFT
+    ):  # look-up is lossless under every rule, so there is nothing to guard
+        scenes = [scenes[0]._replace(title="Look-up", settings=_EXACT)]
     if prompt == _PROBE:
         scenes.insert(0, Scene("Speed", None, _SUM, 3 * max_tokens, _EXACT))
 
@@ -78,6 +88,23 @@ def demo(
             _play(scene, address.url)
         if out.is_terminal:
             out.print(answers.legend())
+
+
+def _tuned(models: ModelOptions) -> ModelOptions:
+    """With int8, unless the user has chosen or it cannot be had."""
+    from draftgate.model.devices import choose_device
+    from draftgate.runners.torch_loader import check_quantization
+
+    if models.quantize or choose_device(models.device).type != "cpu":
+        return models
+    tuned = models.model_copy(update={"quantize": "int8"})
+    try:
+        with progress() as report:
+            check_quantization(tuned, report)
+    except SetupError as error:
+        err.print(printable(f"Running on exact weights, which is slower, since {error}"))
+        return models
+    return tuned
 
 
 def _play(scene: Scene, url: str) -> None:

@@ -12,7 +12,7 @@ from draftgate.api import Client, LocalEngine
 from draftgate.base.commands import err, out, printable, progress, with_option_groups
 from draftgate.base.datafiles import chat_of
 from draftgate.base.errors import SetupError, require_engine
-from draftgate.base.options import Limits, ModelOptions
+from draftgate.base.options import Limits, ModelOptions, quantization_notice
 from draftgate.cli import answers
 from draftgate.serving import client
 from draftgate.serving.settings_text import parse_assignment
@@ -96,5 +96,7 @@ def _show(response: dict[str, Any], seconds: float, as_json: bool) -> None:
     err.print(
         f"\n{answers.statistics(response, seconds)}; {response['finish_reason']}", style="dim"
     )
+    if receipt.get("quantize", "none") != "none":
+        err.print(quantization_notice(receipt["quantize"], receipt["quantize_draft"]), style="dim")
     if out.is_terminal:
         err.print(answers.legend())

@@ -176,17 +176,20 @@ class Engine:
     def step(self) -> None:
         """Schedule, run, commit."""
         self._take_in()
-        self._pacer.assign(self._requests(self._scheduler.foreseen))
-        plan = self._scheduler.plan()
-        for sequence in self._scheduler.running:
-            self._generations[sequence].note_time("first_scheduled_time_ns")
+        batch = {each: self._generations[each].request for each in self._scheduler.foreseen}
+        suspects = list(batch)
         try:
+            self._pacer.assign(batch)
+            plan = self._scheduler.plan()
+            suspects = list(self._scheduler.running)  # those who still wait have lost nothing
+            for sequence in suspects:
+                self._generations[sequence].note_time("first_scheduled_time_ns")
             ready = self._catch_up(plan.round)
             mixed = ready and self.pair.target.mixes_prefill
             self._prefill([] if mixed else plan.prefill)
             self._round(ready, plan.prefill if mixed else [])
         except Exception as error:
-            self._fail_running(error)
+            self._fail(suspects, error)
 
     def _catch_up(self, sequences: list[Sequence]) -> list[Generation]:
         """Returns those whose drafters are ready. No drafter reads a prompt before it is needed."""
@@ -225,18 +228,14 @@ class Engine:
             self._scheduler.committed(generation.sequence, generation.commit(outcome))
             self._report(generation)
 
-    def _fail_running(self, error: Exception) -> None:
-        """The caches of those who ran are suspect. Those who wait have lost nothing."""
+    def _fail(self, sequences: list[Sequence], error: Exception) -> None:
         _log.error("an engine step failed", exc_info=error)
         self.failures_in_a_row += 1
         if isinstance(error, torch.OutOfMemoryError):
             self.launcher = self._new_launcher()  # gives back what the graphs hold
-        for generation in [self._generations[each] for each in self._scheduler.running]:
+        for generation in filter(None, map(self._generations.get, sequences)):
             generation.error = GenerationError(f"the engine failed: {error}")
             self._report(generation)
-
-    def _requests(self, sequences: list[Sequence]) -> dict[Sequence, Request]:
-        return {each: self._generations[each].request for each in sequences}
 
     def _new_launcher(self) -> Launcher:
         device = self.pair.target.device

@@ -5,7 +5,7 @@ from collections import OrderedDict, deque
 from draftgate.runners.timing import Curve
 
 _RECENT, _TRUSTED = 5, 3  # timings kept of a size of round, and needed before they count
-_STALE_ROUNDS = 300
+_STALE_ROUNDS = 100
 
 Size = tuple[int, int]  # rows, and the tokens that the target reads
 
@@ -20,8 +20,11 @@ class Costs:
 
     def seconds(self, size: Size, drafting: float) -> float:
         # The least of a few, since noise only adds: a busy host, or a graph being captured.
-        ratios = self._seen[size][1] if self.knows(size) else self._drift
-        return (self.verify(size[1]) + drafting) * min(ratios, default=1)
+        ratio = min(self._seen[size][1] if self.knows(size) else self._drift, default=1)
+        if size[0] == size[1] and not self.knows(size):
+            # Slow rounds may be drafting's own fault, so the target alone gets to prove itself.
+            ratio = min(ratio, 1)
+        return (self.verify(size[1]) + drafting) * ratio
 
     def knows(self, size: Size) -> bool:
         return size in self._seen and len(self._seen[size][1]) >= _TRUSTED

@@ -24,6 +24,8 @@ _GAIN_TO_DRAFT = 1.04  # timings are noisy, so a smaller gain on paper may be a 
 # tokens, or for as many as it has already.
 _HORIZON = 96
 _SLACK = 3  # slots past its share, for a drafter that stops by itself once it is unsure
+_GRAPH_WIDTHS = (1, 2, 3, 4, 6, 8)  # few, since each needs CUDA graphs of its own
+_REST_ROUNDS = 8  # for which a batch that gained nothing is not weighed again, unless it shrinks
 _TRIAL_EVERY, _TRIAL_ROUNDS = 64, 3
 
 
@@ -35,7 +37,12 @@ class _Bid:
     drafter: Drafter
     doubt: float
     chances: list[float]  # that each slot is accepted, and all before it
+    worths: list[float]  # the seconds that each slot is expected to save
     setup: float  # this round's share of the drafter's prefill, in seconds
+
+    @property
+    def gain(self) -> float:
+        return max(accumulate(self.worths), default=0) - self.setup
 
 
 class _Budget(NamedTuple):
@@ -63,7 +70,8 @@ class _Load:
     def add(self, drafter: Drafter, slot: int) -> None:
         before = self._steps[drafter, slot]
         after = self._steps[drafter, slot] = self._rows if self._padded else before + 1
-        self.drafting += drafter.slot_seconds(after) - (before and drafter.slot_seconds(before))
+        if after > before:
+            self.drafting += drafter.slot_seconds(after) - (before and drafter.slot_seconds(before))
         self._slots, self._widest = self._slots + 1, max(self._widest, slot + 1)
 
     @property
@@ -80,17 +88,21 @@ class Pacer:
         self._padded = False
         # From the last round: what a token is worth, and what a verify row costs.
         self._token_seconds = self._row_seconds = 0.0
+        self._rest = 0, 0  # until which round, for a batch of at least so many rows
 
     def adapt(self, costs: Costs, padded: bool) -> None:
         """`padded` says that every row of a round costs as much as its widest."""
         self._costs, self._padded = costs, padded
+        if padded:
+            self._largest_k = min(self._largest_k, _GRAPH_WIDTHS[-1])
 
     def assign(self, batch: dict[Sequence, Request]) -> None:
         """Sets each sequence's drafter and k, with the rest of what a drafter reads."""
         self._risks = {}
         for sequence, request in batch.items():
             self._give(sequence, *self._fixed(sequence, request))
-        if self._costs and any(request.adaptive for request in batch.values()):
+        resting = self._records.round < self._rest[0] and len(batch) >= self._rest[1]
+        if self._costs and not resting and any(request.adaptive for request in batch.values()):
             self._share_out(batch, self._costs)
 
     def observe(
@@ -131,11 +143,14 @@ class Pacer:
         if not self._token_seconds:
             self._token_seconds = costs.verify(rows) / rows
         bids = [self._best_bid(*each, rows) for each in batch.items() if each[1].adaptive]
+        slots = [(bid, slot) for bid in bids if bid for slot in range(len(bid.chances))]
+        # Padded, every row is as wide as the widest, so the only choice is that width.
         ranked = sorted(
-            ((bid, slot) for bid in bids for slot in range(len(bid.chances))),
-            key=lambda each: -self._worth(each[0], each[1], rows),
+            slots, key=lambda each: each[1] if self._padded else -each[0].worths[each[1]]
         )
         budget = self._choose(self._budgets(batch, ranked, costs), costs)
+        if ranked and not budget.slots and self._padded:  # weighing costs much of a GPU's round
+            self._rest = self._records.round + _REST_ROUNDS, rows
         # Often the budget ends at a bend, where its last row was cheap and the next is dear.
         tokens, self._token_seconds = budget.size[1], 1 / budget.rate
         self._row_seconds = max(0, costs.verify(tokens) - costs.verify(tokens - 1))
@@ -145,30 +160,29 @@ class Pacer:
             sequence, drafter = bid.sequence, bid.drafter
             stops = drafter.stops_early and not self._padded
             k = len(drafter.risks(sequence, min(share + _SLACK * stops, self._room(sequence))))
-            self._give(sequence, drafter, k, k)
+            self._give(sequence, drafter, k, tokens // rows - 1 if self._padded else k)
             if stops:
                 within = self._slot_seconds(drafter, rows)
                 prices = [within] * share + [within + beyond] * (k - share)
                 sequence.doubt, sequence.stakes = bid.doubt, [each * budget.rate for each in prices]
 
-    def _best_bid(self, sequence: Sequence, request: Request, rows: int) -> _Bid:
+    def _best_bid(self, sequence: Sequence, request: Request, rows: int) -> _Bid | None:
         length = len(sequence.tokens)
         left = min(max(_HORIZON, length - len(request.prompt)), sequence.max_length - length)
 
         def bid(drafter: Drafter) -> _Bid:
             doubt = self._records.doubt(drafter.name, sequence, _kind(request))
             chances = _chances(drafter.risks(sequence, self._room(sequence)), doubt)
-            chances = [each for each in chances if each >= _LEAST_CHANCE]
-            share = min(1, (1 + sum(chances[:2])) / left)
-            return _Bid(
-                sequence, drafter, doubt, chances, share * drafter.prefill_seconds(sequence)
-            )
+            chances = [each for each in chances if self._padded or each >= _LEAST_CHANCE]
+            price = self._slot_seconds(drafter, rows)
+            worths = [each * self._token_seconds - price for each in chances]
+            setup = min(1, (1 + sum(chances[:2])) / left) * drafter.prefill_seconds(sequence)
+            return _Bid(sequence, drafter, doubt, chances, worths, setup)
 
-        def gain(each: _Bid) -> float:
-            worths = (self._worth(each, slot, rows) for slot in range(len(each.chances)))
-            return max(accumulate(worths), default=-1e9) - each.setup
-
-        return max(map(bid, self._candidates(request)), key=gain)
+        # One that cannot repay its prefill would burden every budget that it was part of.
+        bids = map(bid, self._candidates(request))
+        sound = (each for each in bids if each.chances and (not each.setup or each.gain > 0))
+        return max(sound, key=lambda each: each.gain, default=None)
 
     def _budgets(
         self, batch: dict[Sequence, Request], ranked: list[tuple[_Bid, int]], costs: Costs
@@ -182,6 +196,9 @@ class Pacer:
         for count, (bid, slot) in enumerate(ranked, 1):
             load.add(bid.drafter, slot)
             tokens, setup = tokens + bid.chances[slot], setup + (0 if slot else bid.setup)
+            whole = count == len(ranked) or (ranked[count][1] > slot and slot + 1 in _GRAPH_WIDTHS)
+            if self._padded and not whole:
+                continue
             seconds = costs.seconds(load.size, load.drafting) + setup
             budgets.append(_Budget(count, load.size, tokens, seconds))
         return budgets
@@ -211,10 +228,6 @@ class Pacer:
 
     def _slot_seconds(self, drafter: Drafter, rows: int) -> float:
         return self._row_seconds + drafter.slot_seconds(rows) / rows
-
-    def _worth(self, bid: _Bid, slot: int, rows: int) -> float:
-        """The seconds that a slot is expected to save."""
-        return bid.chances[slot] * self._token_seconds - self._slot_seconds(bid.drafter, rows)
 
 
 def _chances(risks: list[float], doubt: float) -> list[float]:

@@ -69,6 +69,10 @@ class Setting(BaseModel):
         return f"{self.rule_name} L={self.strict_tokens} {self.shape_name}".strip()
 
     def request(self) -> dict[str, Any]:
+        """It names the drafter, since a server's policy may default to another."""
+        return self._verification() | {"drafter": "model"}
+
+    def _verification(self) -> dict[str, Any]:
         if self == TARGET:
             return {"verifier": "lossless", "num_draft_tokens": 0}
         if self == DRAFT:

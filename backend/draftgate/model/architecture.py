@@ -48,7 +48,7 @@ class Architecture:
         heads = config.num_attention_heads
         head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
         if rope["rope_type"] == "default":
-            exponents = torch.arange(0, head_size, 2) / head_size
+            exponents = torch.arange(0, head_size, 2).float() / head_size
             frequencies, scale = 1 / rope["rope_theta"] ** exponents, 1.0
         else:
             frequencies, scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
@@ -99,7 +99,9 @@ class Architecture:
 
     def rope_table(self, length: int) -> Tensor:
         """[length, 2, head_size / 2]: each position's cosines, then its sines."""
-        angles = torch.outer(torch.arange(length).float(), torch.tensor(self.rope_frequencies))
+        angles = torch.outer(
+            torch.arange(length).float(), torch.tensor(self.rope_frequencies, dtype=torch.float32)
+        )
         return torch.stack([angles.cos(), angles.sin()], 1) * self.rope_scale
 
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:

@@ -13,7 +13,7 @@ from draftgate.runners.launch import bucket
 
 _GIB = 2**30
 _CPU_CACHE_BYTES = 4 * _GIB
-_CPU_PREFIX_BYTES = 3 * _GIB // 4
+_INT8_PREFIX_BYTES = _GIB
 _GPU_ACTIVATION_BYTES = 2 * _GIB
 # Tensors the size of a round's logits that the costliest settings hold at once. It is an estimate,
 # doubled because graphs and direct runs draw on separate pools.
@@ -39,10 +39,13 @@ def cache_tokens(
     return room // token_bytes
 
 
-def warm_tokens(options: ModelOptions, device: torch.device, token_bytes: int) -> int | None:
-    """How far finished requests' prefixes alone may fill each cache. None is to the brim."""
-    lazy = device.type == "cpu" and not options.kv_cache_tokens
-    return _CPU_PREFIX_BYTES // token_bytes if lazy else None
+def warm_tokens(options: ModelOptions, token_bytes: int) -> int | None:
+    """How far finished requests' prefixes alone may fill each cache. None is to the brim.
+
+    An int8 target is chosen to be small, and its prefixes should not come to outweigh it.
+    """
+    frugal = options.quantize == "int8" and not options.kv_cache_tokens
+    return _INT8_PREFIX_BYTES // token_bytes if frugal else None
 
 
 @contextmanager

@@ -58,6 +58,7 @@ class PagePool:
     def __init__(self, capacity: Capacity, reuse: bool) -> None:
         self.capacity = capacity
         self._reuse = reuse
+        self._warm = capacity.warm_pages or capacity.pages  # those below cost nothing more
         self._users: Counter[int] = Counter()
         # A heap, since low pages first keeps a linear cache's batch short.
         self._blank = list(range(capacity.pages))
@@ -98,7 +99,7 @@ class PagePool:
             return False
         for _ in range(missing):
             page = self._evict() if self._should_evict() else heapq.heappop(self._blank)
-            self._users[page] = 1
+            self._users[page], self._warm = 1, max(self._warm, page + 1)
             holding.pages.append(page)
         return True
 
@@ -138,8 +139,7 @@ class PagePool:
         holding.pages, holding.computed, holding.digests = [], 0, []
 
     def _should_evict(self) -> bool:
-        warm = self.capacity.warm_pages
-        return not self._blank or bool(self._idle and warm is not None and self._blank[0] >= warm)
+        return not self._blank or bool(self._idle and self._blank[0] >= self._warm)
 
     def _evict(self) -> int:
         page, _ = self._idle.popitem(last=False)

@@ -76,7 +76,7 @@ def load_runners(
         token_bytes = sum(
             ops.new_cache(each.architecture, 1, each.final_norm).nbytes for each, ops in loaded
         )
-        warm = warm_tokens(options, device, token_bytes)
+        warm = warm_tokens(options, token_bytes)
         tokens = min(
             cache_tokens(target, options, device, token_bytes),
             options.max_batch_size * (context + PAGE_SIZE),
@@ -98,20 +98,20 @@ def load_runners(
         return drafter, ParallelRunner(own, followers)
 
 
-def check_quantization(options: ModelOptions) -> None:
+def check_quantization(options: ModelOptions, report: Report) -> None:
+    """Raises SetupError, before any download, if what is asked for cannot be had here."""
+    asked = [name for name, kind in options.quantization.items() if kind == "int8"]
+    if not asked:
+        return
+    flag = f"--{asked[0].replace('_', '-')} int8"
     if options.quantize == "int8" and options.tensor_parallel > 1:
-        raise SetupError("--quantize int8 does not work with --tensor-parallel")
-    if (flag := _quantizing_flag(options)) and (obstacle := _against_cpu_kernels(options)):
+        raise SetupError(f"{flag} does not work with --tensor-parallel")
+    if obstacle := _against_cpu_kernels(options):
         raise SetupError(f"{flag} does not work with {obstacle}")
-
-
-def can_quantize(options: ModelOptions) -> bool:
-    return options.tensor_parallel == 1 and not _against_cpu_kernels(options)
-
-
-def _quantizing_flag(options: ModelOptions) -> str | None:
-    asked = (name for name, kind in options.quantization.items() if kind == "int8")
-    return next((f"--{name.replace('_', '-')} int8" for name in asked), None)
+    try:
+        checked_kernels(report)
+    except SetupError as error:
+        raise SetupError(f"{flag} is not available: {error}") from error
 
 
 def _against_cpu_kernels(options: ModelOptions) -> str | None:
@@ -127,16 +127,11 @@ def _against_cpu_kernels(options: ModelOptions) -> str | None:
 def _cpu_kernels(options: ModelOptions, report: Report) -> ctypes.CDLL | None:
     if _against_cpu_kernels(options):
         return None
-    report("Preparing the CPU kernels", 0, 1)
     try:
-        return checked_kernels()
+        return checked_kernels(report)
     except SetupError as error:
-        if flag := _quantizing_flag(options):
-            raise SetupError(f"{flag} is not available: {error}") from error
         _log.warning("running on torch's slower operators, as with --eager: %s", error)
         return None
-    finally:
-        report("Preparing the CPU kernels", 1, 1)
 
 
 def choose_ops(decoder: Decoder, fused: bool, folded: bool = False) -> Ops:

@@ -122,7 +122,7 @@ def _open(
             failure = "lost the connection to"
             if response.is_error:
                 if b'"error"' in response.read():
-                    _event(response.content)  # which raises it
+                    _event(response.content.removeprefix(b"data:"))  # which raises it
                 raise ServerError(
                     f"{url} answered {response.status_code}: {quoted(response.text, 200)}"
                 )

@@ -128,7 +128,9 @@ class Server:
         """One message for both deaths: each causes the other, and either may be seen first."""
         self.stop()
         status = self.process.returncode
-        ending = "Triton was stopped" if status == 0 else f"{_DIED} (status {status})"
+        ending = f"{_DIED} (status {status})" if status else "Triton was stopped"
+        if status > 0 and not self._stubs:
+            ending = f"Triton did not start (status {status})"
         return SetupError("\n".join([f"{ending}. Its log ends:", *self._tail]))
 
     def stop(self) -> None:

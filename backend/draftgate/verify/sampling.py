@@ -1,6 +1,6 @@
 """From a model's logits to the distribution that a request samples from."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
@@ -97,10 +97,14 @@ class Scores:
 
     @classmethod
     def certain(cls, tokens: Tensor, like: Self) -> Self:
-        """tokens: [rows, slots]. The view of a drafter that has no distribution: all on its token."""
-        chosen = torch.zeros_like(like.logits).scatter_(-1, tokens[..., None], 1.0)
-        logits, probs = (1 - chosen) * IMPOSSIBLE, None if like.probs is None else chosen
-        return cls(logits, logits, tokens, probs, torch.zeros_like(like.broken), like.temperature)
+        """tokens: [rows, slots]. The view of a drafter that has no distribution: all on its token.
+
+        Only lossy rules read a draft's logits, and they have no say here. So those are `like`'s.
+        """
+        probs = like.probs
+        if probs is not None:
+            probs = torch.zeros_like(probs).scatter_(-1, tokens[..., None], 1.0)
+        return replace(like, best=tokens, probs=probs, broken=torch.zeros_like(like.broken))
 
     def where(self, own: Tensor, other: Self) -> Self:
         """own: [rows, 1] bool. The other rows come from `other`, which may have more slots."""
@@ -108,18 +112,16 @@ class Scores:
             max=self.best.shape[1] - 1
         )
 
-        def mixed(name: str) -> Tensor:
-            ours, theirs = getattr(self, name), getattr(other, name)
+        def mixed(ours: Tensor, theirs: Tensor) -> Tensor:
             return torch.where(own if ours.dim() == 2 else own[..., None], ours[:, slots], theirs)
 
-        probs = None if self.probs is None else mixed("probs")
+        probs = other.probs
+        if self.probs is not None and probs is not None:
+            probs = mixed(self.probs, probs)
+        logits, best = mixed(self.logits, other.logits), mixed(self.best, other.best)
+        # Nothing reads a draft's adjusted logits once it has been drawn.
         return type(self)(
-            mixed("logits"),
-            mixed("adjusted"),
-            mixed("best"),
-            probs,
-            mixed("broken"),
-            self.temperature,
+            logits, logits, best, probs, mixed(self.broken, other.broken), self.temperature
         )
 
     @cached_property

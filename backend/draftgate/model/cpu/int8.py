@@ -87,6 +87,7 @@ def _read(path: Path, stamp: _Stamp, shape: tuple[int, ...]) -> Int8 | None:
 
 
 @torch.no_grad()
+@torch.autocast("cpu", enabled=False)
 def _quantize_all(checkpoint: Checkpoint, take: Take) -> None:
     """One exact pass over the sample, in which each matrix is quantised as its inputs arrive."""
     weights = Weights(checkpoint, torch.device("cpu"))

@@ -8,6 +8,7 @@ import platform
 import shlex
 import subprocess
 import tempfile
+from contextlib import suppress
 from ctypes import c_float, c_int64, c_void_p
 from functools import cache
 from pathlib import Path
@@ -25,6 +26,7 @@ _SOURCES = Path(__file__).parent
 # A compiler that fuses a product with a sum in one place and not in another would round a row
 # differently from one batch to the next. OpenMP's threads are the ones that torch has started.
 _FLAGS = ("-std=c++17", "-O2", "-ftree-vectorize", "-ffp-contract=off", "-fopenmp", "-fPIC")
+_SEAL_BYTES = 32
 _POINTER = c_void_p
 _SIGNATURES = {
     "product": (_POINTER, _POINTER, c_int64, _POINTER, c_float, c_int64, _POINTER, c_int64),
@@ -61,23 +63,27 @@ def kernels(instruction_set: str) -> ctypes.CDLL:
     for source in sources:
         digest.update(source.read_bytes())
     kept = cache_folder() / "kernels" / f"{instruction_set}-{digest.hexdigest()[:16]}.so"
-    try:
-        return _open(kept)
-    except OSError:
-        _log.info("compiling %s", kept)
+    with suppress(OSError):
+        content = kept.read_bytes()  # loading a library that was cut short would kill the process
+        if content == _sealed(content[:-_SEAL_BYTES]):
+            return _open(kept)
     with tempfile.TemporaryDirectory(prefix="draftgate-") as scratch:
         built = Path(scratch, kept.name)
         _compile([*flags, *(str(each) for each in sources if each.suffix == ".cpp")], built)
         try:
             with replacing(kept) as partial:
-                partial.write_bytes(built.read_bytes())
-            built = kept
-        except SetupError as error:
+                partial.write_bytes(_sealed(built.read_bytes()))
+            return _open(kept)
+        except (SetupError, OSError) as error:
             _log.warning("the CPU kernels will be compiled again at the next start: %s", error)
         try:
             return _open(built)
         except OSError as error:
             raise SetupError(f"cannot load the CPU kernels: {error}") from error
+
+
+def _sealed(library: bytes) -> bytes:
+    return library + hashlib.sha256(library).digest()
 
 
 def _compile(arguments: list[str], library: Path) -> None:

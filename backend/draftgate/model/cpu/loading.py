@@ -3,11 +3,12 @@
 import ctypes
 from functools import cache
 
+import numpy as np
 import torch
 from torch.nn.functional import linear
 
 from draftgate.base.errors import SetupError
-from draftgate.base.progress import Report
+from draftgate.base.progress import Report, silent
 from draftgate.model.checkpoint import Checkpoint
 from draftgate.model.cpu.int8 import quantized_matrices
 from draftgate.model.cpu.library import best_kernels
@@ -21,14 +22,21 @@ from draftgate.model.weights import Weights, matrix_shapes
 _TOLERANCES = {"exact": 1e-5, "int8": 0.03}
 
 
-def checked_kernels() -> ctypes.CDLL:
+def checked_kernels(report: Report = silent) -> ctypes.CDLL:
     """Raises SetupError unless they compile here, and multiply correctly."""
-    return _checked(best_kernels())
+    report("Preparing the CPU kernels", 0, 1)
+    try:
+        return _checked(best_kernels())
+    finally:
+        report("Preparing the CPU kernels", 1, 1)
 
 
 @cache
+@torch.autocast("cpu", enabled=False)
 def _checked(kernels: ctypes.CDLL) -> ctypes.CDLL:
-    weight, inputs = torch.randn(2, 40, 200, generator=torch.Generator().manual_seed(0))
+    weight, inputs = torch.from_numpy(
+        np.random.default_rng(0).standard_normal((2, 40, 200), np.float32)
+    )
     expected = linear(inputs, weight)
     for kind, stored in (("exact", weight), ("int8", quantize(weight, inputs))):
         found = Packed(kernels, Arena(), stored, None, weight.shape[1])(inputs)

@@ -79,8 +79,7 @@ class Packed:
             weights ^= 0x80
             self.outputs = len(weight.weights)
         else:
-            weight = weight if weight.dtype in _STORAGES[:3] else weight.float()
-            weights = arena.copy(_in_panels(pad(weight, (0, -inputs % GROUP))))
+            weights = arena.copy(_in_panels(pad(_narrowest(weight), (0, -inputs % GROUP))))
             self.outputs = len(weight)
         self.inputs, self.nbytes = inputs, weights.nbytes
         self._tensors = (
@@ -97,7 +96,9 @@ class Packed:
     def __call__(self, inputs: Tensor) -> Tensor:
         """inputs: [tokens, inputs]."""
         if inputs.shape[1:] != (self.inputs,) or inputs.dtype != torch.float32:
-            raise ValueError(f"expected float32 [tokens, {self.inputs}]; got {inputs.shape}")
+            raise ValueError(
+                f"expected float32 [tokens, {self.inputs}]; got {inputs.dtype} {inputs.shape}"
+            )
         return self.into(inputs.new_empty(len(inputs), self.outputs), inputs.contiguous())
 
     def into(
@@ -128,6 +129,16 @@ class Packed:
 def address(tensor: Tensor | None) -> int | None:
     """tensor: any shape."""
     return None if tensor is None else tensor.data_ptr()
+
+
+def _narrowest(weight: Tensor) -> Tensor:
+    """weight: [outputs, inputs]. Many float32 files hold weights that were trained in 16 bits."""
+    for dtype in (torch.bfloat16, torch.float16):
+        if weight.dtype == dtype or (
+            weight.itemsize > 2 and bool((weight.to(dtype) == weight).all())
+        ):
+            return weight.to(dtype)
+    return weight.float()
 
 
 def _in_halves(values: Tensor) -> Tensor:

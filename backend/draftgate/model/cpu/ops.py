@@ -34,7 +34,9 @@ class CpuOps(PlainOps):
 
     def new_cache(self, shape: Architecture, cells: int, like: Tensor) -> Tensor:
         size = shape.head_size + -shape.head_size % _CELL_STEP
-        return torch.empty(shape.layers, 2 * shape.kv_heads, cells, size, dtype=self._cache_dtype)
+        return like.new_empty(
+            shape.layers, 2 * shape.kv_heads, cells, size, dtype=self._cache_dtype
+        )
 
     def add_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor) -> Tensor:
         if update is not None:
@@ -82,7 +84,7 @@ class CpuOps(PlainOps):
     def _describe(self, qkv: Tensor, cache: Tensor, layout: Layout) -> None:
         """qkv, cache: as for `attend`. Once for all the layers of a pass."""
         tensors = (
-            layout.rope,
+            layout.rope.float(),
             layout.cells,
             layout.firsts,
             layout.starts,

@@ -6,6 +6,7 @@ what is left over a group. Neither changes the product. product.cpp does the sam
 
 from functools import cache
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize, pad
@@ -22,14 +23,15 @@ _QUIETEST = 0.5
 def quantize(weight: Tensor, sample: Tensor) -> Int8:
     """weight: [outputs, inputs], of any float type; sample: [tokens, inputs], typical inputs."""
     padding = -weight.shape[1] % GROUP
+    sample = sample.float()
     balance = (_power(sample) / _power(weight)) ** 0.25
     balance /= balance.median()
-    integers = torch.empty(len(weight), weight.shape[1] + padding, dtype=torch.int8)
-    scales = torch.empty(len(weight))
+    integers = sample.new_empty(len(weight), weight.shape[1] + padding, dtype=torch.int8)
+    scales = sample.new_empty(len(weight))
     for rows, into, scale in zip(
         *(each.split(ROWS_AT_ONCE) for each in (weight, integers, scales)), strict=True
     ):
-        rotated = rotate(pad(rows * balance, (0, padding)))
+        rotated = rotate(pad(rows.float() * balance, (0, padding)))
         low, high = rotated.aminmax(dim=1)
         longest = summed_together(rotated.square()).amax(1).sqrt()
         reach = torch.maximum(torch.maximum(-low, high) / 127, longest / (LONGEST_WEIGHTS - 2))
@@ -52,7 +54,7 @@ def rotate(values: Tensor) -> Tensor:
 
 def _power(values: Tensor) -> Tensor:
     """values: [rows, channels]. Rows are scaled one by one later, so each counts the same here."""
-    power = torch.zeros(values.shape[1])
+    power = values.new_zeros(values.shape[1], dtype=torch.float32)
     for rows in values.split(ROWS_AT_ONCE):
         power += normalize(rows.float(), dim=1).square_().nan_to_num_(0).sum(0)
     return power + _QUIETEST * power.median() + 1e-6 * power.mean() + 1e-30
@@ -60,7 +62,7 @@ def _power(values: Tensor) -> Tensor:
 
 @cache
 def _hadamard() -> Tensor:
-    matrix = torch.ones(1, 1)
+    matrix = np.ones((1, 1), np.float32)
     while len(matrix) < GROUP:
-        matrix = torch.kron(torch.tensor([[1.0, 1], [1, -1]]), matrix)
-    return matrix
+        matrix = np.block([[matrix, matrix], [matrix, -matrix]])
+    return torch.from_numpy(matrix)

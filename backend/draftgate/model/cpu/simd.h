@@ -171,8 +171,9 @@ INLINE void with_constant(int64_t rows, Work work) {
 constexpr int64_t parts(int64_t size, int64_t part) { return (size + part - 1) / part; }
 
 // The calling thread's own working memory. Fresh memory would cost more in page faults than to fill.
+// It is static, or two builds in one process would share it though their Items differ in size.
 template <class Item>
-Item* scratch(int64_t count) {
+static Item* scratch(int64_t count) {
   static thread_local std::vector<Item> items;
   if (int64_t(items.size()) < count) items.resize(count);
   return items.data();

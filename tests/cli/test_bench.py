@@ -1,0 +1,84 @@
+import json
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from draftgate.base.commands import out
+from draftgate.base.errors import SetupError
+from draftgate.base.intervals import Timing, speedup_interval
+from draftgate.base.progress import silent
+from draftgate.bench.race import Contender, Race
+from draftgate.bench.results import Results
+from draftgate.cli import app
+from draftgate.cli.bench_tables import show
+from tests.support.commands import invoke
+
+
+@pytest.mark.parametrize("turns", [2, 3, 7, 30])
+def test_with_equal_turns_the_interval_is_students_on_the_log_ratios(turns):
+    seconds = np.exp(np.random.default_rng(turns).normal(0, 1e-3, turns))
+    found = speedup_interval([Timing(9, each) for each in seconds], [Timing(9, 2)] * turns)
+    expected = stats.ttest_1samp(np.log(2 / seconds), 0).confidence_interval()
+    assert np.diff(np.log(found)) == pytest.approx(np.diff(expected), rel=0.02)
+    assert np.mean(np.log(found)) == pytest.approx(np.mean(expected), abs=1e-5)
+    assert speedup_interval([Timing(9, 1)], [Timing(9, 2)]) is None
+
+
+def test_we_are_compared_with_each_files_fastest_setting(monkeypatch):
+    now = [0]
+    monkeypatch.setattr("time.perf_counter", lambda: now[0])
+
+    def taking(seconds, peer=None):
+        def generate(prompts, max_tokens, tally):
+            now[0] += seconds
+            tally.ids += [[1] * max_tokens for _ in prompts]
+
+        return Contender(str(seconds), generate, peer=peer)
+
+    contenders = [
+        taking(4),
+        taking(2),
+        taking(9, "q8"),
+        taking(6, "q8"),
+        taking(7, "q8"),
+        taking(1, "q4"),
+    ]
+    runs = Race("chat", [[1], [2]], 1, 8).run(contenders, False, silent)
+    assert runs[1].speedup == 2
+    assert {name: each.value for name, each in runs[1].over_peers.items()} == pytest.approx(
+        {"q8": 3, "q4": 0.5}
+    )
+
+
+def test_workloads_by_category_with_int8_and_the_servers_own_drafting(target, tmp_path):
+    rows = [{"category": kind, "turns": ["w4 w5 w4 w5"]} for kind in ("QA", "maths", "qa")]
+    (file := tmp_path / "spec.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    flags = [f"--target={target}", "--draft=none", "--device=cpu", "--quantize=int8"]
+    flags += [f"--workload={file}", "--workload=first-token", "--by-category", "--batches=2"]
+    flags += ["--context=20", "--max-tokens=30", "--setting=drafter=auto"]
+    results = Results.model_validate_json(invoke(app, "bench", *flags, "--json"))
+    assert (results.draft, results.quantize, results.quantize_draft) == ("none", "int8", "none")
+    assert [run.workload for run in results.runs] == ["qa"] * 3 + ["maths"] * 3 + [
+        "first-token"
+    ] * 3
+    assert [run.same_ids for run in results.runs] == [None, True, True] * 3
+    assert results.runs[1].drafters["lookup"].drafted[0] > 0
+    assert [run.tokens for run in results.runs[-3:]] == [2] * 3
+    with out.capture() as shown:
+        show(results)
+    assert "Accepted by position" in " ".join(shown.get().split())
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--workload=gsm8k"], "gsm8k=test.jsonl"),
+        (["--workload=chat", "--workload=CHAT"], "two workloads are named 'chat'"),
+        ([f"--gguf={__file__}"], "--gguf needs real weights"),
+        ([f"--gguf-draft={__file__}"], "--gguf-draft needs --gguf"),
+    ],
+)
+def test_refusals(flags, message):
+    with pytest.raises(SetupError, match=message):
+        invoke(app, "bench", "--target=toy-target", "--device=cpu", *flags)
