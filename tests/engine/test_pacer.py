@@ -187,8 +187,11 @@ def test_the_cap_holds_for_chosen_and_asked_lengths(machine):
 
 def test_drafting_that_has_become_dear_is_given_up(machine):
     engine, settings = machine(), {"max_tokens": 400, "drafter": "model"}
-    engine.pair.draft.seconds = lambda tokens: 1.5
-    assert seconds_for(engine, [[1]], **settings) < 1.1 * 400
+    engine.pair.draft.seconds = lambda tokens: 1.2
+    seconds_for(engine, [[1]], **settings)
+    widths = [counts[0] for _, counts in engine.pair.target.passes]
+    assert widths[0] > 1
+    assert widths.count(1) > 0.7 * len(widths)  # the rest are retries, as old timings expire
 
 
 def test_a_prompt_that_is_not_worth_the_drafts_reading_holds_nobody_else_back(machine):

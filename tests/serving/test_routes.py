@@ -10,7 +10,7 @@ from draftgate.base.errors import RequestError
 from draftgate.serving import client
 from tests.support import tiny
 from tests.support.script import VERIFIERS, ask
-from tests.support.triton import as_list, text_of
+from tests.support.triton import as_list, eventually, text_of
 
 TEXT, IDS = "w4 w5 w6", [tiny.BOS, 4, 5, 6]
 REQUEST = {"text_input": TEXT, "max_tokens": 24, "end_id": -1, "num_draft_tokens": 5}

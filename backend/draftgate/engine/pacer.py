@@ -88,6 +88,7 @@ class Pacer:
         self._padded = False
         # From the last round: what a token is worth, and what a verify row costs.
         self._token_seconds = self._row_seconds = 0.0
+        self._priced_rows = 0
         self._rest = 0, 0  # until which round, for a batch of at least so many rows
 
     def adapt(self, costs: Costs, padded: bool) -> None:
@@ -140,8 +141,9 @@ class Pacer:
 
     def _share_out(self, batch: dict[Sequence, Request], costs: Costs) -> None:
         rows = len(batch)
-        if not self._token_seconds:
-            self._token_seconds = costs.verify(rows) / rows
+        if rows != self._priced_rows:
+            self._priced_rows, self._token_seconds = rows, costs.verify(rows) / rows
+            self._row_seconds = max(0, costs.verify(rows + 1) - costs.verify(rows))
         bids = [self._best_bid(*each, rows) for each in batch.items() if each[1].adaptive]
         slots = [(bid, slot) for bid in bids if bid for slot in range(len(bid.chances))]
         # Padded, every row is as wide as the widest, so the only choice is that width.
