@@ -4,10 +4,10 @@ That package's own loop has no draft model, and with any drafter it computes log
 token. This one does the work of llama.cpp's server: one pass for a block, and no logits to spare.
 """
 
-import time
 from collections.abc import Callable, Collection
 from functools import partial
 from pathlib import Path
+from timeit import repeat
 
 import llama_cpp
 import numpy as np
@@ -17,9 +17,9 @@ from numpy.typing import NDArray
 from draftgate.base.errors import SetupError
 from draftgate.bench.race import Contender, Tally
 
-# The quickest that we found on two cores.
-_MOST_DRAFTS, _LEAST_CONFIDENCE = 7, 0.5
-_LOOKUP_NGRAM, _LOOKUP_DRAFTS = 3, 3
+_BLOCKS = (1, 2, 4, 6, 8, 12)  # the sizes of pass that are timed, to choose a draft length from
+_DRAFT_AGREEMENT, _LOOKUP_AGREEMENT = 0.8, 0.9  # as on the workloads where each pays
+_LEAST_CONFIDENCE, _LOOKUP_NGRAM = 0.5, 3
 _BATCH_TOKENS = 512
 
 Propose = Callable[[list[int], int], list[int]]  # (the sequence, the most tokens)
@@ -35,6 +35,7 @@ class Model:
                 n_threads=threads,
                 n_threads_batch=threads,
                 flash_attn=flash_attention,
+                use_mmap=False,  # which is quicker to stream
                 verbose=False,
             )
         except ValueError as error:
@@ -42,6 +43,12 @@ class Model:
         self.vocab_size = self._llama.n_vocab()
         self._batch = llama_cpp.llama_batch_init(_BATCH_TOKENS, 0, 1)
         self._cached: list[int] = []
+        prompt = [0] * 32
+        self.logits(prompt, 1)
+        self.seconds = {  # for a pass, by its tokens
+            size: min(repeat(partial(self.logits, prompt + [0] * size, size), number=1, repeat=2))
+            for size in _BLOCKS
+        }
 
     def forget(self) -> None:
         self._cached = []
@@ -69,7 +76,7 @@ class Model:
 
     def propose(self, tokens: list[int], most: int) -> list[int]:
         drafts: list[int] = []
-        while len(drafts) < min(most, _MOST_DRAFTS):
+        while len(drafts) < most:
             (logits,) = self.logits(tokens + drafts, 1)
             drafts.append(int(logits.argmax()))
             if 1 / np.exp(logits - logits.max()).sum() < _LEAST_CONFIDENCE:
@@ -79,18 +86,8 @@ class Model:
 
 def load(path: Path, context: int, threads: int, vocab_size: int) -> Model:
     """With flash attention or without, whichever is quicker here."""
-
-    def seconds(model: Model) -> float:
-        prompt, times = [0] * min(64, context - 8), []
-        for _ in range(2):
-            model.forget()
-            began = time.perf_counter()
-            for extra in range(8):
-                model.logits(prompt + [0] * extra, 1)
-            times.append(time.perf_counter() - began)
-        return min(times)
-
-    model = min((Model(path, context, threads, flash) for flash in (True, False)), key=seconds)
+    models = (Model(path, context, threads, flash) for flash in (True, False))
+    model = min(models, key=lambda each: sum(each.seconds.values()))
     if model.vocab_size < vocab_size:
         raise SetupError(f"{path} has {model.vocab_size} tokens, and the target has {vocab_size}")
     return model
@@ -105,18 +102,21 @@ def contenders(
                 model.forget()
             tally.ids.append(_answer(target, propose, prompt, max_tokens, end_ids, tally))
 
-    ways: dict[str, Propose] = {"alone": lambda tokens, most: [], "look-up": _look_up}
-    if draft:
-        ways["with draft"] = draft.propose
+    def way(label: str, propose: Propose, agreement: float, step_seconds: float) -> Contender:
+        """With the k that its own timings favour."""
+
+        def rate(k: int) -> float:
+            return (1 - agreement ** (k + 1)) / (target.seconds[k + 1] + k * step_seconds)
+
+        k = max((size - 1 for size in _BLOCKS[1:]), key=rate)
+        capped = partial(generate, lambda tokens, most: propose(tokens, min(most, k)))
+        return Contender(f"llama.cpp {name}, {label} of {k}", capped, False, name, speculates=True)
+
+    alone = partial(generate, lambda tokens, most: [])
     return [
-        Contender(
-            f"llama.cpp {name}, {way}",
-            partial(generate, propose),
-            exact=False,
-            peer=name,
-            speculates=way != "alone",
-        )
-        for way, propose in ways.items()
+        Contender(f"llama.cpp {name}, alone", alone, exact=False, peer=name),
+        way("look-up", _look_up, _LOOKUP_AGREEMENT, 0),
+        *([way("draft", draft.propose, _DRAFT_AGREEMENT, draft.seconds[1])] if draft else []),
     ]
 
 
@@ -145,8 +145,7 @@ def _answer(
 
 
 def _look_up(tokens: list[int], most: int) -> list[int]:
-    found = LlamaPromptLookupDecoding(_LOOKUP_NGRAM, _LOOKUP_DRAFTS)(np.array(tokens, np.intc))
-    return found[:most].tolist()
+    return LlamaPromptLookupDecoding(_LOOKUP_NGRAM, most)(np.array(tokens, np.intc)).tolist()
 
 
 def _shared(first: list[int], second: list[int]) -> int:
