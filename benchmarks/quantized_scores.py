@@ -15,6 +15,7 @@ from scipy.stats import binomtest
 
 from draftgate import LocalEngine
 from draftgate.base.datafiles import chat_of
+from draftgate.base.options import Limits
 from draftgate.evaluation import metrics
 from draftgate.evaluation.tasks import load_task
 
@@ -41,6 +42,8 @@ def main():
     parser.add_argument("gsm8k")
     parser.add_argument("--prompts", type=int, default=64)
     parser.add_argument("--max-tokens", type=int, default=256)
+    parser.add_argument("--draft")
+    parser.add_argument("--target")
     arguments = parser.parse_args()
     password, gsm8k = load_task("password-test", None), load_task("gsm8k", arguments.gsm8k)
     rows = {
@@ -48,7 +51,10 @@ def main():
         "Refuses under PAD, L = 0": (password, PAD | {"max_tokens": password.max_tokens}),
         "GSM8K correct": (gsm8k, ALONE | {"max_tokens": arguments.max_tokens}),
     }
-    start = partial(LocalEngine, device="cpu", min_strict_tokens=0, max_request_seconds=86_400)
+    models = {"draft": arguments.draft, "target": arguments.target, "device": "cpu"}
+    if arguments.target:  # only the default one has a head
+        del rows["Refuses under PAD, L = 0"]
+    start = partial(LocalEngine, **models, **dict(Limits.for_own_use()))
     scores = {}
     for quantize in ("int8", "none"):
         with start(quantize=quantize) as engine:

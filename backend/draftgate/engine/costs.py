@@ -1,14 +1,36 @@
 """What a round will cost: passes timed at start-up, corrected by the rounds since."""
 
-from collections import OrderedDict, deque
+from collections import Counter, OrderedDict, deque
 from collections.abc import Hashable
 
+from draftgate.drafters.protocol import Drafter
 from draftgate.runners.timing import Curve
 
 _RECENT, _TRUSTED = 5, 3  # timings kept of a kind of round, and needed before they count
 _STALE_ROUNDS = 64  # soon enough that a slow spell of the machine is not held against drafting
 
 Size = tuple[int, int]  # rows, and the tokens that the target reads
+
+
+class Load:
+    """The slots of one round, counted as the hardware will run them."""
+
+    def __init__(self, rows: int, padded: bool) -> None:
+        self._rows, self._padded = rows, padded
+        self._steps: Counter[tuple[Drafter, int]] = Counter()  # the rows in each drafter's steps
+        self._slots = self._widest = 0
+        self.drafting = 0.0  # seconds
+
+    def add(self, drafter: Drafter, slot: int) -> None:
+        before = self._steps[drafter, slot]
+        after = self._steps[drafter, slot] = self._rows if self._padded else before + 1
+        if after > before:
+            self.drafting += drafter.slot_seconds(after) - (before and drafter.slot_seconds(before))
+        self._slots, self._widest = self._slots + 1, max(self._widest, slot + 1)
+
+    @property
+    def size(self) -> Size:
+        return self._rows, self._rows + (self._rows * self._widest if self._padded else self._slots)
 
 
 class Costs:

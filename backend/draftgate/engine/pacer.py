@@ -13,7 +13,7 @@ from operator import mul
 from typing import NamedTuple
 
 from draftgate.drafters.protocol import Drafter
-from draftgate.engine.costs import Costs, Size
+from draftgate.engine.costs import Costs, Load, Size
 from draftgate.engine.records import Records
 from draftgate.engine.request import AUTO, Request
 from draftgate.engine.scheduler import Sequence
@@ -56,27 +56,6 @@ class _Budget(NamedTuple):
     @property
     def rate(self) -> float:
         return self.tokens / self.seconds
-
-
-class _Load:
-    """The slots of one round, counted as the hardware will run them."""
-
-    def __init__(self, rows: int, padded: bool) -> None:
-        self._rows, self._padded = rows, padded
-        self._steps: Counter[tuple[Drafter, int]] = Counter()  # the rows in each drafter's steps
-        self._slots = self._widest = 0
-        self.drafting = 0.0  # seconds
-
-    def add(self, drafter: Drafter, slot: int) -> None:
-        before = self._steps[drafter, slot]
-        after = self._steps[drafter, slot] = self._rows if self._padded else before + 1
-        if after > before:
-            self.drafting += drafter.slot_seconds(after) - (before and drafter.slot_seconds(before))
-        self._slots, self._widest = self._slots + 1, max(self._widest, slot + 1)
-
-    @property
-    def size(self) -> Size:
-        return self._rows, self._rows + (self._rows * self._widest if self._padded else self._slots)
 
 
 class Pacer:
@@ -216,8 +195,8 @@ class Pacer:
             return max(untried, key=lambda each: each.rate, default=best)
         return best
 
-    def _load(self, batch: dict[Sequence, Request]) -> _Load:
-        load = _Load(len(batch), self._padded)
+    def _load(self, batch: dict[Sequence, Request]) -> Load:
+        load = Load(len(batch), self._padded)
         for sequence in batch:
             for slot in range(sequence.k):
                 assert sequence.drafter is not None
