@@ -87,7 +87,6 @@ def _read(path: Path, stamp: _Stamp, shape: tuple[int, ...]) -> Int8 | None:
 
 
 @torch.no_grad()
-@torch.autocast("cpu", enabled=False)
 def _quantize_all(checkpoint: Checkpoint, take: Take) -> None:
     """One exact pass over the sample, in which each matrix is quantised as its inputs arrive."""
     weights = Weights(checkpoint, torch.device("cpu"))
@@ -118,7 +117,8 @@ def _quantize_all(checkpoint: Checkpoint, take: Take) -> None:
         count,
     )
     cache = ops.new_cache(shape, pages * PAGE_SIZE, decoder.final_norm)
-    decoder.head(decoder(tokens, layout, cache, ops, taps=())[0])
+    with torch.autocast("cpu", enabled=False):
+        decoder.head(decoder(tokens, layout, cache, ops, taps=())[0])
 
 
 def _sample_ids(checkpoint: Checkpoint) -> list[int]:

@@ -26,13 +26,13 @@ def checked_kernels(report: Report = silent) -> ctypes.CDLL:
     """Raises SetupError unless they compile here, and multiply correctly."""
     report("Preparing the CPU kernels", 0, 1)
     try:
-        return _checked(best_kernels())
+        with torch.autocast("cpu", enabled=False):
+            return _checked(best_kernels())
     finally:
         report("Preparing the CPU kernels", 1, 1)
 
 
 @cache
-@torch.autocast("cpu", enabled=False)
 def _checked(kernels: ctypes.CDLL) -> ctypes.CDLL:
     weight, inputs = torch.from_numpy(
         np.random.default_rng(0).standard_normal((2, 40, 200), np.float32)
