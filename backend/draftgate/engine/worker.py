@@ -1,9 +1,12 @@
 """Steps an engine on a thread of its own, and knows when that thread is in trouble."""
 
+import ctypes
 import math
+import os
 import threading
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -11,6 +14,7 @@ import torch
 from draftgate.engine.core import Engine
 from draftgate.engine.generation import Generation, Listener
 
+_SOFT_PAUSE = 1  # omp_pause_soft
 _FAILURES_IN_A_ROW = 3  # one may be a request's fault; so many are the device's
 
 
@@ -21,6 +25,7 @@ class Worker:
         self._wake = threading.Event()
         self._closing = False
         self._step_began: float | None = None
+        _dismiss_helper_threads()
         self._thread = threading.Thread(target=self._run, name="draftgate-engine", daemon=True)
         self._thread.start()
 
@@ -73,3 +78,13 @@ class Worker:
             else:
                 self._wake.wait()
                 self._wake.clear()
+
+
+def _dismiss_helper_threads() -> None:
+    """End the OpenMP threads that loaded the models for the caller. They return if it needs them.
+
+    The engine's thread gets its own. With more of them than cores, GNU OpenMP has them all sleep
+    between two kernels, and waking takes longer than most of a draft step's kernels do.
+    """
+    with suppress(OSError, AttributeError):  # torch may be built on another OpenMP
+        ctypes.CDLL("libgomp.so.1", os.RTLD_NOLOAD).omp_pause_resource_all(_SOFT_PAUSE)

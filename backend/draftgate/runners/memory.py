@@ -13,7 +13,7 @@ from draftgate.runners.launch import bucket
 
 _GIB = 2**30
 _CPU_CACHE_BYTES = 4 * _GIB
-_INT8_PREFIX_BYTES = _GIB
+_INT8_PREFIX_BYTES = _GIB // 2
 _GPU_ACTIVATION_BYTES = 2 * _GIB
 # Tensors the size of a round's logits that the costliest settings hold at once. It is an estimate,
 # doubled because graphs and direct runs draw on separate pools.
