@@ -17,14 +17,18 @@ demo: install
 # The tests' models are too small to gain from threads, so two processes share the work.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadgroup
 
-test: install
+# The oldest OpenAI Triton that the kernels must compile on.
+OLDEST_TRITON := .venv/oldest-triton
+$(OLDEST_TRITON): | install
+	$(BIN)/pip install --no-deps --target $@ triton==3.6.0
+
+test: install $(OLDEST_TRITON)
 	$(PYTEST) -m 'not long'
 
-# No download and no Triton. The files that trace graphs or draw thousands of samples are left out.
+# No download and no Triton. The file that draws thousands of samples is left out.
 test-quick: install
 	$(PYTEST) -m 'not hub' tests/drafters tests/engine tests/verify tests/model \
 	  tests/production/test_policy.py tests/released/test_surface.py \
-	  --ignore tests/model/test_kernels.py --ignore tests/engine/test_graphs.py \
 	  --ignore tests/verify/test_oracles.py
 
 test-long: install

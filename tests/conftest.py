@@ -3,10 +3,10 @@ import os
 import pytest
 import torch
 
-# Without a GPU the kernels run in OpenAI Triton's interpreter. It reads this when it is first
-# imported, which transformers may do.
+from tests.support.interpreter import use_interpreter
+
 if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"
+    use_interpreter()
 
 from tests.support import tiny
 from tests.support.judge import judge  # noqa: F401

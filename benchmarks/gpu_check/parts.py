@@ -6,7 +6,10 @@ from typing import NamedTuple
 
 # Plans take gigabytes, so they stay out of the results. A later run finds them up to date.
 _ENGINES = "build/gpu-engines"
-_TESTS = ("tests/gpu", "tests/model/test_kernels.py")
+_TESTS = (
+    "tests/gpu",
+    *(f"tests/gpu_path/test_{name}.py" for name in ("kernels", "fused_verifier")),
+)
 
 
 class Part(NamedTuple):
@@ -17,48 +20,44 @@ class Part(NamedTuple):
 
 def parts(rehearsal: bool) -> dict[str, Part]:
     """A rehearsal needs no GPU: it collects the tests, and times toy shapes on the CPU."""
-    gpu = "a GPU" if rehearsal else None
     has_server = shutil.which("tritonserver") or find_spec("pytriton")
+    has_locust = bool(find_spec("locust"))
     server = None if has_server else "Triton Inference Server"
     tensorrt = None if find_spec("tensorrt") or find_spec("tensorrt_rtx") else "TensorRT"
 
     if rehearsal:
         target, device, runtime = "--target=toy-target", "--device=cpu", "--runtime=onnx"
         engines = f"{_ENGINES}-rehearsal"
-        workload = ["--batch-size=1", "--batch-size=2", "--max-tokens=8", "--context=16"]
+        steady = ["--batch-size=1", "--batch-size=2", "--max-tokens=8", "--context=16"]
+        traffic, users = ["--batch-size=1", "--max-tokens=8"], "--users=1"
     else:
         target, device, runtime = "--target=qwen3-8b", "--device=cuda", "--runtime=tensorrt"
         engines = _ENGINES
-        workload = ["--batch-size=1", "--batch-size=32"]
+        steady = ["--batch-size=1", "--batch-size=32"]
+        # The caches of 32 long contexts would not fit in 80 GB.
+        traffic, users = ["--batch-size=1", "--batch-size=16"], "--users=1,32"
+    traffic += ["--workload=chat", "--workload=long-context"]
 
     def tests(selection: str, lacks: str | None = None) -> Part:
         mode = "--collect-only" if rehearsal else "--verbose"
         return Part([["pytest", mode, *_TESTS, "-k", selection]], lacks)
 
     def bench(*flags: str) -> list[str]:
-        return [
-            "draftgate",
-            "bench",
-            device,
-            *workload,
-            "--batches=1",
-            "--profile",
-            "--json",
-            *flags,
-        ]
+        return ["draftgate", "bench", device, "--batches=2", "--json", *flags]
 
     agreements = [f"--agreement={agreement}" for agreement in (0.5, 0.7, 0.8, 0.9)]
     build = ["draftgate_build", target, device, runtime, "--max-model-len=1024", f"--out={engines}"]
+    steady.append("--profile")
+    lossy = "--verifier=lossy:epsilon=0.8"  # with random weights, a synthetic agreement
+    load = ["draftgate_load", target, device, lossy, users, "--ignore-eos", f"--out={engines}-load"]
     return {
-        "kernels": tests("test_kernels.py and not hopper"),
+        "kernels": tests("test_kernels.py or test_fused_verifier.py"),
         "engine": tests("test_cuda.py and not tensorrt"),
-        "bench": Part([bench(target, "--transformers", *agreements)], prints_json=True),
-        "bench-experimental": Part(
-            [bench(target, "--experimental-kernels")], gpu, prints_json=True
-        ),
-        "server": tests("test_server.py", server),
+        "bench": Part([bench(target, *steady, "--transformers", *agreements)], prints_json=True),
+        "bench-traffic": Part([bench(target, *traffic, "--arrivals=20")], prints_json=True),
+        "server": Part(tests("test_server.py").commands + [load] * has_locust, server),
         "tensorrt": tests("test_cuda.py and tensorrt", tensorrt),
         "bench-tensorrt": Part(
-            [build, bench(runtime, f"--engines={engines}")], tensorrt, prints_json=True
+            [build, bench(runtime, *steady, f"--engines={engines}")], tensorrt, prints_json=True
         ),
     }

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import pytest
 import torch
 
+from draftgate.base.arrays import table
 from draftgate.engine.core import Engine
-from draftgate.runners.launch import table
 from draftgate.runners.probe import relative_error
 from draftgate.runners.protocol import Batch, Want
 from tests.support import tiny

@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-from draftgate.runners.launch import Graphed
 from draftgate.runners.protocol import Want
 from tests.compiled.conformance import Conformance, Driver
 from tests.engine.test_tiny_models import mixed
@@ -26,7 +25,7 @@ class TestOnTheCpu(Conformance):
         # Garbage in every unused cell. A paged cache must not even read it.
         for runner in (made.engine.pair.target, made.engine.pair.draft):
             with torch.inference_mode():
-                runner._cache.normal_(0, 100) if runtime == "onnx" else runner._cache.fill_(
+                runner._cache.normal_(0, 100) if runtime == "onnx" else runner.cache.fill_(
                     torch.nan
                 )
         return made
@@ -40,15 +39,10 @@ def test_a_slot_is_not_poisoned_by_a_request_that_produced_nan(target, tmp_path)
     driver.feed(Want.ALL, {0: [8, 9]})
 
 
-@pytest.mark.parametrize("bucketed", [False, True])
-def test_slots_give_the_torch_runners_tokens_for_every_verifier(
-    draft, target, head, tmp_path, bucketed
-):
-    """More requests than slots, and, if bucketed, in the padded shapes that CUDA graphs use."""
+def test_slots_give_the_torch_runners_tokens_for_every_verifier(draft, target, head, tmp_path):
+    """More requests than slots."""
     engines.build(tmp_path, draft, target, max_batch_size=5)
     compiled = tiny.engine(None, None, runtime="onnx", engines=tmp_path, pivot_head=head)
-    if bucketed:
-        compiled.launcher = Graphed(torch.device("cpu"), capture=lambda work: work)
     answers = [submit(compiled, tiny.prompt(1 + 4 * n, n), **mixed(n)) for n in range(8)]
     drain(compiled)
     plain = tiny.engine(draft, target, pivot_head=head)

@@ -145,7 +145,7 @@ def test_dropping_a_draft_for_its_own_token_would_be_seen(enumerate_answers, mon
 
     def dropping_ones(self, *arguments):
         proposal = propose(self, *arguments)
-        return proposal._replace(counts=proposal.counts * (proposal.tokens[:, :1] == 0))
+        return proposal._replace(counts=proposal.counts * (proposal.tokens[:, 0] == 0))
 
     monkeypatch.setattr(model.DraftModel, "propose", dropping_ones)
     monkeypatch.setattr(model.DraftModel, "commit", lambda *arguments: None)

@@ -3,10 +3,8 @@
 import time
 
 import pytest
-import torch
 
 from draftgate.base.errors import RequestError
-from draftgate.runners.launch import Graphed
 from draftgate.runners.protocol import Want
 from tests.support.script import Script, ask, certain, drain, scripted, submit
 
@@ -201,18 +199,20 @@ def test_a_prompt_that_is_not_worth_the_drafts_reading_holds_nobody_else_back(ma
     assert long.summary.drafted == 0 < short.summary.accepted
 
 
-def test_under_graphs_the_rows_share_one_of_a_few_widths_whoever_is_copying(machine):
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_under_graphs_the_rows_share_one_of_a_few_widths_whoever_is_copying(machine, overlaps):
     engine = machine(max_draft_tokens=16)
-    engine.launcher = graphed = Graphed(torch.device("cpu"), capture=lambda work: work)
+    engine.pair.target.capturable, engine.overlaps = True, overlaps
     engine.pair.target.seconds = lambda tokens: max(1, tokens / 32)
     engine.pair.draft.seconds = lambda tokens: 0.08
     engine.adapt()
     prompts = [[1, 2, 3] * 9 + [1], *([first] for first in range(4, 11))]
     answers = [submit(engine, prompt, max_tokens=60) for prompt in prompts]
-    known = len(graphed._graphs)
+    engine.pair.target.passes.clear()
     drain(engine)
     assert all(each.summary.receipt["rounds"] < 30 for each in answers)
-    assert len(graphed._graphs) - known <= 12
+    rounds = [counts for want, counts in engine.pair.target.passes if want is Want.ALL]
+    assert {max(counts) for counts in rounds if len(counts) == 8} <= {2, 3, 4, 5, 7, 9}
 
 
 def test_a_drafter_that_raises_fails_its_batch_and_not_the_engine(machine):

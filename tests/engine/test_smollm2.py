@@ -55,3 +55,20 @@ def test_greedy_output_is_the_targets(engine, expected, k, batched):
             )
             assert gaps[first] < 1e-4
         assert answer.text == engine.pair.vocabulary.decode(answer.ids)
+
+
+def test_a_seed_repeats_from_a_batch_on_a_cold_cache_to_alone_on_a_warm_one(smol, expected):
+    """On torch's own products, whose rounding depends on the shape of the batch."""
+    engine = tiny.engine(*smol, kv_cache_tokens=4096, eager=True)
+    requests = [
+        (
+            expected[seed % 3][0],
+            {"temperature": 1, "seed": seed, "max_tokens": 6, "num_draft_tokens": 2},
+        )
+        for seed in range(24)
+    ]
+    batched = [submit(engine, prompt, **settings) for prompt, settings in requests]
+    drain(engine)
+    alone = [ask(engine, prompt, **settings).ids for prompt, settings in requests]
+    assert [each.ids for each in batched] == alone
+    assert len(set(map(tuple, alone))) > 10

@@ -1,10 +1,10 @@
-"""The runners and the engine on a CUDA device. The kernels' own tests are in tests/model."""
+"""The runners and the engine on a CUDA device. The kernels' own tests are in tests/gpu_path."""
 
 import numpy as np
 import pytest
 import torch
 
-from draftgate.runners.launch import Graphed
+from draftgate.runners.graphs import GraphedRunner
 from tests.compiled.conformance import Conformance
 from tests.engine.test_tiny_models import mixed
 from tests.gpu.needs import require_runtime
@@ -36,7 +36,8 @@ def test_graphs_give_the_tokens_of_eager_execution(draft, target, head):
         engine = tiny.engine(
             draft, target, pivot_head=head, device="cuda", dtype="float32", eager=eager
         )
-        assert isinstance(engine.launcher, Graphed) != eager
+        assert isinstance(engine.pair.target, GraphedRunner) != eager
+        assert engine.pair.fallbacks.keys() <= {"flash_attention"}  # which has no float32
         answers = [submit(engine, tiny.prompt(3 + 3 * n, n), **mixed(n)) for n in range(8)]
         drain(engine)
         return [(answer.ids, answer.origins) for answer in answers]

@@ -154,13 +154,9 @@ def test_attention_over_scattered_pages_of_a_cache_full_of_nan(
     # Prefills that end on and around page boundaries; then a step, a rollback and an idle row.
     for starts, counts in [([0, 0, 0, 0], [15, 16, 33, 70]), ([15, 16, 30, 70], [6, 1, 17, 0])]:
         starts, counts = torch.tensor(starts), torch.tensor(counts)
-        rows = torch.arange(4).repeat_interleave(counts)
-        firsts = counts.cumsum(0) - counts
-        positions = starts[rows] + torch.arange(len(rows)) - firsts[rows]
-        cells = pages[rows, positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
-        rope = torch.randn(len(rows), 2, size // 2).tanh()
-        layout = Layout(rope, cells, firsts, starts, counts, pages, int(counts.max()))
-        qkv = torch.randn(len(rows), heads + 2 * kv_heads, size)
+        angles = torch.randn(6 * PAGE_SIZE, 2, size // 2).tanh()
+        layout = Layout(angles, starts, counts, pages, int(counts.max()))
+        qkv = torch.randn(int(counts.sum()), heads + 2 * kv_heads, size)
         found, expected = (
             ops.attend(qkv.clone(), norms, cache, layout)
             for ops, cache in zip((ours, PLAIN), caches, strict=True)

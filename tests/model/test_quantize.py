@@ -127,7 +127,7 @@ def test_without_the_kernels_int8_is_refused_and_exact_weights_run_with_a_warnin
         tiny.engine(target, target, quantize="int8")
     with caplog.at_level(logging.WARNING):
         assert ask(tiny.engine(target, target), [5], max_tokens=9).ids == expected
-    assert "slower operators" in caplog.text
+    assert "without cpu_kernels" in caplog.text
 
 
 @pytest.mark.hub

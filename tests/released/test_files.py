@@ -63,7 +63,7 @@ def contents(folder, pattern):
     ("name", "requests"),
     [("written", usage.POLICY_REQUESTS), ("calibrated", usage.CALIBRATED_REQUESTS)],
 )
-def test_a_policy_applies(name, requests):
+def test_a_policy_applies(name, requests, released_draws):
     today = usage.local_outcomes(requests, policy=RELEASE / "policies" / f"{name}.toml")
     assert_kept(snapshot(name), today, COMPUTED)
 

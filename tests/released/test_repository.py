@@ -23,8 +23,17 @@ def test_it_is_the_released_repository_that_is_served(triton, model):
     assert served == {key: {"string_value": each.string_value} for key, each in stored.items()}
 
 
+def kinds(value):
+    if isinstance(value, dict):
+        return {key: kinds(each) for key, each in value.items()}
+    return "number" if type(value) in (int, float) else type(value).__name__
+
+
 def test_tritons_routes_give_the_same_answers(triton):
-    assert_kept(snapshot("triton"), usage.through_triton(triton), COMPUTED)
+    released, today = snapshot("triton"), usage.through_triton(triton)
+    # This answer is sampled, and `released_draws` cannot reach into Triton. Its keys and types hold.
+    assert_kept(kinds(released.pop("generate")), kinds(today["generate"]))
+    assert_kept(released, today, COMPUTED)
 
 
 def test_openais_routes_give_the_same_answers(triton):

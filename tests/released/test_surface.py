@@ -54,6 +54,7 @@ def test_a_new_repository_declares_every_tensor_and_requires_none(tmp_path):
         assert all(each.endswith("optional") for each in today[f"{model} input"].values())
 
 
+@pytest.mark.usefixtures("released_draws")
 def test_requests_get_the_same_ids_receipts_and_refusals():
     today = usage.local_outcomes(usage.REQUESTS, min_strict_tokens=0)
     assert_kept(snapshot("requests"), today, COMPUTED)

@@ -1,65 +1,88 @@
-"""Compiles each kernel to an sm_90 binary, with the arguments of real launches at Qwen3-8B's shape."""
+"""Compiles for sm_90, through OpenAI Triton's own JIT, all that serving Qwen3-8B's shape launches.
 
-from collections import defaultdict
-from functools import partial
+Only the driver is a stand-in. It prints the kernels that start-up compiled, and those that traffic
+compiled afterwards.
+"""
+
+import json
+from itertools import product
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
 
-from draftgate.model import folded_kernels, kernels
-from draftgate.model.folded import FoldedOps
-from draftgate.model.linear import Dense
-from draftgate.model.ops import HeadNorms, Layout
+from draftgate.model.gpu.attention import SplitAttention
+from draftgate.model.gpu.folded import FoldedOps
+from draftgate.model.gpu.fused import FusedOps
+from draftgate.model.ops import Layout
+from draftgate.runners import kernel_choice
+from draftgate.runners.protocol import Batch, Want
+from draftgate.runners.torch_runner import TorchRunner
+from draftgate.verify.fused.check import sample_round
+from draftgate.verify.fused.referee import FusedReferee
+from tests.support.gpu_path import META, intercept_launches, mixed_brief, play_round, weightless
 
-TYPES = {
-    torch.bfloat16: "*bf16",
-    torch.float32: "*fp32",
-    torch.int64: "*i64",
-    float: "fp32",
-    int: "i32",
-}
-
-
-def compile_instead(kernel, *arguments, num_warps=4, **constants):
-    kinds = [TYPES[getattr(each, "dtype", type(each))] for each in arguments]
-    signature = dict(zip(kernel.arg_names, kinds + ["constexpr"] * len(constants), strict=True))
-    source = ASTSource(kernel, signature, constants)
-    compiled = triton.compile(source, GPUTarget("cuda", 90, 32), {"num_warps": num_warps})
-    assert compiled.asm["cubin"]
-    assert compiled.metadata.shared <= 99 * 1024  # the least shared memory since Ampere
-    print(kernel.__name__)
+VOCAB, HEAD_ROWS = 151_669, 151_936
+compiled = {}
 
 
-def empty(*shape, dtype=torch.bfloat16):
-    return torch.empty(shape, dtype=dtype, device="meta")
+class Hopper:
+    def get_current_target(self):
+        return GPUTarget("cuda", 90, 32)
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+
+def compile_instead(name, kernel, grid, *arguments, **constants):
+    binary = kernel.run(*arguments, grid=grid, warmup=True, **constants)
+    assert binary.asm["cubin"]
+    assert binary.metadata.shared <= 99 * 1024, name  # the least shared memory since Ampere
+    compiled[binary.hash] = name
+
+
+def zeros(*shape, dtype=torch.int64):
+    return torch.zeros(shape, dtype=dtype, device=META)
+
+
+def start_up(decoder):
+    # Tensors with no values can be neither fetched nor masked. Neither changes what is launched.
+    torch.Tensor.cpu = lambda self: self
+    Layout.flat = lambda self, by_row: by_row.flatten()
+    for ops in (
+        FusedOps(1e-6, SplitAttention(programs=1)),
+        FusedOps(1e-6, SplitAttention()),
+        FoldedOps(1e-6, SplitAttention()),
+    ):
+        kernel_choice._exercise(decoder, ops)
+    sample_round(FusedReferee, VOCAB, (HEAD_ROWS, HEAD_ROWS), torch.bfloat16, META)
+
+
+def traffic(decoder):
+    for kind in (FusedOps, FoldedOps):
+        runner = TorchRunner(decoder, kind(1e-6, SplitAttention()), 123_456, 40_960)
+        for rows, width, pages in product((1, 3, 64), (1, 2, 5, 16, 17, 33, 300), (1, 16, 513)):
+            batch = Batch(zeros(rows, width), zeros(rows), zeros(rows), zeros(rows, pages))
+            runner.forward(batch, Want.NONE if width > 17 else Want.ALL)
+    sampling = {}, {"greedy": 1}, {"penalised": 1, "banned_until": 1}, {"top_k": 0, "top_p": 1}
+    for rows, k, changes in product((1, 7, 16), (0, 1, 15), sampling):
+        referee = FusedReferee(mixed_brief(rows, k, VOCAB, META, **changes))
+        logits, hidden = (zeros(rows, k + 1, n, dtype=torch.bfloat16) for n in (HEAD_ROWS, 4096))
+        play_round(referee, [logits[:, :1]] * k, logits, hidden)
 
 
 if __name__ == "__main__":
-    for module in (kernels, folded_kernels):
-        for name, kernel in list(vars(module).items()):
-            if isinstance(kernel, triton.JITFunction):
-                launch = partial(compile_instead, kernel)
-                setattr(module, name, defaultdict(lambda launch=launch: launch))
-    ops, index = FoldedOps(1e-6), empty(1, dtype=torch.int64)
-    ops.expand(empty(32, 4096), None, empty(4096), Dense(empty(2 * 12288, 4096), empty(2 * 12288)))
-    ops.contract(empty(1, 4096), empty(1, 12288), Dense(empty(4096, 12288), None))
-    ops.add_norm(empty(1, 4096), empty(1, 4096), empty(4096))
-    ops.gate(empty(1, 2 * 12288))
-    for width, pages in ((1, 1), (1, 32), (300, 32)):
-        layout = Layout(
-            empty(width, 2, 64, dtype=torch.float32),
-            index,
-            index,
-            index,
-            index,
-            empty(1, pages, dtype=torch.int64),
-            width,
-        )
-        ops.attend(
-            empty(width, 48, 128),
-            HeadNorms(empty(128), empty(128)),
-            empty(16, 1 << 21, 128),
-            layout,
-        )
+    triton.runtime.driver.set_active(Hopper())
+    intercept_launches(compile_instead)
+    model = weightless("qwen3-8b")
+    with torch.inference_mode():
+        start_up(model)
+        known = len(compiled)
+        traffic(model)
+    names = list(compiled.values())
+    print(
+        json.dumps({"triton": triton.__version__, "first": names[:known], "later": names[known:]})
+    )

@@ -7,8 +7,10 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 
 from draftgate.engine.chance import stream_key, uniforms
+from draftgate.verify.race import waits
 
 
 def softmax(logits):
@@ -29,7 +31,13 @@ def tv(first, second):
 
 
 def draw(probs, uniform):
-    return int(np.searchsorted(np.cumsum(probs), uniform * probs.sum(), side="right"))
+    return int(np.argmax(probs / waits(torch.tensor(uniform), len(probs)).numpy()))
+
+
+def draw_by_inversion(weights, uniforms):
+    """In the place of `race.draw`, where a test needs the token to be a step function of the number."""
+    ends = weights.double().cumsum(-1)
+    return (ends <= uniforms[..., None] * ends[..., -1:]).sum(-1)
 
 
 @dataclass

@@ -8,6 +8,7 @@ from draftgate.engine.core import Engine, Pair
 from draftgate.runners.pages import Capacity
 from draftgate.runners.protocol import Output, Want
 from draftgate.text.streaming import Vocabulary
+from draftgate.verify.referee import PlainReferee
 from tests.support.tiny import split_options
 
 VERIFIERS = ["lossless", "lossy", "bild", "cascade", "fsd", "fly", "mars", "pad"]
@@ -62,7 +63,7 @@ class Script:
             )
             for place, context in contexts.items():
                 result[place] = torch.as_tensor(function(context), dtype=torch.float32)
-            return result
+            return result.to(self.device)
 
         return Output(table(self.logits), table(self.hidden) if self.hidden else None)
 
@@ -84,9 +85,20 @@ def harmless(hidden, scalars):
     return torch.zeros(scalars.shape[:-1])
 
 
-def scripted(draft, target, words=None, eos=(), scorer=harmless, **arguments):
+def scripted(
+    draft,
+    target,
+    words=None,
+    eos=(),
+    scorer=harmless,
+    referee=PlainReferee,
+    device=None,
+    **arguments,
+):
     """An engine over two scripts, or two functions. Token n is spelt `words[n]`."""
     draft, target = (each if hasattr(each, "forward") else Script(each) for each in (draft, target))
+    if device:
+        draft.device = target.device = device
     words = words or [f"{index} " for index in range(len(target.logits([0])))]
     special = {token: words[token] for token in eos}
     vocabulary = Vocabulary(
@@ -95,7 +107,9 @@ def scripted(draft, target, words=None, eos=(), scorer=harmless, **arguments):
         special,
         lambda ids: "".join(words[token] for token in ids if token not in special),
     )
-    return Engine(Pair(target, draft, vocabulary, scorer), *split_options(arguments))
+    return Engine(
+        Pair(target, draft, vocabulary, scorer, referee=referee), *split_options(arguments)
+    )
 
 
 class Answer(list):

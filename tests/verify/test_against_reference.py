@@ -58,7 +58,11 @@ def random_settings(generator, name, floor, may_sample):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_a_mixed_batch_under_memory_pressure_equals_the_reference(seed):
-    generator = random.Random(seed)
+    origins = compare(random.Random(seed), seed, copies=4)
+    assert origins == {"accepted", "relaxed", "recovered", "bonus"}
+
+
+def compare(generator, seed, copies, **how):
     floor = generator.choice([0, 0, 2])
     engine = scripted(
         Script(draft_logits, pages=40, context=40),
@@ -68,9 +72,10 @@ def test_a_mixed_batch_under_memory_pressure_equals_the_reference(seed):
         min_strict_tokens=floor,
         max_batch_size=12,
         prefill_tokens=generator.randint(3, 40),
+        **how,
     )
     requests = []
-    for name in VERIFIERS * 4:
+    for name in VERIFIERS * copies:
         prompt = [*(n % 6 for n in range(generator.randint(0, 9))), generator.randrange(6)]
         settings = random_settings(generator, name, floor, may_sample=seed % 4 > 0)
         requests.append((prompt, settings, submit(engine, prompt, **settings)))
@@ -82,5 +87,4 @@ def test_a_mixed_batch_under_memory_pressure_equals_the_reference(seed):
         )
         assert (answer.ids, answer.origins) == expected, settings
         assert answer.summary.receipt["relaxed_tokens"] == expected[1].count("relaxed")
-    origins = {origin for _, _, answer in requests for origin in answer.origins}
-    assert origins == {"accepted", "relaxed", "recovered", "bonus"}
+    return {origin for _, _, answer in requests for origin in answer.origins}

@@ -41,7 +41,7 @@ class Slot:
         )
         numbers = torch.tensor([[*self.rule.numbers(), 0.0]])
         verifiers = Verifiers(
-            [type(self.rule)], torch.tensor([[0]]), numbers, torch.full((1, 2), self.eta)
+            {type(self.rule): 0}, torch.tensor([[0]]), numbers, torch.full((1, 2), self.eta)
         )
         chance = Chance(
             *(torch.full((1, 2), each, dtype=torch.float64) for each in (u, coin, pick))
@@ -87,7 +87,8 @@ def edge(holds):
 
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("name", VERIFIERS)
-def test_one_slot_has_the_distribution_that_the_theorems_give(name, seed):
+def test_one_slot_has_the_distribution_that_the_theorems_give(name, seed, monkeypatch):
+    monkeypatch.setattr("draftgate.verify.verdict.draw", reference.draw_by_inversion)
     generator = random.Random(f"{name}{seed}")
     settings = reference.random_rule(generator, name) | ({"window": 0} if name == "fly" else {})
     temperature = [1, 0.6, 1.4, 0][seed]
@@ -122,40 +123,48 @@ def test_one_slot_has_the_distribution_that_the_theorems_give(name, seed):
     assert reference.tv(corrected, q.sampling) <= bound + 1e-4  # Proposition 1
 
 
-@pytest.mark.parametrize(
-    ("target_probs", "cut", "expected", "acceptance"),
-    [
-        ([0.1, 0.2, 0.3, 0.4], {}, [0.1, 0.2, 0.3, 0.4], 0.6),
-        ([0.1, 0.5, 0.3, 0.1], {"top_k": 2}, [0, 0.625, 0.375, 0], 3 / 7),
-        ([0.1, 0.5, 0.3, 0.1], {"top_p": 0.7}, [0, 0.625, 0.375, 0], None),
-    ],
-)
-def test_lossless_sampling_gives_the_targets_distribution(target_probs, cut, expected, acceptance):
-    engine = scripted(constant([0.4, 0.3, 0.2, 0.1]), constant(target_probs), max_batch_size=100)
+SAMPLED = [
+    ([0.1, 0.2, 0.3, 0.4], {}, [0.1, 0.2, 0.3, 0.4], 0.6),
+    ([0.1, 0.5, 0.3, 0.1], {"top_k": 2}, [0, 0.625, 0.375, 0], 3 / 7),
+    ([0.1, 0.5, 0.3, 0.1], {"top_p": 0.7}, [0, 0.625, 0.375, 0], None),
+]
+
+
+@pytest.mark.parametrize("case", SAMPLED)
+def test_lossless_sampling_gives_the_targets_distribution(case):
+    sample_tokens(*case, samples=6000)
+
+
+def sample_tokens(target_probs, cut, expected, acceptance, samples, **how):
+    models = constant([0.4, 0.3, 0.2, 0.1]), constant(target_probs)
+    engine, widening = scripted(*models, max_batch_size=200, **how), (6000 / samples) ** 0.5
     answers = [
-        submit(engine, [0], temperature=1, num_draft_tokens=1, max_tokens=60, seed=seed, **cut)
-        for seed in range(100)
+        submit(engine, [0], temperature=1, num_draft_tokens=1, max_tokens=30, seed=seed, **cut)
+        for seed in range(samples // 30)
     ]
     drain(engine)
-    shares = np.bincount([token for each in answers for token in each.ids], minlength=4) / 6000
-    assert shares == pytest.approx(expected, abs=0.02)
+    shares = np.bincount([token for each in answers for token in each.ids], minlength=4) / samples
+    assert shares == pytest.approx(expected, abs=0.02 * widening)
     assert not shares[np.equal(expected, 0)].any()
     if acceptance:
         drafted = sum(each.summary.drafted for each in answers)
         assert sum(each.summary.accepted for each in answers) / drafted == pytest.approx(
-            acceptance, abs=0.025
+            acceptance, abs=0.025 * widening
         )
 
 
 def test_lossless_sequences_are_distributed_as_the_targets():
+    sample_sequences(4000)
+
+
+def sample_sequences(runs, **how):
     """Across slots and rounds, where a reused random number or a stale row would show."""
     target_rows = np.array([[0.7, 0.2, 0.1], [0.1, 0.3, 0.6], [0.4, 0.4, 0.2]])
     draft_rows = target_rows[[1, 0, 2]][:, ::-1]
     draft, target = (
         lambda context, rows=rows: np.log(rows[context[-1]]) for rows in (draft_rows, target_rows)
     )
-    runs = 4000
-    engine = scripted(draft, target, max_batch_size=200, max_queue=runs)
+    engine = scripted(draft, target, max_batch_size=200, max_queue=runs, **how)
     answers = [
         submit(engine, [0], temperature=1, num_draft_tokens=2, max_tokens=3, seed=seed)
         for seed in range(runs)

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+from scipy.stats import chisquare
 from transformers import (
     RepetitionPenaltyLogitsProcessor,
     TemperatureLogitsWarper,
@@ -9,7 +10,9 @@ from transformers import (
 )
 
 from draftgate.engine.chance import stream_key, uniforms
-from draftgate.verify.sampling import Cutoffs, Penalties, Sampler, draw
+from draftgate.verify.race import draw
+from draftgate.verify.sampling import Cutoffs, Penalties, Sampler
+from tests.support.reference import draw_by_inversion
 
 
 @pytest.mark.parametrize(
@@ -29,26 +32,31 @@ def test_the_sampling_view_equals_transformers(top_k, top_p, candidates):
 
     seen = torch.zeros(1, 1, 1000, dtype=torch.bool).scatter(2, prompt[None], True)
     penalties = Penalties(seen, torch.zeros(1, 1, 1000), column(1.3), column(0.0), column(0.0))
-    cutoffs = Cutoffs(column(top_k), column(top_p), candidates)
+    cutoffs = (Cutoffs([0], column(top_k), column(top_p), candidates),)
     sampler = Sampler(1000, column(0.7), column(False), cutoffs, penalties)
     probs = sampler.score(logits[None], prompt[:, :0]).probs
     torch.testing.assert_close(probs[0], expected.softmax(-1))
 
 
-def test_a_draw_inverts_the_distribution_function_and_never_picks_a_zero():
+def test_a_draw_has_the_weights_distribution_and_never_picks_a_zero():
     torch.manual_seed(0)
-    weights = torch.rand(1500) ** 8 * (torch.rand(1500) < 0.3)
-    weights[:300] = weights[-300:] = 0
-    points = torch.cat(
-        [torch.rand(2000, dtype=torch.float64), torch.tensor([0, 1 - 2**-53], dtype=torch.float64)]
-    )
-    drawn = draw(weights.expand(len(points), -1), points)
-    assert (weights[drawn] > 0).all()
-    ends = weights.double().cumsum(0)
-    assert (
-        drawn[:2000].tolist()
-        == torch.searchsorted(ends, points[:2000] * ends[-1], right=True).tolist()
-    )
+    weights = (0.2 + torch.rand(300) ** 4) * (torch.rand(300) < 0.3)
+    points = torch.rand(40_000, dtype=torch.float64)
+    points[:2] = torch.tensor([0, 1 - 2**-53], dtype=torch.float64)
+    counts = draw(weights.expand(len(points), -1), points).bincount(minlength=300)
+    assert not counts[weights == 0].any()
+    expected = weights[weights > 0].double()
+    assert chisquare(counts[weights > 0], expected * len(points) / expected.sum()).pvalue > 0.001
+
+
+def test_rounding_in_the_logits_changes_far_fewer_draws_than_under_inversion():
+    torch.manual_seed(0)
+    logits, points = torch.randn(8000) * 1.5, torch.rand(2000, dtype=torch.float64)
+    both = [(logits + noise * torch.randn(8000)).softmax(0).expand(2000, -1) for noise in (0, 1e-3)]
+    changed = [
+        (by(both[0], points) != by(both[1], points)).sum() for by in (draw, draw_by_inversion)
+    ]
+    assert changed[0] <= 4 < 40 < changed[1]
 
 
 def test_random_numbers_are_uniform_and_unrelated_across_seeds_rounds_slots_and_purposes():

@@ -2,19 +2,25 @@
 
 from pathlib import Path
 
+import torch
+
 from draftgate.assembly.pairing import open_pair, shared_vocabulary
-from draftgate.base.errors import SetupError
+from draftgate.base.errors import SetupError, require_extra
+from draftgate.base.fallbacks import Fallbacks
 from draftgate.base.options import NO_DRAFT, Limits, ModelOptions
 from draftgate.base.progress import Report, silent
 from draftgate.drafters.registry import usable
 from draftgate.engine.core import Engine, Pair
 from draftgate.engine.request import Terms
 from draftgate.model.checkpoint import Checkpoint
-from draftgate.model.devices import choose_device
+from draftgate.model.devices import choose_device, choose_dtype
 from draftgate.model.pivot_head import INCLUDED_HEADS, PivotHead
 from draftgate.runners import torch_loader
 from draftgate.runners.compiled import loader as compiled_loader
 from draftgate.runners.compiled.manifest import Manifest
+from draftgate.runners.job import LoadJob
+from draftgate.runners.memory import allocating_on
+from draftgate.verify.referee import MakeReferee, PlainReferee
 
 
 def load_engine(
@@ -37,12 +43,18 @@ def load_engine(
         path = choose_head(options, target)
         head = PivotHead.load(path, target) if path else None
         taps = () if head is None or head.layer is None else (head.layer,)
+    fallbacks = Fallbacks()
+    fused = _fused_referee(draft, target, options, fallbacks)
+    job = LoadJob(
+        draft, target, options, taps, limits.max_draft_tokens, bool(fused), report, fallbacks
+    )
     loader = torch_loader if options.runtime == "torch" else compiled_loader
-    draft_runner, target_runner = loader.load_runners(draft, target, options, taps, report)
+    draft_runner, target_runner = loader.load_runners(job)
     if head:
         head.to(target_runner.device)
     synthetic = any(each.random for each in (draft, target) if each)
-    pair = Pair(target_runner, draft_runner, vocabulary, head, synthetic)
+    referee = fused or PlainReferee
+    pair = Pair(target_runner, draft_runner, vocabulary, head, synthetic, referee, fallbacks)
     engine = Engine(pair, options, limits)
     report("Warming up", 0, 1)
     if adaptive:
@@ -107,6 +119,26 @@ def labelling_layers(
         return () if layer is None else (layer,)
     defaulted: list[int | None] = [*asked] or [None]
     return tuple(sorted(set(map(target.architecture.tap, defaulted))))
+
+
+def _fused_referee(
+    draft: Checkpoint | None, target: Checkpoint, options: ModelOptions, fallbacks: Fallbacks
+) -> MakeReferee | None:
+    """Chosen before the models load, since it decides how much memory their caches may take."""
+    if not torch_loader.uses_gpu_kernels(options):
+        return None
+    device = choose_device(options.device)
+    name = Manifest.read(options.engines / "target").dtype if options.engines else options.dtype
+    dtype = torch.float32 if options.runtime == "trtllm" else choose_dtype(name, device)
+    heads = (draft or target).architecture.vocab_size, target.architecture.vocab_size
+    with fallbacks.attempt("fused_verifier"), allocating_on(device):
+        require_extra("cuda", "triton")
+        from draftgate.verify.fused.check import check_fused
+        from draftgate.verify.fused.referee import FusedReferee
+
+        check_fused(target.vocab_size, heads, dtype, device)
+        return FusedReferee
+    return None
 
 
 def _check_runtime(options: ModelOptions, report: Report) -> None:

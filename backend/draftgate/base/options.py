@@ -80,7 +80,8 @@ class ModelOptions(Schema):
     prefix_reuse: bool = Field(True, description="Share cached prompt prefixes between requests.")
     eager: bool = Field(False, description="Plain torch: none of our kernels, and no CUDA graphs.")
     experimental_kernels: bool = Field(
-        False, description="torch on CUDA: fewer, larger kernels, whose speed is unmeasured."
+        False,
+        description="torch on CUDA: the folded kernels for both models, without timing them first.",
     )
 
     @property

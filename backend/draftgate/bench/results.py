@@ -8,6 +8,7 @@ from pydantic import BaseModel
 class StepCost(BaseModel):
     name: str
     batch_size: int
+    context: int | None = None  # cached tokens a row
     milliseconds: float
     floor_milliseconds: float  # the bytes that it must read, over the measured bandwidth
 
@@ -47,8 +48,21 @@ class RoundProfile(BaseModel):
     batch_size: int
     round_milliseconds: float
     verification_share: float  # with sampling: the round's device time when the models are free
-    host_share: float  # outside the launch, when a GPU is idle
+    host_share: float  # when a GPU is idle; on a CPU, the time outside the passes and the verdict
     correction_cost: float  # SecureSD's, as a share of the round, at equal tokens a round
+
+
+class Arrivals(BaseModel):
+    """Each pair is a median and a 95th percentile, over the requests."""
+
+    name: str
+    rate: float  # requests a second
+    requests: int
+    tokens: int
+    seconds: float
+    first_token_milliseconds: tuple[float, float]
+    per_token_milliseconds: tuple[float, float]
+    slowest_step_milliseconds: float
 
 
 class Results(BaseModel):
@@ -71,3 +85,5 @@ class Results(BaseModel):
     steps: list[StepCost]
     runs: list[Run]
     profiles: list[RoundProfile] = []
+    arrivals: list[Arrivals] = []
+    fallbacks: dict[str, str] = {}  # the fast paths that were not timed, and why

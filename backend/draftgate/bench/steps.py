@@ -5,10 +5,10 @@ from collections.abc import Callable
 
 import torch
 
+from draftgate.base.arrays import Arrays, on_device
 from draftgate.base.errors import SetupError
 from draftgate.bench.results import StepCost
 from draftgate.engine.core import Engine
-from draftgate.runners.launch import Arrays, on_device
 from draftgate.runners.protocol import Batch, Runner, Want
 from draftgate.runners.timing import one_pass, pass_arrays, seconds_of
 
@@ -18,7 +18,7 @@ _FEWEST_REPEATS, _MOST_REPEATS = 5, 100
 
 
 def median_seconds(work: Callable[[], object], device: torch.device) -> float:
-    work(), work()  # the first compiles and the second captures
+    seconds_of(work, device)
     times = [seconds_of(work, device) for _ in range(_FEWEST_REPEATS)]
     while sum(times) < _SECONDS_PER_FIGURE and len(times) < _MOST_REPEATS:
         times.append(seconds_of(work, device))
@@ -51,10 +51,11 @@ def step_costs(engine: Engine, rows: int, context: int, k: int, bandwidth: float
             runner.forward(Batch.of(on_device(one, runner.device)), Want.NONE)
 
     def cost(name: str, runner: Runner, width: int, want: Want) -> StepCost:
-        work = one_pass(engine.launcher, runner, want, arrays(runner, context, width))
+        work = one_pass(runner, want, arrays(runner, context, width))
         return StepCost(
             name=name,
             batch_size=rows,
+            context=context,
             milliseconds=median_seconds(work, runner.device) * 1e3,
             floor_milliseconds=runner.bytes_read(rows * context) / bandwidth * 1e3,
         )

@@ -16,12 +16,13 @@ from draftgate.assembly.pairing import open_both, open_pair
 from draftgate.base.errors import SetupError, require_extra
 from draftgate.base.options import NO_DRAFT, Limits, ModelOptions
 from draftgate.base.progress import Report
+from draftgate.bench.arrivals import time_arrivals
 from draftgate.bench.contenders import in_process, load_transformers, served, theirs
 from draftgate.bench.profile import profile_round
 from draftgate.bench.race import Contender, Race
 from draftgate.bench.results import Results
 from draftgate.bench.steps import copy_bandwidth, step_costs
-from draftgate.bench.workloads import FIRST_TOKEN
+from draftgate.bench.workloads import BUILT_IN, FIRST_TOKEN, LONG_CONTEXT, LONG_TOKENS
 from draftgate.engine.core import Engine
 from draftgate.engine.settings import parse_settings
 from draftgate.model.checkpoint import Checkpoint
@@ -49,6 +50,7 @@ class Agenda:
     gguf: list[Path]
     gguf_draft: Path | None
     profile: bool
+    arrival_rates: list[float]
 
 
 def run_bench(options: ModelOptions, agenda: Agenda, report: Report) -> Results:
@@ -70,7 +72,8 @@ def run_bench(options: ModelOptions, agenda: Agenda, report: Report) -> Results:
     options = options.model_copy(update=changes)
     limits = Limits.for_own_use()
     peers = _llama_cpp(agenda, target, longest, report)
-    engine = load_engine(draft, target, options, limits, report, adaptive=bool(agenda.settings))
+    adaptive = bool(agenda.settings or agenda.arrival_rates)
+    engine = load_engine(draft, target, options, limits, report, adaptive=adaptive)
     device = engine.pair.target.device
     built = Manifest.read(options.engines / "target") if options.engines else None
     dtype = choose_dtype(built.dtype if built else options.dtype, device)
@@ -89,7 +92,8 @@ def run_bench(options: ModelOptions, agenda: Agenda, report: Report) -> Results:
         ]
         for size in agenda.batch_sizes:
             report(f"Timing steps at batch {size}", 0, 1)
-            steps += step_costs(engine, size, agenda.context, agenda.k, bandwidth)
+            for context in [agenda.context] + [LONG_TOKENS] * (LONG_CONTEXT in prompts):
+                steps += step_costs(engine, size, context, agenda.k, bandwidth)
             report(f"Timing steps at batch {size}", 1, 1)
             others = peers if size == 1 else []
             if agenda.transformers and size == 1:
@@ -104,8 +108,14 @@ def run_bench(options: ModelOptions, agenda: Agenda, report: Report) -> Results:
             if agenda.profile:
                 report(f"Profiling rounds at batch {size}", 0, 1)
                 sizes = size, agenda.context, agenda.k, agenda.max_tokens
-                profiles.append(profile_round(engine.pair, options, *sizes))
+                profiles.append(profile_round(engine, options, *sizes))
                 report(f"Profiling rounds at batch {size}", 1, 1)
+    every_prompt = [one for turn in zip(*prompts.values(), strict=True) for one in turn]
+    arrivals = [
+        each
+        for rate in agenda.arrival_rates
+        for each in time_arrivals(engine, every_prompt, agenda.max_tokens, rate, report)
+    ]
 
     return Results(
         draft=draft.name if draft else NO_DRAFT,
@@ -124,6 +134,8 @@ def run_bench(options: ModelOptions, agenda: Agenda, report: Report) -> Results:
         steps=steps,
         runs=runs,
         profiles=profiles,
+        arrivals=arrivals,
+        fallbacks={str(path): why for path, why in engine.pair.fallbacks.items()},
     )
 
 
@@ -131,6 +143,8 @@ def _check(agenda: Agenda, synthetic: bool, device: torch.device) -> None:
     """Before anything loads."""
     for settings in agenda.settings.values():
         parse_settings(settings)
+    if any(rate <= 0 for rate in agenda.arrival_rates):
+        raise SetupError("--arrivals must be above 0")
     if agenda.gguf_draft and not agenda.gguf:
         raise SetupError("--gguf-draft needs --gguf, the target's file")
     if agenda.gguf and (synthetic or device.type != "cpu" or 1 not in agenda.batch_sizes):
@@ -192,11 +206,14 @@ def _prompts(
     target: Checkpoint, workload: str, synthetic: bool, agenda: Agenda, count: int
 ) -> list[list[int]]:
     if synthetic:
-        shape = count, agenda.context
+        shape = count, LONG_TOKENS if workload == LONG_CONTEXT else agenda.context
         return np.random.default_rng(0).integers(target.vocab_size, size=shape).tolist()
     encoder = PromptEncoder(target.tokenizer, Limits().max_prompt_bytes)
     texts = agenda.workloads[workload]
+    filler = cycle(encoder.encode("\n\n".join(BUILT_IN[FIRST_TOKEN])))
     if workload == FIRST_TOKEN:
-        ids = cycle(encoder.encode("\n\n".join(texts)))
-        return [list(islice(ids, agenda.context)) for _ in range(count)]
-    return list(map(encoder.encode_question, islice(cycle(texts), count)))
+        return [list(islice(filler, agenda.context)) for _ in range(count)]
+    questions = list(map(encoder.encode_question, islice(cycle(texts), count)))
+    if workload == LONG_CONTEXT:
+        return [[*islice(filler, LONG_TOKENS - len(each)), *each] for each in questions]
+    return questions

@@ -6,6 +6,7 @@ from draftgate.base.datafiles import PROMPT_FIELDS, read_records
 from draftgate.base.errors import SetupError, quoted
 
 FIRST_TOKEN = "first-token"  # one token, after a prompt of --context tokens
+LONG_CONTEXT, LONG_TOKENS = "long-context", 8000  # a chat question, at the end of so many tokens
 
 _CHAT = [
     "I have just moved to a new city and know nobody. How do I make friends?",
@@ -50,7 +51,7 @@ _EDITING = [
     "SUM(orders.amount) AS total\nFROM customers\nJOIN orders ON orders.customer_id = customers.id\n"
     "WHERE orders.status = 'paid'\nGROUP BY customers.name\nORDER BY total DESC\nLIMIT 10;\n```",
 ]
-BUILT_IN = {"chat": _CHAT, "editing": _EDITING, FIRST_TOKEN: _CHAT + _EDITING}
+BUILT_IN = {"chat": _CHAT, "editing": _EDITING, FIRST_TOKEN: _CHAT + _EDITING, LONG_CONTEXT: _CHAT}
 
 
 def read_workloads(specs: list[str], by_category: bool) -> dict[str, list[str]]:

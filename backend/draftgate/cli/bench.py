@@ -66,6 +66,12 @@ def bench(
     profile: Annotated[
         bool, Option("--profile", help="Also split a round of mixed verifiers into its parts.")
     ] = False,
+    arrivals: Annotated[
+        list[float] | None,
+        Option(
+            help="Also serve unlike requests that arrive at this mean rate a second. Repeatable."
+        ),
+    ] = None,
     as_json: Annotated[bool, Option("--json", help="Print the results as JSON.")] = False,
 ) -> None:
     """Time the engine: step and round costs, speedup, and distance from the bandwidth floor."""
@@ -89,6 +95,7 @@ def bench(
         gguf=gguf or [],
         gguf_draft=gguf_draft,
         profile=profile,
+        arrival_rates=arrivals or [],
     )
     with progress() as report:
         results = run_bench(models, agenda, report)

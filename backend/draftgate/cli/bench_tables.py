@@ -8,7 +8,7 @@ from rich.table import Column, Table
 from draftgate.base.commands import out, printable
 from draftgate.base.intervals import with_interval
 from draftgate.base.options import quantization_notice
-from draftgate.bench.results import Results, Run
+from draftgate.bench.results import Arrivals, Results, Run
 from draftgate.bench.workloads import FIRST_TOKEN
 
 
@@ -22,14 +22,11 @@ def show(results: Results) -> None:
         *filter(None, [quantization_notice(results.quantize, results.quantize_draft)]),
         sep="\n",
     )
-    steps = Table(
-        f"At {results.context} tokens", "Batch", "ms", "Floor, ms", "Over floor", box=SIMPLE_HEAD
-    )
+    steps = Table("", "Context", "Batch", "ms", "Floor, ms", "Over floor", box=SIMPLE_HEAD)
     for step in results.steps:
         cost, floor = step.milliseconds, step.floor_milliseconds
-        steps.add_row(
-            step.name, str(step.batch_size), f"{cost:.2f}", f"{floor:.2f}", f"{cost / floor:.2f}"
-        )
+        sizes = str(step.context), str(step.batch_size)
+        steps.add_row(step.name, *sizes, f"{cost:.2f}", f"{floor:.2f}", f"{cost / floor:.2f}")
     out.print(steps)
     for (workload, size), runs in groupby(results.runs, lambda run: (run.workload, run.batch_size)):
         way = "through Triton" if results.through_triton else "in process"
@@ -41,6 +38,10 @@ def show(results: Results) -> None:
             f"ms: {each.verification_share:.1%} in verification and sampling, and "
             f"{each.host_share:.1%} on the host. SecureSD adds {each.correction_cost:+.1%}."
         )
+    if results.arrivals:
+        _show_arrivals(results.arrivals)
+    for path, why in results.fallbacks.items():
+        out.print(printable(f"Timed without {path}: {why}"))
     if results.synthetic_acceptance:
         out.print("Synthetic acceptance: the weights are random, and --agreement sets the rate.")
 
@@ -77,6 +78,22 @@ def _show_race(runs: list[Run], first_token: bool) -> None:
                 printable(f"{run.name}: {drafter} drafted {tokens} tokens in {rounds} rounds, ")
                 + f"k = {tokens / rounds:.1f}. Accepted by position: {' '.join(shares)}."
             )
+
+
+def _show_arrivals(runs: list[Arrivals]) -> None:
+    out.rule("Poisson arrivals, in process: the median and the 95th percentile", align="left")
+    headings = "Requests\na second", "Tokens\na second", "First\ntoken, ms", "Each\ntoken, ms"
+    table = Table("", *headings, "Slowest\nstep, ms", box=SIMPLE_HEAD, padding=0)
+    for run in runs:
+        table.add_row(
+            run.name,
+            f"{run.rate:g}",
+            f"{run.tokens / run.seconds:.1f}",
+            "{:.0f}, {:.0f}".format(*run.first_token_milliseconds),
+            "{:.1f}, {:.1f}".format(*run.per_token_milliseconds),
+            f"{run.slowest_step_milliseconds:.0f}",
+        )
+    out.print(table)
 
 
 def _maybe(value: float | None, style: str) -> str:

@@ -1,14 +1,12 @@
 """The base of drafters that work on the host, and give tokens with no distribution."""
 
 from abc import abstractmethod
-from collections.abc import Hashable
 
 import numpy as np
-from torch import Tensor
 
+from draftgate.base.arrays import on_device, table
 from draftgate.drafters.protocol import Drafter, Followed, Proposal
-from draftgate.runners.launch import Arrays, table
-from draftgate.verify.sampling import Sampler
+from draftgate.verify.referee import Referee
 
 
 class GuessingDrafter(Drafter):
@@ -19,15 +17,10 @@ class GuessingDrafter(Drafter):
     def risks(self, sequence: Followed, most: int) -> list[float]:
         return [risk for _, risk in self.guess(sequence, most)]
 
-    def stage(self, rows: list[Followed | None], graphed: bool) -> tuple[Hashable, Arrays]:
+    def propose(self, rows: list[Followed | None], referee: Referee) -> Proposal:
         guesses = [[token for token, _ in self.guess(row, row.k)] if row else [] for row in rows]
-        width = max(row.width for row in rows if row) if graphed else 1
-        return None, {
-            "tokens": table(guesses, width),
-            "counts": np.array([[len(each)] for each in guesses]),
+        arrays = {
+            "tokens": table(guesses, max(row.k for row in rows if row)),
+            "counts": np.array([len(each) for each in guesses]),
         }
-
-    def propose(
-        self, shape: Hashable, inputs: dict[str, Tensor], sampler: Sampler, uniforms: Tensor
-    ) -> Proposal:
-        return Proposal(inputs["tokens"], inputs["counts"])
+        return Proposal(**on_device(arrays, referee.brief.device))

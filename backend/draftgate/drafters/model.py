@@ -1,29 +1,19 @@
 """A small model with the target's tokenizer, run one step for each draft."""
 
-from collections.abc import Hashable
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from numpy.typing import NDArray
 
+from draftgate.base.arrays import Arrays, on_device, table
 from draftgate.drafters.protocol import Drafter, Followed, Kit, Proposal
-from draftgate.runners.launch import Arrays, Launcher, extent, table
 from draftgate.runners.pages import Extent, Holding, PagePool
-from draftgate.runners.protocol import Batch, Want
+from draftgate.runners.protocol import DRAFT_STEP_WIDTH, Batch, Want
 from draftgate.runners.timing import Curve, measure_curve, measure_prefill
-from draftgate.verify.sampling import Sampler, Scores
+from draftgate.verify.referee import Referee
 
-# The tokens that a round's first step can read: the last one, and the one before, which the draft
-# never saw if the previous round accepted everything.
-_LAG = 2
 _USUAL_RISK = 0.3
-
-
-class _Shape(NamedTuple):
-    k: int
-    steps: int
-    extent: Extent | None
 
 
 class DraftModel(Drafter):
@@ -52,59 +42,37 @@ class DraftModel(Drafter):
 
     def prefill(self, sequences: list[Followed]) -> set[Followed]:
         holdings = [self._holdings[each] for each in sequences]
-        if chunks := self.cache.chunks(holdings, self._prefill_tokens, _LAG):
+        if chunks := self.cache.chunks(holdings, self._prefill_tokens, DRAFT_STEP_WIDTH):
             self._runner.forward(Batch.reading(chunks, self._runner.device), Want.NONE)
             self.cache.filled(chunks)
-        return {each for each in sequences if self._holdings[each].unread > _LAG}
+        return {each for each in sequences if self._holdings[each].unread > DRAFT_STEP_WIDTH}
 
-    def stage(self, rows: list[Followed | None], graphed: bool) -> tuple[Hashable, Arrays]:
+    def propose(self, rows: list[Followed | None], referee: Referee) -> Proposal:
         holdings = [self._holdings[row] if row else Holding([]) for row in rows]
-        arrays = {
-            "tokens": table([each.tokens[each.computed :] for each in holdings], _LAG),
-            "starts": np.array([each.computed for each in holdings]),
-            "counts": np.array([each.unread for each in holdings]),
-            "pages": table([each.pages for each in holdings]),
-            "k": np.array([row.k if row else 0 for row in rows]),
-            "bonus": np.array([bool(row and row.needs_draft_bonus) for row in rows]),
-        }
-        if self.stops_early and not graphed and any(row and row.stakes for row in rows):
-            # A good record makes up for low confidence, as under a lenient rule.
-            arrays["doubt"] = np.array([min(row.doubt, 1) if row else 0 for row in rows])
-            arrays["stakes"] = table(
-                [row.stakes if row else [] for row in rows], arrays["k"].max() + 1, np.float32
-            )
-        widths = [(row.width if graphed else row.k, row.needs_draft_bonus) for row in rows if row]
-        k, longest = max(widths)[0], max(len(each.tokens) for each in holdings)
-        bounds = extent(self.cache.capacity, arrays["pages"], longest + k) if graphed else None
-        return _Shape(k, max(map(sum, widths)), bounds), arrays
+        k = np.array([row.k if row else 0 for row in rows])
+        bonus = np.array([bool(row and row.needs_draft_bonus) for row in rows])
+        pages, device = table([each.pages for each in holdings]), self._runner.device
+        unread = table([each.tokens[each.computed :] for each in holdings])
+        inputs = on_device({"tokens": unread, "pages": pages} | _steps(holdings, k, bonus), device)
+        extent = Extent.of(pages, max(len(each.tokens) for each in holdings) + int(k.max()))
+        patience = _Patience(rows) if any(row and row.stakes for row in rows) else None
 
-    def propose(
-        self, shape: Hashable, inputs: dict[str, Tensor], sampler: Sampler, uniforms: Tensor
-    ) -> Proposal:
-        assert isinstance(shape, _Shape)
-        tokens, starts, counts, k = (inputs[name] for name in ("tokens", "starts", "counts", "k"))
-        drafts, steps, standing = tokens[:, :0], [], torch.ones(())
-        for step in range(shape.steps):
-            batch = Batch(tokens, starts, counts, inputs["pages"], shape.extent)
-            steps.append(sampler.score(self._runner.forward(batch, Want.LAST).logits, drafts))
-            if step == shape.k:
-                break
-            tokens = steps[-1].draw(uniforms[:, step, None])
-            drafts = torch.cat([drafts, tokens], 1)
-            if "stakes" in inputs:
+        drafts = torch.zeros(len(rows), k.max() + 1, dtype=torch.int64, device=device)
+        tokens, step = inputs["tokens"], 0
+        while step < (k + bonus).max():
+            live = inputs["counts"][step]
+            batch = Batch(tokens, inputs["starts"][step], live, inputs["pages"], extent)
+            logits = self._runner.forward(batch, Want.LAST).logits
+            referee.score_draft(logits, drafts, step, live)
+            if step < k.max():
+                referee.draw_draft(drafts, step, live)
+            tokens, step = drafts[:, step, None], step + 1
+            if patience and step < k.max():
                 # This slot stays whatever it holds. Only the next one is given up.
-                unsure = 1 - steps[-1].soft_probs.amax(-1)[:, 0]
-                standing = standing * (1 - inputs["doubt"] * unsure)
-                hopeless = (
-                    standing * (1 - inputs["doubt"] * _USUAL_RISK) < inputs["stakes"][:, step + 1]
-                )
-                k = torch.where(hopeless, k.clamp(max=step + 1), k)
-            starts, counts = starts + counts, (k + inputs["bonus"] > step + 1).long()
-            if "stakes" in inputs and not counts.any():
-                break
-        # Unless a rule asked for it, the draft's view of the bonus slot is a placeholder.
-        steps += steps[-1:] * (drafts.shape[1] + 1 - len(steps))
-        return Proposal(drafts, k[:, None], Scores.join(steps))
+                hopeless = patience.is_spent(referee.confidence(logits).numpy(), step)
+                k = np.where(hopeless, np.minimum(k, step), k)
+                inputs |= on_device(_steps(holdings, k, bonus), device)
+        return Proposal(drafts[:, : k.max()], inputs["k"])
 
     def commit(self, sequence: Followed, added: int) -> None:
         length = len(sequence.tokens)
@@ -116,9 +84,9 @@ class DraftModel(Drafter):
         if holding := self._holdings.pop(sequence, None):
             self.cache.release(holding)
 
-    def measure(self, launcher: Launcher, max_batch_size: int) -> None:
+    def measure(self, max_batch_size: int) -> None:
         sizes = [(1 << power, 1) for power in range(max_batch_size.bit_length())]
-        self._steps = measure_curve(launcher, self._runner, Want.LAST, sizes)
+        self._steps = measure_curve(self._runner, Want.LAST, sizes)
         self._token_seconds = measure_prefill(self._runner, self._prefill_tokens)
 
     def slot_seconds(self, rows: int) -> float:
@@ -130,4 +98,28 @@ class DraftModel(Drafter):
         elif (read := self._reusable.get(sequence, -1)) < 0:
             read = self._reusable[sequence] = self.cache.reusable(sequence.tokens, sequence.salt)
         unread = len(sequence.tokens) - read
-        return max(self._steps(1), unread * self._token_seconds) if unread > _LAG else 0
+        return max(self._steps(1), unread * self._token_seconds) if unread > DRAFT_STEP_WIDTH else 0
+
+
+def _steps(holdings: list[Holding], k: NDArray[Any], bonus: NDArray[Any]) -> Arrays:
+    """k, bonus: [rows]. Each step's starts and counts, [steps, rows], so that no step waits for them."""
+    counts = (np.arange(k.max() + 1)[:, None] < k + bonus).astype(np.int64)
+    counts[0] = [each.unread for each in holdings]
+    starts = np.array([each.computed for each in holdings]) + counts.cumsum(0) - counts
+    return {"starts": starts, "counts": counts, "k": k}
+
+
+class _Patience:
+    """Follows how likely each row's drafts are to stand, from the draft model's own confidence."""
+
+    def __init__(self, rows: list[Followed | None]) -> None:
+        # A good record makes up for low confidence, as under a lenient rule.
+        self._doubt = np.array([min(row.doubt, 1) if row else 0 for row in rows])
+        most = max(row.k for row in rows if row)
+        self._stakes = table([row.stakes if row else [] for row in rows], most, np.float32)
+        self._standing = np.ones(len(rows))
+
+    def is_spent(self, confidence: NDArray[Any], slot: int) -> NDArray[np.bool_]:
+        """confidence: [rows], at the slot before this one."""
+        self._standing *= 1 - self._doubt * (1 - confidence)
+        return self._standing * (1 - self._doubt * _USUAL_RISK) < self._stakes[:, slot]

@@ -1,20 +1,17 @@
 """The one seam between the engine and a way of drafting.
 
-In each round a sequence is drafted for by one drafter, or by none. A drafter sees a round in two
-halves, so that a CUDA graph can hold the second: `stage` on the host, and `propose` on the device.
+In each round a sequence is drafted for by one drafter, or by none.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple, Protocol
 
 from torch import Tensor
 
-from draftgate.runners.launch import Arrays, Launcher
 from draftgate.runners.pages import PagePool
 from draftgate.runners.protocol import Runner
-from draftgate.verify.sampling import Sampler, Scores
+from draftgate.verify.referee import Referee
 
 
 class Followed(Protocol):
@@ -24,7 +21,6 @@ class Followed(Protocol):
     salt: bytes  # nothing may be shared between sequences whose salts differ
     needs_draft_bonus: bool  # its rule reads the draft's distribution after the last draft too
     k: int  # the most that this round may draft; once the round has run, what it did draft
-    width: int  # at least k, and steadier, for a graph's shapes
     doubt: float  # how often its drafts have failed, over how often their `risks` said
     stakes: list[float]  # how likely each slot must be to stand, to be worth it; empty if all are
 
@@ -39,11 +35,10 @@ class Kit:
 
 
 class Proposal(NamedTuple):
-    """What it holds in other drafters' rows, or past a row's count, is ignored."""
+    """Other drafters' rows hold zeros. Past a row's count, a token may be any valid id."""
 
-    tokens: Tensor  # [rows, n]
-    counts: Tensor  # [rows, 1], each at most the row's k
-    scores: Scores | None = None  # at n + 1 slots: exactly what the tokens were drawn from
+    tokens: Tensor  # [rows, n], where n is the largest k, unless the drafter stopped early
+    counts: Tensor  # [rows], each at most the row's k
 
 
 class Drafter(ABC):
@@ -63,17 +58,8 @@ class Drafter(ABC):
         """For each token that it could draft now, the chance of a rejection there once reached."""
 
     @abstractmethod
-    def stage(self, rows: list[Followed | None], graphed: bool) -> tuple[Hashable, Arrays]:
-        """A row is None if it is not this drafter's. Each array has one entry for each row.
-
-        With the arrays' shapes, the first result must decide all that `propose` launches.
-        """
-
-    @abstractmethod
-    def propose(
-        self, shape: Hashable, inputs: dict[str, Tensor], sampler: Sampler, uniforms: Tensor
-    ) -> Proposal:
-        """inputs: what `stage` gave, perhaps with more rows of zeros; uniforms: [rows, slots].
+    def propose(self, rows: list[Followed | None], referee: Referee) -> Proposal:
+        """A row is None if it is not this drafter's. One with a distribution draws through `referee`.
 
         Whether it drafts a slot must not depend on the token drawn there: that biases the output.
         """
@@ -94,7 +80,7 @@ class Drafter(ABC):
     def release(self, sequence: Followed) -> None:  # noqa: B027
         """The sequence has ended, or must give its pages back for a time."""
 
-    def measure(self, launcher: Launcher, max_batch_size: int) -> None:  # noqa: B027
+    def measure(self, max_batch_size: int) -> None:  # noqa: B027
         """Time itself, before any request, for the next two."""
 
     def slot_seconds(self, rows: int) -> float:

@@ -5,31 +5,31 @@ import threading
 import time
 from collections import deque
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
 
 from draftgate.base.errors import GenerationError, OverloadedError, RequestError
+from draftgate.base.fallbacks import Fallbacks
 from draftgate.base.options import DEFAULT_DRAFT_TOKENS, Limits, ModelOptions
 from draftgate.drafters.protocol import Followed, Kit
 from draftgate.drafters.registry import usable
 from draftgate.engine.costs import Costs
 from draftgate.engine.generation import Generation, Listener
-from draftgate.engine.inputs import round_arrays
 from draftgate.engine.pacer import Pacer
 from draftgate.engine.policy import Policy
 from draftgate.engine.request import Request, Terms
-from draftgate.engine.round import Speculator, outcomes
+from draftgate.engine.round import Speculator
 from draftgate.engine.scheduler import Scheduler, Sequence
 from draftgate.engine.update import Update
-from draftgate.runners.launch import CudaCapture, Direct, Graphed, Launcher
 from draftgate.runners.pages import Chunk, PagePool
 from draftgate.runners.protocol import Batch, Runner, Want
 from draftgate.runners.timing import measure_curve
 from draftgate.text.streaming import Vocabulary
 from draftgate.verify.block import PivotScorer
+from draftgate.verify.brief import House
+from draftgate.verify.referee import MakeReferee, PlainReferee
 
 MIN_CANCELLABLE_ID = 16  # characters; a shorter id could be guessed by another client
 
@@ -45,6 +45,8 @@ class Pair:
     vocabulary: Vocabulary
     pivot_scorer: PivotScorer | None = None
     random_weights: bool = False
+    referee: MakeReferee = PlainReferee
+    fallbacks: Fallbacks = field(default_factory=Fallbacks)
 
 
 class Occupancy(NamedTuple):
@@ -64,15 +66,15 @@ class Engine:
         self.drafters = {name: kind(kit) for name, kind in usable(bool(pair.draft)).items()}
         sizes = pair.target.capacity.context, pair.vocabulary.size
         self.terms = Terms.of(limits, *sizes, bool(pair.pivot_scorer), tuple(self.drafters))
-        self._speculator = Speculator(
-            pair.target, self.drafters, pair.vocabulary.size, self.terms.floor, pair.pivot_scorer
-        )
+        house = House(pair.vocabulary.size, self.terms.floor, pair.pivot_scorer)
+        self._speculator = Speculator(pair.target, [*self.drafters.values()], house, pair.referee)
         pages = PagePool(pair.target.capacity, options.prefix_reuse)
         self._scheduler = Scheduler(
             pages, self.drafters.values(), options.max_batch_size, prefill_tokens
         )
-        self._graphs = device.type == "cuda" and pair.target.capturable and not options.eager
-        self.launcher = self._new_launcher()
+        # A GPU works apart from the host, which can then do its own work during a round.
+        self.overlaps = device.type != "cpu"
+        self._unreported: list[Generation] = []
         self._pacer = Pacer(self.drafters, self.terms.largest_k)
         self._server_facts: dict[str, Any] = {"min_strict_tokens": self.terms.floor}
         self._server_facts |= options.quantization
@@ -80,6 +82,7 @@ class Engine:
             self._server_facts["synthetic_acceptance"] = True
 
         self.failures_in_a_row = 0
+        self.launch_seconds = 0.0  # spent on launching rounds, for `bench`
         self.batch_sizes: deque[int] = deque(maxlen=4096)  # of recent rounds, for the metrics
 
         self._lock = threading.Lock()  # guards the next two, which other threads reach
@@ -91,10 +94,10 @@ class Engine:
         most = self._scheduler.max_batch_size
         batches = [1 << power for power in range(most.bit_length())]
         blocks = [(1, 1), (1, 2), *((rows, width) for rows in batches for width in (4, 6))]
-        verify = measure_curve(self.launcher, self.pair.target, Want.ALL, blocks)
+        verify = measure_curve(self.pair.target, Want.ALL, blocks)
         for drafter in self.drafters.values():
-            drafter.measure(self.launcher, most)
-        self._pacer.adapt(Costs(verify), padded=isinstance(self.launcher, Graphed))
+            drafter.measure(most)
+        self._pacer.adapt(Costs(verify), padded=self.pair.target.capturable)
         self.terms = replace(self.terms, adaptive=True)
 
     @property
@@ -184,6 +187,8 @@ class Engine:
             suspects = list(self._scheduler.running)  # those who still wait have lost nothing
             for sequence in suspects:
                 self._generations[sequence].note_time("first_scheduled_time_ns")
+            if plan.prefill or not plan.round:
+                self._report_progress()  # no stream waits for another's prompt
             ready = self._catch_up(plan.round)
             mixed = ready and self.pair.target.mixes_prefill
             self._prefill([] if mixed else plan.prefill)
@@ -207,14 +212,15 @@ class Engine:
         """`chunks` are the target's prefill, for the same pass."""
         if not generations:
             return
-        began, target = time.perf_counter(), self.pair.target
-        graphed = isinstance(self.launcher, Graphed)
-        shape, arrays = round_arrays(
-            generations, self.pair.vocabulary.size, target.capacity, graphed
-        )
-        prefill = Batch.reading(chunks, target.device) if chunks else None
-        packed = self.launcher(shape, partial(self._speculator.run, shape, prefill=prefill), arrays)
-        results = outcomes(shape, packed.cpu().numpy()[: len(generations)])
+        began = time.perf_counter()
+        prefill = Batch.reading(chunks, self.pair.target.device) if chunks else None
+        launched = self._speculator.launch(generations, prefill)
+        self.launch_seconds += time.perf_counter() - began
+        batch = {each.sequence: each.request for each in generations}
+        if self.overlaps:
+            self._report_progress()
+            self._pacer.look_ahead(batch)
+        results = launched.outcomes()
         seconds = None if chunks else time.perf_counter() - began
 
         self.failures_in_a_row = 0
@@ -222,24 +228,26 @@ class Engine:
         self._scheduler.target.filled(chunks)
         for generation, outcome in zip(generations, results, strict=True):
             generation.sequence.k = outcome.drafted
-        batch = {each.sequence: each.request for each in generations}
         self._pacer.observe(batch, [len(each.tokens) - 1 for each in results], seconds)
         for generation, outcome in zip(generations, results, strict=True):
             self._scheduler.committed(generation.sequence, generation.commit(outcome))
-            self._report(generation)
+            if self.overlaps and not generation.ended:
+                self._unreported.append(generation)  # until the next round has been launched
+            else:
+                self._report(generation)
+
+    def _report_progress(self) -> None:
+        generations, self._unreported = self._unreported, []
+        for generation in generations:
+            if not generation.ended:
+                generation.report()
 
     def _fail(self, sequences: list[Sequence], error: Exception) -> None:
         _log.error("an engine step failed", exc_info=error)
         self.failures_in_a_row += 1
-        if isinstance(error, torch.OutOfMemoryError):
-            self.launcher = self._new_launcher()  # gives back what the graphs hold
         for generation in filter(None, map(self._generations.get, sequences)):
             generation.error = GenerationError(f"the engine failed: {error}")
             self._report(generation)
-
-    def _new_launcher(self) -> Launcher:
-        device = self.pair.target.device
-        return Graphed(device, CudaCapture(device)) if self._graphs else Direct(device)
 
     def _take_in(self) -> None:
         """Queue what arrived, and end what was cancelled or is out of time."""

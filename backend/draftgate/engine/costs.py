@@ -42,7 +42,7 @@ class Costs:
 
     def seconds(self, size: Size, drafting: float) -> float:
         kind = next(filter(self.knows, _kinds(size)), None)
-        # The least of a few, since noise only adds: a busy host, or a graph being captured.
+        # The least of a few, since noise only adds: a busy host, for one.
         return (self.verify(size[1]) + drafting) * (min(self._seen[kind][1]) if kind else 1)
 
     def knows(self, kind: Hashable) -> bool:

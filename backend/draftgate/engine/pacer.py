@@ -24,7 +24,7 @@ _GAIN_TO_DRAFT = 1.04  # timings are noisy, so a smaller gain on paper may be a 
 # tokens, or for as many as it has already.
 _HORIZON = 96
 _SLACK = 3  # slots past its share, for a drafter that stops by itself once it is unsure
-_GRAPH_WIDTHS = (1, 2, 3, 4, 6, 8)  # few, since each needs CUDA graphs of its own
+_GRAPH_WIDTHS = (1, 2, 3, 4, 6, 8)  # k + 1 is then a width that has a CUDA graph
 _REST_ROUNDS = 8  # for which a batch that gained nothing is not weighed again, unless it shrinks
 _TRIAL_EVERY, _TRIAL_ROUNDS = 64, 3
 
@@ -58,6 +58,15 @@ class _Budget(NamedTuple):
         return self.tokens / self.seconds
 
 
+class _Share(NamedTuple):
+    """One sequence's part of a budget."""
+
+    drafter: Drafter
+    slots: int
+    doubt: float
+    stakes: tuple[float, float]  # for a slot within the share, and for one beyond it
+
+
 class Pacer:
     def __init__(self, drafters: dict[str, Drafter], largest_k: int) -> None:
         self._drafters, self._largest_k = drafters, largest_k
@@ -68,6 +77,7 @@ class Pacer:
         # From the last round: what a token is worth, and what a verify row costs.
         self._token_seconds = self._row_seconds = 0.0
         self._priced_rows = 0
+        self._ahead: dict[Sequence, _Share | None] = {}  # weighed during the last round
         self._rest = 0, 0  # until which round, for a batch of at least so many rows
 
     def adapt(self, costs: Costs, padded: bool) -> None:
@@ -81,9 +91,15 @@ class Pacer:
         self._risks = {}
         for sequence, request in batch.items():
             self._give(sequence, *self._fixed(sequence, request))
-        resting = self._records.round < self._rest[0] and len(batch) >= self._rest[1]
-        if self._costs and not resting and any(request.adaptive for request in batch.values()):
-            self._share_out(batch, self._costs)
+        shares = self._ahead if batch.keys() <= self._ahead.keys() else self._weigh(batch)
+        self._ahead = {}
+        for sequence in batch:
+            if share := shares[sequence]:
+                self._apply(sequence, share)
+
+    def look_ahead(self, batch: dict[Sequence, Request]) -> None:
+        """Weigh the next round while a GPU runs this one, and so without this one's outcome."""
+        self._ahead = self._weigh(batch)
 
     def observe(
         self, batch: dict[Sequence, Request], accepted: list[int], seconds: float | None
@@ -97,28 +113,44 @@ class Pacer:
                 risks = self._risks[sequence][: sequence.k]
                 self._records.note(sequence.drafter.name, sequence, _kind(request), risks, count)
         if seconds is not None:
-            load = self._load(batch)
+            load = self._load(len(batch), list(batch))
             self._costs.observe(load.size, load.drafting, seconds)
 
     def _candidates(self, request: Request) -> list[Drafter]:
         return [each for name, each in self._drafters.items() if request.drafter in (AUTO, name)]
 
-    def _fixed(self, sequence: Sequence, request: Request) -> tuple[Drafter | None, int, int]:
+    def _fixed(self, sequence: Sequence, request: Request) -> tuple[Drafter | None, int]:
         """For a request with its own k. Only its tokens decide, so that a seed repeats."""
         most = min(request.k, sequence.max_length - len(sequence.tokens))
         if request.adaptive or not most:
-            return None, 0, 0
+            return None, 0
         offers = {each: each.risks(sequence, most) for each in self._candidates(request)}
         drafter = max(offers, key=lambda each: sum(_chances(offers[each], doubt=1)))
-        return drafter, len(offers[drafter]), request.k
+        return drafter, len(offers[drafter])
 
-    def _give(self, sequence: Sequence, drafter: Drafter | None, k: int, width: int) -> None:
-        sequence.drafter, sequence.k, sequence.width = (drafter, k, width) if k else (None, 0, 0)
-        sequence.stakes = []
+    def _give(self, sequence: Sequence, drafter: Drafter | None, k: int) -> None:
+        sequence.drafter, sequence.k, sequence.stakes = drafter if k else None, k, []
         if sequence.drafter and self._costs:
             self._risks[sequence] = sequence.drafter.risks(sequence, k)
 
-    def _share_out(self, batch: dict[Sequence, Request], costs: Costs) -> None:
+    def _apply(self, sequence: Sequence, share: _Share) -> None:
+        stops = share.drafter.stops_early and not self._padded
+        k = len(
+            share.drafter.risks(sequence, min(share.slots + _SLACK * stops, self._room(sequence)))
+        )
+        self._give(sequence, share.drafter, k)
+        if stops:
+            sequence.doubt = share.doubt
+            sequence.stakes = [share.stakes[slot >= share.slots] for slot in range(k)]
+
+    def _weigh(self, batch: dict[Sequence, Request]) -> dict[Sequence, _Share | None]:
+        shares: dict[Sequence, _Share | None] = dict.fromkeys(batch)
+        resting = self._records.round < self._rest[0] and len(batch) >= self._rest[1]
+        if self._costs and not resting and any(request.adaptive for request in batch.values()):
+            shares |= self._share_out(batch, self._costs)
+        return shares
+
+    def _share_out(self, batch: dict[Sequence, Request], costs: Costs) -> dict[Sequence, _Share]:
         rows = len(batch)
         if rows != self._priced_rows:
             self._priced_rows, self._token_seconds = rows, costs.verify(rows) / rows
@@ -137,15 +169,12 @@ class Pacer:
         self._row_seconds = max(0, costs.verify(tokens) - costs.verify(tokens - 1))
         beyond = max(0, (costs.verify(tokens + 2) - costs.verify(tokens)) / 2 - self._row_seconds)
 
-        for bid, share in Counter(bid for bid, _ in ranked[: budget.slots]).items():
-            sequence, drafter = bid.sequence, bid.drafter
-            stops = drafter.stops_early and not self._padded
-            k = len(drafter.risks(sequence, min(share + _SLACK * stops, self._room(sequence))))
-            self._give(sequence, drafter, k, tokens // rows - 1 if self._padded else k)
-            if stops:
-                within = self._slot_seconds(drafter, rows)
-                prices = [within] * share + [within + beyond] * (k - share)
-                sequence.doubt, sequence.stakes = bid.doubt, [each * budget.rate for each in prices]
+        def share(bid: _Bid, slots: int) -> _Share:
+            within = self._slot_seconds(bid.drafter, rows) * budget.rate
+            return _Share(bid.drafter, slots, bid.doubt, (within, within + beyond * budget.rate))
+
+        counts = Counter(bid for bid, _ in ranked[: budget.slots])
+        return {bid.sequence: share(bid, slots) for bid, slots in counts.items()}
 
     def _best_bid(self, sequence: Sequence, request: Request, rows: int) -> _Bid | None:
         length = len(sequence.tokens)
@@ -168,11 +197,12 @@ class Pacer:
     def _budgets(
         self, batch: dict[Sequence, Request], ranked: list[tuple[_Bid, int]], costs: Costs
     ) -> list[_Budget]:
-        load, tokens, setup = self._load(batch), float(len(batch)), 0.0
-        for sequence, risks in self._risks.items():  # so far, the requests with their own k
+        fixed = [each for each in batch if each.drafter and not batch[each].adaptive]
+        load, tokens, setup = self._load(len(batch), fixed), float(len(batch)), 0.0
+        for sequence in fixed:
             assert sequence.drafter is not None
             doubt = self._records.doubt(sequence.drafter.name, sequence, _kind(batch[sequence]))
-            tokens += sum(_chances(risks, doubt))
+            tokens += sum(_chances(self._risks[sequence], doubt))
         budgets = [_Budget(0, load.size, tokens, costs.seconds(load.size, load.drafting))]
         for count, (bid, slot) in enumerate(ranked, 1):
             load.add(bid.drafter, slot)
@@ -195,9 +225,9 @@ class Pacer:
             return max(untried, key=lambda each: each.rate, default=best)
         return best
 
-    def _load(self, batch: dict[Sequence, Request]) -> Load:
-        load = Load(len(batch), self._padded)
-        for sequence in batch:
+    def _load(self, rows: int, sequences: list[Sequence]) -> Load:
+        load = Load(rows, self._padded)
+        for sequence in sequences:
             for slot in range(sequence.k):
                 assert sequence.drafter is not None
                 load.add(sequence.drafter, slot)

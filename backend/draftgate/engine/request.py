@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Self
 
 from draftgate.base.errors import BelowFloorError, RequestError, SetupError, TooLongError, quoted
@@ -74,6 +75,10 @@ class Request:
     strict_tokens: int
     gamma: float
     timeout_s: float
+
+    @cached_property
+    def rule_numbers(self) -> list[float]:
+        return self.rule.numbers()
 
     @property
     def greedy(self) -> bool:

@@ -28,7 +28,6 @@ class Sequence:
     salt: bytes = b""
     drafter: "Drafter | None" = None  # this step's; None if k is 0
     k: int = 0
-    width: int = 0
     doubt: float = 1
     stakes: list[float] = field(default_factory=list)
     preemptions: int = 0

@@ -69,7 +69,6 @@ class Worker:
         device = self.engine.pair.target.device
         if device.type == "cuda":
             torch.cuda.set_device(device)  # the current device belongs to the thread
-            torch.cuda.current_blas_handle()  # so does this, and it cannot be made inside a capture
         while self.engine.busy or not self._closing:
             if self.engine.busy:
                 self._step_began = time.monotonic()

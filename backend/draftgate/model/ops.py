@@ -28,15 +28,52 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
-    """Where a pass's flat tokens stand in their sequences and in the cache."""
+    """Where a pass's flat tokens stand in their sequences and in the cache. Views are made on demand."""
 
-    rope: Tensor  # [tokens, 2, head_size / 2], the cosines and sines of their positions
-    cells: Tensor  # [tokens], page * PAGE_SIZE + offset, or -1 for padding
-    firsts: Tensor  # [rows], each row's first index among the flat tokens
+    angles: Tensor  # [context, 2, head_size / 2], the cosines and sines of every position
     starts: Tensor  # [rows]
     counts: Tensor  # [rows]
     pages: Tensor  # [rows, pages]
     width: int  # no row has more tokens
+    padded: bool = False  # every row has `width` flat tokens, as a graph needs
+
+    def flat(self, by_row: Tensor) -> Tensor:
+        """by_row: [rows, width]. Returns [tokens]."""
+        return by_row.flatten() if self.padded else by_row[self.real]
+
+    @cached_property
+    def real(self) -> Tensor:
+        """[rows, width] bool."""
+        return torch.arange(self.width, device=self.counts.device) < self.counts[:, None]
+
+    @cached_property
+    def firsts(self) -> Tensor:
+        """[rows]: each row's first index among the flat tokens."""
+        if not self.padded:
+            return self.counts.cumsum(0) - self.counts
+        return torch.arange(0, len(self.counts) * self.width, self.width, device=self.counts.device)
+
+    @cached_property
+    def positions(self) -> Tensor:
+        """[tokens], 0 for padding."""
+        return self.flat(self._positions_by_row)
+
+    @cached_property
+    def cells(self) -> Tensor:
+        """[tokens]: page * PAGE_SIZE + offset, or -1 for padding."""
+        positions = self._positions_by_row
+        cells = self.pages.gather(1, positions // PAGE_SIZE) * PAGE_SIZE + positions % PAGE_SIZE
+        return self.flat(cells.masked_fill(~self.real, -1))
+
+    @cached_property
+    def _positions_by_row(self) -> Tensor:
+        column = torch.arange(self.width, device=self.counts.device)
+        return (self.starts[:, None] + column) * self.real
+
+    @cached_property
+    def rope(self) -> Tensor:
+        """[tokens, 2, head_size / 2]."""
+        return self.angles[self.positions]
 
     @cached_property
     def rotation(self) -> tuple[Tensor, Tensor]:

@@ -1,35 +1,42 @@
 """A rank other than 0: it repeats every pass of the target on its own share. See `parallel.py`."""
 
 import json
+import os
 import sys
 from dataclasses import replace
 
 import torch
 
 from draftgate.base.errors import DraftgateError
+from draftgate.base.fallbacks import Fallbacks
 from draftgate.model.decoder import Decoder
 from draftgate.model.devices import choose_device
+from draftgate.model.ops import PlainOps
 from draftgate.model.sharding import Shard
 from draftgate.model.stored import open_checkpoint
+from draftgate.runners.kernel_choice import choose_ops
 from draftgate.runners.memory import allocating_on
 from draftgate.runners.parallel import rank_runner
 from draftgate.runners.protocol import Batch, Want
-from draftgate.runners.torch_loader import choose_ops
 
 
 @torch.inference_mode()
 def follow(model: str, device_name: str, dtype: str, rank: int, ranks: int, fused: bool) -> None:
+    # Rank 0 reads one line. What a library prints after it would fill the pipe, and stall every rank.
+    answers = os.fdopen(os.dup(sys.stdout.fileno()), "w", buffering=1)
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     try:
         device = choose_device(device_name)
         with allocating_on(device):
             decoder = Decoder.load(
                 Shard(open_checkpoint(model), rank, ranks), device, getattr(torch, dtype)
             )
-            ops = choose_ops(decoder, fused)
+            plain = PlainOps(decoder.architecture.norm_eps)
+            ops = choose_ops(decoder, Fallbacks()) if fused else plain
     except DraftgateError as error:
-        print(error, flush=True)
+        print(error, file=answers)
         return
-    print("ready", flush=True)
+    print("ready", file=answers)
     messages = map(json.loads, sys.stdin)
     if plan := next(messages, None):
         # Only rank 0 needs logits, but what it wants decides which tokens enter the last sums.

@@ -7,35 +7,34 @@ import psutil
 import torch
 
 from draftgate.base.errors import SetupError
-from draftgate.base.options import MAX_DRAFT_TOKENS, ModelOptions
-from draftgate.model.checkpoint import Checkpoint
-from draftgate.runners.launch import bucket
+from draftgate.base.options import ModelOptions
+from draftgate.runners.job import LoadJob
 
 _GIB = 2**30
 _CPU_CACHE_BYTES = 4 * _GIB
 _INT8_PREFIX_BYTES = _GIB // 2
 _GPU_ACTIVATION_BYTES = 2 * _GIB
-# Tensors the size of a round's logits that the costliest settings hold at once. It is an estimate,
-# doubled because graphs and direct runs draw on separate pools.
-_LOGIT_COPIES = 2 * 14
+# What the costliest settings hold at once for each of the target's logits.
+_FUSED_LOGIT_BYTES, _PLAIN_LOGIT_BYTES = 18, 64
 
 
-def cache_tokens(
-    target: Checkpoint,
-    options: ModelOptions,
-    device: torch.device,
-    token_bytes: int,
-) -> int:
+def working_bytes(job: LoadJob) -> int:
+    """What a GPU needs beside the weights, the caches and the graphs."""
+    logits = job.options.max_batch_size * (job.most_drafts + 1) * job.target.architecture.vocab_size
+    each = _FUSED_LOGIT_BYTES if job.fused_verifier else _PLAIN_LOGIT_BYTES
+    return _GPU_ACTIVATION_BYTES + logits * each
+
+
+def cache_tokens(job: LoadJob, device: torch.device, token_bytes: int) -> int:
     """For each model, when a token takes so many bytes in the two. Ask once the weights are loaded."""
-    if options.kv_cache_tokens:
-        return options.kv_cache_tokens
+    if job.options.kv_cache_tokens:
+        return job.options.kv_cache_tokens
     if device.type == "cpu":
         room = min(_CPU_CACHE_BYTES, psutil.virtual_memory().available // 2)
     else:
         torch.cuda.empty_cache()
         free, _ = torch.cuda.mem_get_info(device)
-        logits = bucket(options.max_batch_size) * (MAX_DRAFT_TOKENS + 1) * target.vocab_size * 4
-        room = free - min(_GPU_ACTIVATION_BYTES + _LOGIT_COPIES * logits, free * 2 // 3)
+        room = free - min(working_bytes(job), free * 2 // 3)
     return room // token_bytes
 
 

@@ -5,7 +5,7 @@ import heapq
 from array import array
 from collections import Counter, OrderedDict
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 @dataclass(frozen=True)
@@ -27,8 +27,13 @@ class Capacity:
 class Extent(NamedTuple):
     """Bounds on what a pass touches, from which a linear cache takes its shapes."""
 
-    pages: int  # every page is below this
+    pages: int  # every row's first page is below this
     length: int  # no row grows longer
+
+    @classmethod
+    def of(cls, pages: Any, length: int) -> "Extent":
+        """pages: [rows, pages], an array or a tensor."""
+        return cls(int(pages[:, 0].max()) + 1, length)
 
 
 @dataclass(eq=False)

@@ -8,8 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from draftgate.runners.launch import on_device, table
+from draftgate.base.arrays import on_device, table
 from draftgate.runners.pages import Capacity, Chunk, Extent
+
+# The tokens that a draft step can read: the last one, and the one before, which the draft never saw
+# if the previous round accepted everything.
+DRAFT_STEP_WIDTH = 2
 
 
 class Want(Enum):
@@ -32,7 +36,7 @@ class Batch:
     starts: Tensor  # [rows], the position of each row's first token
     counts: Tensor  # [rows], its real tokens; a row with none is left untouched
     pages: Tensor  # [rows, pages], its cache pages in order, padded with 0
-    extent: Extent | None = None  # given when reading it off the tensors would break a graph
+    extent: Extent | None = None  # given where reading it off the tensors would stall a GPU
     # For a runner that `mixes_prefill`: rows that only fill the cache, and come before these.
     prefill: "Batch | None" = None
 
@@ -53,6 +57,9 @@ class Batch:
         }
         return cls.of(on_device(arrays, device))
 
+    def bounds(self) -> Extent:
+        return self.extent or Extent.of(self.pages, int((self.starts + self.counts).max()))
+
 
 class Output(NamedTuple):
     """What padding yields is arbitrary, NaN included. Both stay valid after later passes."""
@@ -70,7 +77,10 @@ class Runner(Protocol):
 
     @property
     def capturable(self) -> bool:
-        """Passes that return logits read nothing back to the host, so a CUDA graph can hold them."""
+        """Passes that return logits read nothing back to the host, so a CUDA graph can hold them.
+
+        Every row of such a pass costs as much as its widest.
+        """
 
     @property
     def mixes_prefill(self) -> bool:
@@ -80,3 +90,13 @@ class Runner(Protocol):
 
     def bytes_read(self, cached_tokens: int) -> int:
         """The least memory that a pass over so many cached tokens must read: its speed limit."""
+
+
+class Capturable(Runner, Protocol):
+    """A runner whose `forward`, where it is `capturable`, is these two in turn."""
+
+    def body(self, batch: Batch, want: Want) -> Output:
+        """What a graph holds. Its result is for `finish` alone, and valid until the next pass."""
+
+    def finish(self, held: Output, batch: Batch, want: Want) -> Output:
+        """`body` may have been given more rows and columns than this batch has, with no tokens."""

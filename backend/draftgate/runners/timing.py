@@ -9,9 +9,9 @@ from functools import partial
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from draftgate.runners.launch import Arrays, Launcher, extent, on_device
+from draftgate.base.arrays import Arrays, on_device
+from draftgate.runners.pages import Extent
 from draftgate.runners.protocol import Batch, Runner, Want
 
 _FLAT_UNTIL = 3  # a curve is followed until a pass costs so many times the smallest one
@@ -54,24 +54,13 @@ def pass_arrays(runner: Runner, rows: int, start: int, width: int, length: int) 
     }
 
 
-def one_pass(
-    launcher: Launcher, runner: Runner, want: Want, arrays: Arrays
-) -> Callable[[], object]:
-    bounds = extent(
-        runner.capacity, arrays["pages"], int(arrays["starts"][0] + arrays["counts"][0])
-    )
-
-    def work(inputs: dict[str, Tensor]) -> Tensor:
-        # A graph keeps its result alive, so only a sliver of the logits is returned.
-        return runner.forward(Batch.of(inputs, bounds), want).logits[:1, :1, :1].clone()
-
-    return lambda: launcher((id(runner), want, bounds), work, arrays)
+def one_pass(runner: Runner, want: Want, arrays: Arrays) -> Callable[[], object]:
+    extent = Extent.of(arrays["pages"], int(arrays["starts"][0] + arrays["counts"][0]))
+    return partial(runner.forward, Batch.of(on_device(arrays, runner.device), extent), want)
 
 
 @torch.inference_mode()
-def measure_curve(
-    launcher: Launcher, runner: Runner, want: Want, sizes: list[tuple[int, int]]
-) -> Curve:
+def measure_curve(runner: Runner, want: Want, sizes: list[tuple[int, int]]) -> Curve:
     """By tokens, from these (rows, width) in ascending order."""
     passes: dict[int, Callable[[], object]] = {}
     times: dict[int, float] = {}
@@ -79,9 +68,9 @@ def measure_curve(
         arrays = pass_arrays(runner, rows, 0, width, width)
         if arrays is None:
             break
-        work = passes[rows * width] = one_pass(launcher, runner, want, arrays)
+        work = passes[rows * width] = one_pass(runner, want, arrays)
         if runner.device.type == "cuda":
-            work(), work()  # the first compiles and the second captures
+            seconds_of(work, runner.device)  # cuBLAS chooses its kernel for the head
         times[rows * width] = seconds_of(work, runner.device)
         if times[rows * width] > _FLAT_UNTIL * times[1]:
             break
@@ -97,5 +86,5 @@ def measure_prefill(runner: Runner, chunk_tokens: int) -> float:
     width = min(chunk_tokens, runner.capacity.context, 256 if runner.device.type == "cuda" else 64)
     arrays = pass_arrays(runner, 1, 0, width, width)
     assert arrays is not None, "a cache holds one whole context"
-    read = partial(runner.forward, Batch.of(on_device(arrays, runner.device)), Want.NONE)
+    read = one_pass(runner, Want.NONE, arrays)
     return min(seconds_of(read, runner.device) for _ in range(2)) / width

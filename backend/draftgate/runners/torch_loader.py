@@ -1,14 +1,11 @@
 """Loads a pair into torch runners, and gives their caches the memory that is left."""
 
 import ctypes
-import logging
-from dataclasses import replace
 from functools import partial
 
 import torch
-from torch import Tensor
 
-from draftgate.base.errors import SetupError, require_extra
+from draftgate.base.errors import SetupError
 from draftgate.base.options import ModelOptions, anchored_name
 from draftgate.base.progress import Report
 from draftgate.model.checkpoint import Checkpoint
@@ -17,25 +14,20 @@ from draftgate.model.decoder import Decoder
 from draftgate.model.devices import choose_device, choose_dtype
 from draftgate.model.ops import PAGE_SIZE, Ops, PlainOps
 from draftgate.model.sharding import Shard
+from draftgate.runners.job import LoadJob, capture_on
+from draftgate.runners.kernel_choice import choose_ops
 from draftgate.runners.memory import allocating_on, cache_tokens, warm_tokens
 from draftgate.runners.parallel import Followers, ParallelRunner, rank_device, rank_runner
-from draftgate.runners.probe import relative_error, run_probe
-from draftgate.runners.protocol import Batch, Runner, Want
+from draftgate.runners.protocol import Runner, Want
 from draftgate.runners.torch_runner import TorchRunner
 
-_KERNEL_TOLERANCE = 0.05
-_LONG_CONTEXT = 136
+_REHEARSAL_TOKENS = 2 * PAGE_SIZE  # for the widest row that a graph is tried on
 
-_log = logging.getLogger(__name__)
+Loaded = tuple[Decoder, Ops]
 
 
-def load_runners(
-    draft: Checkpoint | None,
-    target: Checkpoint,
-    options: ModelOptions,
-    taps: tuple[int, ...],
-    report: Report,
-) -> tuple[Runner | None, Runner]:
+def load_runners(job: LoadJob) -> tuple[Runner | None, Runner]:
+    options, target = job.options, job.target
     device = choose_device(options.device)
     dtype = choose_dtype(options.dtype, device)
     context = options.max_model_len or target.architecture.context
@@ -44,26 +36,9 @@ def load_runners(
             f"--max-model-len {context} is more than the {target.architecture.context} tokens "
             f"that {target.name} supports"
         )
-
-    fused, ranks, followers = (
-        device.type == "cuda" and not options.eager,
-        options.tensor_parallel,
-        None,
-    )
+    fused, ranks, followers = uses_gpu_kernels(options), options.tensor_parallel, None
     if options.experimental_kernels and not (fused and ranks == 1):
         raise SetupError("--experimental-kernels needs one CUDA device, and no --eager")
-    kernels = _cpu_kernels(options, report)
-
-    def load(checkpoint: Checkpoint, quantize: str) -> tuple[Decoder, Ops]:
-        if kernels and not isinstance(checkpoint, Shard):
-            return load_decoder(checkpoint, kernels, quantize == "int8", report)
-        on_layer = partial(
-            report, f"Loading {checkpoint.name}", total=checkpoint.architecture.layers
-        )
-        on_layer(0)
-        decoder = Decoder.load(checkpoint, device, dtype, on_layer)
-        return decoder, choose_ops(decoder, fused, options.experimental_kernels)
-
     if ranks > 1:
         choose_device(rank_device(device, ranks - 1))
         target = Shard(target, 0, ranks)
@@ -71,31 +46,69 @@ def load_runners(
         followers = Followers(anchored_name(target.name), device, dtype, ranks, fused)
 
     with allocating_on(device):
-        loaded = [load(draft, options.quantization["quantize_draft"])] if draft else []
-        loaded.append(load(target, options.quantization["quantize"]))
+        load = partial(_load, job, _cpu_kernels(job), device, dtype)
+        small = load(job.draft, is_draft=True) if job.draft else None
+        large = load(target, is_draft=False)
         token_bytes = sum(
-            ops.new_cache(each.architecture, 1, each.final_norm).nbytes for each, ops in loaded
+            ops.new_cache(each.architecture, 1, each.final_norm).nbytes
+            for each, ops in filter(None, (small, large))
         )
-        warm = warm_tokens(options, token_bytes)
-        tokens = min(
-            cache_tokens(target, options, device, token_bytes),
-            options.max_batch_size * (context + PAGE_SIZE),
-        )
-        if tokens < (options.max_model_len or 2):
-            raise SetupError(
-                f"the KV cache has room for {tokens} tokens, too few for one request. "
-                "Lower --max-model-len, raise --kv-cache-tokens, or free some memory."
-            )
+
+        def runner(loaded: Loaded, tokens: int, context: int) -> Runner:
+            taps, want = (job.taps, Want.ALL) if loaded is large else ((), Want.LAST)
+            context = min(context, loaded[0].architecture.context)
+            warm = warm_tokens(options, token_bytes)
+            return job.graphed(TorchRunner(*loaded, tokens, context, taps, warm), want)
+
+        # A graph holds its cache's address. So the graphs are captured twice: first over a tiny
+        # cache, to see how much memory they leave.
+        graphed = (small, None if followers else large) if not options.kv_cache_tokens else ()
+        rehearsal = [runner(each, _REHEARSAL_TOKENS, context) for each in graphed if each]
+        tokens = _cache_size(job, cache_tokens(job, device, token_bytes), context)
+        del rehearsal
         context = min(context, tokens)
-        drafter = None
-        if draft:
-            drafter = TorchRunner(
-                *loaded[0], tokens, min(context, draft.architecture.context), (), warm
-            )
+        drafter = runner(small, tokens, context) if small else None
         if followers is None:
-            return drafter, TorchRunner(*loaded[-1], tokens, context, taps, warm)
-        own = rank_runner(*loaded[-1], 0, followers.agree(tokens, context), taps)
+            return drafter, runner(large, tokens, context)
+        own = rank_runner(*large, 0, followers.agree(tokens, context), job.taps)
         return drafter, ParallelRunner(own, followers)
+
+
+def uses_gpu_kernels(options: ModelOptions) -> bool:
+    on_gpu = options.runtime != "onnx" and choose_device(options.device).type == "cuda"
+    return on_gpu and not options.eager
+
+
+def _load(
+    job: LoadJob,
+    kernels: ctypes.CDLL | None,
+    device: torch.device,
+    dtype: torch.dtype,
+    checkpoint: Checkpoint,
+    is_draft: bool,
+) -> Loaded:
+    options, shape = job.options, checkpoint.architecture
+    if kernels and not isinstance(checkpoint, Shard):
+        quantize = options.quantization["quantize_draft" if is_draft else "quantize"]
+        return load_decoder(checkpoint, kernels, quantize == "int8", job.report)
+    on_layer = partial(job.report, f"Loading {checkpoint.name}", total=shape.layers)
+    on_layer(0)
+    decoder = Decoder.load(checkpoint, device, dtype, on_layer)
+    if not uses_gpu_kernels(options):
+        return decoder, PlainOps(shape.norm_eps)
+    # A draft step waits on its launches. The target's waits on memory, where cuBLAS is hard to beat.
+    race = capture_on(device) if is_draft else None
+    return decoder, choose_ops(decoder, job.fallbacks, options.experimental_kernels, race)
+
+
+def _cache_size(job: LoadJob, room: int, context: int) -> int:
+    tokens = min(room, job.options.max_batch_size * (context + PAGE_SIZE))
+    if tokens < (job.options.max_model_len or 2):
+        raise SetupError(
+            f"the KV cache has room for {tokens} tokens, too few for one request. "
+            "Lower --max-model-len, raise --kv-cache-tokens, or free some memory."
+        )
+    return tokens
 
 
 def check_quantization(options: ModelOptions, report: Report) -> None:
@@ -124,48 +137,8 @@ def _against_cpu_kernels(options: ModelOptions) -> str | None:
     return "--eager" if options.eager else None
 
 
-def _cpu_kernels(options: ModelOptions, report: Report) -> ctypes.CDLL | None:
-    if _against_cpu_kernels(options):
-        return None
-    try:
-        return checked_kernels(report)
-    except SetupError as error:
-        _log.warning("running on torch's slower operators, as with --eager: %s", error)
-        return None
-
-
-def choose_ops(decoder: Decoder, fused: bool, folded: bool = False) -> Ops:
-    """Fused kernels serve only after they match plain torch on this device and these weights."""
-    plain = PlainOps(decoder.architecture.norm_eps)
-    if not fused:
-        return plain
-    require_extra("cuda", "triton")
-    from draftgate.model.folded import FoldedOps
-    from draftgate.model.fused import FusedOps
-
-    kernels = (FoldedOps if folded else FusedOps)(decoder.architecture.norm_eps)
-    # Two layers exercise every kernel, and leave rounding no depth to grow in.
-    layers = list(decoder.layers)[:2]
-    shape = replace(decoder.architecture, layers=len(layers))
-    shallow = replace(decoder, architecture=shape, layers=layers)
-    found, expected = (_exercise(shallow, ops) for ops in (kernels, plain))
-    if (error := relative_error(found, expected)) > _KERNEL_TOLERANCE:
-        raise SetupError(
-            f"the fused kernels' logits are {error:.0%} away from plain torch's on this device. "
-            + ("Leave out --experimental-kernels." if folded else "Start with --eager instead.")
-        )
-    return kernels
-
-
-@torch.inference_mode()
-def _exercise(decoder: Decoder, ops: Ops) -> Tensor:
-    """Logits from the probe, and from a step whose attention spans several blocks of keys."""
-    vocab_size = len(decoder.embedding)
-    runner = TorchRunner(decoder, ops, _LONG_CONTEXT, _LONG_CONTEXT)
-    probed = run_probe(runner, vocab_size).logits
-    tokens = torch.arange(_LONG_CONTEXT, device=runner.device)[None] * 7 % vocab_size
-    pages = torch.arange(runner.capacity.pages, device=runner.device)[None]
-    start, most, one = (tokens.new_full([1], each) for each in (0, _LONG_CONTEXT - 1, 1))
-    runner.forward(Batch(tokens[:, :-1], start, most, pages), Want.NONE)
-    stepped = runner.forward(Batch(tokens[:, -1:], most, one, pages), Want.LAST).logits
-    return torch.cat([probed, stepped[0].float().cpu()])
+def _cpu_kernels(job: LoadJob) -> ctypes.CDLL | None:
+    if not _against_cpu_kernels(job.options):
+        with job.fallbacks.attempt("cpu_kernels"):
+            return checked_kernels(job.report)
+    return None

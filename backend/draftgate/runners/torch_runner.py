@@ -28,26 +28,21 @@ class TorchRunner:
         self.mixes_prefill = not ops.capturable
         self._decoder, self._ops, self._taps = decoder, ops, taps
         self._rope = shape.rope_table(context).to(self.device)
-        self._cache = ops.new_cache(shape, self.capacity.pages * PAGE_SIZE, decoder.final_norm)
+        self.cache = ops.new_cache(shape, self.capacity.pages * PAGE_SIZE, decoder.final_norm)
 
     def bytes_read(self, cached_tokens: int) -> int:
-        return self._decoder.step_bytes + cached_tokens * self._cache[:, :, 0].nbytes
+        return self._decoder.step_bytes + cached_tokens * self.cache[:, :, 0].nbytes
 
     def forward(self, batch: Batch, want: Want) -> Output:
-        rows, width = batch.tokens.shape
-        # A graph needs fixed shapes, so it carries the padding along. Otherwise padding is dropped.
-        padded = self.capturable and want is not Want.NONE
-        tokens, layout = self._lay_out(_joined(batch), padded)
-
-        wanted: Tensor | slice = EVERY_TOKEN
-        if want is Want.NONE:
-            wanted = slice(0)
-        elif want is Want.LAST and not (padded and width == 1):
-            wanted = (layout.firsts + layout.counts - 1)[-rows:].clamp(min=0)
-        elif batch.prefill:
-            wanted = slice(int(layout.firsts[-rows]), None)
-        taps = self._taps if want is Want.ALL else ()
-        states, tapped = self._decoder(tokens, layout, self._cache, self._ops, taps, wanted)
+        if self.capturable and want is not Want.NONE:
+            return self.finish(self.body(batch, want), batch, want)
+        rows, layout = len(batch.tokens), self._lay_out(whole := _joined(batch), padded=False)
+        wanted: Tensor | slice = slice(0)
+        if want is Want.LAST:
+            wanted = _lasts(layout)[-rows:]
+        elif want is Want.ALL:
+            wanted = slice(int(layout.firsts[-rows]), None) if batch.prefill else EVERY_TOKEN
+        states, tapped = self._decode(whole, layout, want, wanted)
 
         if want is Want.NONE:
             return Output(states.new_empty(rows, 0, 0))
@@ -56,23 +51,35 @@ class TorchRunner:
             return Output(logits[:, None])
         return Output(_by_row(logits, batch), None if tapped is None else _by_row(tapped, batch))
 
-    def _lay_out(self, batch: Batch, padded: bool) -> tuple[Tensor, Layout]:
-        """The flat tokens, and where they stand."""
-        rows, width = batch.tokens.shape
-        column = torch.arange(width, device=self.device)
-        real = column < batch.counts[:, None]
-        positions = (batch.starts[:, None] + column) * real
-        cells = batch.pages.gather(1, positions // PAGE_SIZE) * PAGE_SIZE + positions % PAGE_SIZE
-        if padded:
-            flat = batch.tokens, positions, cells.masked_fill(~real, -1)
-            tokens, positions, cells = (each.flatten() for each in flat)
-            firsts = torch.arange(0, rows * width, width, device=self.device)
-        else:
-            tokens, positions, cells = torch.stack([batch.tokens, positions, cells])[:, real]
-            firsts = batch.counts.cumsum(0) - batch.counts
-        return tokens, Layout(
-            self._rope[positions], cells, firsts, batch.starts, batch.counts, batch.pages, width
+    def body(self, batch: Batch, want: Want) -> Output:
+        """The head's input stands in the place of the logits."""
+        rows, layout = len(batch.tokens), self._lay_out(batch, padded=True)
+        wanted = _lasts(layout) if want is Want.LAST and layout.width > 1 else EVERY_TOKEN
+        states, tapped = self._decode(batch, layout, want, wanted)
+        by_row = rows, -1
+        return Output(
+            states.unflatten(0, by_row), None if tapped is None else tapped.unflatten(0, by_row)
         )
+
+    def finish(self, held: Output, batch: Batch, want: Want) -> Output:
+        rows, width = batch.tokens.shape
+        logits = self._decoder.head(held.logits[:rows, :width].flatten(0, 1))
+        hidden = None if held.hidden is None else held.hidden[:rows, :width].clone()
+        return Output(logits.unflatten(0, (rows, -1)), hidden)
+
+    def _lay_out(self, batch: Batch, padded: bool) -> Layout:
+        width = batch.tokens.shape[1]
+        return Layout(self._rope, batch.starts, batch.counts, batch.pages, width, padded)
+
+    def _decode(
+        self, batch: Batch, layout: Layout, want: Want, wanted: Tensor | slice
+    ) -> tuple[Tensor, Tensor | None]:
+        taps = self._taps if want is Want.ALL else ()
+        return self._decoder(layout.flat(batch.tokens), layout, self.cache, self._ops, taps, wanted)
+
+
+def _lasts(layout: Layout) -> Tensor:
+    return (layout.firsts + layout.counts - 1).clamp(min=0)
 
 
 def _joined(batch: Batch) -> Batch:

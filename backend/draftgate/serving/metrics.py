@@ -2,11 +2,12 @@
 
 import logging
 from collections import deque
-from typing import Any
+from typing import Any, get_args
 
 import triton_python_backend_utils as pb
 
 from draftgate.base.errors import OverloadedError, RequestError
+from draftgate.base.fallbacks import FastPath
 from draftgate.engine.core import Engine
 from draftgate.engine.update import Update
 
@@ -17,6 +18,7 @@ _GAUGES = {
     "target_pages_in_use": "Pages of the target's KV cache that requests hold",
     "draft_pages_in_use": "Pages of the draft's KV cache that requests hold",
     "kv_cache_use": "The share of the fuller KV cache that requests hold",
+    "fallback": "1 for a fast path that failed at start-up, so that a slower one serves",
 }
 _COUNTERS = {
     "requests_total": "Requests that ended, by verifier and finish reason",
@@ -53,6 +55,9 @@ class Metrics:
         self._families: dict[str, Any] = {}
         self._metrics: dict[tuple[str, ...], Any] = {}
         self._enabled = True
+        if engine:
+            for path in get_args(FastPath):
+                self._note("fallback", int(path in engine.pair.fallbacks), path=path)
 
     def refused(self, error: Exception) -> None:
         reason = "invalid" if isinstance(error, RequestError) else "unhealthy"

@@ -1,6 +1,6 @@
-"""The maths of one round, as pure tensor functions.
+"""The maths of one round. `referee.py` is the way in.
 
-Nothing here reads a value back to the host, so all of it can be captured in a CUDA graph.
+The files here are plain torch, and define what is right. `fused/` does the same in a few GPU kernels.
 
 Shapes are named with: `rows`, the requests in the batch; `slots`, the k draft slots and then the
 bonus slot; `vocab`, the tokenizer's real ids. A per-request setting is `[rows, 1]`.

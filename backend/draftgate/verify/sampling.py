@@ -6,12 +6,12 @@ from typing import Self
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
+
+from draftgate.verify.race import draw
 
 # Stands in for -inf, which would turn `0 * log 0` in an entropy or a divergence into NaN.
 IMPOSSIBLE = -1e30
-_COLDEST = 1e-6
-_DRAW_GROUP = 256
+COLDEST = 1e-6
 
 
 @dataclass(frozen=True)
@@ -50,23 +50,21 @@ class Bans:
 
 @dataclass(frozen=True)
 class Cutoffs:
-    top_k: Tensor  # [rows, 1]; 0 is off
-    top_p: Tensor  # [rows, 1]; 1 is off
-    candidates: int  # every row that cuts keeps at most this many, so only these are ranked
+    rows: list[int]
+    top_k: Tensor  # [those rows, 1]; 0 is off
+    top_p: Tensor  # [those rows, 1]; 1 is off
+    candidates: int  # none has a larger top-k, so only so many are ranked
 
-    def apply(self, scaled: Tensor) -> Tensor:
+    def apply(self, scaled: Tensor) -> None:
         """scaled: [rows, n, vocab], logits over the temperature. Ties with the last kept stay."""
-        top_k, top_p = self.top_k[..., None], self.top_p[..., None]
-        ranked = scaled.topk(self.candidates).values
-        kth = ranked.gather(
-            -1, (top_k - 1).clamp(0, self.candidates - 1).expand(*ranked.shape[:2], 1)
-        )
-        in_top_k = (top_k == 0) | (torch.arange(self.candidates, device=scaled.device) < top_k)
-        probs = ranked.masked_fill(~in_top_k, -torch.inf).softmax(-1)
+        own, top_k, top_p = scaled[self.rows], self.top_k[..., None], self.top_p[..., None]
+        ranked = own.topk(self.candidates).values
+        kth = ranked.take_along_dim((top_k - 1).clamp(0, self.candidates - 1), -1)
+        own = own.masked_fill((top_k > 0) & (own < kth), -torch.inf)
+        probs = (ranked - own.logsumexp(-1, keepdim=True)).exp()
         in_nucleus = probs.cumsum(-1) - probs < top_p
         edge = ranked.masked_fill(~in_nucleus, torch.inf).amin(-1, keepdim=True)
-        dropped = ((top_k > 0) & (scaled < kth)) | ((top_p < 1) & (scaled < edge))
-        return scaled.masked_fill(dropped, -torch.inf)
+        scaled[self.rows] = own.masked_fill((top_p < 1) & (own < edge), -torch.inf)
 
 
 @dataclass(frozen=True)
@@ -107,13 +105,10 @@ class Scores:
         return replace(like, best=tokens, probs=probs, broken=torch.zeros_like(like.broken))
 
     def where(self, own: Tensor, other: Self) -> Self:
-        """own: [rows, 1] bool. The other rows come from `other`, which may have more slots."""
-        slots = torch.arange(other.best.shape[1], device=own.device).clamp(
-            max=self.best.shape[1] - 1
-        )
+        """own: [rows, 1] bool. The other rows come from `other`."""
 
         def mixed(ours: Tensor, theirs: Tensor) -> Tensor:
-            return torch.where(own if ours.dim() == 2 else own[..., None], ours[:, slots], theirs)
+            return torch.where(own if ours.dim() == 2 else own[..., None], ours, theirs)
 
         probs = other.probs
         if self.probs is not None and probs is not None:
@@ -134,9 +129,7 @@ class Scores:
 
     @cached_property
     def soft_probs(self) -> Tensor:
-        """The raw logits at the request's temperature, or at 1 when it is greedy."""
-        temperature = self.temperature.masked_fill(self.temperature == 0, 1)
-        return _over_temperature(self.logits, temperature).softmax(-1)
+        return soft_probs(self.logits, self.temperature)
 
     def prob_of(self, tokens: Tensor) -> Tensor:
         """tokens: [rows, slots]. Their chance of being drawn."""
@@ -154,7 +147,7 @@ class Sampler:
     vocab_size: int
     temperature: Tensor  # [rows, 1]
     greedy: Tensor | None = None  # [rows, 1] bool; None if every row is greedy
-    cutoffs: Cutoffs | None = None
+    cutoffs: tuple[Cutoffs, ...] = ()
     penalties: Penalties | None = None
     bans: Bans | None = None
 
@@ -173,16 +166,21 @@ class Sampler:
         probs = None
         if self.greedy is not None:
             scaled = _over_temperature(adjusted, self.temperature)
-            if self.cutoffs:
-                scaled = self.cutoffs.apply(scaled)
+            for cutoffs in self.cutoffs:
+                cutoffs.apply(scaled)
             certain = torch.zeros_like(scaled).scatter_(-1, best[..., None], 1.0)
             probs = torch.where(self.greedy[..., None], certain, scaled.softmax(-1))
         return Scores(logits, adjusted, best, probs, broken, self.temperature)
 
 
+def soft_probs(logits: Tensor, temperature: Tensor) -> Tensor:
+    """logits: [rows, n, vocab]; temperature: [rows, 1], taken as 1 where it is 0."""
+    return _over_temperature(logits, temperature.masked_fill(temperature == 0, 1)).softmax(-1)
+
+
 def _over_temperature(logits: Tensor, temperature: Tensor) -> Tensor:
     """logits: [rows, n, vocab]; temperature: [rows, 1]. Shifted first, so nothing overflows."""
-    return (logits - logits.amax(-1, keepdim=True)) / temperature.clamp(min=_COLDEST)[..., None]
+    return (logits - logits.amax(-1, keepdim=True)) / temperature.clamp(min=COLDEST)[..., None]
 
 
 def pick(values: Tensor, index: Tensor) -> Tensor:
@@ -198,25 +196,3 @@ def entropy(probs: Tensor) -> Tensor:
 def total_variation(first: Tensor, second: Tensor) -> Tensor:
     """first, second: [..., vocab]."""
     return (first - second).abs().sum(-1) / 2
-
-
-def draw(weights: Tensor, uniforms: Tensor) -> Tensor:
-    """Invert the distribution function. weights: [..., vocab], unnormalised; uniforms: [...].
-
-    It finds a group of ids and then the id within it: two short running sums in float64 are
-    quicker than one long one in float32, and do not round the tail away.
-    """
-    groups = pad(weights, (0, -weights.shape[-1] % _DRAW_GROUP)).unflatten(-1, (-1, _DRAW_GROUP))
-    group, uniforms = _locate(groups.sum(-1), uniforms)
-    members = groups.take_along_dim(group[..., None, None], -2).squeeze(-2)
-    return group * _DRAW_GROUP + _locate(members, uniforms)[0]
-
-
-def _locate(weights: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
-    """weights: [..., n]; uniforms: [...]. The interval that each falls in, and how far into it."""
-    weights = weights.double()
-    ends = weights.cumsum(-1)
-    point = uniforms.clamp(0, 1 - 1e-12) * ends[..., -1]
-    # Asking for a positive weight too means that rounding can never choose an excluded token.
-    index = ((ends > point[..., None]) & (weights > 0)).int().argmax(-1)
-    return index, 1 - (pick(ends, index) - point) / pick(weights, index)

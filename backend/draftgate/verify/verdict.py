@@ -1,6 +1,5 @@
 """One round's verdict for a batch of mixed verifiers: which drafts stand, and what follows them."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
@@ -9,8 +8,9 @@ import torch
 from torch import Tensor
 
 from draftgate.verify.block import Block
+from draftgate.verify.race import draw
 from draftgate.verify.rule import Rule, Source
-from draftgate.verify.sampling import draw, pick
+from draftgate.verify.sampling import pick
 
 
 class Origin(IntEnum):
@@ -22,8 +22,8 @@ class Origin(IntEnum):
 
 @dataclass(frozen=True)
 class Verifiers:
-    rules: Sequence[type[Rule]]  # those that some row uses
-    choice: Tensor  # [rows, 1], each row's index into `rules`
+    rules: dict[type[Rule], int]  # those that some row uses, each with its number
+    choice: Tensor  # [rows, 1], the number of each row's
     numbers: Tensor  # [rows, parameters]
     leniency: Tensor  # [rows, slots]
 
@@ -46,9 +46,9 @@ def decide(block: Block, verifiers: Verifiers, chance: Chance) -> Verdict:
     drafted = block.slots < block.k
     lossless_source = torch.where(drafted, Source.RESIDUAL, Source.TARGET)
     accept, source = block.lossless, lossless_source
-    for index, rule in enumerate(verifiers.rules):
+    for rule, number in verifiers.rules.items():
         ruling = rule.rule_on(block, verifiers.numbers)
-        chosen = verifiers.choice == index
+        chosen = verifiers.choice == number
         accept = torch.where(chosen, ruling.accept.float(), accept)
         source = torch.where(chosen, torch.where(drafted, ruling.recovery, ruling.bonus), source)
 

@@ -107,15 +107,7 @@ def _quantize_all(checkpoint: Checkpoint, take: Take) -> None:
     decoder = Decoder.of(weights, torch.float32, observed)
     ops, count, pages = PlainOps(shape.norm_eps), len(tokens), -(-len(tokens) // PAGE_SIZE)
     zero, length = torch.tensor([[0], [count]])
-    layout = Layout(
-        shape.rope_table(count),
-        torch.arange(count),
-        zero,
-        zero,
-        length,
-        torch.arange(pages)[None],
-        count,
-    )
+    layout = Layout(shape.rope_table(count), zero, length, torch.arange(pages)[None], count)
     cache = ops.new_cache(shape, pages * PAGE_SIZE, decoder.final_norm)
     with torch.autocast("cpu", enabled=False):
         decoder.head(decoder(tokens, layout, cache, ops, taps=())[0])

@@ -4,9 +4,7 @@ import torch
 from torch import Tensor
 
 from draftgate.base.errors import SetupError
-from draftgate.base.options import ModelOptions
 from draftgate.base.progress import Report
-from draftgate.model.checkpoint import Checkpoint
 from draftgate.model.devices import choose_device
 from draftgate.model.weights import Weights
 from draftgate.runners.compiled.built import Built
@@ -14,22 +12,18 @@ from draftgate.runners.compiled.interface import Session, cache_cells
 from draftgate.runners.compiled.onnx_session import OnnxSession
 from draftgate.runners.compiled.slots import SlotRunner
 from draftgate.runners.compiled.tensorrt_session import TensorRTSession
+from draftgate.runners.job import LoadJob
 from draftgate.runners.memory import allocating_on, cache_tokens
 from draftgate.runners.probe import PROBE_LENGTH
-from draftgate.runners.protocol import Runner
+from draftgate.runners.protocol import Runner, Want
 
 
-def load_runners(
-    draft: Checkpoint | None,
-    target: Checkpoint,
-    options: ModelOptions,
-    taps: tuple[int, ...],
-    report: Report,
-) -> tuple[Runner | None, Runner]:
+def load_runners(job: LoadJob) -> tuple[Runner | None, Runner]:
+    draft, target, options, report = job.draft, job.target, job.options, job.report
     assert options.engines is not None
     pair = [Built.open(options.engines / "draft", draft)] if draft else []
     pair.append(Built.open(options.engines / "target", target))
-    pair[-1].check_options(options, taps)
+    pair[-1].check_options(options, job.taps)
     if pair[0].manifest.runtime != pair[-1].manifest.runtime:
         raise pair[-1].refusal("is for another runtime than the draft's beside it")
     if (options.max_model_len or PROBE_LENGTH) < PROBE_LENGTH:
@@ -40,7 +34,7 @@ def load_runners(
 
         runners = load_trtllm_runners(pair, options, report)
     else:
-        runners = _slot_runners(pair, options, bool(taps), report)
+        runners = _slot_runners(pair, job)
     for done, (built, runner) in enumerate(zip(pair, runners, strict=True)):
         report("Probing the engines", done, len(pair))
         built.check_probe(runner)
@@ -48,10 +42,9 @@ def load_runners(
     return runners[0] if draft else None, runners[-1]
 
 
-def _slot_runners(
-    pair: list[Built], options: ModelOptions, tapped: bool, report: Report
-) -> list[Runner]:
+def _slot_runners(pair: list[Built], job: LoadJob) -> list[Runner]:
     """`pair` is the draft, if there is one, and then the target."""
+    options = job.options
     on_cpu = options.runtime == "onnx"
     if on_cpu and options.device not in ("auto", "cpu"):
         raise SetupError("--runtime onnx runs on the CPU only; leave --device out")
@@ -59,29 +52,31 @@ def _slot_runners(
     target = pair[-1]
     with allocating_on(device):
         sessions: list[Session] = [
-            OnnxSession(each) if on_cpu else TensorRTSession(each, device) for each in pair
+            OnnxSession(each) if on_cpu else TensorRTSession(each, device, job.fallbacks)
+            for each in pair
         ]
-        weights = [_load_weights(each, device, report) for each in pair]
+        weights = [_load_weights(each, device, job.report) for each in pair]
         ranges = target.manifest.ranges
         values = sum(each.checkpoint.architecture.kv_values_per_token for each in pair)
-        tokens = cache_tokens(target.checkpoint, options, device, values * target.dtype.itemsize)
+        tokens = cache_tokens(job, device, values * target.dtype.itemsize)
         if tokens < cache_cells(ranges):
             problem = f"needs {cache_cells(ranges)} cached tokens a request; memory holds {tokens}"
             raise target.refusal(problem, max_model_len=max(PROBE_LENGTH, tokens // 2))
         slots = min(options.max_batch_size, tokens // cache_cells(ranges))
         context = options.max_model_len or ranges.max_model_len
-        return [
-            SlotRunner(
+        runners = []
+        for built, session, tensors in zip(pair, sessions, weights, strict=True):
+            runner = SlotRunner(
                 session,
                 built.checkpoint.architecture,
                 built.manifest,
                 tensors,
                 min(slots, built.manifest.ranges.max_batch_size),
                 min(context, built.manifest.ranges.max_model_len),
-                tapped and built is target,
+                tapped=bool(job.taps) and built is target,
             )
-            for built, session, tensors in zip(pair, sessions, weights, strict=True)
-        ]
+            runners.append(job.graphed(runner, Want.ALL if built is target else Want.LAST))
+        return runners
 
 
 def _load_weights(built: Built, device: torch.device, report: Report) -> dict[str, Tensor]:

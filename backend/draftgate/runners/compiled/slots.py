@@ -11,8 +11,8 @@ from torch import Tensor
 from draftgate.model.architecture import Architecture
 from draftgate.runners.compiled.interface import UPDATED, Profile, Session, cache_cells, cache_names
 from draftgate.runners.compiled.manifest import Manifest
-from draftgate.runners.pages import Capacity, Extent
-from draftgate.runners.protocol import Batch, Output, Want
+from draftgate.runners.pages import Capacity
+from draftgate.runners.protocol import DRAFT_STEP_WIDTH, Batch, Output, Want
 
 _LENGTH_STEP = 64
 
@@ -88,11 +88,16 @@ class SlotRunner:
         if want is Want.NONE:
             self._prefill(batch)
             return Output(self._cache.new_empty(len(batch.tokens), 0, 0))
+        return self.finish(self.body(batch, want), batch, want)
 
-        extent = batch.extent or _read_extent(batch)
+    def body(self, batch: Batch, want: Want) -> Output:
+        """Its rows are the slots."""
+        extent = batch.bounds()
         rows, width = min(extent.pages, self.capacity.pages), batch.tokens.shape[1]
-        profile = Profile.STEP if want is Want.LAST and width <= 2 else Profile.VERIFY
-        shape = _Shape(profile, rows, width, min(extent.length, self._cells))
+        profile = (
+            Profile.STEP if want is Want.LAST and width <= DRAFT_STEP_WIDTH else Profile.VERIFY
+        )
+        shape = _Shape(profile, rows, width, min(_rounded(extent.length), self._cells))
 
         # From the batch's order to the slots'. Rows with no tokens go to one past the end.
         slot = batch.pages[:, 0].masked_fill(batch.counts == 0, rows)
@@ -106,13 +111,16 @@ class SlotRunner:
         if shape not in self._calls:
             self._calls[shape] = self._bind(shape, views, first_slot=0)
         self._calls[shape]()
+        tapped = self._tapped and want is Want.ALL
+        return Output(views["logits"], views["hidden"] if tapped else None)
 
+    def finish(self, held: Output, batch: Batch, want: Want) -> Output:
         # Indexing copies, which frees the buffers for the next pass.
-        slot = slot.clamp(max=rows - 1)
-        logits = views["logits"][slot]
-        if want is Want.LAST and shape.picked > 1:
+        own = batch.pages[:, 0].clamp(max=len(held.logits) - 1), slice(batch.tokens.shape[1])
+        logits = held.logits[own]
+        if want is Want.LAST and logits.shape[1] > 1:
             logits = logits.take_along_dim((batch.counts - 1).clamp(min=0)[:, None, None], 1)
-        return Output(logits, views["hidden"][slot] if self._tapped and want is Want.ALL else None)
+        return Output(logits, None if held.hidden is None else held.hidden[own])
 
     def _prefill(self, batch: Batch) -> None:
         """A row at a time, bound to its own slot, so that no other row is padded to its length."""
@@ -171,11 +179,6 @@ class SlotRunner:
         if self._manifest.hidden_layer is not None:
             layout["hidden"] = (rows, picked, self._architecture.hidden_size), dtype
         return layout
-
-
-def _read_extent(batch: Batch) -> Extent:
-    longest = int(batch.starts.max()) + batch.tokens.shape[1]
-    return Extent(int(batch.pages[:, 0].max()) + 1, _rounded(longest))
 
 
 def _rounded(length: int) -> int:

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from draftgate.base.errors import SetupError
+from draftgate.base.fallbacks import Fallbacks
 from draftgate.runners.compiled.built import Built, describe_gpu
-from draftgate.runners.compiled.interface import Profile
+from draftgate.runners.compiled.interface import UPDATED, Profile, cache_names
 from draftgate.runners.compiled.manifest import PLAN_FILE
 from draftgate.runners.compiled.tensorrt_library import TensorRT
 
@@ -16,14 +17,10 @@ from draftgate.runners.compiled.tensorrt_library import TensorRT
 class TensorRTSession:
     capturable = True
 
-    def __init__(self, built: Built, device: torch.device) -> None:
+    def __init__(self, built: Built, device: torch.device, fallbacks: Fallbacks) -> None:
         tensorrt = TensorRT.find()
         built.check_platform(tensorrt.library, describe_gpu(device))
-        if device.type != "cuda":
-            raise SetupError(
-                "--runtime tensorrt needs a CUDA device. On a CPU, use --runtime onnx."
-            )
-        tensorrt.check_gpu(torch.cuda.get_device_capability(device), built.manifest.dtype)
+        tensorrt.check_gpu(_capability(device), built.manifest.dtype)
         self.device = device
         api = tensorrt.api
         self._runtime = api.Runtime(tensorrt.logger)
@@ -32,6 +29,10 @@ class TensorRTSession:
         )
         if self._engine is None:
             raise built.refusal(f"does not load in {tensorrt.library} on this GPU", force=None)
+        with fallbacks.attempt("in_place_cache"):
+            for name in cache_names(built.checkpoint.architecture):
+                if self._engine.get_aliased_input_tensor(name + UPDATED) != name:
+                    raise SetupError(f"the plan copies {name} in every pass")
         self._configs = {profile: self._engine.create_runtime_config() for profile in Profile}
         for config in self._configs.values():
             config.set_execution_context_allocation_strategy(
@@ -80,6 +81,12 @@ class TensorRTSession:
         _require(selected, f"select the profile {profile.name}")
         context.set_device_memory(self._workspace.data_ptr(), len(self._workspace))
         return context
+
+
+def _capability(device: torch.device) -> tuple[int, int]:
+    if device.type != "cuda":
+        raise SetupError("--runtime tensorrt needs a CUDA device. On a CPU, use --runtime onnx.")
+    return torch.cuda.get_device_capability(device)
 
 
 def _require(succeeded: bool, action: str) -> None:

@@ -1,4 +1,4 @@
-"""The kernels behind `--experimental-kernels`. `folded.py` launches them."""
+"""The kernel that `folded.py` launches."""
 
 import triton
 import triton.language as tl
@@ -67,22 +67,3 @@ def product(
     if ADD:
         result += tl.load(destination, kept, 0.0).to(tl.float32)
     tl.store(destination, result.to(dtype), kept)
-
-
-@triton.jit
-def merge(
-    parts: tl.tensor,
-    out: tl.tensor,
-    SIZE: tl.constexpr,
-    BLOCK_SIZE: tl.constexpr,
-    SPLITS: tl.constexpr,
-) -> None:
-    """Joins the parts that `kernels.attend` wrote. One program per token and head."""
-    head = tl.program_id(0).to(tl.int64)
-    column = tl.arange(0, BLOCK_SIZE)
-    part = parts + (head * SPLITS + tl.arange(0, SPLITS)) * (SIZE + 1)
-    log_totals = tl.load(part + SIZE)
-    shares = tl.exp(log_totals - tl.max(log_totals))
-    values = tl.load(part[:, None] + column[None, :], column[None, :] < SIZE, 0.0)
-    result = tl.sum(values * shares[:, None], 0) / tl.sum(shares)
-    tl.store(out + head * SIZE + column, result.to(out.dtype.element_ty), column < SIZE)

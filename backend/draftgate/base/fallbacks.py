@@ -1,0 +1,30 @@
+"""Which fast paths this process had to do without, and why."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Literal
+
+FastPath = Literal[
+    "cpu_kernels",
+    "gpu_kernels",
+    "folded_kernels",
+    "flash_attention",
+    "fused_verifier",
+    "cuda_graphs",
+    "in_place_cache",
+]
+
+_log = logging.getLogger(__name__)
+
+
+class Fallbacks(dict[FastPath, str]):
+    @contextmanager
+    def attempt(self, path: FastPath) -> Iterator[None]:
+        """Whatever the block raises ends only the block: compilers and drivers raise anything."""
+        try:
+            yield
+        except Exception as error:
+            if path not in self:
+                self[path] = str(error) or type(error).__name__
+                _log.warning("serving more slowly, without %s: %s", path, self[path])

@@ -1,0 +1,1 @@
+"""OpenAI Triton kernels for a decoder's layers, and what launches them."""

@@ -1,0 +1,118 @@
+"""Attention over the paged cache: ours, split over the context, or FlashAttention 3's."""
+
+from importlib import import_module
+from typing import Protocol
+
+import torch
+from torch import Tensor
+from triton import cdiv, next_power_of_2
+
+from draftgate.model.gpu import attention_kernels as kernels
+from draftgate.model.ops import PAGE_SIZE, HeadNorms, Layout
+
+SMALLEST_DOT = 16  # tl.dot takes no shorter side
+_LARGEST_TILE = 64
+_MOST_SPLITS = 64
+_NARROW = 32  # a row of so many new tokens is rotated and cached by the attention kernel itself
+
+
+class Attention(Protocol):
+    def __call__(
+        self, qkv: Tensor, norms: HeadNorms | None, cache: Tensor, layout: Layout, eps: float
+    ) -> Tensor:
+        """As `Ops.attend`."""
+
+
+class SplitAttention:
+    def __init__(self, programs: int = 256) -> None:
+        """The context is split until there are so many programs: two for each multiprocessor."""
+        self._programs = programs
+
+    def __call__(
+        self, qkv: Tensor, norms: HeadNorms | None, cache: Tensor, layout: Layout, eps: float
+    ) -> Tensor:
+        (tokens, all_heads, size), kv_heads = qkv.shape, len(cache) // 2
+        heads, rows, narrow = all_heads - len(cache), len(layout.starts), layout.width <= _NARROW
+        pairs, keys = layout.width * heads // kv_heads, 128 // qkv.element_size()
+        tile = min(_LARGEST_TILE, max(SMALLEST_DOT, next_power_of_2(pairs)))
+        if not narrow:
+            tile = _LARGEST_TILE  # one size, so that no prompt has a kernel compiled for it
+            _rotate_and_cache(qkv, norms, cache, layout, eps)
+        # From shapes alone, since a graph cannot look at the lengths.
+        blocks = cdiv(layout.pages.shape[1] * PAGE_SIZE, keys)
+        splits = min(
+            _MOST_SPLITS, blocks, cdiv(self._programs, rows * kv_heads * cdiv(pairs, tile))
+        )
+        out = parts = qkv.new_empty(tokens, heads * size)
+        if splits > 1:
+            parts = qkv.new_empty(tokens * heads, splits, size + 1, dtype=torch.float32)
+        kernels.attend[(rows, kv_heads, cdiv(pairs, tile) * splits)](
+            *(qkv, *(norms or (qkv, qkv)), layout.angles, cache, parts),
+            *(layout.firsts, layout.starts, layout.counts, layout.pages, layout.pages.stride(0)),
+            *(cache.shape[1], splits, size**-0.5, eps),
+            HEADS=heads,
+            KV_HEADS=kv_heads,
+            SIZE=size,
+            PAGE=PAGE_SIZE,
+            NORM=norms is not None,
+            FRESH=_NARROW if narrow else 0,
+            SPLIT=splits > 1,
+            BLOCK_SIZE=max(SMALLEST_DOT, next_power_of_2(size)),
+            BLOCK_QUERIES=tile,
+            BLOCK_KEYS=keys,
+        )
+        if splits > 1:
+            kernels.merge[(len(parts),)](
+                parts, out, splits, SIZE=size, BLOCK_SIZE=next_power_of_2(size), MOST=_MOST_SPLITS
+            )
+        return out
+
+
+class FlashAttention:
+    """Version 3, since version 2 takes no page smaller than 256 tokens."""
+
+    def __init__(self) -> None:
+        self._attend = import_module("flash_attn_interface").flash_attn_with_kvcache
+        self._layout: Layout | None = None
+        self._sequences: dict[str, Tensor] = {}
+
+    def __call__(
+        self, qkv: Tensor, norms: HeadNorms | None, cache: Tensor, layout: Layout, eps: float
+    ) -> Tensor:
+        _rotate_and_cache(qkv, norms, cache, layout, eps)
+        if layout is not self._layout:  # once for all the layers of a pass
+            self._layout, self._sequences = layout, _as_sequences(layout, len(qkv))
+        keys, values = cache.unflatten(1, (-1, PAGE_SIZE)).permute(1, 2, 0, 3).chunk(2, 2)
+        queries = qkv[:, : -len(cache)]
+        mixed = self._attend(
+            queries, keys, values, **self._sequences, max_seqlen_q=layout.width, causal=True
+        )
+        return mixed.reshape(len(qkv), -1)
+
+
+def _as_sequences(layout: Layout, tokens: int) -> dict[str, Tensor]:
+    """Its causal mask ends at a sequence's last query, so a row's padding is a sequence with no keys."""
+    bounds = torch.stack([layout.firsts, layout.firsts + layout.counts], 1).flatten()
+    lengths = (layout.starts + layout.counts) * (layout.counts > 0)
+    return {
+        "cu_seqlens_q": torch.nn.functional.pad(bounds, (0, 1), value=tokens).int(),
+        "cache_seqlens": torch.stack([lengths, torch.zeros_like(lengths)], 1).flatten().int(),
+        "page_table": layout.pages.int()[:, None].expand(-1, 2, -1).flatten(0, 1).contiguous(),
+    }
+
+
+def _rotate_and_cache(
+    qkv: Tensor, norms: HeadNorms | None, cache: Tensor, layout: Layout, eps: float
+) -> None:
+    """qkv, cache: as for `Ops.attend`."""
+    tokens, all_heads, size = qkv.shape
+    kernels.rotate_and_cache[(tokens, all_heads)](
+        *(qkv, *(norms or (qkv, qkv)), layout.angles, cache),
+        *(layout.positions, layout.cells, cache.shape[1], eps),
+        HEADS=all_heads - len(cache),
+        KV_HEADS=len(cache) // 2,
+        SIZE=size,
+        NORM=norms is not None,
+        BLOCK_SIZE=next_power_of_2(size),
+        num_warps=1,
+    )

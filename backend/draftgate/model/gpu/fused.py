@@ -1,0 +1,44 @@
+"""`ops.Ops` as fused GPU kernels. With cuBLAS's four products, a layer is eight launches,
+and one more where attention is split."""
+
+import torch
+from torch import Tensor
+from triton import cdiv, next_power_of_2
+
+from draftgate.model.gpu import kernels
+from draftgate.model.gpu.attention import Attention
+from draftgate.model.ops import HeadNorms, Layout, Ops
+
+_GATE_BLOCK = 1024
+
+
+class FusedOps(Ops):
+    capturable = True
+
+    def __init__(self, norm_eps: float, attention: Attention) -> None:
+        self._eps, self.attention = norm_eps, attention
+
+    def add_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor) -> Tensor:
+        tokens, size = residual.shape
+        out = torch.empty_like(residual)
+        kernels.add_norm[(tokens,)](
+            residual,
+            residual if update is None else update,
+            weight,
+            out,
+            self._eps,
+            SIZE=size,
+            BLOCK=next_power_of_2(size),
+            ADD=update is not None,
+            num_warps=8 if size > 2048 else 4,
+        )
+        return out
+
+    def attend(self, qkv: Tensor, norms: HeadNorms | None, cache: Tensor, layout: Layout) -> Tensor:
+        return self.attention(qkv, norms, cache, layout, self._eps)
+
+    def gate(self, gate_up: Tensor) -> Tensor:
+        tokens, size = len(gate_up), gate_up.shape[1] // 2
+        out = gate_up.new_empty(tokens, size)
+        kernels.gate[(tokens, cdiv(size, _GATE_BLOCK))](gate_up, out, SIZE=size, BLOCK=_GATE_BLOCK)
+        return out

@@ -1,0 +1,46 @@
+"""The norm and the gate, between a layer's matrix products.
+
+`fused.py` launches them and names their arguments' shapes. All arithmetic is in float32.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def add_norm(
+    residual: tl.tensor,
+    update: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    eps: float,
+    SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    ADD: tl.constexpr,
+) -> None:
+    """One program per token."""
+    column = tl.arange(0, BLOCK)
+    inside = column < SIZE
+    at = tl.program_id(0).to(tl.int64) * SIZE + column
+    values = tl.load(residual + at, mask=inside, other=0.0)
+    if ADD:
+        added = tl.load(update + at, mask=inside, other=0.0).to(tl.float32)
+        values = (values.to(tl.float32) + added).to(residual.dtype.element_ty)
+        tl.store(residual + at, values, mask=inside)
+    wide = values.to(tl.float32)
+    scale = tl.rsqrt(tl.sum(wide * wide) / SIZE + eps)
+    gain = tl.load(weight + column, mask=inside, other=0.0).to(tl.float32)
+    tl.store(out + at, (wide * scale * gain).to(out.dtype.element_ty), mask=inside)
+
+
+@triton.jit
+def gate(gate_up: tl.tensor, out: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    """SiLU of the first half times the second. One program per token and block of columns."""
+    token = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = column < SIZE
+    source = gate_up + token * 2 * SIZE + column
+    opening = tl.load(source, mask=inside, other=0.0).to(tl.float32)
+    up = tl.load(source + SIZE, mask=inside, other=0.0).to(tl.float32)
+    result = opening * tl.sigmoid(opening) * up
+    tl.store(out + token * SIZE + column, result.to(out.dtype.element_ty), mask=inside)

@@ -1,0 +1,177 @@
+"""Replays a model's passes from CUDA graphs, which are all captured before the first request.
+
+A graph depends on a pass's shape alone. It stops before the output head, so that no graph keeps a
+block of logits alive, and the head is spent only on rows that are real.
+"""
+
+from bisect import bisect_left
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from itertools import product
+from typing import NamedTuple
+
+import torch
+
+from draftgate.base.errors import SetupError
+from draftgate.base.fallbacks import Fallbacks
+from draftgate.runners.pages import Capacity, Extent
+from draftgate.runners.probe import relative_error
+from draftgate.runners.protocol import Batch, Capturable, Output, Want
+
+Replay = Callable[[], Output]
+Capture = Callable[[Replay], Replay]
+
+_WIDTHS = (1, 2, 3, 4, 5, 6, 7, 9, 13)
+# A linear cache's graphs differ by length too, and each has a TensorRT context. So it has fewer.
+_LINEAR_WIDTHS = (1, 2, 4, 6, 9)
+_LINEAR_LENGTHS = (512, 2048, 8192, 32768)
+_REPLAY_TOLERANCE = 0.05
+
+
+class Size(NamedTuple):
+    rows: int  # for a linear cache, its slots up to the highest in use
+    width: int
+    length: int  # the whole context, unless the cache is linear
+
+
+class Grid(NamedTuple):
+    """The steps that each field of a `Size` is rounded up to."""
+
+    rows: list[int]
+    widths: list[int]
+    lengths: list[int]
+
+    @classmethod
+    def of(cls, capacity: Capacity, most_rows: int, most_width: int) -> "Grid":
+        def up_to(most: int, steps: tuple[int, ...]) -> list[int]:
+            return sorted({most, *(each for each in steps if each < most)})
+
+        powers = tuple(1 << power for power in range(most_rows.bit_length()))
+        if capacity.linear:
+            lengths = up_to(capacity.context, _LINEAR_LENGTHS)
+            return cls(up_to(capacity.pages, powers), up_to(most_width, _LINEAR_WIDTHS), lengths)
+        rows = up_to(most_rows, powers + tuple(3 * each for each in powers))
+        return cls(rows, up_to(most_width, _WIDTHS), [capacity.context])
+
+    def cover(self, size: Size) -> Size | None:
+        if any(value > steps[-1] for steps, value in zip(self, size, strict=True)):
+            return None
+        return Size(*(steps[bisect_left(steps, n)] for steps, n in zip(self, size, strict=True)))
+
+
+class GraphedRunner:
+    """Pads each pass to the grid. Where a size has no graph, the padded pass is launched directly."""
+
+    capturable, mixes_prefill = True, False
+
+    def __init__(
+        self,
+        runner: Capturable,
+        want: Want,
+        grid: Grid,
+        capture: Capture | None,
+        fallbacks: Fallbacks,
+    ) -> None:
+        """Only passes that return `want` are padded. This overwrites the cache's first pages."""
+        self.device, self.capacity = runner.device, runner.capacity
+        self.bytes_read = runner.bytes_read
+        self._runner, self._want, self._grid = runner, want, grid
+        zeros = partial(torch.zeros, dtype=torch.int64, device=self.device)
+        rows, pages = grid.rows[-1], -(-self.capacity.context // self.capacity.page_size)
+        self._inputs = Batch(
+            zeros(rows * grid.widths[-1]), zeros(rows), zeros(rows), zeros(rows, pages)
+        )
+        self._passes: dict[Size, tuple[Batch, Replay]] = {}
+        # Largest first, so that the smaller graphs fit in the memory that it has claimed.
+        for size in sorted(map(Size._make, product(*grid)), reverse=True):
+            self._prepare(size, None if "cuda_graphs" in fallbacks else capture, fallbacks)
+
+    def forward(self, batch: Batch, want: Want) -> Output:
+        size = self._grid.cover(self._size_of(batch)) if want is self._want else None
+        if size is None:
+            return self._runner.forward(batch, want)
+        inputs, replay = self._passes[size]
+        _fill(inputs, batch)
+        return self._runner.finish(replay(), batch, want)
+
+    def _size_of(self, batch: Batch) -> Size:
+        rows, width = batch.tokens.shape
+        if not self.capacity.linear:
+            return Size(rows, width, self.capacity.context)
+        slots, length = batch.bounds()
+        return Size(max(rows, slots), width, length)
+
+    @torch.inference_mode()
+    def _prepare(self, size: Size, capture: Capture | None, fallbacks: Fallbacks) -> None:
+        (rows, width, length), whole = size, self._inputs
+        tokens, extent = whole.tokens[: rows * width].view(rows, width), Extent(rows, length)
+        inputs = Batch(tokens, whole.starts[:rows], whole.counts[:rows], whole.pages[:rows], extent)
+        work = partial(self._runner.body, inputs, self._want)
+        self._passes[size] = inputs, work
+        trial = self._trial(width)
+
+        def logits(run: Replay) -> torch.Tensor:
+            _fill(inputs, trial)
+            return self._runner.finish(run(), trial, self._want).logits[0].float()
+
+        expected = logits(work)  # which also compiles the kernels, as a capture cannot
+        if capture:
+            with fallbacks.attempt("cuda_graphs"):
+                # On other inputs, so that a graph which froze one of them is found out.
+                _fill(inputs, replace(trial, tokens=trial.tokens * 0, counts=trial.counts * 0))
+                replay = capture(work)
+                check_replay(logits(replay), expected)
+                self._passes[size] = inputs, replay
+
+    def _trial(self, width: int) -> Batch:
+        """One row from the start of a sequence."""
+        width = min(width, self.capacity.context)
+        count = partial(torch.arange, device=self.device)
+        pages = count(-(-width // self.capacity.page_size))
+        return Batch(count(width)[None] % 2, count(1), count(1) + width, pages[None])
+
+
+def check_replay(found: torch.Tensor, expected: torch.Tensor) -> None:
+    """found, expected: [positions, head rows]."""
+    if (error := relative_error(found, expected)) > _REPLAY_TOLERANCE:
+        raise SetupError(f"a replayed pass is {error:.0%} away from the same pass run directly")
+
+
+def _fill(inputs: Batch, batch: Batch) -> None:
+    """What is left from earlier passes stays: it is valid, and a row with no count touches no cache."""
+    (rows, width), pages = batch.tokens.shape, min(batch.pages.shape[1], inputs.pages.shape[1])
+    inputs.tokens[:rows, :width] = batch.tokens
+    inputs.starts[:rows] = batch.starts
+    inputs.counts[:rows] = batch.counts
+    inputs.pages[:rows, :pages] = batch.pages[:, :pages]
+    if rows < len(inputs.counts):
+        inputs.counts[rows:] = 0
+
+
+class CudaCapture:
+    """Its graphs share one memory pool: one runs at a time, and its result is used before the next."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._stream = torch.cuda.Stream(device)
+        self._pool = torch.cuda.graph_pool_handle()
+        self._first: torch.cuda.CUDAGraph | None = None
+
+    def __call__(self, work: Replay) -> Replay:
+        graph = torch.cuda.CUDAGraph()
+        torch.cuda.synchronize(self._stream.device)
+        # The outer block restores the stream even if the capture cannot be ended.
+        with torch.cuda.stream(self._stream):
+            work()  # cuBLAS makes a workspace for each stream, which must not lie in the pool
+            # Triton's own threads use CUDA too, which the default mode would treat as an error.
+            with torch.cuda.graph(
+                graph, self._pool, self._stream, capture_error_mode="thread_local"
+            ):
+                result = work()
+        self._first = self._first or graph  # a pool dies with its last graph
+
+        def replay() -> Output:
+            graph.replay()
+            return result
+
+        return replay

@@ -1,0 +1,40 @@
+"""What every runtime's loader is asked for."""
+
+from dataclasses import dataclass, field
+
+import torch
+
+from draftgate.base.fallbacks import Fallbacks
+from draftgate.base.options import MAX_DRAFT_TOKENS, ModelOptions
+from draftgate.base.progress import Report, silent
+from draftgate.model.checkpoint import Checkpoint
+from draftgate.runners.graphs import Capture, CudaCapture, GraphedRunner, Grid
+from draftgate.runners.protocol import DRAFT_STEP_WIDTH, Capturable, Runner, Want
+
+
+@dataclass(frozen=True)
+class LoadJob:
+    draft: Checkpoint | None
+    target: Checkpoint
+    options: ModelOptions
+    taps: tuple[int, ...] = ()  # the target's layers whose inputs it returns
+    most_drafts: int = MAX_DRAFT_TOKENS
+    fused_verifier: bool = False  # which needs far less memory than the plain one
+    report: Report = silent
+    fallbacks: Fallbacks = field(default_factory=Fallbacks)
+
+    def graphed(self, runner: Capturable, want: Want) -> Runner:
+        """`want` is LAST for the draft and ALL for the target."""
+        if not runner.capturable:
+            return runner
+        width = self.most_drafts + 1 if want is Want.ALL else DRAFT_STEP_WIDTH
+        grid = Grid.of(runner.capacity, self.options.max_batch_size, width)
+        capture = None if self.options.eager else capture_on(runner.device)
+        self.report("Capturing graphs", 0, 1)
+        graphed = GraphedRunner(runner, want, grid, capture, self.fallbacks)
+        self.report("Capturing graphs", 1, 1)
+        return graphed
+
+
+def capture_on(device: torch.device) -> Capture | None:
+    return CudaCapture(device) if device.type == "cuda" else None

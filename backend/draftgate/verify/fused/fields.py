@@ -1,0 +1,54 @@
+"""The numbers that the kernels and the host share. A kernel can read only a `constexpr` global."""
+
+import math
+
+from triton.language import constexpr
+
+from draftgate.base.options import MAX_DRAFT_TOKENS
+from draftgate.verify import brief, race, sampling
+from draftgate.verify.rule import Source
+from draftgate.verify.rules import MAX_PARAMETERS, RULES
+from draftgate.verify.verdict import Origin
+
+INF = constexpr(math.inf)
+IMPOSSIBLE, COLDEST = constexpr(sampling.IMPOSSIBLE), constexpr(sampling.COLDEST)
+FIRST_MIXER, SECOND_MIXER = map(constexpr, race.MIXERS)
+LOW_BITS, NEARLY_ONE = constexpr(race.LOW_BITS), constexpr(race.NEARLY_ONE)
+PROMPT_USE, PARAMETERS = constexpr(brief.PROMPT_USE), constexpr(MAX_PARAMETERS)
+SLOT_BLOCK = constexpr(1 << MAX_DRAFT_TOKENS.bit_length())
+
+# The columns of `Brief.settings`.
+_column = {name: constexpr(index) for index, name in enumerate(brief.Settings._fields)}
+SETTINGS = constexpr(len(_column))
+TEMPERATURE, GREEDY = _column["temperature"], _column["greedy"]
+TOP_K, TOP_P = _column["top_k"], _column["top_p"]
+PENALISED, REPETITION = _column["penalised"], _column["repetition"]
+PRESENCE, FREQUENCY = _column["presence"], _column["frequency"]
+BANNED_UNTIL, SCORED, REPORTED = _column["banned_until"], _column["scored"], _column["reported"]
+RULE, SINCE_ARMED = _column["rule"], _column["since_armed"]
+STRICT_TOKENS, EXPONENT = _column["strict_tokens"], _column["exponent"]
+
+# The last axis of `Brief.uniforms`.
+PURPOSES = constexpr(4)
+FOR_DRAFT, FOR_ACCEPT, FOR_COMPONENT, FOR_TOKEN = map(constexpr, range(4))
+
+# The statistics of a place, and of each of its tiles. A total is a sum of exp((logit - peak) / T).
+STATISTICS = constexpr(14)
+PEAK, BEST, SECOND, RUNNER_UP, TOTAL, CUT = map(constexpr, range(6))  # after penalties and bans
+BROKEN, RAW_PEAK, SOFT_TOTAL, SOFT_ENTROPY, RAW_TOTAL = map(constexpr, range(6, 11))
+RAW_ENTROPY, DRAFT_PROB, DRAFT_LOG_PROB = map(constexpr, range(11, 14))  # two pivot scalars first
+
+# How a row's round ends: at which slot, and drawn from which sources.
+ENDING = constexpr(3)
+LAST, SOURCE, LOSSLESS_SOURCE = map(constexpr, range(3))
+
+TARGET, RESIDUAL = constexpr(Source.TARGET.value), constexpr(Source.RESIDUAL.value)
+ARGMAX, DRAFT = constexpr(Source.ARGMAX.value), constexpr(Source.DRAFT.value)
+SOURCES = constexpr(len(Source))
+ACCEPTED, RELAXED = constexpr(Origin.ACCEPTED.value), constexpr(Origin.RELAXED.value)
+RECOVERED, BONUS = constexpr(Origin.RECOVERED.value), constexpr(Origin.BONUS.value)
+
+_rule = {name: constexpr(brief.RULE_NUMBERS[rule]) for name, rule in RULES.items()}
+LOSSY, BILD, CASCADE, FSD = _rule["lossy"], _rule["bild"], _rule["cascade"], _rule["fsd"]
+FLY, MARS, PAD = _rule["fly"], _rule["mars"], _rule["pad"]
+FUSED_RULES = {"lossless", "lossy", "bild", "cascade", "fsd", "fly", "mars", "pad"}

@@ -1,0 +1,172 @@
+"""`verdict.decide` as two kernels, with `drawing.race_ending` between them. One program per row."""
+
+import triton
+import triton.language as tl
+
+from draftgate.verify.fused import fields as f
+from draftgate.verify.fused.drawing import winner
+from draftgate.verify.fused.rules import ruling
+from draftgate.verify.fused.shared import View, adjusted_logits, cleaned, sampling_probs
+
+
+@triton.jit
+def _chance_of(
+    view: View,
+    place: tl.tensor,
+    tokens: tl.tensor,
+    known: tl.tensor,
+    asked: tl.tensor,
+    STRIDE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Of drawing each slot's token, and whether that is banned."""
+    statistics = view[3] + place * f.STATISTICS
+    adjusted = adjusted_logits(view, place * STRIDE + tokens, known, asked)
+    if tl.load(asked + f.GREEDY) > 0:
+        chance = (tokens == tl.load(statistics + f.BEST, known, -1.0)).to(tl.float32)
+    else:
+        chance = sampling_probs(adjusted, statistics, known, asked)
+    return chance, adjusted == -f.INF
+
+
+@triton.jit
+def _leniency(position: tl.tensor, asked: tl.tensor, floor: tl.tensor) -> tl.tensor:
+    strict_tokens = tl.load(asked + f.STRICT_TOKENS)
+    ramp = tl.exp(tl.load(asked + f.EXPONENT) * tl.log(position / (strict_tokens + 1)))
+    return tl.where(position <= floor, 0.0, tl.where(position > strict_tokens, 1.0, ramp))
+
+
+@triton.jit(do_not_specialize=["counts", "drafts", "drafts_stride", "slots", "columns", "floor"])
+def judge(
+    target: View,
+    draft: View,
+    distances: tl.tensor,
+    pivots: tl.tensor,
+    endings: tl.tensor,
+    packed: tl.tensor,
+    settings: tl.tensor,
+    numbers: tl.tensor,
+    uniforms: tl.tensor,
+    counts: tl.tensor,
+    drafts: tl.tensor,
+    drafts_stride: int,
+    slots: int,
+    columns: int,
+    floor: int,
+    DRAFT_STRIDE: tl.constexpr,
+    VOCAB: tl.constexpr,
+    STRIDE: tl.constexpr,
+    TILES: tl.constexpr,
+    TILE_BLOCK: tl.constexpr,
+) -> None:
+    """Packs the drafts that stand, and says how the row's round ends."""
+    row, slot = tl.program_id(0).to(tl.int64), tl.arange(0, f.SLOT_BLOCK)
+    asked, k, place = settings + row * f.SETTINGS, tl.load(counts + row) - 1, row * slots + slot
+    drafted, real = slot < k, slot <= k
+    tokens = tl.load(drafts + row * drafts_stride + slot, drafted, 0)
+    ours, theirs = target[3] + place * f.STATISTICS, draft[3] + place * f.STATISTICS
+    scored = tl.load(asked + f.SCORED) > 0
+
+    target_prob, banned = _chance_of(target, place, tokens, drafted, asked, STRIDE)
+    draft_prob = _chance_of(draft, place, tokens, drafted & scored, asked, DRAFT_STRIDE)[0]
+    ratio = target_prob / tl.where(scored, draft_prob, 1.0)
+    lossless = tl.where(ratio == ratio, tl.minimum(ratio, 1.0), 0.0)
+    accept, source = ruling(
+        tl.load(asked + f.RULE),
+        numbers + row * f.PARAMETERS,
+        tokens,
+        k,
+        lossless,
+        ours,
+        theirs,
+        distances + place * TILES,
+        pivots + place,
+        VOCAB,
+        TILES,
+        TILE_BLOCK,
+    )
+
+    chance = uniforms + place * f.PURPOSES
+    eta = _leniency(tl.load(asked + f.SINCE_ARMED) + slot + 1, asked, floor)
+    accept = eta * accept + (1 - eta) * lossless
+    lossless_source = tl.where(drafted, f.RESIDUAL, f.TARGET)
+    source = tl.where(tl.load(chance + f.FOR_COMPONENT, real, 1.0) < eta, source, lossless_source)
+
+    # Without a usable draft there is nothing to lean towards, whatever the rule says.
+    leans = scored & real & (drafted | (source == f.DRAFT))
+    target_alone = (k == 0) | (tl.load(theirs + f.BROKEN, leans, 0.0) > 0)
+    source = tl.where(target_alone, f.TARGET, source)
+    lossless_source = tl.where(target_alone, f.TARGET, lossless_source)
+
+    eligible = drafted & ~(target_alone | banned | (tl.load(ours + f.BROKEN, real, 0.0) > 0))
+    toss = tl.load(chance + f.FOR_ACCEPT, real, 1.0)
+    last = tl.min(tl.where(eligible & (toss < accept), f.SLOT_BLOCK, slot))
+    ending = endings + row * f.ENDING
+    tl.store(ending + f.LAST, last)
+    tl.store(ending + f.SOURCE, tl.sum(tl.where(slot == last, source, 0)))
+    tl.store(ending + f.LOSSLESS_SOURCE, tl.sum(tl.where(slot == last, lossless_source, 0)))
+
+    out, kept, inside = packed + row * columns + slot, slot < last, slot < slots
+    reported = kept & (tl.load(asked + f.REPORTED) > 0)
+    tl.store(out, tl.where(kept, tokens, -1), inside)
+    tl.store(out + slots, tl.where(toss < lossless, f.ACCEPTED, f.RELAXED), inside)
+    tl.store(out + 2 * slots, tl.load(ours + f.DRAFT_LOG_PROB, reported, 0.0), inside)
+
+
+@triton.jit
+def _drawn(
+    source: tl.tensor,
+    row: tl.tensor,
+    ours: tl.tensor,
+    theirs: tl.tensor,
+    heats: tl.tensor,
+    asked: tl.tensor,
+    TILES: tl.constexpr,
+    TILE_BLOCK: tl.constexpr,
+) -> tl.tensor:
+    token = tl.load(ours + f.BEST)
+    if tl.load(asked + f.GREEDY) > 0:
+        if source == f.DRAFT:
+            token = tl.load(theirs + f.BEST)
+    elif source != f.ARGMAX:
+        speed, own = winner(heats, row, source, TILES, TILE_BLOCK)
+        token = tl.where(speed > 0, own, winner(heats, row, f.TARGET, TILES, TILE_BLOCK)[1])
+    return token.to(tl.int64)
+
+
+@triton.jit(do_not_specialize=["counts", "slots", "columns"])
+def conclude(
+    target: View,
+    draft: View,
+    heats: tl.tensor,
+    endings: tl.tensor,
+    packed: tl.tensor,
+    settings: tl.tensor,
+    counts: tl.tensor,
+    slots: int,
+    columns: int,
+    STRIDE: tl.constexpr,
+    TILES: tl.constexpr,
+    TILE_BLOCK: tl.constexpr,
+) -> None:
+    """Packs the token that ends the row's round."""
+    row = tl.program_id(0).to(tl.int64)
+    asked, ending = settings + row * f.SETTINGS, endings + row * f.ENDING
+    k, last = tl.load(counts + row) - 1, tl.load(ending + f.LAST)
+    place = row * slots + last
+    ours, theirs = target[3] + place * f.STATISTICS, draft[3] + place * f.STATISTICS
+    source, lossless_source = tl.load(ending + f.SOURCE), tl.load(ending + f.LOSSLESS_SOURCE)
+    token = _drawn(source, row, ours, theirs, heats, asked, TILES, TILE_BLOCK)
+    origin = tl.where(last == k, f.BONUS, f.RECOVERED)
+    if source != lossless_source:
+        strict = _drawn(lossless_source, row, ours, theirs, heats, asked, TILES, TILE_BLOCK)
+        origin = tl.where(token == strict, origin, f.RELAXED)
+
+    out = packed + row * columns
+    tl.store(out + last, token)
+    tl.store(out + slots + last, origin)
+    if tl.load(asked + f.REPORTED) > 0:
+        logit = cleaned(tl.load(target[0] + place * STRIDE + token))
+        log_prob = logit - tl.load(ours + f.RAW_PEAK) - tl.log(tl.load(ours + f.RAW_TOTAL))
+        tl.store(out + 2 * slots + last, log_prob)
+    tl.store(out + 3 * slots, tl.load(ours + f.BROKEN))
+    tl.store(out + 3 * slots + 1, k)

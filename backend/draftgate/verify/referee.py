@@ -1,0 +1,146 @@
+"""The seam between a round and its maths, and the plain torch that the fused kernels must match."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from draftgate.verify.block import Block
+from draftgate.verify.brief import PROMPT_USE, Brief
+from draftgate.verify.sampling import Bans, Cutoffs, Penalties, Sampler, Scores, pick, soft_probs
+from draftgate.verify.schedule import leniency
+from draftgate.verify.verdict import Chance, Origin, Verdict, Verifiers, decide
+
+_FEW_CANDIDATES = 128
+
+
+class Referee(ABC):
+    """Draws one round's drafts, and then rules on them. It reads nothing back to the host."""
+
+    def __init__(self, brief: Brief) -> None:
+        self.brief = brief
+
+    @abstractmethod
+    def score_draft(self, logits: Tensor, drafts: Tensor, slot: int, live: Tensor) -> None:
+        """Keep a drafter's view of one slot, in the rows where live: [rows] is not 0.
+
+        logits: [rows, 1, head rows]; drafts: [rows, slots], filled before this slot.
+        """
+
+    @abstractmethod
+    def draw_draft(self, drafts: Tensor, slot: int, live: Tensor) -> None:
+        """Fill that slot of drafts: [rows, slots] in the same rows, from the view that was just kept."""
+
+    @abstractmethod
+    def verdict(
+        self, logits: Tensor, hidden: Tensor | None, drafts: Tensor, counts: Tensor
+    ) -> Tensor:
+        """logits: [rows, n, head rows] and hidden: [rows, n, size] are the target's, over each row's
+        last token and drafts. counts: [rows] says how many of those are real. drafts: [rows, n].
+
+        Returns one float64 tensor, for one host read. Its columns are n tokens as in `Verdict`, n
+        origins, n log-probabilities, `failed`, and k. If rejections are asked for, the draft at the
+        last token's slot follows, with its two pivot scalars and its hidden state.
+        """
+
+    def confidence(self, logits: Tensor) -> Tensor:
+        """logits: [rows, 1, head rows]. Returns [rows]: the soft probability of the best token."""
+        logits = logits[..., : self.brief.house.vocab_size].float()
+        return soft_probs(logits, self.brief.columns.temperature).amax(-1)[:, 0].nan_to_num()
+
+
+MakeReferee = Callable[[Brief], Referee]
+
+
+class PlainReferee(Referee):
+    def __init__(self, brief: Brief) -> None:
+        super().__init__(brief)
+        self._sampler = _sampler(brief)
+        self._steps: list[Scores] = []
+
+    def score_draft(self, logits: Tensor, drafts: Tensor, slot: int, live: Tensor) -> None:
+        scores = self._sampler.score(logits, drafts[:, :slot])
+        if slot == len(self._steps):
+            self._steps.append(scores)
+        else:  # another drafter has been here, for other rows
+            self._steps[slot] = scores.where(live[:, None] > 0, self._steps[slot])
+
+    def draw_draft(self, drafts: Tensor, slot: int, live: Tensor) -> None:
+        drawn = self._steps[slot].draw(self.brief.uniforms[:, slot, :1])[:, 0]
+        drafts[:, slot] = drawn.where(live > 0, drafts[:, slot])
+
+    def verdict(
+        self, logits: Tensor, hidden: Tensor | None, drafts: Tensor, counts: Tensor
+    ) -> Tensor:
+        brief, slots, k = self.brief, drafts.shape[1], counts[:, None] - 1
+        chance = Chance(*brief.uniforms[:, :slots, 1:].unbind(-1))
+        scores = self._sampler.score(logits, drafts[:, :-1])
+        # Row i of the logits predicts draft i, and row i + 1 of the hidden state has read it.
+        hidden = None if hidden is None else hidden.roll(-1, dims=1)
+        rejected: list[Tensor] = []
+        if slots == 1:
+            token = scores.draw(chance.token)
+            verdict = Verdict(token, torch.full_like(token, Origin.BONUS), scores.broken)
+        else:
+            draft_scores = self._draft_scores(drafts, scores)
+            block = Block(drafts, k, scores, draft_scores, hidden, brief.house.pivot_scorer)
+            verdict = decide(block, self._verifiers(block), chance)
+            if brief.rejections:
+                rejected = _rejected(block, verdict)
+
+        log_probs = torch.zeros_like(verdict.tokens)
+        if brief.host.reported.any():
+            log_probs = pick(scores.raw_log_probs, verdict.tokens.clamp(min=0))
+            log_probs = log_probs.where(brief.columns.reported > 0, 0)
+        columns = verdict.tokens, verdict.origins, log_probs, verdict.failed, k, *rejected
+        return torch.cat([each.double() for each in columns], 1)
+
+    def _draft_scores(self, drafts: Tensor, target: Scores) -> Scores:
+        """drafts: [rows, slots]. What each row's drafts were drawn from."""
+        if not self._steps:
+            return Scores.certain(drafts, like=target)
+        # Unless a rule asked for it, the draft's view of the bonus slot is a placeholder.
+        scored = Scores.join(self._steps + self._steps[-1:] * (drafts.shape[1] - len(self._steps)))
+        if not self.brief.host.guessed.any():
+            return scored
+        return scored.where(self.brief.columns.scored > 0, Scores.certain(drafts, like=target))
+
+    def _verifiers(self, block: Block) -> Verifiers:
+        brief, asked = self.brief, self.brief.columns
+        position = asked.since_armed + block.slots + 1
+        eta = leniency(position, asked.strict_tokens, asked.exponent, brief.house.floor)
+        return Verifiers(brief.rules, asked.rule, brief.numbers, eta)
+
+
+def _sampler(brief: Brief) -> Sampler:
+    host, asked, size = brief.host, brief.columns, brief.house.vocab_size
+    penalties = bans = None
+    if host.penalised.any():
+        uses = brief.uses[:, None]
+        penalties = Penalties(
+            uses >= PROMPT_USE,
+            (uses % PROMPT_USE).float(),
+            asked.repetition,
+            asked.presence,
+            asked.frequency,
+        )
+    if host.banned_until.any():
+        bans = Bans(brief.banned, asked.banned_until)
+    # One row's top-p must not have every row's vocabulary sorted.
+    few = (host.top_k > 0) & (host.top_k <= _FEW_CANDIDATES)
+    cutoffs = tuple(
+        Cutoffs(rows, asked.top_k[rows].long(), asked.top_p[rows], min(candidates, size))
+        for among, candidates in ((few, _FEW_CANDIDATES), (~few, size))
+        if (rows := np.flatnonzero(brief.cutting & among).tolist())
+    )
+    greedy = None if host.greedy.all() else asked.greedy > 0
+    return Sampler(size, asked.temperature, greedy, cutoffs, penalties, bans)
+
+
+def _rejected(block: Block, verdict: Verdict) -> list[Tensor]:
+    """The draft at each row's last slot, then its features. Each is [rows, n]."""
+    last = (verdict.tokens >= 0).sum(1)[:, None, None] - 1
+    features = block.tokens[..., None], block.pivot_scalars, block.hidden
+    return [each.take_along_dim(last, 1)[:, 0] for each in features if each is not None]

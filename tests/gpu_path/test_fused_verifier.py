@@ -1,0 +1,126 @@
+"""The fused verifier against plain torch: on the GPU if there is one, else in Triton's interpreter."""
+
+import math
+import random
+from functools import partial
+
+import pytest
+import torch
+
+from draftgate.base.errors import SetupError
+from draftgate.verify.fused import check
+from draftgate.verify.fused.referee import FusedReferee
+from draftgate.verify.referee import PlainReferee
+from draftgate.verify.rules import RULES
+from tests.support.gpu_path import DEVICE, mixed_brief, play_round
+from tests.support.script import constant, drain, scripted, submit
+from tests.verify import test_against_reference, test_oracles
+
+SMALL_TILES = partial(FusedReferee, tile=32, group=4)
+# The interpreter takes a twentieth of a second for each token.
+SLOW = () if DEVICE.type == "cuda" else pytest.mark.long
+SAMPLES = [150, pytest.param(6000, marks=SLOW)]
+
+
+def assert_same_verdicts(brief, steps, logits, make=SMALL_TILES):
+    slots, hidden = logits.shape[1], torch.randn(*logits.shape[:2], 8, device=DEVICE)
+    found, expected = (
+        play_round(each(brief), steps, logits, hidden).cpu() for each in (make, PlainReferee)
+    )
+    for packed in (found, expected):
+        failed = packed[:, 3 * slots, None] > 0
+        void = (packed[:, :slots] < 0) | failed
+        packed[:, : 3 * slots][void.repeat(1, 3)] = -1
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+    return expected
+
+
+@pytest.mark.parametrize(
+    ("vocab", "changes"),
+    [
+        (5, {"top_k": 5, "top_p": 1e-9}),
+        (33, {"top_k": 0, "top_p": 0.7, "temperature": 2, "reported": 1}),
+        (67, {"top_k": 9, "top_p": 1, "penalised": 1, "repetition": 1.5, "banned_until": 2}),
+        (64, {"top_k": 30, "temperature": 1e-7}),
+        (31, {"temperature": 0, "greedy": 1, "penalised": 1, "frequency": 2, "strict_tokens": 2}),
+    ],
+)
+def test_odd_sizes_with_ties_impossible_tokens_and_padding_ids(vocab, changes):
+    torch.manual_seed(vocab)
+    rows = len(RULES)
+    logits = torch.randn(rows, 3, vocab + 3).mul(4).round().div(2).to(DEVICE)
+    logits[..., 1], logits[..., vocab:] = -math.inf, 50
+    steps = (logits + torch.randn_like(logits).round())[..., :-1].split(1, dim=1)
+    if "penalised" in changes:
+        logits[..., 5:7] += 3  # the tokens that are penalised and banned
+    assert_same_verdicts(mixed_brief(rows, 2, vocab, DEVICE, 8, **changes), steps, logits)
+
+
+def test_logits_that_are_no_distribution_fail_only_their_row_and_only_if_the_targets():
+    torch.manual_seed(0)
+    logits = torch.randn(8, 2, 40, device=DEVICE)
+    drafted = logits + torch.randn_like(logits) / 4
+    logits[0, 0, 39], logits[1, 0, 3], logits[2, 0] = math.nan, math.inf, -math.inf
+    drafted[3:6, 0, 7] = math.nan
+    packed = assert_same_verdicts(mixed_brief(8, 1, 40, DEVICE, 8), drafted.split(1, 1), logits)
+    assert packed[:, 6].tolist() == [1, 1, 1, 0, 0, 0, 0, 0]
+
+
+def test_a_rejected_draft_is_described_as_plain_torch_describes_it():
+    torch.manual_seed(0)
+    brief = mixed_brief(3, 2, 20, DEVICE, 8, reported=1)
+    brief.rejections = True
+    logits = torch.randn(3, 3, 20, device=DEVICE) * 3
+    packed = assert_same_verdicts(brief, (-logits).split(1, 1), logits)
+    assert packed.shape == (3, 3 * 3 + 2 + 3 + 8)
+
+
+def test_the_check_at_start_up_passes_and_can_fail(monkeypatch):
+    monkeypatch.setattr(check, "_SAMPLING", check._SAMPLING[:: 1 if DEVICE.type == "cuda" else 3])
+    arguments = 50, (50, 64), torch.float16, DEVICE
+    check.check_fused(*arguments)
+    monkeypatch.setattr(check, "FusedReferee", PlainReferee)
+    monkeypatch.setattr(check, "PlainReferee", Hasty)
+    with pytest.raises(SetupError, match="differ"):
+        check.check_fused(*arguments)
+
+
+class Hasty(PlainReferee):
+    """Forgets the correction."""
+
+    def __init__(self, brief):
+        brief.columns.strict_tokens.zero_()
+        super().__init__(brief)
+
+
+@pytest.mark.parametrize("seed", [1, 2, 4])
+def test_a_mixed_batch_equals_the_reference(seed):
+    test_against_reference.compare(
+        random.Random(seed), seed, 1, referee=FusedReferee, device=DEVICE
+    )
+
+
+@pytest.mark.parametrize("samples", SAMPLES)
+@pytest.mark.parametrize("case", test_oracles.SAMPLED)
+def test_lossless_sampling_gives_the_targets_distribution(case, samples):
+    test_oracles.sample_tokens(*case, samples, referee=FusedReferee, device=DEVICE)
+
+
+@pytest.mark.parametrize("runs", [pytest.param(4000, marks=SLOW)])
+def test_lossless_sequences_are_distributed_as_the_targets(runs):
+    test_oracles.sample_sequences(runs, referee=FusedReferee, device=DEVICE)
+
+
+def test_look_up_beside_the_draft_model_and_the_target_alone():
+    def run(**how):
+        engine = scripted(constant([0.4, 0.3, 0.2, 0.1]), constant([0.1, 0.4, 0.1, 0.4]), **how)
+        common = {"verifier": "cascade", "strict_tokens": 0, "max_tokens": 8, "seed": 1}
+        answers = [
+            submit(engine, [1, 3, 1], drafter=drafter, num_draft_tokens=k, temperature=t, **common)
+            for drafter, k in (("lookup", 3), ("model", 2), ("model", 0))
+            for t in (0, 1)
+        ]
+        drain(engine)
+        return [(each.ids, each.origins) for each in answers]
+
+    assert run(referee=FusedReferee, device=DEVICE) == run()

@@ -1,0 +1,88 @@
+"""What serves on a GPU, made to run without one: in the interpreter, or on tensors with no values."""
+
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import torch
+
+from draftgate.model.decoder import Decoder
+from draftgate.model.gpu import attention_kernels, folded_kernels, kernels
+from draftgate.model.linear import plain_linear
+from draftgate.model.pivot_head import HeadInfo, PivotHead
+from draftgate.model.stored import open_checkpoint
+from draftgate.runners import job, torch_loader
+from draftgate.verify.brief import RULE_NUMBERS, Brief, House, Row, Settings
+from draftgate.verify.fused import drawing, rules, scoring, verdict
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+META = torch.device("meta")
+LAUNCHED = {
+    kernels: ["add_norm", "gate"],
+    attention_kernels: ["rotate_and_cache", "attend", "merge"],
+    folded_kernels: ["product"],
+    scoring: ["survey", "settle"],
+    drawing: ["race_draft", "take_draft", "race_ending"],
+    rules: ["compare"],
+    verdict: ["judge", "conclude"],
+}
+
+
+def choose_gpu_kernels(monkeypatch, capture=lambda work: work):
+    """From now on an engine on DEVICE loads as it does on a GPU."""
+    if DEVICE.type == "cpu":
+        monkeypatch.setattr(torch_loader, "uses_gpu_kernels", lambda options: not options.eager)
+        monkeypatch.setattr(torch_loader, "_cpu_kernels", lambda job: None)
+        monkeypatch.setattr("draftgate.model.decoder.make_linear", plain_linear)
+        monkeypatch.setattr(job, "capture_on", lambda device: capture)
+
+
+class Intercepted:
+    def __init__(self, launch):
+        self.launch = launch
+
+    def __getitem__(self, grid):
+        return partial(self.launch, grid)
+
+
+def intercept_launches(launch, replace_attribute=setattr):
+    """`launch(name, kernel, grid, *arguments, **constants)` stands in for every kernel."""
+    for module, names in LAUNCHED.items():
+        for name in names:
+            replace_attribute(
+                module, name, Intercepted(partial(launch, name, getattr(module, name)))
+            )
+
+
+def weightless(name, layers=2):
+    """A named shape's decoder with no values. Its layers are alike, so a few stand for all."""
+    decoder = Decoder.load(open_checkpoint(name), META, torch.bfloat16)
+    shape = replace(decoder.architecture, layers=layers)
+    return replace(decoder, architecture=shape, layers=decoder.layers[:layers])
+
+
+def mixed_brief(rows, k, vocab_size, device, hidden_size=4096, **changes):
+    """The rules take the rows in turn, at Qwen3's own sampling settings, with a real pivot head."""
+    info = HeadInfo(target="any", target_fingerprint="any", layer=1)
+    house = House(vocab_size, 0, PivotHead(info, hidden_size).requires_grad_(False).to(device))
+    usual = dict.fromkeys(Settings._fields, 0) | {"repetition": 1, "scored": 1, "exponent": 1}
+    usual |= {"temperature": 0.6, "top_k": 20, "top_p": 0.95} | changes
+    history = [5, 6] * usual["penalised"]
+    kinds = (list(RULE_NUMBERS.items()) * rows)[:rows]
+    made = [
+        Row(Settings(**usual | {"rule": number}), rule().numbers(), history, history, history)
+        for rule, number in kinds
+    ]
+    return Brief(house, made, np.random.default_rng(0).random((rows, k + 1, 4)), False, device)
+
+
+def play_round(referee, draft_logits, target_logits, hidden):
+    """draft_logits: one [rows, 1, vocab] for each slot, the bonus's too."""
+    rows, slots = target_logits.shape[:2]
+    drafts = torch.zeros(rows, slots, dtype=torch.int64, device=target_logits.device)
+    counts = torch.full_like(drafts[:, 0], slots).contiguous()
+    for slot, logits in enumerate(draft_logits):
+        referee.score_draft(logits, drafts, slot, counts)
+        if slot < slots - 1:
+            referee.draw_draft(drafts, slot, counts)
+    return referee.verdict(target_logits, hidden, drafts, counts)
