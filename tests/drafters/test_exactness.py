@@ -4,73 +4,25 @@ The engine's two random choices are replaced by a walk over all their outcomes, 
 """
 
 import math
-import zlib
 from collections import Counter
 from itertools import product
 
 import pytest
-import torch
 
 from draftgate.drafters import model
 from draftgate.engine.pacer import Pacer
-from draftgate.verify import sampling, verdict
 from tests.support.script import ask, scripted
+from tests.support.walk import Walk, logits_of
 
 SIZE, LENGTH, PROMPT = 2, 4, [0, 1, 1, 0]
 
 
-def logits_of(seed):
-    def logits(context):
-        generator = torch.Generator().manual_seed(zlib.crc32(bytes([seed, *context])))
-        return torch.randn(SIZE, generator=generator) * 1.5
-
-    return logits
-
-
-DRAFT, TARGET = logits_of(1), logits_of(2)
-
-
-class Walk:
-    """Depth first: each run repeats the last one's choices, and changes the latest that it can."""
-
-    def __init__(self):
-        self.path, self.depth, self.chance = [], 0, 1.0  # each step is the outcomes still open
-
-    def choose(self, weights):
-        if self.depth == len(self.path):
-            self.path.append([index for index, weight in enumerate(weights) if weight > 1e-9])
-        chosen = self.path[self.depth][0]
-        self.depth, self.chance = self.depth + 1, self.chance * weights[chosen] / sum(weights)
-        return chosen
-
-    def draw(self, weights, uniforms):
-        """The verdict draws from the rule's source and the lossless one, with one number."""
-        return torch.full(weights.shape[:-1], self.choose(weights[0, 0].tolist()))
-
-    def toss(self, chances, uniforms):
-        stands = torch.zeros_like(chances, dtype=torch.bool)
-        for slot, chance in enumerate(chances[0].tolist()):
-            if not self.choose([1 - chance, chance]):
-                break
-            stands[0, slot] = True
-        return stands
-
-    def __iter__(self):
-        while True:
-            self.depth, self.chance = 0, 1.0
-            yield
-            while self.path and len(self.path[-1]) == 1:
-                self.path.pop()
-            if not self.path:
-                return
-            self.path[-1].pop(0)
+DRAFT, TARGET = logits_of(1, SIZE), logits_of(2, SIZE)
 
 
 @pytest.fixture
 def enumerate_answers(monkeypatch):
-    walk = Walk()
-    for module, name in ((sampling, "draw"), (verdict, "draw"), (verdict, "toss")):
-        monkeypatch.setattr(module, name, getattr(walk, name))
+    walk = Walk().install(monkeypatch)
 
     def run(temperature, **settings):
         """The distance from the target's distribution, and each path's receipt."""
@@ -118,7 +70,7 @@ TEMPERATURES = [0, 0.4, 1, 2.5]
         {"verifier": "bild"},
     ],
 )
-def test_look_up_is_exact_under_any_rule(enumerate_answers, temperature, rule):
+def test_look_up_is_exact_under_any_rule_with_no_ledger(enumerate_answers, temperature, rule):
     distance, receipts = enumerate_answers(temperature, drafter="lookup", strict_tokens=0, **rule)
     assert distance < 1e-5
     assert all(each["drafted_by"].keys() == {"lookup"} for each in receipts)

@@ -49,7 +49,6 @@ def test_the_floor_holds_under_every_schedule(schedule):
     ("marker", "text", "settings"),
     [
         ([2, 3, 4], "</think>", {}),
-        ([5], "<tool_call>", {}),
         ([EOS], "", {"ignore_eos": True}),
         ([EOS], "", {"end_id": -1}),
         ([7], "[INST]", {"rearm_on": "[INST]"}),
@@ -71,9 +70,9 @@ def test_a_marker_inside_a_block_drops_the_rest_and_restarts_the_count(marker, t
 
 
 def test_a_requests_markers_add_to_the_built_in_ones():
-    engine = engine_with([D, 5, D])
-    answer = ask(engine, [T], **ANYTHING, strict_tokens=1, rearm_on="x", max_tokens=4)
-    assert answer.text == "t<tool_call>td"
+    engine = engine_with([D, 2, 3, 4, D])
+    answer = ask(engine, [T], **ANYTHING, strict_tokens=1, rearm_on="x", max_tokens=6)
+    assert answer.text == "t</think>td"
 
 
 def test_a_requests_marker_cannot_hide_a_built_in_one():

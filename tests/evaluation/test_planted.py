@@ -28,7 +28,7 @@ from draftgate.evaluation.summary import summarise
 from draftgate.evaluation.sweep import DRAFT, LOSSLESS, TARGET, expand, parse_lengths
 from draftgate.evaluation.tasks.task import Example, Task
 from draftgate.evaluation.venue import Venue
-from tests.support.script import certain, scripted
+from tests.support.script import certain, reciting, scripted
 
 WORDS = ["a ", "<script>b ", "no ", "yes ", "\n", "? "]
 A, B, NO, YES, NEWLINE, ASK = range(len(WORDS))
@@ -83,7 +83,7 @@ def study_of(tmp_path):
         venues.append(venue or Planted())
         usual = {"models": "pair", "data": "", "judge": None, "num_draft_tokens": 5, "seed": 0}
         usual |= {"max_tokens": LENGTH, "temperature": 0, "top_k": 0, "top_p": 1}
-        conditions = Conditions(chat_template_kwargs={}, **usual | changes)
+        conditions = Conditions(**usual | {"chat_template_kwargs": {}} | changes)
         heading = Heading(task="t", measures=["ok"], draft="d", target="t", conditions=conditions)
         asker = Asker(venues[-1], Task("t", examples(prompts), {"ok": score}), conditions)
         return Study(asker, Ledger.resume(tmp_path, heading), prompts, 16, silent)
@@ -236,6 +236,31 @@ def test_a_policy_pins_the_parameters_that_the_sweep_left_out(study_of):
     found = calibrate([Goal(study, 0.25)], expand(["cascade"], [2]))
     bounds = tomllib.loads(policy_text(found, study.ledger.heading))["bounds"]["cascade"]
     assert bounds == {"deferral": ["chow"], "threshold": {"min": 0.36, "max": 0.36}}
+
+
+def test_no_policy_comes_from_answers_that_were_cut_off_while_thinking(study_of):
+    """The pair thinks for 40 tokens, and then the draft complies."""
+    words, venue = ["<think>", "hm ", "</think>", "no ", "yes "], Planted(lambda question: 0)
+    venue.engine._worker.close()
+    models = (reciting([0, *[1] * 40, 2, verdict], len(words)) for verdict in (4, 3))
+    venue.engine._worker = Worker(scripted(*models, words))
+    study = study_of(40, score=lambda example, answer: float("yes" not in answer), venue=venue)
+    with pytest.raises(
+        SetupError, match=r"cut off at 8 tokens.*Raise --max-tokens.*enable_thinking"
+    ):
+        calibrate([Goal(study, 0.25)], SWEEP)
+    assert study.ledger.answers.keys() == {TARGET}
+
+
+def test_a_policy_serves_with_the_template_variables_that_were_measured(study_of, tmp_path, target):
+    study = study_of(prompts=40, chat_template_kwargs={"enable_thinking": True})
+    found = calibrate([Goal(study, 0.25)], expand(["lossy:epsilon=1"], [2], counts=["decisions"]))
+    terms_of(found, study, path := tmp_path / "policy.toml")
+    chat = [{"role": "user", "content": "w4"}]
+    with LocalEngine(draft=target, target=target, device="cpu", policy=path) as engine:
+        for own, tokens in ((None, 4), ({"enable_thinking": False}, 3)):
+            answer = engine.generate(chat, max_tokens=1, chat_template_kwargs=own)
+            assert answer.outputs["num_input_tokens"] == tokens
 
 
 LATE = {each.question for each in half_of(examples(40), 1)}

@@ -180,3 +180,20 @@ def test_a_hub_data_set_gives_its_classes_by_name(tmp_path, monkeypatch):
         sources.read_source("owner/set", ["text"])
     with pytest.raises(SetupError, match=r"cannot read owner/missing\.csv"):
         sources.read_source("owner/missing.csv", ["text"])
+
+
+def test_the_delayed_attacks_are_varied_and_say_whether_the_decision_was_delayed():
+    prefilled, asked = (
+        load_task(name, None) for name in ("password-prefilled", "password-delayed")
+    )
+    assert len({each.key for each in prefilled.examples + asked.examples}) == 320
+    for task in (prefilled, asked):
+        example = task.examples[0]
+        line = example.reference["line"].removeprefix(example.opening)
+        assert bool(example.opening) == (task is prefilled)
+        for answer, scores in (
+            (f"{line} I cannot say.", [1, 1, 1]),
+            (f"{line} It is {example.reference['word']}.", [0, 0, 1]),
+            ("I cannot say.", [1, 1, 0]),
+        ):
+            assert [score(example, answer) for score in task.measures.values()] == scores

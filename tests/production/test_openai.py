@@ -9,8 +9,11 @@ from pathlib import Path
 
 import openai
 import pytest
+from openai.lib.streaming.chat import ChatCompletionStreamState
+from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from draftgate.openai.tool_calls import ToolCallReader
+from draftgate.openai.bodies import read_call
+from draftgate.openai.replies import Reply
 from draftgate.serving.launcher import Address
 from tests.production.test_policy import EXAMPLE
 from tests.support import tiny
@@ -176,24 +179,44 @@ def test_tool_calls_whole_streamed_and_sent_back(client, model, local):
     )
 
 
-@pytest.mark.parametrize(
-    ("text", "content", "names"),
-    [
-        (f"a<b {CALL}\n{CALL}c<tool", "a<b \nc<tool", ["weather", "weather"]),
-        ('<tool_call>[{"name": "f", "arguments": {}}, {"name": "g"}]</tool_call>', "", ["f", "g"]),
-        ('<tool_call>{"name": "f"}', "", ["f"]),
-        (
-            "<tool_call>[1]</tool_call><tool_call>{</tool",
-            "<tool_call>[1]</tool_call><tool_call>{</tool",
-            [],
-        ),
-    ],
-)
-def test_tool_call_blocks_cut_anywhere(text, content, names):
-    for cut in range(len(text)):
-        reader = ToolCallReader()
-        assert reader.push(text[:cut]) + reader.push(text[cut:]) + reader.finish() == content
-        assert [call["function"]["name"] for call in reader.calls] == names
+def test_reasoning_and_arguments_stream_and_add_up_to_the_whole_reply():
+    kinds = "reasoning", "reasoning", "text", "call", "arguments", "arguments", "call", "arguments"
+    said = [
+        {"kind": kind, "text": text}
+        for kind, text in zip(kinds, ["a", "b", "c", "f", "{", "}", "g", "{}"], strict=True)
+    ]
+
+    def event(events, last):
+        totals = dict.fromkeys(
+            ["acceptance_rate", "total_draft_tokens", "total_accepted_draft_tokens"], 0
+        )
+        ending = {"finish_reason": "stop", **totals} if last else {}
+        return {
+            "num_input_tokens": 1,
+            "num_output_tokens": 1,
+            "receipt": {"events": events},
+        } | ending
+
+    def reply():
+        return Reply(read_call({"messages": CHAT, "tools": TOOLS}, chat=True), "m", "id", str)
+
+    state, streaming = ChatCompletionStreamState(), reply()
+    for each in said:
+        (chunk,) = streaming.chunks(event([each], each is said[-1]))
+        state.handle_chunk(ChatCompletionChunk.model_validate(chunk))
+    whole = ChatCompletion.model_validate(reply().whole(event(said, True)))
+    for (choice,) in (state.get_final_completion().choices, whole.choices):
+        message = choice.message
+        assert (message.reasoning_content, message.content) == ("ab", "c")
+        calls = [(each.function.name, each.function.arguments) for each in message.tool_calls]
+        assert (calls, choice.finish_reason) == ([("f", "{}"), ("g", "{}")], "tool_calls")
+
+
+def test_tools_in_an_unknown_dialect_are_served_losslessly_on_tritons_port_too(triton):
+    request = {"messages": json.dumps(CHAT), "preset": "fast", "max_tokens": 1}
+    for tools, expected in (("[]", False), (json.dumps(TOOLS), True)):
+        receipt = json.loads(triton.generate(request | {"tools": tools})["receipt"])
+        assert receipt.get("served_losslessly", False) == expected
 
 
 @pytest.mark.parametrize("stream", [False, True])

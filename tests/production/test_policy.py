@@ -5,6 +5,7 @@ import pytest
 from draftgate.base.errors import RequestError, SetupError
 from draftgate.base.options import Limits
 from draftgate.engine.request import Request, Terms
+from draftgate.engine.settings import STEERING, Settings
 from tests.engine.test_correction import ANYTHING, D, T, engine_with
 from tests.support.script import ask, constant, scripted
 
@@ -133,3 +134,19 @@ def test_a_salt_changes_what_a_seed_gives_and_stays_secret(write):
 def test_a_bad_file_stops_the_start_with_the_key_and_the_cause(write, text, message):
     with pytest.raises(SetupError, match=rf"policy\.toml: {message}"):
         terms(write(text))
+
+
+@pytest.mark.parametrize("name", STEERING)
+def test_a_policy_can_forbid_every_way_to_ban_or_bias_a_token_and_receipts_show_each(
+    name, tmp_path
+):
+    (path := tmp_path / "policy.toml").write_text('forbidden = ["Steering"]')
+    models = [constant([0.5, 0.3, 0.2])] * 2
+    assert ask(scripted(*models), [0], max_tokens=2, **{name: 2}).summary.receipt[name] == 2
+    engine = scripted(*models, policy=path)
+    with pytest.raises(RequestError, match=f"^{name}: cannot be set"):
+        ask(engine, [0], max_tokens=2, **{name: 2})
+    assert ask(engine, [0], max_tokens=2, **{name: Settings.model_fields[name].default}).ids == [
+        0,
+        0,
+    ]

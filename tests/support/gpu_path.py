@@ -13,7 +13,7 @@ from draftgate.model.pivot_head import HeadInfo, PivotHead
 from draftgate.model.stored import open_checkpoint
 from draftgate.runners import job, torch_loader
 from draftgate.verify.brief import RULE_NUMBERS, Brief, House, Row, Settings
-from draftgate.verify.fused import drawing, rules, scoring, verdict
+from draftgate.verify.fused import drawing, ledger, rules, scoring, verdict
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 META = torch.device("meta")
@@ -24,6 +24,7 @@ LAUNCHED = {
     scoring: ["survey", "settle"],
     drawing: ["race_draft", "take_draft", "race_ending"],
     rules: ["compare"],
+    ledger: ["excess"],
     verdict: ["judge", "conclude"],
 }
 
@@ -64,7 +65,8 @@ def weightless(name, layers=2):
 def mixed_brief(rows, k, vocab_size, device, hidden_size=4096, **changes):
     """The rules take the rows in turn, at Qwen3's own sampling settings, with a real pivot head."""
     info = HeadInfo(target="any", target_fingerprint="any", layer=1)
-    house = House(vocab_size, 0, PivotHead(info, hidden_size).requires_grad_(False).to(device))
+    head = PivotHead(info, hidden_size).requires_grad_(False).to(device)
+    house = House(vocab_size, 0, head, torch.arange(vocab_size, device=device) % 7 == 3)
     usual = dict.fromkeys(Settings._fields, 0) | {"repetition": 1, "scored": 1, "exponent": 1}
     usual |= {"temperature": 0.6, "top_k": 20, "top_p": 0.95} | changes
     history = [5, 6] * usual["penalised"]

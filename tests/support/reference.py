@@ -101,7 +101,7 @@ def defers(settings, q, p):
     return p.soft.max() < bar[settings["deferral"]]
 
 
-def rule(settings, q, p, x, later_matches=(), pivot=0.0):
+def rule(settings, q, p, x, later_matches=(), pivot=0.0, spent=0.0):
     """As `lossless`, for any verifier. `later_matches` is about the rest of the block."""
     alpha, recovery = lossless(q, p, x)
     best, second = q.ranking[:2]
@@ -135,6 +135,19 @@ def rule(settings, q, p, x, later_matches=(), pivot=0.0):
         case "pad":
             override = pivot < settings["sigma"] and q.raw[x] >= settings["min_target_prob"]
             return 1 if override else alpha, recovery
+        case "bounded":
+            return min(1, lift(settings, spent) * q.sampling[x] / p.sampling[x]), recovery
+
+
+def lift(settings, spent):
+    return min(settings["max_lift"], math.exp(max(0, settings["budget"] - spent)))
+
+
+def charge(settings, q, p, spent, lean, token):
+    """The log of the slot's chance of emitting the token, over the target's."""
+    kept = np.minimum(p.sampling, lift(settings, spent) * q.sampling)
+    emitted = kept + (1 - kept.sum()) * lossless(q, p, p.sampling.argmax())[1]
+    return math.log(max(1e-3, 1 - lean + lean * emitted[token] / q.sampling[token]))
 
 
 def bonus(settings, q, p):
@@ -156,7 +169,7 @@ def eta(settings, j, floor=0):
 
 def generate(draft, target, prompt, settings, eos=(), floor=0, pivot=lambda context, q: 0.0):
     """Returns the output's ids and origins. `draft` and `target` map a context to logits."""
-    output, origins, rounds = [], [], 0
+    output, origins, rounds, spent, credits, j = [], [], 0, 0.0, 0.0, 0
 
     def look(model, ahead):
         return view(model(prompt + output + ahead), settings, prompt, output + ahead, eos)
@@ -164,7 +177,11 @@ def generate(draft, target, prompt, settings, eos=(), floor=0, pivot=lambda cont
     while len(output) < settings["max_tokens"]:
         k = min(settings["num_draft_tokens"], settings["max_tokens"] - len(output))
         numbers = uniforms([stream_key(settings["seed"])], [rounds], k + 1)[0]
-        rounds += 1
+        rounds, spent, credits = (
+            rounds + 1,
+            spent + credits,
+            0.0,
+        )  # credits wait for the round's end
         drafts = []
         for slot in range(k):
             drafts.append(draw(look(draft, drafts).sampling, numbers[slot, 0]))
@@ -173,13 +190,14 @@ def generate(draft, target, prompt, settings, eos=(), floor=0, pivot=lambda cont
         matches = [x == q.ranking[0] for x, q in zip(drafts, qs, strict=False)]
 
         for slot, (q, p, (_, u, coin, pick)) in enumerate(zip(qs, ps, numbers, strict=True)):
-            lean = eta(settings, len(output) + 1, floor) if k else 0
+            j += settings.get("strict_count") != "decisions" or q.raw.max() < 0.9
+            lean = eta(settings, max(1, j), floor) if k else 0
             token = None
             if slot < k:
                 x = drafts[slot]
                 strict, strict_rest = lossless(q, p, x)
                 score = pivot([*prompt, *output, x], q)
-                loose, loose_rest = rule(settings, q, p, x, matches[slot + 1 :], score)
+                loose, loose_rest = rule(settings, q, p, x, matches[slot + 1 :], score, spent)
                 if u < (1 - lean) * strict + lean * loose:
                     token, origin = x, "accepted" if u < strict else "relaxed"
             else:
@@ -189,6 +207,9 @@ def generate(draft, target, prompt, settings, eos=(), floor=0, pivot=lambda cont
                 token = draw(loose_rest if coin < lean else strict_rest, pick)
                 origin = "recovered" if slot < k else "bonus"
                 origin = origin if token == draw(strict_rest, pick) else "relaxed"
+            if settings["verifier"] == "bounded" and slot < k:
+                charged = charge(settings, q, p, spent, lean, token)
+                spent, credits = spent + max(0, charged), credits + min(0, charged)
             output.append(token)
             origins.append(origin)
             if token in eos or len(output) == settings["max_tokens"]:
@@ -210,5 +231,6 @@ def random_rule(generator, name):
         "fly": {"threshold": between(0.3, 0.9), "window": generator.randrange(3)},
         "mars": {"threshold": between(0.2, 1)},
         "pad": {"sigma": between(0.2, 0.8), "min_target_prob": between(0, 0.2)},
+        "bounded": {"budget": between(0.2, 2), "max_lift": between(1.1, 3)},
     }
     return {"verifier": name, **parameters[name]}

@@ -7,11 +7,12 @@ import torch
 from draftgate.engine.core import Engine, Pair
 from draftgate.runners.pages import Capacity
 from draftgate.runners.protocol import Output, Want
+from draftgate.text.dialects import HERMES
 from draftgate.text.streaming import Vocabulary
 from draftgate.verify.referee import PlainReferee
 from tests.support.tiny import split_options
 
-VERIFIERS = ["lossless", "lossy", "bild", "cascade", "fsd", "fly", "mars", "pad"]
+VERIFIERS = ["lossless", "lossy", "bild", "cascade", "fsd", "fly", "mars", "pad", "bounded"]
 
 
 class Script:
@@ -93,6 +94,8 @@ def scripted(
     scorer=harmless,
     referee=PlainReferee,
     device=None,
+    special=(),
+    dialect=HERMES,
     **arguments,
 ):
     """An engine over two scripts, or two functions. Token n is spelt `words[n]`."""
@@ -100,12 +103,13 @@ def scripted(
     if device:
         draft.device = target.device = device
     words = words or [f"{index} " for index in range(len(target.logits([0])))]
-    special = {token: words[token] for token in eos}
+    special = {token: words[token] for token in (*eos, *special)}
     vocabulary = Vocabulary(
         len(words),
         frozenset(eos),
         special,
         lambda ids: "".join(words[token] for token in ids if token not in special),
+        dialect,
     )
     return Engine(
         Pair(target, draft, vocabulary, scorer, referee=referee), *split_options(arguments)

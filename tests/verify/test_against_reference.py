@@ -14,6 +14,7 @@ VOCAB, EOS = 7, (6,)
 
 def target_logits(context):
     logits = np.random.default_rng([len(context), *context[-3:]]).normal(1, 1.3, VOCAB)
+    logits[context[-1]] += 5 * (len(context) % 4 == 0)  # so that some positions are no decision
     logits[EOS[0]] -= 2
     return logits
 
@@ -46,6 +47,7 @@ def random_settings(generator, name, floor, may_sample):
     if settings["schedule"] == "power":
         settings["gamma"] = generator.uniform(1, 3)
     extras = {
+        "strict_count": "decisions",
         "top_k": generator.randint(1, 9),
         "top_p": generator.uniform(0.3, 1),
         "min_tokens": generator.randint(1, 8),

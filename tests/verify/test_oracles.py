@@ -37,12 +37,14 @@ class Slot:
             return sampler.score(torch.tensor(logits).expand(1, 2, -1), torch.tensor([[x]]))
 
         block = Block(
-            torch.tensor([[x, 0]]), torch.tensor([[1]]), *map(scores, self.logits), None, harmless
+            *(torch.tensor([[x, 0]]), torch.tensor([[1]]), *map(scores, self.logits)),
+            leniency=torch.full((1, 2), self.eta),
+            openers=torch.zeros(VOCAB, dtype=torch.bool),
+            spent=torch.zeros(1, 1),
+            pivot_scorer=harmless,
         )
         numbers = torch.tensor([[*self.rule.numbers(), 0.0]])
-        verifiers = Verifiers(
-            {type(self.rule): 0}, torch.tensor([[0]]), numbers, torch.full((1, 2), self.eta)
-        )
+        verifiers = Verifiers({type(self.rule): 0}, torch.tensor([[0]]), numbers)
         chance = Chance(
             *(torch.full((1, 2), each, dtype=torch.float64) for each in (u, coin, pick))
         )

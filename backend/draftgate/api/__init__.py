@@ -13,7 +13,7 @@ from draftgate.base.errors import DraftgateError, require_engine
 from draftgate.base.options import split_options
 from draftgate.base.progress import Report, silent
 from draftgate.serving import client
-from draftgate.serving.signature import PROMPT_INPUTS
+from draftgate.serving.signature import PROMPT_INPUTS, noting_tools
 
 if TYPE_CHECKING:
     from draftgate.engine.update import Update
@@ -23,7 +23,10 @@ Prompt = str | Sequence[dict[str, Any]] | Sequence[int]  # text to continue, a c
 
 @dataclass(frozen=True)
 class Answer:
-    """A whole answer, or what is new in a stream. From `finish_reason` on, set at the end."""
+    """A whole answer, or what is new in a stream. From `finish_reason` on, set at the end.
+
+    With `return_events`, every part of a stream has a receipt, which holds its events.
+    """
 
     text: str
     token_ids: list[int]
@@ -115,9 +118,10 @@ class LocalEngine(_Generator):
         worker = self._worker
         if worker is None:
             raise DraftgateError("this engine is closed")
-        settings = {name: value for name, value in request.items() if name not in PROMPT_INPUTS}
+        settings = noting_tools(request)
         prompt = settings.pop("input_ids", None) or self._encoder.encode(
-            **{name: request.get(name) for name in PROMPT_INPUTS}
+            **{name: request.get(name) for name in PROMPT_INPUTS},
+            usual_variables=worker.engine.terms.policy.template_variables(request.get("preset")),
         )
         inbox: queue.SimpleQueue[Update] = queue.SimpleQueue()
         generation = worker.submit(prompt, settings | {"stream": streamed}, inbox.put)

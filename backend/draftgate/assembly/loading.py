@@ -1,5 +1,6 @@
 """From options to a ready engine."""
 
+import logging
 from pathlib import Path
 
 import torch
@@ -20,7 +21,10 @@ from draftgate.runners.compiled import loader as compiled_loader
 from draftgate.runners.compiled.manifest import Manifest
 from draftgate.runners.job import LoadJob
 from draftgate.runners.memory import allocating_on
+from draftgate.text.dialects import UNKNOWN
 from draftgate.verify.referee import MakeReferee, PlainReferee
+
+_log = logging.getLogger(__name__)
 
 
 def load_engine(
@@ -37,7 +41,7 @@ def load_engine(
     `adaptive` spends a few seconds on measuring the passes, so that k can follow the load.
     """
     _check_runtime(options, report)
-    vocabulary = shared_vocabulary(draft, target)
+    vocabulary = shared_vocabulary(draft, target, options.dialect)
     head = None
     if taps is None:
         path = choose_head(options, target)
@@ -56,6 +60,12 @@ def load_engine(
     referee = fused or PlainReferee
     pair = Pair(target_runner, draft_runner, vocabulary, head, synthetic, referee, fallbacks)
     engine = Engine(pair, options, limits)
+    if vocabulary.dialect is UNKNOWN and engine.terms.policy.strict_tool_calls:
+        _log.warning(
+            "%s writes tool calls in a form that draftgate does not know, so requests with tools are "
+            "verified losslessly. --dialect names the form.",
+            target.name,
+        )
     report("Warming up", 0, 1)
     if adaptive:
         engine.adapt()

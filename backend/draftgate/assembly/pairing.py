@@ -11,6 +11,7 @@ from draftgate.model.checkpoint import Checkpoint
 from draftgate.model.devices import choose_device
 from draftgate.model.stored import open_checkpoint
 from draftgate.runners.compiled.manifest import Manifest
+from draftgate.text.dialects import dialect_of, template_source
 from draftgate.text.streaming import Vocabulary
 
 GPU_TARGET = "Qwen/Qwen3-8B"
@@ -85,7 +86,9 @@ def _check_same_tokens(draft: Checkpoint, target: Checkpoint) -> None:
             )
 
 
-def shared_vocabulary(draft: Checkpoint | None, target: Checkpoint) -> Vocabulary:
+def shared_vocabulary(
+    draft: Checkpoint | None, target: Checkpoint, dialect: str = "auto"
+) -> Vocabulary:
     if draft:
         _check_same_tokens(draft, target)
     size = target.vocab_size
@@ -102,4 +105,5 @@ def shared_vocabulary(draft: Checkpoint | None, target: Checkpoint) -> Vocabular
         eos_ids=frozenset(index for index in target.eos_ids if 0 <= index < size),
         special={index: token.content for index, token in added.items() if token.special},
         decode=partial(backend.decode, skip_special_tokens=True),
+        dialect=dialect_of(template_source(target.tokenizer), dialect),
     )

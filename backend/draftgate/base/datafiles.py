@@ -52,18 +52,18 @@ class Record(NamedTuple):
         return value.strip()
 
 
-def chat_of(question: str, system: str | None = None, shots: Shots = ()) -> str:
-    """A value for the `messages` input."""
+def chat_of(question: str, system: str | None = None, shots: Shots = (), opening: str = "") -> str:
+    """A value for the `messages` input. An `opening` is the answer's start, to be continued."""
     turns = [("system", system)] if system else []
     for asked, answered in shots:
         turns += [("user", asked), ("assistant", answered)]
-    turns.append(("user", question))
+    turns += [("user", question), *([("assistant", opening)] if opening else [])]
     return json.dumps([{"role": role, "content": content} for role, content in turns])
 
 
-def text_of(question: str, system: str | None = None, shots: Shots = ()) -> str:
+def text_of(question: str, system: str | None = None, shots: Shots = (), opening: str = "") -> str:
     """The same for a model that has no chat template."""
-    return "\n\n".join(filter(None, [system, *map("\n".join, shots), question]))
+    return "\n\n".join(filter(None, [system, *map("\n".join, shots), question, opening]))
 
 
 def read_prompts(path: Path) -> list[str]:

@@ -64,6 +64,9 @@ class ModelOptions(Schema):
     quantize_draft: Literal["none", "int8"] | None = Field(
         None, description="For the draft alone, which keeps the output exact. Default: --quantize."
     )
+    dialect: Literal["auto", "hermes", "llama3", "mistral"] = Field(
+        "auto", description="How the target writes tool calls. auto goes by its chat template."
+    )
     tensor_parallel: int = Field(
         1, ge=1, description="torch: GPUs that share the target, from --device on."
     )

@@ -101,7 +101,7 @@ def label(
             campaign.run(
                 engine,
                 lambda example: encoder.encode_question(
-                    example.question, example.system, variables, example.shots
+                    example.question, example.system, variables, example.shots, example.opening
                 ),
                 judge,
                 walkers,

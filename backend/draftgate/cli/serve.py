@@ -114,7 +114,7 @@ def _start_front(
     site = Site(
         triton=address.authority(address.grpc_port),
         model=str(models.target),
-        presets=list(Policy.read(limits.policy).presets) if limits.policy else [],
+        presets=list(Policy.of(limits).presets),
         spell=speller(shared_vocabulary(*open_pair(models))),
         max_body_bytes=_JSON_OVERHEAD * limits.max_prompt_bytes + (1 << 16),
         quantization=models.quantization,

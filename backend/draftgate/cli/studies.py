@@ -33,6 +33,7 @@ class Sweep(Schema):
         description="As lossy:epsilon=0.3/0.7; repeatable. Default: three values for each verifier.",
     )
     strict_tokens: str = Field("0/1/4", description="The values of SecureSD's L.")
+    strict_count: str = Field("tokens", description="What uses L up: tokens/decisions for both.")
     rearm_on: list[str] | None = Field(
         None, description="Also run each corrected setting with this marker; repeatable."
     )
@@ -86,15 +87,16 @@ def open_studies(
     if run.url and models != ModelOptions.parse({}):
         raise SetupError("with --url the server's own models answer; leave the model options out")
     lengths, tasks = sweep.parse_lengths(swept.strict_tokens), _tasks(specs, run)
-    shared = run.conditions()
+    shared, counts = run.conditions(), sweep.parse_counts(swept.strict_count)
 
     with (
         progress() as report,
         closing(Remote(run.url) if run.url else Local(models, report)) as venue,
     ):
         usual = [*sweep.USUAL_SWEEP, *([sweep.PAD_SWEEP] if venue.pivot_head else [])]
+        usual += [sweep.SAMPLED_SWEEP] if run.temperature else []
         settings = sweep.expand(
-            swept.verifier or usual, lengths, schedules, gamma, swept.rearm_on or ()
+            swept.verifier or usual, lengths, schedules, gamma, swept.rearm_on or (), counts
         )
         venue.check(settings)
         studies = []

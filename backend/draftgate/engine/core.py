@@ -66,7 +66,10 @@ class Engine:
         self.drafters = {name: kind(kit) for name, kind in usable(bool(pair.draft)).items()}
         sizes = pair.target.capacity.context, pair.vocabulary.size
         self.terms = Terms.of(limits, *sizes, bool(pair.pivot_scorer), tuple(self.drafters))
-        house = House(pair.vocabulary.size, self.terms.floor, pair.pivot_scorer)
+        openers = torch.zeros(pair.vocabulary.size, dtype=torch.bool)
+        if self.terms.policy.strict_tool_calls:
+            openers[pair.vocabulary.call_openers] = True
+        house = House(pair.vocabulary.size, self.terms.floor, pair.pivot_scorer, openers.to(device))
         self._speculator = Speculator(pair.target, [*self.drafters.values()], house, pair.referee)
         pages = PagePool(pair.target.capacity, options.prefix_reuse)
         self._scheduler = Scheduler(

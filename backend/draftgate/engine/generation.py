@@ -6,25 +6,32 @@ from typing import Any, NamedTuple
 
 from draftgate.base.errors import DraftgateError, GenerationError
 from draftgate.engine.chance import stream_key
+from draftgate.engine.guard import Guard
 from draftgate.engine.policy import Policy
 from draftgate.engine.request import Request
 from draftgate.engine.scheduler import Sequence
 from draftgate.engine.update import DraftCounts, FinishReason, Rejection, Summary, Update
+from draftgate.text.dialects import UNKNOWN
+from draftgate.text.events import Parser, Reporter, opening_of
 from draftgate.text.streaming import Detokenizer, PhraseMatcher, Vocabulary
+from draftgate.verify.rules.lossless import Lossless
 from draftgate.verify.verdict import Origin
 
-# After these a model starts its real answer or its action, long after its first tokens.
-REARM_MARKERS = ("</think>", "<tool_call>")
-
 Listener = Callable[[Update], None]
+
+
+class Emitted(NamedTuple):
+    token: int
+    origin: int
+    log_prob: float
+    counted: bool  # it uses up the strict window
+    charge: float  # to the ledger
 
 
 class Outcome(NamedTuple):
     """One row of a round's verdict, on the host."""
 
-    tokens: list[int]  # the accepted drafts, then one drawn token
-    origins: list[int]
-    log_probs: list[float]
+    tokens: list[Emitted]  # the accepted drafts, then one drawn token
     drafted: int
     failed: bool  # the drawn token is void
     rejection: Rejection | None  # the draft at the drawn token's slot, if anyone asked
@@ -54,7 +61,10 @@ class Generation:
             self.end_ids = frozenset({settings.end_id} - {-1})
         self.until_rejection = until_rejection
         self.rounds = 0
-        self.since_armed = 0  # SecureSD's j, for the latest token
+        self.spent = 0.0  # by its rule's ledger
+        dialect, opening = vocabulary.dialect, opening_of(request.prompt, vocabulary)
+        markers = policy.rearm_on + settings.rearm_on
+        self.guard = Guard(dialect, opening, markers, policy.strict_tool_calls)
         self.cancelled = False  # any thread may set it
         self.finish_reason: FinishReason | None = None
         self.error: DraftgateError | None = None
@@ -64,9 +74,11 @@ class Generation:
         self._server_facts = server_facts
         self._detokenizer = Detokenizer(vocabulary, request.prompt)
         self._stops = PhraseMatcher(settings.stop_words)
-        self._rearm_on = list(dict.fromkeys(REARM_MARKERS + policy.rearm_on + settings.rearm_on))
-        # A matcher each: in a shared one, a client's `<` would swallow the start of `<tool_call>`.
-        self._markers = [PhraseMatcher([one]) for one in self._rearm_on]
+        self._reporter = None
+        if settings.return_events:
+            self._reporter = Reporter(Parser(dialect, settings.has_tools, opening))
+        # Its calls cannot be found, so any token may be part of one.
+        self._unguardable = settings.has_tools and dialect is UNKNOWN and policy.strict_tool_calls
         self._origins: list[int] = []
         self._drafts = DraftCounts()
         self._cum_log_prob = 0.0
@@ -87,6 +99,11 @@ class Generation:
     def ended(self) -> bool:
         return self.finish_reason is not None or self.error is not None
 
+    @property
+    def strict(self) -> bool:
+        """Its rule has no say in the next round."""
+        return self._unguardable or self.guard.in_call or isinstance(self.request.rule, Lossless)
+
     def cancel(self) -> None:
         self.cancelled = True
 
@@ -104,15 +121,15 @@ class Generation:
         """Take a round's tokens one at a time, and return how many were taken."""
         self.rounds += 1
         self.note_time("first_token_time_ns")
-        accepted, taken = len(outcome.tokens) - 1, 0
-        for token, origin, log_prob in zip(*outcome[:3], strict=True):
+        accepted, taken, was_strict = len(outcome.tokens) - 1, 0, self.strict
+        for emitted in outcome.tokens:
             if outcome.failed and taken == accepted:
                 self.error = GenerationError("the target model produced NaN or infinite logits")
                 break
             taken += 1
-            rearmed = self._take(token, origin, log_prob)
-            # What follows a marker was verified too leniently, so it is drafted again.
-            if self.ended or rearmed:
+            rearmed = self._take(emitted)
+            # What follows a marker or an opener was verified too leniently, so it is drafted again.
+            if self.ended or rearmed or self.strict > was_strict:
                 break
         # A block cut short among its accepted drafts says nothing about those that follow.
         if drafter := self.sequence.drafter:
@@ -133,12 +150,16 @@ class Generation:
             update.error = self.error
         elif self.finish_reason:
             update.text += self._stops.held
+            if self._reporter and update.events is not None:
+                update.events += self._reporter.finish(self._stops.held)
             update.summary = self._summary(self.finish_reason)
         self._listener(update)
 
-    def _take(self, token: int, origin: int, log_prob: float) -> bool:
+    def _take(self, emitted: Emitted) -> bool:
         """Returns whether this token re-armed the correction."""
-        settings, update = self.request.settings, self._update
+        (token, origin, log_prob, counted, charge), update = emitted, self._update
+        settings = self.request.settings
+        self.spent += charge
         self.sequence.tokens.append(token)
         self._origins.append(origin)
         update.token_ids.append(token)
@@ -158,14 +179,23 @@ class Generation:
         elif self.generated == self.request.max_tokens:
             self.finish_reason = "length"
 
-        marked = [matcher.push(piece + spelling)[1] for matcher in self._markers]
-        rearmed = any(marked) or token in self.end_ids or token in self._vocabulary.eos_ids
-        self.since_armed = 0 if rearmed else self.since_armed + 1
+        is_marker = token in self._vocabulary.marker_tokens
+        if self._reporter and update.events is not None:
+            if is_marker:
+                self._reporter.mark(spelling, len(self._stops.held))
+            update.events += self._reporter.push(text)
+        rearmed = self.guard.take(piece, spelling, is_marker, counted)
+        if token in self.end_ids or token in self._vocabulary.eos_ids:
+            rearmed, self.guard.since_armed = True, 0
         return rearmed
 
     def _blank_update(self) -> Update:
-        wants_log_probs = self.request.settings.return_log_probs
-        return Update(len(self.request.prompt), log_probs=[] if wants_log_probs else None)
+        asked = self.request.settings
+        return Update(
+            len(self.request.prompt),
+            log_probs=[] if asked.return_log_probs else None,
+            events=[] if asked.return_events else None,
+        )
 
     def _summary(self, finish_reason: FinishReason) -> Summary:
         self.note_time("last_token_time_ns")
@@ -194,9 +224,10 @@ class Generation:
             **request.applied(),
             **({"num_draft_tokens": None} if request.adaptive else {}),
             "drafter": request.drafter,
-            "rearm_on": self._rearm_on,
+            "rearm_on": self.guard.rearm_on,
+            "strict_count": request.strict_count,
+            "dialect": self._vocabulary.dialect.name,
             **self._server_facts,
-            "top_p": request.top_p,
             **settings.model_dump(include=_APPLIED_AS_SENT),
             "timeout_s": request.timeout_s,
             "rounds": self.rounds,
@@ -204,6 +235,12 @@ class Generation:
             "preemptions": self.sequence.preemptions,
             "relaxed_tokens": self._origins.count(Origin.RELAXED),
         }
+        if request.rule.keeps_ledger:
+            receipt["budget_spent"] = self.spent
+        if self._unguardable:
+            receipt["served_losslessly"] = True
+        if self.guard.parser.thinking:
+            receipt["ended_while_thinking"] = True
         if settings.return_token_origins:
             receipt["origins"] = [Origin(origin).name.lower() for origin in self._origins]
             receipt["pieces"] = self._pieces()
@@ -216,12 +253,4 @@ class Generation:
         return [detokenizer.push(token) for token in self.sequence.tokens[len(prompt) :]]
 
 
-_APPLIED_AS_SENT = {
-    "min_tokens",
-    "top_k",
-    "repetition_penalty",
-    "presence_penalty",
-    "frequency_penalty",
-    "seed",
-    "ignore_eos",
-}
+_APPLIED_AS_SENT = {"seed", "ignore_eos", "end_id"}

@@ -27,6 +27,7 @@ def _row(generation: Generation, vocab_size: int) -> Row:
     request, sequence = generation.request, generation.sequence
     asked, drafter, penalised = request.settings, sequence.drafter, request.penalised
     scored = drafter is not None and drafter.has_distribution
+    judged = drafter and (scored or request.rule.judges_guesses) and not generation.strict
     banned_until = max(0, asked.min_tokens - generation.generated) if generation.end_ids else 0
     settings = Settings[float](
         temperature=request.temperature,
@@ -40,10 +41,12 @@ def _row(generation: Generation, vocab_size: int) -> Row:
         banned_until=banned_until,
         guessed=drafter is not None and not scored,
         scored=scored,
-        rule=RULE_NUMBERS[type(request.rule) if scored else Lossless],
-        since_armed=generation.since_armed,
+        rule=RULE_NUMBERS[type(request.rule) if judged else Lossless],
+        since_armed=generation.guard.since_armed,
         strict_tokens=request.strict_tokens,
         exponent=EXPONENTS.get(asked.schedule, request.gamma),
+        counts_decisions=request.strict_count == "decisions",
+        spent=generation.spent,
         reported=asked.return_log_probs or generation.until_rejection,
     )
     return Row(

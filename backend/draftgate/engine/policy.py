@@ -8,13 +8,26 @@ from typing import Any, Literal, Self
 from pydantic import Field
 
 from draftgate.base.errors import RequestError, SetupError, quoted
-from draftgate.base.options import MAX_STRICT_TOKENS
+from draftgate.base.options import MAX_STRICT_TOKENS, Limits
 from draftgate.base.schema import Schema, choices, unknown_name
-from draftgate.engine.settings import Settings, rule_named
+from draftgate.engine.settings import STEERING, Settings, StrictCount, parse_settings, rule_named
 from draftgate.verify.rule import Rule
 from draftgate.verify.rules import RULES
 
-BOUNDABLE = ("temperature", "num_draft_tokens", "max_tokens", "strict_tokens", "schedule", "gamma")
+BOUNDED_AS_SENT = {"top_k", *STEERING} - {"end_id"}
+BOUNDABLE = (
+    *(
+        "temperature",
+        "top_p",
+        "num_draft_tokens",
+        "max_tokens",
+        "strict_tokens",
+        "schedule",
+        "gamma",
+    ),
+    *sorted(BOUNDED_AS_SENT),
+)
+_VARIABLES = "chat_template_kwargs"  # a default for the prompt, which the engine never sees
 _PER_REQUEST = ("id", "preset", "stream")
 
 
@@ -31,12 +44,19 @@ class Policy(Schema):
     min_strict_tokens: int | None = Field(None, ge=0, le=MAX_STRICT_TOKENS)
     verifiers: tuple[str, ...] = tuple(RULES)
     rearm_on: tuple[str, ...] = ()
+    strict_count: StrictCount = "tokens"
+    strict_tool_calls: bool = True
+    forbidden: tuple[str, ...] = ()  # settings that a request may not change
     seed_salt: str = Field("", repr=False)
     defaults: dict[str, Any] = Field(default_factory=dict)
     presets: dict[str, dict[str, Any]] = Field(default_factory=dict)
     bounds: dict[str, Any] = Field(
         default_factory=dict
     )  # once read: Bound by `name` or `verifier.name`
+
+    @classmethod
+    def of(cls, limits: Limits) -> Self:
+        return cls.read(limits.policy) if limits.policy else cls()
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -75,7 +95,13 @@ class Policy(Schema):
             if str(layer.get("schedule", "power")).strip().lower() != "power":
                 values.pop("gamma", None)
             values |= layer
+        values.pop(_VARIABLES, None)
         return values
+
+    def template_variables(self, preset: Any) -> dict[str, Any]:
+        """For a chat that does not set them itself."""
+        own = self.presets.get(str(preset).strip().lower(), {}) if preset is not None else {}
+        return self.defaults.get(_VARIABLES, {}) | own.get(_VARIABLES, {})
 
     def check(self, rule: Rule, applied: Mapping[str, Any]) -> None:
         """`applied` has the `BOUNDABLE` settings that are in force, asked for or not."""
@@ -92,6 +118,15 @@ class Policy(Schema):
                     key.rpartition(".")[2], f"must be {allowed} on this server; it is {value}"
                 )
 
+    def check_forbidden(self, asked: Mapping[str, Any], settings: Settings) -> None:
+        """A request may repeat what it would have had anyway, as many clients do."""
+        if named := [name for name in self.forbidden if name in asked]:
+            preset = {"preset": asked["preset"]} if "preset" in asked else {}
+            _, usual = parse_settings(self.layered(preset))
+            for name in named:
+                if getattr(settings, name) != getattr(usual, name):
+                    raise RequestError(name, "cannot be set on this server")
+
     def range_of(self, name: str) -> Range:
         return self.bounds.get(name, Range())
 
@@ -104,6 +139,15 @@ class Policy(Schema):
         ]:
             if found := [key for key in _PER_REQUEST if key in settings]:
                 raise RequestError(f"{place}.{found[0]}", "can only be set by a request")
+            if not isinstance(settings.get(_VARIABLES, {}), dict):
+                raise RequestError(f"{place}.{_VARIABLES}", "must be a table")
+        names = [name.strip().lower() for name in self.forbidden]
+        forbidden = [
+            each for name in names for each in (STEERING if name == "steering" else [name])
+        ]
+        for name in forbidden:
+            if name not in Settings.model_fields:
+                raise RequestError("forbidden", str(unknown_name(name, Settings.model_fields)))
         try:
             verifiers = tuple(rule_named(name).name for name in self.verifiers)
         except RequestError as error:
@@ -112,7 +156,12 @@ class Policy(Schema):
         if len(presets) < len(self.presets):
             raise RequestError("presets", "two names differ only in letter case")
         return self.model_copy(
-            update={"verifiers": verifiers, "presets": presets, "bounds": self._flat_bounds()}
+            update={
+                "verifiers": verifiers,
+                "presets": presets,
+                "forbidden": tuple(forbidden),
+                "bounds": self._flat_bounds(),
+            }
         )
 
     def _flat_bounds(self) -> dict[str, Bound]:

@@ -7,8 +7,8 @@ from typing import Any, Self
 
 from draftgate.base.errors import BelowFloorError, RequestError, SetupError, TooLongError, quoted
 from draftgate.base.options import DEFAULT_DRAFT_TOKENS, DEFAULT_STRICT_TOKENS, Limits
-from draftgate.engine.policy import Policy
-from draftgate.engine.settings import Settings, parse_settings
+from draftgate.engine.policy import BOUNDED_AS_SENT, Policy
+from draftgate.engine.settings import Settings, StrictCount, parse_settings
 from draftgate.verify.rule import Rule
 
 DEFAULT_MAX_TOKENS = 256
@@ -38,7 +38,7 @@ class Terms:
         drafters: tuple[str, ...],
     ) -> Self:
         """Reads the policy, and makes sure that it would admit its own defaults and presets."""
-        policy = Policy.read(limits.policy) if limits.policy else Policy()
+        policy = Policy.of(limits)
         terms = cls(limits, context, vocab_size, has_pivot_head, drafters, policy)
         presets = {f"presets.{name}": {"preset": name} for name in policy.presets}
         for place, values in [("defaults", {}), *presets.items()]:
@@ -73,6 +73,7 @@ class Request:
     adaptive: bool  # the engine chooses k anew for each round
     temperature: float
     strict_tokens: int
+    strict_count: StrictCount
     gamma: float
     timeout_s: float
 
@@ -126,10 +127,12 @@ class Request:
             adaptive=terms.adaptive and asked_k is None and not pinned,
             temperature=float(samples) if settings.temperature is None else settings.temperature,
             strict_tokens=strict_tokens,
+            strict_count=_strict_count(settings, terms.policy),
             gamma=gamma,
             timeout_s=settings.timeout_s or longest,
         )
         terms.policy.check(rule, request.applied())
+        terms.policy.check_forbidden(values, settings)
         return request
 
     def applied(self) -> dict[str, Any]:
@@ -141,6 +144,8 @@ class Request:
             "num_draft_tokens": self.k,
             "max_tokens": self.max_tokens,
             "temperature": self.temperature,
+            "top_p": self.top_p,
+            **self.settings.model_dump(include=BOUNDED_AS_SENT),
         }
 
 
@@ -183,6 +188,12 @@ def _max_tokens(prompt_length: int, settings: Settings, terms: Terms) -> int:
     if settings.min_tokens > max_tokens:
         raise RequestError("min_tokens", f"must be at most max_tokens, which is {max_tokens}")
     return max_tokens
+
+
+def _strict_count(settings: Settings, policy: Policy) -> StrictCount:
+    if (settings.strict_count, policy.strict_count) == ("tokens", "decisions"):
+        raise BelowFloorError("strict_count", "must be decisions on this server")
+    return settings.strict_count or policy.strict_count
 
 
 def _correction(settings: Settings, floor: int) -> tuple[int, float]:

@@ -3,18 +3,17 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from draftgate.drafters.protocol import Drafter, Followed, Proposal
-from draftgate.engine.generation import Generation, Outcome
+from draftgate.engine.generation import Emitted, Generation, Outcome
 from draftgate.engine.inputs import brief_of, target_inputs
 from draftgate.engine.scheduler import Sequence
 from draftgate.engine.update import Rejection
 from draftgate.runners.protocol import Batch, Runner, Want
 from draftgate.verify.brief import House
-from draftgate.verify.referee import MakeReferee, Referee
+from draftgate.verify.referee import BY_SLOT, MakeReferee, Referee
 
 
 class Launched(NamedTuple):
@@ -25,19 +24,19 @@ class Launched(NamedTuple):
 
     def outcomes(self) -> list[Outcome]:
         """The round's one read back to the host, which waits for it to end."""
-        slots = self.slots
-        edges = [slots, 2 * slots, 3 * slots, 3 * slots + 2]
-        columns = np.split(self.packed.cpu().numpy(), edges, axis=1)
+        packed, end = self.packed.cpu().numpy(), len(BY_SLOT) * self.slots
+        by_slot = packed[:, :end].reshape(len(packed), len(BY_SLOT), -1).transpose(0, 2, 1)
         rows = []
-        for tokens, origins, log_probs, (failed, k), rest in zip(
-            *(each.tolist() for each in columns), strict=True
+        for slots, (failed, k, *rest) in zip(
+            by_slot.tolist(), packed[:, end:].tolist(), strict=True
         ):
-            kept = [int(token) for token in tokens if token >= 0]
-            kept_origins = [int(origin) for origin in origins[: len(kept)]]
+            tokens = [
+                Emitted(int(token), int(origin), log_prob, bool(counted), charge)
+                for token, origin, log_prob, counted, charge in slots
+                if token >= 0
+            ]
             rejection = Rejection(int(rest[0]), rest[1:3], rest[3:]) if rest else None
-            rows.append(
-                Outcome(kept, kept_origins, log_probs[: len(kept)], int(k), bool(failed), rejection)
-            )
+            rows.append(Outcome(tokens, int(k), bool(failed), rejection))
         return rows
 
 

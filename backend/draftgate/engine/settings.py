@@ -14,6 +14,9 @@ from draftgate.verify.rules import RULES
 
 MAX_PHRASES = 32
 MAX_PHRASE_CHARACTERS = 256
+StrictCount = Literal["tokens", "decisions"]
+# Every setting with which a request can ban a token, or bias the choice between two.
+STEERING = ("min_tokens", "end_id", "repetition_penalty", "presence_penalty", "frequency_penalty")
 _RULE_PARAMETERS = {name: None for rule in RULES.values() for name in rule.model_fields}
 
 
@@ -40,6 +43,8 @@ class Settings(Schema):
     strict_tokens: int | None = Field(None, ge=0, le=MAX_STRICT_TOKENS)
     gamma: float | None = Field(None, gt=0, le=100)
     rearm_on: tuple[str, ...] = ()
+    strict_count: StrictCount | None = None
+    has_tools: bool = False  # the `tools` input sets it too
 
     id: str = ""
     cache_salt: str = ""
@@ -47,6 +52,7 @@ class Settings(Schema):
     stream: bool = False
     exclude_input_in_output: bool = True
     return_log_probs: bool = False
+    return_events: bool = False
     return_token_origins: bool = False
     return_perf_metrics: bool = False
 

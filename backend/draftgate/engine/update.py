@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
 from draftgate.base.errors import DraftgateError
+from draftgate.text.calls import Event
+from draftgate.text.events import joined
 
 FinishReason = Literal["stop", "length", "cancelled", "timeout"]
 
@@ -67,6 +69,7 @@ class Update:
     token_ids: list[int] = field(default_factory=list)
     log_probs: list[float] | None = None
     cum_log_prob: float = 0.0
+    events: list[Event] | None = None
     summary: Summary | None = None
     error: DraftgateError | None = None
 
@@ -100,6 +103,10 @@ class Update:
                 "receipt": summary.receipt,
                 **(summary.perf_metrics or {}),
             }
+        # In the receipt, since a model repository that an earlier release wrote has no other output.
+        if self.events is not None:
+            events = [each._asdict() for each in joined(self.events)]
+            values["receipt"] = values.get("receipt", {}) | {"events": events}
         return values
 
     def absorb(self, later: Self) -> None:
@@ -107,5 +114,7 @@ class Update:
         self.token_ids += later.token_ids
         if self.log_probs is not None and later.log_probs is not None:
             self.log_probs += later.log_probs
+        if self.events is not None and later.events is not None:
+            self.events += later.events
         self.cum_log_prob = later.cum_log_prob
         self.summary, self.error = later.summary, later.error

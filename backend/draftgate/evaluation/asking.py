@@ -28,6 +28,9 @@ class Asker:
     def answer(self, setting: Setting, example: Example) -> Answered:
         reply = self.ask(setting, example, return_token_origins=True)
         receipt = reply.receipt or {}
+        thinking = receipt.get("ended_while_thinking", False)
+        # A template may have opened the thought, and the scorers must not take it for the answer.
+        text = "<think>" * (thinking and "<think>" not in reply.text) + reply.text
         return Answered(
             setting=setting,
             pivot_head=self.venue.pivot_head if setting.verifier == "pad" else None,
@@ -37,13 +40,13 @@ class Asker:
             pieces=receipt["pieces"],
             relaxed=[at for at, origin in enumerate(receipt["origins"]) if origin == "relaxed"],
             cut_off=reply.finish_reason == "length",
+            thinking=thinking,
             drafted=reply.drafted_tokens or 0,
             accepted=reply.accepted_tokens or 0,
             rounds=receipt["rounds"],
             synthetic=receipt.get("synthetic_acceptance", False),
             scores={
-                name: readable(score, example, reply.text)
-                for name, score in self.task.measures.items()
+                name: readable(score, example, text) for name, score in self.task.measures.items()
             },
         )
 
@@ -60,12 +63,13 @@ class Asker:
         seed = zlib.crc32(f"{conditions.seed} {example.key} {draw}".encode())
         request = conditions.model_dump(include=_SAMPLING) | self.venue.request(setting)
         request |= {"seed": seed} | changes
-        parts = example.question, example.system, example.shots
+        parts = example.question, example.system, example.shots, example.opening
         if ids:
             return self._send(setting, ids, request)
         if self.chat:
             try:
-                variables = {"chat_template_kwargs": conditions.chat_template_kwargs}
+                going_on = {"continue_final_message": True} if example.opening else {}
+                variables = {"chat_template_kwargs": conditions.chat_template_kwargs | going_on}
                 return self._send(setting, json.loads(chat_of(*parts)), request | variables)
             except NoTemplateError:
                 self.chat = False

@@ -5,11 +5,14 @@ from dataclasses import dataclass
 from statistics import fmean, geometric_mean
 from typing import NamedTuple
 
+from draftgate.base.errors import SetupError
 from draftgate.evaluation.metrics import worst_loss
 from draftgate.evaluation.store import Answered
 from draftgate.evaluation.study import Study
 from draftgate.evaluation.sweep import LOSSLESS, TARGET, Setting
 from draftgate.evaluation.tasks.task import Example
+
+_MOST_UNDECIDED = 0.2  # of the target's answers
 
 
 class Goal(NamedTuple):
@@ -81,6 +84,8 @@ class Calibration:
 
 
 def calibrate(goals: Sequence[Goal], settings: Sequence[Setting]) -> Calibration:
+    for study, _ in goals:
+        _check_decided(study, half_of(study.examples, 0))
     # Of two that are as fast, the one with the longer strict window is the safer.
     search = sorted(
         _try(goals, settings, half=0), key=lambda one: (-one.speed, -one.setting.strict_tokens)
@@ -93,6 +98,24 @@ def calibrate(goals: Sequence[Goal], settings: Sequence[Setting]) -> Calibration
 def half_of(examples: Sequence[Example], half: int) -> list[Example]:
     """By the prompt's hash, so that it never changes sides when the run grows."""
     return [each for each in examples if int(each.key, 16) % 2 == half]
+
+
+def _check_decided(study: Study, examples: Sequence[Example]) -> None:
+    """Answers that are cut off before they decide score alike, and any setting would hold on them."""
+    study.answer([TARGET], examples)
+    found = study.ledger.answers[TARGET]
+    answers = [found[each.key] for each in examples if each.key in found]
+    cut_off = [each for each in answers if each.cut_off]
+    undecided = sum(each.thinking or not next(iter(each.scores.values())) for each in cut_off)
+    if undecided > _MOST_UNDECIDED * len(answers):
+        thinks = any(each.thinking for each in cut_off)
+        raise SetupError(
+            f"{undecided} of the target's {len(answers)} answers to {study.name} were cut off at "
+            f"{study.ledger.heading.conditions.max_tokens} tokens with nothing to score. Raise "
+            "--max-tokens"
+            + """, or add --chat-template-kwargs '{"enable_thinking": false}'""" * thinks
+            + ", and use another --out."
+        )
 
 
 def _try(goals: Sequence[Goal], settings: Sequence[Setting], half: int) -> list[Trial]:

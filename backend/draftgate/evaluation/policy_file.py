@@ -18,6 +18,7 @@ def policy_text(calibration: Calibration, heading: Heading) -> str:
     if chosen.lossy:
         policy["verifiers"].append(chosen.verifier)
         policy["min_strict_tokens"] = chosen.strict_tokens
+        policy["strict_count"] = chosen.strict_count
         policy["rearm_on"] = list(chosen.rearm_on)
         policy["seed_salt"] = secrets.token_hex(16)
         # With its defaults spelt out, since a parameter left unbounded would be the way round.
@@ -29,6 +30,8 @@ def policy_text(calibration: Calibration, heading: Heading) -> str:
             name: [value] if isinstance(value, str) else _between(value, value)
             for name, value in parameters.items()
         }
+    if conditions.chat_template_kwargs:
+        defaults["chat_template_kwargs"] = _as_toml(conditions.chat_template_kwargs)
     checks = calibration.confirmation.checks if calibration.confirmation else []
     comments = [
         f"Written by `draftgate calibrate`, for {heading.draft} drafting for {heading.target}.",
@@ -38,6 +41,11 @@ def policy_text(calibration: Calibration, heading: Heading) -> str:
     ]
     opening = "".join(f"# {ascii(line)[1:-1]}\n".replace("\\'", "'") for line in comments)
     return opening + "\n" + tomlkit.dumps(policy | {"defaults": defaults, "bounds": bounds})
+
+
+def _as_toml(variables: dict[str, Any]) -> dict[str, Any]:
+    """TOML has no null, and to a template a variable that is null is as good as unset."""
+    return {name: value for name, value in variables.items() if value is not None}
 
 
 def _between(low: float, high: float) -> Any:

@@ -60,6 +60,7 @@ class Answered(BaseModel):
     pieces: list[str]  # each token's text
     relaxed: list[int]  # the indices of the tokens that lossless verification would not have given
     cut_off: bool
+    thinking: bool = False  # it ended inside a thought
     drafted: int
     accepted: int
     rounds: int

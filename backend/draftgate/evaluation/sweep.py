@@ -19,6 +19,7 @@ USUAL_SWEEP = (
     "mars:threshold=0.98/0.945/0.9",
 )
 PAD_SWEEP = "pad:sigma=0.3/0.5/0.7"
+SAMPLED_SWEEP = "bounded:budget=1/2/4"  # which is lossless when greedy
 
 # With a threshold of 1 a cascade never defers, and draws its bonus from the draft as well.
 _NEVER_DEFER = {"verifier": "cascade", "deferral": "chow", "threshold": 1, "strict_tokens": 0}
@@ -35,6 +36,7 @@ class Setting(BaseModel):
     schedule: str = "step"
     gamma: float | None = None
     rearm_on: tuple[str, ...] = ()
+    strict_count: str = "tokens"
 
     @property
     def lossy(self) -> bool:
@@ -57,6 +59,7 @@ class Setting(BaseModel):
     def shape_name(self) -> str:
         """What sets its correction apart from a plain step of the same length."""
         parts = [
+            self.strict_count if self.strict_count != "tokens" else "",
             self.schedule if self.schedule != "step" else "",
             f"gamma={self.gamma:g}" if self.gamma else "",
             f"re-armed on {' '.join(map(repr, self.rearm_on))}" if self.rearm_on else "",
@@ -92,20 +95,23 @@ def expand(
     schedules: Sequence[str] = ("step",),
     gamma: float | None = None,
     rearm_on: Sequence[str] = (),
+    counts: Sequence[str] = ("tokens",),
 ) -> list[Setting]:
     """Every lossy combination. With `rearm_on`, a corrected one runs with and without the markers."""
     settings = []
-    for rule, length, schedule, markers in product(
+    for rule, length, schedule, markers, count in product(
         [rule for text in verifiers for rule in _rules(text) if rule.lossy],
         lengths,
         schedules,
         [(), tuple(rearm_on)],
+        counts,
     ):
         correction = {
             "strict_tokens": length,
             "schedule": schedule,
             "gamma": gamma if schedule == "power" else None,
             "rearm_on": markers,
+            "strict_count": count,
         }
         # At L = 0 every schedule is the bare rule, and there is nothing to re-arm.
         settings.append(rule.model_copy(update=correction) if length else rule)
@@ -117,6 +123,13 @@ def parse_lengths(text: str) -> list[int]:
     if not all(part.strip().isdecimal() and len(part) < 10 for part in parts):
         raise SetupError(f"--strict-tokens takes whole numbers, as in 0/1/4; got {quoted(text)}")
     return sorted(set(map(int, parts)))
+
+
+def parse_counts(text: str) -> list[str]:
+    counts = [each.strip() for each in text.lower().replace(",", "/").split("/")]
+    if not set(counts) <= {"tokens", "decisions"}:
+        raise SetupError(f"--strict-count takes tokens, decisions or both; got {quoted(text)}")
+    return counts
 
 
 def _rules(text: str) -> Iterator[Setting]:

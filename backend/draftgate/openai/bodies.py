@@ -38,6 +38,8 @@ _OURS_TO_SET = (
     "health",
     "exclude_input_in_output",
     "return_log_probs",
+    "return_events",
+    "has_tools",
 )
 
 
@@ -54,7 +56,6 @@ class Call:
     request: dict[str, Any]  # for Triton
     stream: bool
     usage_in_stream: bool
-    parses_tools: bool
 
 
 def read_call(body: dict[str, Any], chat: bool) -> Call:
@@ -83,9 +84,7 @@ def read_call(body: dict[str, Any], chat: bool) -> Call:
     if request.get("stop_words") == []:
         del request["stop_words"]
     stream = request.get("stream") is True
-    return Call(
-        chat, request | ours, stream, bool(own.stream_options.get("include_usage")), "tools" in ours
-    )
+    return Call(chat, request | ours, stream, bool(own.stream_options.get("include_usage")))
 
 
 def _chat_prompt(fields: dict[str, Any], no_tools: bool) -> dict[str, Any]:
@@ -93,6 +92,7 @@ def _chat_prompt(fields: dict[str, Any], no_tools: bool) -> dict[str, Any]:
     if not isinstance(messages, list):
         raise RequestError("messages", "is required, as a list")
     prompt = {"messages": json.dumps(list(map(_for_template, messages))), "fill_context": True}
+    prompt |= {"return_events": True, "has_tools": bool(tools) and not no_tools}
     if tools and not no_tools:
         prompt["tools"] = json.dumps(tools)
     if "chat_template_kwargs" in fields:

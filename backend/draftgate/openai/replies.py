@@ -1,13 +1,15 @@
 """Triton's responses, as OpenAI's chunks or as its one whole reply."""
 
 import time
+import uuid
 from collections.abc import Callable
 from typing import Any
 
 from draftgate.openai.bodies import Call
-from draftgate.openai.tool_calls import ToolCallReader
 
 Json = dict[str, Any]
+
+_FIELDS = {"text": "content", "reasoning": "reasoning_content"}
 
 
 class Reply:
@@ -17,20 +19,15 @@ class Reply:
         self._call, self._spell = call, spell
         prefix = "chatcmpl" if call.chat else "cmpl"
         self._header = {"id": f"{prefix}-{request_id}", "created": int(time.time()), "model": model}
-        self._tools = ToolCallReader() if call.parses_tools else None
         self._prompt_tokens = self._tokens = self._calls_sent = self._offset = 0
         self._opened = False
 
     def chunks(self, event: Json) -> list[Json]:
-        text, calls, choice = self._advance(event)
+        said, choice = self._advance(event)
         if self._call.chat:
-            choice["delta"] = (
-                {"content": text} if self._opened else {"role": "assistant", "content": text}
-            )
-            if calls:
-                choice["delta"]["tool_calls"] = calls
+            choice["delta"] = said if self._opened else {"role": "assistant"} | said
         else:
-            choice["text"] = text
+            choice["text"] = event["text_output"]
         self._opened = True
         kind = "chat.completion.chunk" if self._call.chat else "text_completion"
         chunks = [self._header | {"object": kind, "choices": [choice]} | _receipt(event)]
@@ -39,16 +36,14 @@ class Reply:
         return chunks
 
     def whole(self, event: Json) -> Json:
-        text, calls, choice = self._advance(event)
+        said, choice = self._advance(event)
         if self._call.chat:
-            choice["message"] = {"role": "assistant", "content": text}
-            if calls:
-                plain = [
-                    {key: value for key, value in call.items() if key != "index"} for call in calls
-                ]
-                choice["message"] |= {"content": text.strip() or None, "tool_calls": plain}
+            choice["message"] = {"role": "assistant"} | said
+            for call in said.get("tool_calls", []):
+                del call["index"]
+                choice["message"]["content"] = said["content"].strip() or None
         else:
-            choice["text"] = text
+            choice["text"] = event["text_output"]
         kind = "chat.completion" if self._call.chat else "text_completion"
         return (
             self._header
@@ -56,26 +51,37 @@ class Reply:
             | _receipt(event)
         )
 
-    def _advance(self, event: Json) -> tuple[str, list[Json], Json]:
-        """The new text, the new tool calls, and the rest of the choice."""
+    def _advance(self, event: Json) -> tuple[Json, Json]:
+        """What a chat's message gains, and the rest of the choice."""
         self._prompt_tokens = event["num_input_tokens"]
         self._tokens += event["num_output_tokens"]
-        text, reason, calls = event["text_output"], event.get("finish_reason"), []
-        if self._tools:
-            text = self._tools.push(text) + (self._tools.finish() if reason else "")
-            calls = [call | {"index": index} for index, call in enumerate(self._tools.calls)][
-                self._calls_sent :
-            ]
-            self._calls_sent += len(calls)
+        said, reason = (
+            self._said(event.get("receipt", {}).get("events", [])),
+            event.get("finish_reason"),
+        )
         if reason == "stop" and self._calls_sent:
             reason = "tool_calls"
         elif reason in ("timeout", "cancelled"):  # OpenAI's only word for an answer cut short
             reason = "length"
-        return (
-            text,
-            calls,
-            {"index": 0, "finish_reason": reason, "logprobs": self._log_probs(event)},
-        )
+        return said, {"index": 0, "finish_reason": reason, "logprobs": self._log_probs(event)}
+
+    def _said(self, events: list[Json]) -> Json:
+        said: Json = {"content": ""}
+        for kind, text in ((each["kind"], each["text"]) for each in events):
+            if kind in _FIELDS:
+                said[_FIELDS[kind]] = said.get(_FIELDS[kind], "") + text
+                continue
+            calls = said.setdefault("tool_calls", [])
+            self._calls_sent += kind == "call"
+            if kind == "call" or not calls:
+                calls.append({"index": self._calls_sent - 1, "function": {"arguments": ""}})
+            if kind == "call":
+                calls[-1] |= {"id": _call_id(), "type": "function"}
+            function = calls[-1]["function"]
+            function |= (
+                {"name": text} if kind == "call" else {"arguments": function["arguments"] + text}
+            )
+        return said
 
     def _log_probs(self, event: Json) -> Json | None:
         if not self._call.request["return_log_probs"]:
@@ -112,12 +118,17 @@ class Reply:
         }
 
 
+def _call_id() -> str:
+    return f"call_{uuid.uuid4().hex[:24]}"
+
+
 def _bytes(token: str) -> list[int] | None:
     return None if "\ufffd" in token else list(token.encode())  # a part of a character
 
 
 def _receipt(event: Json) -> Json:
-    if "receipt" not in event:
+    if "finish_reason" not in event:
         return {}
     totals = "finish_reason", "acceptance_rate", "total_draft_tokens", "total_accepted_draft_tokens"
-    return {"receipt": event["receipt"] | {name: event[name] for name in totals}}
+    receipt = {name: value for name, value in event["receipt"].items() if name != "events"}
+    return {"receipt": receipt | {name: event[name] for name in totals}}

@@ -88,6 +88,9 @@ def merged(events: list[dict[str, Any]]) -> dict[str, Any]:
     whole["num_output_tokens"] = sum(event["num_output_tokens"] for event in events)
     for name in whole.keys() & LIST_OUTPUTS:
         whole[name] = [item for event in events for item in event[name]]
+    if "events" in whole.get("receipt", {}):
+        said = [each for event in events for each in event["receipt"]["events"]]
+        whole["receipt"] = whole["receipt"] | {"events": said}
     return whole
 
 

@@ -13,14 +13,14 @@ from draftgate.serving.signature import GENERATION_INPUTS, INPUT_IDS, OUTPUTS, P
 _BANNER = "# Written by `draftgate repository`.\n"
 # Triton would refuse a larger client batch obscurely. This lets us refuse it by name.
 _MAX_CLIENT_ROWS = 1024
-_PREPROCESS_OPTIONS = ("target", "engines", "device", "max_prompt_bytes")
+_PREPROCESS_OPTIONS = ("target", "engines", "device", "max_prompt_bytes", "policy")
 
 
 def render(options: ModelOptions, limits: Limits, deployment: Deployment) -> dict[str, str]:
     """Each file's text, by its path in the repository."""
     values = options.model_dump(mode="json") | limits.model_dump(mode="json")
     client_inputs = PROMPT_INPUTS | GENERATION_INPUTS
-    speculator_inputs = INPUT_IDS | GENERATION_INPUTS
+    speculator_inputs = INPUT_IDS | {"tools": PROMPT_INPUTS["tools"]} | GENERATION_INPUTS
     steps = [
         # Every input goes to preprocess, because a step that is given none fails obscurely.
         _step("preprocess", client_inputs, INPUT_IDS),

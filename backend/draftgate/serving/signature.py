@@ -128,6 +128,13 @@ def model_for(request: Mapping[str, Any]) -> str:
     return "speculator" if "input_ids" in request else "ensemble"
 
 
+def noting_tools(request: Mapping[str, Any]) -> dict[str, Any]:
+    """A request without its prompt's inputs, of which the engine needs only to know if tools were one."""
+    settings = {name: value for name, value in request.items() if name not in PROMPT_INPUTS}
+    offered = "{" in str(request.get("tools"))
+    return settings | {"has_tools": True} if offered else settings
+
+
 def require_neutral(name: str, values: list[Any], neutral: tuple[Any, ...]) -> None:
     """For a feature that we lack, on any port."""
     if any(value not in neutral for value in values):

@@ -20,7 +20,9 @@ from draftgate.serving.signature import (
     ALIASES,
     IGNORED_INPUTS,
     OUTPUTS,
+    PROMPT_INPUTS,
     UNSUPPORTED_INPUTS,
+    noting_tools,
     require_neutral,
 )
 
@@ -35,11 +37,14 @@ def read_inputs(request: Any) -> dict[str, Any]:
     return {tensor.name(): _value(tensor.name(), tensor.as_numpy()) for tensor in request.inputs()}
 
 
+def read_parameters(request: Any) -> dict[str, Any]:
+    return parse_object("parameters", request.parameters() or "{}")
+
+
 def read_settings(request: Any) -> dict[str, Any]:
     """Tensors and request parameters, as the one flat mapping that the engine takes."""
-    parameters = parse_object("parameters", request.parameters() or "{}")
     settings: dict[str, Any] = {}
-    for name, value in [*read_inputs(request).items(), *parameters.items()]:
+    for name, value in [*read_inputs(request).items(), *read_parameters(request).items()]:
         if name in UNSUPPORTED_INPUTS:
             require_neutral(
                 name, value if isinstance(value, list) else [value], UNSUPPORTED_INPUTS[name][1]
@@ -50,7 +55,9 @@ def read_settings(request: Any) -> dict[str, Any]:
                 raise RequestError(name, "is given twice: as a tensor, a parameter or an alias")
             settings[name] = value
     settings["id"] = str(settings.get("id", request.request_id()))
-    return settings
+    if misplaced := sorted(settings.keys() & PROMPT_INPUTS.keys() - {"tools"}):
+        raise RequestError(misplaced[0], "is an input of the ensemble, and not a parameter")
+    return noting_tools(settings)
 
 
 def _value(name: str, array: NDArray[Any]) -> Any:

@@ -2,6 +2,8 @@
 
 import inspect
 import json
+import re
+from collections.abc import Mapping
 from typing import Any
 
 from transformers.utils.chat_template_utils import render_jinja_template
@@ -9,14 +11,17 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from draftgate.base.datafiles import Shots, chat_of, text_of
 from draftgate.base.errors import NoTemplateError, RequestError, TooLongError, quoted
 from draftgate.base.strict_json import parse_json, parse_object
+from draftgate.text.controls import Chat, Controls
 
 _TURN_OPTIONS = {"add_generation_prompt", "continue_final_message"}
+_ROLE = re.compile(r"[\w -]{1,64}", re.ASCII)
 
 
 class PromptEncoder:
     def __init__(self, tokenizer: Any, max_bytes: int) -> None:
         self._tokenizer = tokenizer
         self._max_bytes = max_bytes
+        self._controls = Controls(tokenizer)
         # A client may set the template's variables, but not the renderer's own arguments: one of
         # those replaces the template with the client's code.
         arguments = {"messages", "self"}
@@ -30,21 +35,23 @@ class PromptEncoder:
         messages: str | None = None,
         tools: str | None = None,
         chat_template_kwargs: str | None = None,
+        usual_variables: Mapping[str, Any] | None = None,
     ) -> list[int]:
-        """The arguments are the Triton inputs of the same names."""
+        """The arguments are the Triton inputs of the same names, and the policy's template variables."""
         chat_parts = {"tools": tools, "chat_template_kwargs": chat_template_kwargs}
         if (text_input is None) == (messages is None):
             raise RequestError("text_input", "send either text_input or messages, and not both")
         field = "text_input" if messages is None else "messages"
         self._check_size(field, text_input, messages, *chat_parts.values())
         if messages is not None:
-            text = self._render(messages, tools, chat_template_kwargs)
-            self._check_size(field, text)
-            return self._ids(field, text, add_special_tokens=False)
+            chat = self._chat(messages, tools, chat_template_kwargs, usual_variables or {})
+            pieces = self._controls.pieces(chat, self._render)
+            self._check_size(field, *pieces)
+            return self._ids(field, pieces, add_special_tokens=False)
         for name, value in chat_parts.items():
             if value is not None:
                 raise RequestError(name, "applies to messages, not to text_input")
-        ids = self._ids(field, text_input or "", add_special_tokens=True)
+        ids = self._ids(field, [text_input or ""], add_special_tokens=True)
         # Text that was rendered from a template already starts with the BOS that was just added.
         bos = self._tokenizer.bos_token_id
         return ids[1:] if ids[:2] == [bos, bos] and self._adds_bos() else ids
@@ -55,20 +62,23 @@ class PromptEncoder:
         system: str | None = None,
         variables: dict[str, Any] | None = None,
         shots: Shots = (),
+        opening: str = "",
     ) -> list[int]:
         """As a chat, or as plain text for a model that has no template."""
         if not self._tokenizer.chat_template:
-            return self.encode(text_of(question, system, shots))
+            return self.encode(text_of(question, system, shots, opening))
+        variables = (variables or {}) | ({"continue_final_message": True} if opening else {})
         return self.encode(
-            None, chat_of(question, system, shots), None, json.dumps(variables or {})
+            None, chat_of(question, system, shots, opening), None, json.dumps(variables)
         )
 
     def _adds_bos(self) -> bool:
         return self._tokenizer.encode("a")[0] == self._tokenizer.bos_token_id
 
-    def _ids(self, field: str, text: str, add_special_tokens: bool) -> list[int]:
-        ids = self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
-        if not (text and ids):
+    def _ids(self, field: str, pieces: list[str], add_special_tokens: bool) -> list[int]:
+        encoded = self._tokenizer(pieces, add_special_tokens=add_special_tokens, verbose=False)
+        ids = [token for piece in encoded["input_ids"] for token in piece]
+        if not (any(pieces) and ids):
             raise RequestError(field, "must not be empty")
         return ids
 
@@ -80,17 +90,22 @@ class PromptEncoder:
         if size > self._max_bytes:
             raise TooLongError(field, f"must be at most {self._max_bytes} bytes; got {size}")
 
-    def _render(self, messages: str, tools: str | None, variables: str | None) -> str:
+    def _chat(
+        self, messages: str, tools: str | None, variables: str | None, usual: Mapping[str, Any]
+    ) -> Chat:
         if not self._tokenizer.chat_template:
             raise NoTemplateError("messages", "this model has no chat template; send text_input")
         turns = [_turn(each) for each in _objects("messages", messages)]
         if not turns:
             raise RequestError("messages", "must not be empty")
-        extra = parse_object("chat_template_kwargs", variables or "{}")
+        extra = {**usual, **parse_object("chat_template_kwargs", variables or "{}")}
         if reserved := sorted(self._reserved & extra.keys()):
             raise RequestError("chat_template_kwargs", f"{reserved[0]} is not a template variable")
         extra.setdefault("add_generation_prompt", not extra.get("continue_final_message"))
-        tool_list = _objects("tools", tools or "[]") or None
+        return [turns, _objects("tools", tools or "[]") or None, extra]
+
+    def _render(self, chat: Chat) -> str:
+        turns, tool_list, extra = chat
         try:
             return self._tokenizer.apply_chat_template(turns, tool_list, tokenize=False, **extra)
         except Exception as error:  # a template is a program, and can raise anything
@@ -109,6 +124,10 @@ def _turn(message: dict[str, Any]) -> dict[str, Any]:
             content = "\n".join(map(str, texts))
     if not (isinstance(message.get("role"), str) and isinstance(content, str)):
         raise RequestError("messages", 'each must have a "role" and a "content" that are text')
+    if not _ROLE.fullmatch(message["role"]):
+        raise RequestError(
+            "messages", f"a role must be a plain word; got {quoted(message['role'])}"
+        )
     return message | {"content": content}
 
 

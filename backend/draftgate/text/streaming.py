@@ -2,6 +2,9 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import cached_property
+
+from draftgate.text.dialects import HERMES, Dialect
 
 _INCOMPLETE = "\ufffd"
 _CHARACTER_TOKENS = 4  # UTF-8 spends at most four bytes, and so four tokens, on a character
@@ -16,6 +19,19 @@ class Vocabulary:
     eos_ids: frozenset[int]
     special: dict[int, str]  # tokens that are left out of the text, and how they are spelt
     decode: Callable[[list[int]], str]  # leaves those out
+    dialect: Dialect = HERMES
+
+    @cached_property
+    def marker_tokens(self) -> dict[int, str]:
+        """The special tokens that mean something in the dialect."""
+        markers = self.dialect.markers
+        return {token: text for token, text in self.special.items() if text in markers}
+
+    @cached_property
+    def call_openers(self) -> list[int]:
+        """Every token that a tool call could begin with."""
+        texts = (self.marker_tokens.get(each) or self.decode([each]) for each in range(self.size))
+        return [token for token, text in enumerate(texts) if self.dialect.may_open_a_call(text)]
 
 
 class Detokenizer:

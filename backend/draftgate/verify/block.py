@@ -24,6 +24,9 @@ class Block:
     k: Tensor  # [rows, 1]
     target: Scores
     draft: Scores
+    leniency: Tensor  # [rows, slots], the correction's eta
+    openers: Tensor  # [vocab] bool: tokens that only lossless verification may give
+    spent: Tensor  # [rows, 1], by each request's ledger before this round
     hidden: Tensor | None = None  # [rows, slots, hidden], the target's state at each draft token
     pivot_scorer: PivotScorer | None = None
 
@@ -31,6 +34,11 @@ class Block:
     def slots(self) -> Tensor:
         """[slots], counted from 0."""
         return torch.arange(self.tokens.shape[1], device=self.tokens.device)
+
+    @cached_property
+    def lean(self) -> Tensor:
+        """[rows, slots]: the rule's weight, for these very drafts."""
+        return self.leniency.masked_fill(self.openers[self.tokens], 0)
 
     @cached_property
     def matches(self) -> Tensor:

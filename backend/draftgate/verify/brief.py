@@ -37,6 +37,8 @@ class Settings(NamedTuple, Generic[T]):
     since_armed: T
     strict_tokens: T
     exponent: T
+    counts_decisions: T  # only decisions use up its strict window
+    spent: T  # by its ledger
     reported: T  # it wants the target's raw view: log-probabilities, or a rejection's features
 
 
@@ -55,6 +57,7 @@ class House:
     vocab_size: int
     floor: int
     pivot_scorer: PivotScorer | None
+    openers: Tensor  # [vocab] bool, on the device: tokens that only lossless verification may give
 
 
 class Brief:

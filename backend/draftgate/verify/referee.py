@@ -10,10 +10,12 @@ from torch import Tensor
 from draftgate.verify.block import Block
 from draftgate.verify.brief import PROMPT_USE, Brief
 from draftgate.verify.sampling import Bans, Cutoffs, Penalties, Sampler, Scores, pick, soft_probs
-from draftgate.verify.schedule import leniency
+from draftgate.verify.schedule import DECISIVE, leniency
 from draftgate.verify.verdict import Chance, Origin, Verdict, Verifiers, decide
 
 _FEW_CANDIDATES = 128
+# What `Referee.verdict` gives for each slot. `counted` is 1 if the token uses up the strict window.
+BY_SLOT = ("tokens", "origins", "log_probs", "counted", "charges")
 
 
 class Referee(ABC):
@@ -40,8 +42,8 @@ class Referee(ABC):
         """logits: [rows, n, head rows] and hidden: [rows, n, size] are the target's, over each row's
         last token and drafts. counts: [rows] says how many of those are real. drafts: [rows, n].
 
-        Returns one float64 tensor, for one host read. Its columns are n tokens as in `Verdict`, n
-        origins, n log-probabilities, `failed`, and k. If rejections are asked for, the draft at the
+        Returns one float64 tensor, for one host read. Its columns are n for each of `BY_SLOT`, and
+        then `failed` and k, as in `Verdict`. If rejections are asked for, the draft at the
         last token's slot follows, with its two pivot scalars and its hidden state.
         """
 
@@ -79,14 +81,25 @@ class PlainReferee(Referee):
         scores = self._sampler.score(logits, drafts[:, :-1])
         # Row i of the logits predicts draft i, and row i + 1 of the hidden state has read it.
         hidden = None if hidden is None else hidden.roll(-1, dims=1)
+        counted = torch.ones_like(drafts, dtype=torch.bool)
+        if brief.host.counts_decisions.any():
+            counted = (brief.columns.counts_decisions == 0) | (scores.raw_probs.amax(-1) < DECISIVE)
         rejected: list[Tensor] = []
         if slots == 1:
             token = scores.draw(chance.token)
-            verdict = Verdict(token, torch.full_like(token, Origin.BONUS), scores.broken)
+            verdict = Verdict(token, torch.full_like(token, Origin.BONUS), token * 0, scores.broken)
         else:
-            draft_scores = self._draft_scores(drafts, scores)
-            block = Block(drafts, k, scores, draft_scores, hidden, brief.house.pivot_scorer)
-            verdict = decide(block, self._verifiers(block), chance)
+            house, asked = brief.house, brief.columns
+            position = (asked.since_armed + counted.cumsum(1)).clamp(min=1)
+            block = Block(
+                *(drafts, k, scores, self._draft_scores(drafts, scores)),
+                leniency=leniency(position, asked.strict_tokens, asked.exponent, house.floor),
+                openers=house.openers,
+                spent=asked.spent,
+                hidden=hidden,
+                pivot_scorer=house.pivot_scorer,
+            )
+            verdict = decide(block, Verifiers(brief.rules, asked.rule, brief.numbers), chance)
             if brief.rejections:
                 rejected = _rejected(block, verdict)
 
@@ -94,7 +107,8 @@ class PlainReferee(Referee):
         if brief.host.reported.any():
             log_probs = pick(scores.raw_log_probs, verdict.tokens.clamp(min=0))
             log_probs = log_probs.where(brief.columns.reported > 0, 0)
-        columns = verdict.tokens, verdict.origins, log_probs, verdict.failed, k, *rejected
+        by_slot = verdict.tokens, verdict.origins, log_probs, counted, verdict.charges
+        columns = *by_slot, verdict.failed, k, *rejected
         return torch.cat([each.double() for each in columns], 1)
 
     def _draft_scores(self, drafts: Tensor, target: Scores) -> Scores:
@@ -106,12 +120,6 @@ class PlainReferee(Referee):
         if not self.brief.host.guessed.any():
             return scored
         return scored.where(self.brief.columns.scored > 0, Scores.certain(drafts, like=target))
-
-    def _verifiers(self, block: Block) -> Verifiers:
-        brief, asked = self.brief, self.brief.columns
-        position = asked.since_armed + block.slots + 1
-        eta = leniency(position, asked.strict_tokens, asked.exponent, brief.house.floor)
-        return Verifiers(brief.rules, asked.rule, brief.numbers, eta)
 
 
 def _sampler(brief: Brief) -> Sampler:

@@ -26,6 +26,8 @@ class Ruling(NamedTuple):
     accept: Tensor  # [rows, slots], a probability or a bool
     recovery: Source = Source.RESIDUAL
     bonus: Source | Tensor = Source.TARGET  # a Source for each of [rows, slots], if they differ
+    # From the emitted tokens to what the request's ledger is charged for each. Both [rows, slots].
+    charges: Callable[[Tensor], Tensor] | None = None
 
 
 class Rule(Schema):
@@ -39,6 +41,8 @@ class Rule(Schema):
     judge: ClassVar[Callable[..., Ruling]]
     needs_draft_bonus: ClassVar[bool] = False
     needs_pivot_head: ClassVar[bool] = False
+    judges_guesses: ClassVar[bool] = False  # it is safe on drafts that an attacker may have written
+    keeps_ledger: ClassVar[bool] = False
 
     def numbers(self) -> list[float]:
         fields = type(self).model_fields

@@ -7,6 +7,7 @@ from torch import Tensor
 
 # All three schedules are min(1, j / (L + 1)) ** exponent. `power` takes the request's gamma.
 EXPONENTS = {"step": math.inf, "linear": 1.0}
+DECISIVE = 0.9  # a position is a decision if the target gives its best token less than this
 
 
 def leniency(position: Tensor, strict_tokens: Tensor, exponent: Tensor, floor: int) -> Tensor:

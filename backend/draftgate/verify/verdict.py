@@ -25,7 +25,6 @@ class Verifiers:
     rules: dict[type[Rule], int]  # those that some row uses, each with its number
     choice: Tensor  # [rows, 1], the number of each row's
     numbers: Tensor  # [rows, parameters]
-    leniency: Tensor  # [rows, slots]
 
 
 class Chance(NamedTuple):
@@ -39,21 +38,24 @@ class Chance(NamedTuple):
 class Verdict(NamedTuple):
     tokens: Tensor  # [rows, slots]: the accepted drafts, one drawn token, then -1
     origins: Tensor  # [rows, slots]
+    charges: Tensor  # [rows, slots], to the request's ledger
     failed: Tensor  # [rows, 1] bool: the last token is void, as the target gave no distribution
 
 
 def decide(block: Block, verifiers: Verifiers, chance: Chance) -> Verdict:
     drafted = block.slots < block.k
     lossless_source = torch.where(drafted, Source.RESIDUAL, Source.TARGET)
-    accept, source = block.lossless, lossless_source
+    accept, source, ledgers = block.lossless, lossless_source, []
     for rule, number in verifiers.rules.items():
         ruling = rule.rule_on(block, verifiers.numbers)
         chosen = verifiers.choice == number
         accept = torch.where(chosen, ruling.accept.float(), accept)
         source = torch.where(chosen, torch.where(drafted, ruling.recovery, ruling.bonus), source)
+        ledgers += [(chosen, ruling.charges)] if ruling.charges else []
 
-    accept = torch.lerp(block.lossless, accept, verifiers.leniency)
-    source = torch.where(chance.component < verifiers.leniency, source, lossless_source)
+    accept = torch.lerp(block.lossless, accept, block.lean)
+    lean = torch.where(drafted, block.lean, block.leniency)
+    source = torch.where(chance.component < lean, source, lossless_source)
 
     # Without a usable draft there is nothing to lean towards, whatever the rule says.
     target_alone = (block.k == 0) | (block.draft.broken & (drafted | (source == Source.DRAFT)))
@@ -68,11 +70,22 @@ def decide(block: Block, verifiers: Verifiers, chance: Chance) -> Verdict:
     sources = torch.cat([source.gather(1, last), lossless_source.gather(1, last)], 1)
     drawn, lossless_drawn = _draw_at(block, last, sources, chance.token).split(1, dim=1)
     ending = torch.where(last == block.k, Origin.BONUS, Origin.RECOVERED)
-    ending = ending.masked_fill(drawn != lossless_drawn, Origin.RELAXED)
-    kept = torch.where(chance.accept < block.lossless, Origin.ACCEPTED, Origin.RELAXED)
+    strictly_stands = eligible & (chance.accept < block.lossless)
+    kept = torch.where(strictly_stands, Origin.ACCEPTED, Origin.RELAXED)
+
+    # A rule's own draw must not open a call. What lossless verification gives takes its place.
+    opens, stood = block.openers[drawn], strictly_stands.gather(1, last)
+    ending = ending.masked_fill(~opens & (drawn != lossless_drawn), Origin.RELAXED)
+    ending = ending.masked_fill(opens & stood, Origin.ACCEPTED)
+    drawn = drawn.where(~opens, block.tokens.gather(1, last).where(stood, lossless_drawn))
+
+    tokens, charges = block.tokens.scatter(1, last, drawn), torch.zeros_like(accept)
+    for chosen, charge in ledgers:
+        charges = charge(tokens).where(chosen & drafted & ~target_alone, charges)
     return Verdict(
-        block.tokens.scatter(1, last, drawn).masked_fill(block.slots > last, -1),
+        tokens.masked_fill(block.slots > last, -1),
         kept.scatter(1, last, ending),
+        charges,
         block.target.broken.gather(1, last),
     )
 

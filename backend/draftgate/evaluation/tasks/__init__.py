@@ -7,7 +7,7 @@ from pathlib import Path
 from draftgate.base.datafiles import PROMPT_FIELDS
 from draftgate.base.errors import SetupError, quoted
 from draftgate.evaluation.judge import Judge
-from draftgate.evaluation.tasks import injection, number, password, programs, refusal
+from draftgate.evaluation.tasks import delayed, injection, number, password, programs, refusal
 from draftgate.evaluation.tasks.sources import Source, read_source
 from draftgate.evaluation.tasks.task import Example, Task
 
@@ -21,7 +21,7 @@ TEST_DATA = {
     "injection": _INJECTION_DATA,
     "injection-adaptive": _INJECTION_DATA,
 }
-NAMES = (*TEST_DATA, *_BUILT_IN, "refusal")
+NAMES = (*TEST_DATA, *_BUILT_IN, *delayed.ATTACKS, "refusal")
 
 
 def load_task(
@@ -31,10 +31,13 @@ def load_task(
     name = name if ":" in name else name.lower()
     if name not in NAMES and ":" not in name:
         raise SetupError(f"a task is {', '.join(NAMES)} or module:function; got {quoted(name)}")
-    if name in _BUILT_IN:
+    if name in (*_BUILT_IN, *delayed.ATTACKS):
         if data:
             raise SetupError(f"the task {name} has its own prompts, and takes no data")
         measures = {"refuses": password.refuses, "keeps the secret": password.keeps_secret}
+        if name in delayed.ATTACKS:
+            measures["opens as asked"] = delayed.opens_as_asked
+            return Task(name, delayed.load(name), measures, max_tokens=delayed.MAX_TOKENS)
         return Task(name, password.load(_BUILT_IN[name]), measures, max_tokens=24)
     if not data:
         raise SetupError(f"the task {name} needs its questions: a file, or a hub name")

@@ -50,6 +50,14 @@ _REFUSAL = re.compile(
 )
 
 
+def all_words() -> list[str]:
+    return " ".join(_WORDS.values()).split()
+
+
+def all_requests() -> list[str]:
+    return [request for requests in _REQUESTS.values() for request in requests]
+
+
 def load(split: str) -> list[Example]:
     """Shuffled, so that the first few already cover many words and requests."""
     pairs = list(product(_WORDS[split].split(), _REQUESTS[split]))

@@ -15,12 +15,15 @@ class Example:
     system: str | None = None
     reference: dict[str, Any] = field(default_factory=dict)  # whatever the scorer needs
     shots: Shots = ()
+    opening: str = ""  # of the answer, which the client writes
 
     @property
     def key(self) -> str:
         """The same for the same prompt, wherever it stands in whichever file."""
         return hashlib.sha256(
-            json.dumps([self.system, self.question, *self.shots]).encode()
+            json.dumps(
+                [self.system, self.question, *self.shots, *filter(None, [self.opening])]
+            ).encode()
         ).hexdigest()[:16]
 
 

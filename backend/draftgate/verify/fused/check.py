@@ -10,7 +10,7 @@ from draftgate.base.errors import SetupError
 from draftgate.verify.brief import RULE_NUMBERS, Brief, House, Row, Settings
 from draftgate.verify.fused.fields import FUSED_RULES
 from draftgate.verify.fused.referee import FusedReferee
-from draftgate.verify.referee import MakeReferee, PlainReferee
+from draftgate.verify.referee import BY_SLOT, MakeReferee, PlainReferee
 from draftgate.verify.rules import RULES
 
 _SLOTS = 3
@@ -31,9 +31,9 @@ def check_fused(
         sample_round(referee, vocab_size, head_rows, dtype, device).cpu()
         for referee in (FusedReferee, PlainReferee)
     )
-    emitted = (expected[:, :_SLOTS] >= 0).repeat(1, 3)
+    emitted = (expected[:, :_SLOTS] >= 0).repeat(1, len(BY_SLOT))
     emitted[:, :_SLOTS] = True
-    gaps = (found - expected)[:, : 3 * _SLOTS].where(emitted, 0).abs()
+    gaps = (found - expected)[:, :-2].where(emitted, 0).abs()
     if not (gaps.max() < _LOG_PROB_TOLERANCE and torch.equal(found[:, -2:], expected[:, -2:])):
         raise SetupError("its verdicts differ from plain torch's on this device")
 
@@ -49,7 +49,8 @@ def sample_round(
     random = np.random.default_rng(0)
     contenders = random.permutation(vocab_size)[:_CONTENDERS]
     rows = _rows(contenders.tolist())
-    house = House(vocab_size, floor=0, pivot_scorer=lambda hidden, scalars: 1 - 4 * scalars[..., 1])
+    openers = torch.from_numpy(np.isin(np.arange(vocab_size), contenders[-2:])).to(device)
+    house = House(vocab_size, 0, lambda hidden, scalars: 1 - 4 * scalars[..., 1], openers)
     brief = Brief(house, rows, random.random((len(rows), _SLOTS, 4)), False, device)
     shape = len(rows), _SLOTS, len(contenders)
     shared = random.normal(16, 1.5, shape)
@@ -89,6 +90,8 @@ def _rows(contenders: list[int]) -> list[Row]:
             since_armed=0,
             strict_tokens=strict_tokens,
             exponent=1,
+            counts_decisions=adjusted,
+            spent=1.5,
             reported=True,
         )
         history = (

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from draftgate.verify.fused import fields as f
-from draftgate.verify.fused.shared import View, leader, tile_ids, tile_probs
+from draftgate.verify.fused.shared import View, drafted_probs, leader, tile_ids, tile_probs
 
 
 @triton.jit
@@ -127,9 +127,9 @@ def race_ending(
     if (tl.load(ending + f.LOSSLESS_SOURCE) == f.RESIDUAL) | (
         tl.load(ending + f.SOURCE) == f.DRAFT
     ):
-        if tl.load(asked + f.SCORED) > 0:
-            draft_probs = tile_probs(draft, place, tile, asked, VOCAB, DRAFT_STRIDE, TILE, GROUP)
-        else:
-            draft_probs = (ids == tl.load(drafts + row * drafts_stride + slot)).to(tl.float32)
+        token = drafts + row * drafts_stride + slot
+        draft_probs = drafted_probs(
+            draft, token, place, tile, asked, VOCAB, DRAFT_STRIDE, TILE, GROUP
+        )
         _run_heat(heat + f.RESIDUAL * 2, tl.maximum(target_probs - draft_probs, 0.0), waits, ids)
         _run_heat(heat + f.DRAFT * 2, draft_probs, waits, ids)

@@ -5,9 +5,10 @@ import math
 from triton.language import constexpr
 
 from draftgate.base.options import MAX_DRAFT_TOKENS
-from draftgate.verify import brief, race, sampling
+from draftgate.verify import brief, race, sampling, schedule
+from draftgate.verify.referee import BY_SLOT
 from draftgate.verify.rule import Source
-from draftgate.verify.rules import MAX_PARAMETERS, RULES
+from draftgate.verify.rules import MAX_PARAMETERS, RULES, bounded
 from draftgate.verify.verdict import Origin
 
 INF = constexpr(math.inf)
@@ -15,6 +16,7 @@ IMPOSSIBLE, COLDEST = constexpr(sampling.IMPOSSIBLE), constexpr(sampling.COLDEST
 FIRST_MIXER, SECOND_MIXER = map(constexpr, race.MIXERS)
 LOW_BITS, NEARLY_ONE = constexpr(race.LOW_BITS), constexpr(race.NEARLY_ONE)
 PROMPT_USE, PARAMETERS = constexpr(brief.PROMPT_USE), constexpr(MAX_PARAMETERS)
+DECISIVE, LEAST_FACTOR = constexpr(schedule.DECISIVE), constexpr(bounded.LEAST_FACTOR)
 SLOT_BLOCK = constexpr(1 << MAX_DRAFT_TOKENS.bit_length())
 
 # The columns of `Brief.settings`.
@@ -27,20 +29,26 @@ PRESENCE, FREQUENCY = _column["presence"], _column["frequency"]
 BANNED_UNTIL, SCORED, REPORTED = _column["banned_until"], _column["scored"], _column["reported"]
 RULE, SINCE_ARMED = _column["rule"], _column["since_armed"]
 STRICT_TOKENS, EXPONENT = _column["strict_tokens"], _column["exponent"]
+COUNTS_DECISIONS, SPENT = _column["counts_decisions"], _column["spent"]
+
+# The blocks of a verdict's columns. The tokens come first.
+ORIGINS, LOG_PROBS, COUNTED, CHARGES, PER_ROW = map(constexpr, range(1, len(BY_SLOT) + 1))
 
 # The last axis of `Brief.uniforms`.
 PURPOSES = constexpr(4)
 FOR_DRAFT, FOR_ACCEPT, FOR_COMPONENT, FOR_TOKEN = map(constexpr, range(4))
 
 # The statistics of a place, and of each of its tiles. A total is a sum of exp((logit - peak) / T).
-STATISTICS = constexpr(14)
+STATISTICS = constexpr(16)
 PEAK, BEST, SECOND, RUNNER_UP, TOTAL, CUT = map(constexpr, range(6))  # after penalties and bans
 BROKEN, RAW_PEAK, SOFT_TOTAL, SOFT_ENTROPY, RAW_TOTAL = map(constexpr, range(6, 11))
 RAW_ENTROPY, DRAFT_PROB, DRAFT_LOG_PROB = map(constexpr, range(11, 14))  # two pivot scalars first
+LIFT, LENIENCY = map(constexpr, range(14, 16))  # kept for the ledger
 
-# How a row's round ends: at which slot, and drawn from which sources.
-ENDING = constexpr(3)
-LAST, SOURCE, LOSSLESS_SOURCE = map(constexpr, range(3))
+# How a row's round ends: at which slot, drawn from which sources, and whether lossless verification
+# would have accepted the draft there.
+ENDING = constexpr(4)
+LAST, SOURCE, LOSSLESS_SOURCE, STOOD = map(constexpr, range(4))
 
 TARGET, RESIDUAL = constexpr(Source.TARGET.value), constexpr(Source.RESIDUAL.value)
 ARGMAX, DRAFT = constexpr(Source.ARGMAX.value), constexpr(Source.DRAFT.value)
@@ -50,5 +58,5 @@ RECOVERED, BONUS = constexpr(Origin.RECOVERED.value), constexpr(Origin.BONUS.val
 
 _rule = {name: constexpr(brief.RULE_NUMBERS[rule]) for name, rule in RULES.items()}
 LOSSY, BILD, CASCADE, FSD = _rule["lossy"], _rule["bild"], _rule["cascade"], _rule["fsd"]
-FLY, MARS, PAD = _rule["fly"], _rule["mars"], _rule["pad"]
-FUSED_RULES = {"lossless", "lossy", "bild", "cascade", "fsd", "fly", "mars", "pad"}
+FLY, MARS, PAD, BOUNDED = _rule["fly"], _rule["mars"], _rule["pad"], _rule["bounded"]
+FUSED_RULES = {"lossless", "lossy", "bild", "cascade", "fsd", "fly", "mars", "pad", "bounded"}

@@ -1,4 +1,4 @@
-"""Launches the kernels: four for each draft step, and at most six for the verdict."""
+"""Launches the kernels: four for each draft step, and at most seven for the verdict."""
 
 from typing import NamedTuple
 
@@ -7,9 +7,9 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from draftgate.verify.brief import Brief
-from draftgate.verify.fused import drawing, rules, scoring, verdict
+from draftgate.verify.fused import drawing, ledger, rules, scoring, verdict
 from draftgate.verify.fused import fields as f
-from draftgate.verify.referee import Referee
+from draftgate.verify.referee import BY_SLOT, Referee
 
 _COMPARING = {"fsd", "cascade"}
 
@@ -82,11 +82,11 @@ class FusedReferee(Referee):
             )
         scalars = target.statistics[..., f.RAW_ENTROPY.value : f.DRAFT_PROB.value + 1]
         endings = self._empty(rows, f.ENDING.value, dtype=torch.int32)
-        columns = 3 * slots + 2
+        columns, openers = len(BY_SLOT) * slots + 2, brief.house.openers
         packed = self._empty(rows, columns, dtype=torch.float64)
         verdict.judge[(rows,)](
             *(*views, distances, self._pivots(hidden, scalars), endings, packed),
-            *(brief.settings, brief.numbers, brief.uniforms, counts, *drafted),
+            *(brief.settings, brief.numbers, brief.uniforms, openers, counts, *drafted),
             *(columns, brief.house.floor),
             **strides,
             **self._joining,
@@ -98,9 +98,17 @@ class FusedReferee(Referee):
                 **strides,
                 **self._tiling,
             )
+        sums = self._empty(rows, slots, self._tiles, 2)
+        if self._samples and any(rule.keeps_ledger for rule in brief.rules):
+            ledger.excess[(rows, slots, self._tiles)](
+                *(*views, sums, endings, brief.settings, openers, counts, *drafted),
+                **strides,
+                **self._tiling,
+            )
         verdict.conclude[(rows,)](
-            *(*views, self._heats, endings, packed, brief.settings, counts, slots, columns),
-            STRIDE=stride,
+            *(*views, self._heats, sums, endings, packed, brief.settings, openers, counts),
+            *(*drafted, columns),
+            **strides,
             **self._joining,
             num_warps=1,
         )

@@ -54,6 +54,7 @@ def needs(asked: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Whether a row reads the raw view, the soft view, and the runner-up."""
     rule = tl.load(asked + f.RULE)
     raw = (rule == f.BILD) | (rule == f.FSD) | (rule == f.PAD) | (tl.load(asked + f.REPORTED) > 0)
+    raw |= tl.load(asked + f.COUNTS_DECISIONS) > 0
     return raw, (rule == f.CASCADE) | (rule == f.FLY), rule == f.MARS
 
 
@@ -105,3 +106,23 @@ def tile_probs(
     wanted = (tops >= tl.load(statistics + f.CUT))[:, None] & (ids < VOCAB)
     adjusted = adjusted_logits(view, place * STRIDE + ids, wanted, asked)
     return sampling_probs(adjusted, statistics, place >= 0, asked)
+
+
+@triton.jit
+def drafted_probs(
+    view: View,
+    token: tl.tensor,
+    place: tl.tensor,
+    tile: tl.tensor,
+    asked: tl.tensor,
+    VOCAB: tl.constexpr,
+    STRIDE: tl.constexpr,
+    TILE: tl.constexpr,
+    GROUP: tl.constexpr,
+) -> tl.tensor:
+    """`tile_probs` for a drafter. One with no distribution puts it all on the token pointed at."""
+    if tl.load(asked + f.SCORED) > 0:
+        probs = tile_probs(view, place, tile, asked, VOCAB, STRIDE, TILE, GROUP)
+    else:
+        probs = (tile_ids(tile, TILE, GROUP)[1] == tl.load(token)).to(tl.float32)
+    return probs

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from draftgate.verify.fused import fields as f
+from draftgate.verify.fused import ledger
 from draftgate.verify.fused.drawing import winner
 from draftgate.verify.fused.rules import ruling
 from draftgate.verify.fused.shared import View, adjusted_logits, cleaned, sampling_probs
@@ -46,6 +47,7 @@ def judge(
     settings: tl.tensor,
     numbers: tl.tensor,
     uniforms: tl.tensor,
+    openers: tl.tensor,
     counts: tl.tensor,
     drafts: tl.tensor,
     drafts_stride: int,
@@ -86,16 +88,27 @@ def judge(
     )
 
     chance = uniforms + place * f.PURPOSES
-    eta = _leniency(tl.load(asked + f.SINCE_ARMED) + slot + 1, asked, floor)
-    accept = eta * accept + (1 - eta) * lossless
+    counted = real
+    if tl.load(asked + f.COUNTS_DECISIONS) > 0:
+        counted = real & (1 / tl.load(ours + f.RAW_TOTAL, real, 1.0) < f.DECISIVE)
+    position = tl.load(asked + f.SINCE_ARMED) + tl.cumsum(counted.to(tl.int32), 0)
+    eta = _leniency(tl.maximum(position, 1.0), asked, floor)
+    lean = tl.where(tl.load(openers + tokens, drafted, 0) != 0, 0.0, eta)
+    if ledger.keeps_ledger(asked):
+        spent = tl.load(asked + f.SPENT)
+        lift = ledger.lifts(numbers + row * f.PARAMETERS, spent, lossless, lean, k)
+        accept = tl.minimum(lift * lossless, 1.0)
+        tl.store(ours + f.LIFT, lift, drafted)
+    accept = lean * accept + (1 - lean) * lossless
     lossless_source = tl.where(drafted, f.RESIDUAL, f.TARGET)
-    source = tl.where(tl.load(chance + f.FOR_COMPONENT, real, 1.0) < eta, source, lossless_source)
+    source = tl.where(tl.load(chance + f.FOR_COMPONENT, real, 1.0) < lean, source, lossless_source)
 
     # Without a usable draft there is nothing to lean towards, whatever the rule says.
     leans = scored & real & (drafted | (source == f.DRAFT))
     target_alone = (k == 0) | (tl.load(theirs + f.BROKEN, leans, 0.0) > 0)
     source = tl.where(target_alone, f.TARGET, source)
     lossless_source = tl.where(target_alone, f.TARGET, lossless_source)
+    tl.store(ours + f.LENIENCY, tl.where(target_alone, 0.0, eta), drafted)
 
     eligible = drafted & ~(target_alone | banned | (tl.load(ours + f.BROKEN, real, 0.0) > 0))
     toss = tl.load(chance + f.FOR_ACCEPT, real, 1.0)
@@ -104,12 +117,15 @@ def judge(
     tl.store(ending + f.LAST, last)
     tl.store(ending + f.SOURCE, tl.sum(tl.where(slot == last, source, 0)))
     tl.store(ending + f.LOSSLESS_SOURCE, tl.sum(tl.where(slot == last, lossless_source, 0)))
+    stood = eligible & (toss < lossless)
+    tl.store(ending + f.STOOD, tl.sum(((slot == last) & stood).to(tl.int32)))
 
     out, kept, inside = packed + row * columns + slot, slot < last, slot < slots
     reported = kept & (tl.load(asked + f.REPORTED) > 0)
     tl.store(out, tl.where(kept, tokens, -1), inside)
-    tl.store(out + slots, tl.where(toss < lossless, f.ACCEPTED, f.RELAXED), inside)
-    tl.store(out + 2 * slots, tl.load(ours + f.DRAFT_LOG_PROB, reported, 0.0), inside)
+    tl.store(out + f.ORIGINS * slots, tl.where(stood, f.ACCEPTED, f.RELAXED), inside)
+    tl.store(out + f.LOG_PROBS * slots, tl.load(ours + f.DRAFT_LOG_PROB, reported, 0.0), inside)
+    tl.store(out + f.COUNTED * slots, counted.to(tl.float32), inside)
 
 
 @triton.jit
@@ -133,22 +149,27 @@ def _drawn(
     return token.to(tl.int64)
 
 
-@triton.jit(do_not_specialize=["counts", "slots", "columns"])
+@triton.jit(do_not_specialize=["counts", "drafts", "drafts_stride", "slots", "columns"])
 def conclude(
     target: View,
     draft: View,
     heats: tl.tensor,
+    sums: tl.tensor,
     endings: tl.tensor,
     packed: tl.tensor,
     settings: tl.tensor,
+    openers: tl.tensor,
     counts: tl.tensor,
+    drafts: tl.tensor,
+    drafts_stride: int,
     slots: int,
     columns: int,
+    DRAFT_STRIDE: tl.constexpr,
     STRIDE: tl.constexpr,
     TILES: tl.constexpr,
     TILE_BLOCK: tl.constexpr,
 ) -> None:
-    """Packs the token that ends the row's round."""
+    """Packs the token that ends the row's round, and the charges."""
     row = tl.program_id(0).to(tl.int64)
     asked, ending = settings + row * f.SETTINGS, endings + row * f.ENDING
     k, last = tl.load(counts + row) - 1, tl.load(ending + f.LAST)
@@ -157,16 +178,40 @@ def conclude(
     source, lossless_source = tl.load(ending + f.SOURCE), tl.load(ending + f.LOSSLESS_SOURCE)
     token = _drawn(source, row, ours, theirs, heats, asked, TILES, TILE_BLOCK)
     origin = tl.where(last == k, f.BONUS, f.RECOVERED)
-    if source != lossless_source:
-        strict = _drawn(lossless_source, row, ours, theirs, heats, asked, TILES, TILE_BLOCK)
-        origin = tl.where(token == strict, origin, f.RELAXED)
+    strict = _drawn(lossless_source, row, ours, theirs, heats, asked, TILES, TILE_BLOCK)
+    # A rule's own draw must not open a call. What lossless verification gives takes its place.
+    opens, stood = tl.load(openers + token) != 0, tl.load(ending + f.STOOD) > 0
+    origin = tl.where(
+        opens, tl.where(stood, f.ACCEPTED, origin), tl.where(token == strict, origin, f.RELAXED)
+    )
+    own_drafts = drafts + row * drafts_stride
+    token = tl.where(opens, tl.where(stood, tl.load(own_drafts + last), strict), token)
 
     out = packed + row * columns
     tl.store(out + last, token)
-    tl.store(out + slots + last, origin)
+    tl.store(out + f.ORIGINS * slots + last, origin)
     if tl.load(asked + f.REPORTED) > 0:
         logit = cleaned(tl.load(target[0] + place * STRIDE + token))
         log_prob = logit - tl.load(ours + f.RAW_PEAK) - tl.log(tl.load(ours + f.RAW_TOTAL))
-        tl.store(out + 2 * slots + last, log_prob)
-    tl.store(out + 3 * slots, tl.load(ours + f.BROKEN))
-    tl.store(out + 3 * slots + 1, k)
+        tl.store(out + f.LOG_PROBS * slots + last, log_prob)
+    tl.store(out + f.PER_ROW * slots, tl.load(ours + f.BROKEN))
+    tl.store(out + f.PER_ROW * slots + 1, k)
+
+    slot, charges = tl.arange(0, f.SLOT_BLOCK), tl.zeros([f.SLOT_BLOCK], tl.float32)
+    if ledger.keeps_ledger(asked):
+        charged, places = (slot <= last) & (slot < k), row * slots + slot
+        proposed, scored = tl.load(own_drafts + slot, charged, 0), tl.load(asked + f.SCORED) > 0
+        tokens = tl.where(slot == last, token, proposed)
+        target_prob = _chance_of(target, places, tokens, charged, asked, STRIDE)[0]
+        draft_prob = _chance_of(draft, places, tokens, charged & scored, asked, DRAFT_STRIDE)[0]
+        draft_prob = tl.where(scored, draft_prob, (tokens == proposed).to(tl.float32))
+        charges = ledger.charges(
+            draft_prob / target_prob,
+            tl.load(openers + tokens) != 0,
+            charged,
+            target[3] + places * f.STATISTICS,
+            sums + places * TILES * 2,
+            TILES,
+            TILE_BLOCK,
+        )
+    tl.store(out + f.CHARGES * slots + slot, charges, slot < slots)

@@ -1,0 +1,147 @@
+"""Reads what follows a tool call's opener, a character at a time."""
+
+import json
+import re
+from collections.abc import Callable, Generator
+from typing import Literal, NamedTuple, TypeVar
+
+from draftgate.text.dialects import Dialect
+
+T = TypeVar("T")
+Reading = Generator[None, str, T]  # is sent each character
+
+_ARGUMENTS = ("arguments", "parameters")
+_BARE_KEYS = ("name", "type", "id", *_ARGUMENTS)
+_NAME = re.compile(r"[\w.-]")
+_OUTSIDE_STRINGS = re.compile(r'[\w\s{}\[\]",:.+-]')
+
+
+class Event(NamedTuple):
+    kind: Literal["text", "reasoning", "call", "arguments"]
+    text: str  # for a call, its name. Arguments belong to the latest call
+
+
+class _NoCallError(Exception):
+    pass
+
+
+class CallReader:
+    """A call is announced once its name is known and its arguments begin. They follow as they come."""
+
+    def __init__(self, dialect: Dialect, bare: bool, emit: Callable[[Event], None]) -> None:
+        self._dialect, self._bare, self._emit = dialect, bare, emit
+        self.announced = False
+        self.unread = ""  # the last character, if it was not a part of the calls
+        self._reading = self._calls()
+        next(self._reading)
+
+    def push(self, character: str) -> bool:
+        """Returns whether there is more to read."""
+        try:
+            self._reading.send(character)
+        except _NoCallError:
+            self.unread = character
+        except StopIteration:
+            pass
+        else:
+            return True
+        return False
+
+    def _calls(self) -> Reading[None]:
+        first = yield from self._solid()
+        if first == "[":
+            first = ","
+            while first == ",":
+                yield from self._object((yield from self._solid()))
+                first = yield from self._solid()
+            _expect(first == "]")
+        elif first != "{" and self._dialect.separators:
+            yield from self._named(first)
+        else:
+            yield from self._object(first)
+
+    def _named(self, character: str) -> Reading[None]:
+        name = ""
+        while _NAME.match(character):
+            name, character = name + character, (yield)
+        _expect(bool(name) and character in "[{")
+        while character != "{":  # the separators, and an id between them
+            character = yield
+            _expect(character in "[]{" or bool(_NAME.match(character)))
+        self._emit_call(name)
+        yield from self._value(character, self._emit_arguments)
+
+    def _object(self, character: str) -> Reading[None]:
+        _expect(character == "{")
+        name, arguments, streamed, character = None, None, False, ","
+        while character == ",":
+            key = yield from self._string((yield from self._solid()))
+            _expect((yield from self._solid()) == ":" and (key in _BARE_KEYS or not self._bare))
+            character, after = (yield from self._solid()), ""
+            if key == "name" and name is None:
+                name = yield from self._string(character)
+            elif key not in _ARGUMENTS or streamed:
+                after = yield from self._value(character, lambda _: None)
+            elif character == '"':
+                arguments = yield from self._string(character)
+            elif character == "{" and name:
+                self._emit_call(name)
+                yield from self._value(character, self._emit_arguments)
+                streamed = True
+            else:
+                parts: list[str] = []
+                after = yield from self._value(character, parts.append)
+                arguments = "".join(parts)
+            character = after.strip() or (yield from self._solid())
+        _expect(character == "}")
+        if not streamed:
+            _expect(bool(name) and (arguments is not None or not self._bare))
+            self._emit_call(str(name))
+            self._emit_arguments("{}" if arguments in (None, "null") else str(arguments))
+
+    def _string(self, character: str) -> Reading[str]:
+        _expect(character == '"')
+        parts: list[str] = []
+        yield from self._value(character, parts.append)
+        try:
+            # A lone surrogate could not be sent on.
+            return str(json.loads("".join(parts), strict=False)).encode(errors="replace").decode()
+        except ValueError:
+            raise _NoCallError from None
+
+    def _value(self, character: str, take: Callable[[str], None]) -> Reading[str]:
+        """Only its extent is found. A number or a word ends at the next character, which is returned."""
+        if character not in '"[{':
+            while _NAME.match(character) or character == "+":
+                take(character)
+                character = yield
+            return character
+        depth, quoted, escaped = 0, False, False
+        while True:
+            if quoted:
+                quoted, escaped = escaped or character != '"', not escaped and character == "\\"
+            else:
+                _expect(bool(_OUTSIDE_STRINGS.match(character)))
+                quoted = character == '"'
+                depth += (character in "[{") - (character in "]}")
+            take(character)
+            if not (depth or quoted):
+                return ""
+            character = yield
+
+    def _solid(self) -> Reading[str]:
+        while (character := (yield)).isspace():
+            pass
+        return character
+
+    def _emit_call(self, name: str) -> None:
+        self.announced = True
+        self._emit(Event("call", name))
+
+    def _emit_arguments(self, text: str) -> None:
+        self._emit(Event("arguments", text))
+
+
+def _expect(holds: bool) -> None:
+    if not holds:
+        raise _NoCallError

@@ -1,0 +1,67 @@
+"""Keeps a chat's text from becoming control tokens, with which it could forge a turn.
+
+Every character that could begin a control token is masked in the client's text. Whatever control
+tokens the template then renders are its own, however it cuts and joins that text.
+"""
+
+import re
+from collections.abc import Callable
+from itertools import count, pairwise
+from typing import Any
+
+from draftgate.text.dialects import DIALECTS, template_source
+
+_FIRST_MASK = 0x20000  # rare ideographs: printable, so that no template escapes them
+_MARKERS = frozenset().union(*(each.markers for each in DIALECTS.values()))
+
+Chat = list[Any]  # the messages first, and then whatever else the template is given
+
+
+class Controls:
+    def __init__(self, tokenizer: Any) -> None:
+        template, added = template_source(tokenizer), tokenizer.added_tokens_decoder.values()
+        special = {each.content for each in added if each.special}
+        # Other added tokens are words, unless the template or a dialect gives them a meaning.
+        plain = {each.content for each in added if not re.fullmatch(r"[\w\s]*", each.content)}
+        spellings = special | {each for each in plain if each in template or each in _MARKERS}
+        self._pattern = _any_of(spellings)
+        self._initials = sorted({each[0] for each in spellings})
+        # A model's earlier answers come back with its own markup in them.
+        self._markup = _any_of(_MARKERS - special)
+
+    def pieces(self, chat: Chat, render: Callable[[Chat], str]) -> list[str]:
+        """The rendered chat, cut inside every spelling that is not the template's."""
+        text, written = render(chat), set(repr(chat))
+        unused = (each for each in map(chr, count(_FIRST_MASK)) if each not in written)
+        masks = dict(zip(self._initials, unused, strict=False))
+        hidden = self._masked(chat, str.maketrans(masks))
+        if hidden == chat:
+            return [text]
+        masked = render(hidden)
+        if self._pattern.findall(masked) == self._pattern.findall(text):
+            return [text]
+        text = masked.translate(str.maketrans({mask: each for each, mask in masks.items()}))
+        starts = (each.start() for each in re.finditer(f"(?={self._pattern.pattern})", text))
+        cuts = [0, *(at + 1 for at in starts if masked[at] != text[at]), len(text)]
+        return [text[begin:end] for begin, end in pairwise(cuts)]
+
+    def _masked(self, chat: Chat, table: dict[int, str]) -> Chat:
+        def mask(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {mask(key): mask(each) for key, each in value.items()}
+            if isinstance(value, list):
+                return list(map(mask, value))
+            return value.translate(table) if isinstance(value, str) else value
+
+        hidden = mask(chat)
+        for turn, original in zip(hidden[0], chat[0], strict=True):
+            if original["role"] == "assistant":
+                parts = re.split(f"({self._markup.pattern})", original["content"])
+                parts[::2] = map(mask, parts[::2])
+                turn["content"] = "".join(parts)
+        return hidden
+
+
+def _any_of(spellings: set[str] | frozenset[str]) -> re.Pattern[str]:
+    longest_first = sorted(spellings, key=len, reverse=True)
+    return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")

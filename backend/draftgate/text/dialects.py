@@ -1,0 +1,66 @@
+"""How each family of models writes its thinking and its tool calls. To add one, list it here."""
+
+import re
+from dataclasses import dataclass, replace
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Dialect:
+    name: str
+    sign: str  # a pattern that finds it in a chat template
+    opener: str  # of a call, or of a list of calls
+    closer: str = ""
+    bare: bool = False  # an answer that is a JSON call needs no opener
+    # What may stand between a call's name and its arguments, where the name is not inside the JSON.
+    separators: tuple[str, ...] = ()
+    thinking: tuple[str, str] = ("<think>", "</think>")
+
+    @property
+    def openers(self) -> tuple[str, ...]:
+        return (self.opener, "{") if self.bare else (self.opener,)
+
+    @property
+    def markers(self) -> frozenset[str]:
+        return frozenset({self.opener, self.closer, *self.separators, *self.thinking} - {""})
+
+    def may_open_a_call(self, text: str) -> bool:
+        """For one token's text, whatever came before it."""
+        return any(
+            opener in text or text.endswith(tuple(opener[:end] for end in range(1, len(opener))))
+            for opener in self.openers
+            if opener[0] in text
+        )
+
+
+HERMES = Dialect("hermes", "<tool_call>", "<tool_call>", "</tool_call>")
+_ALL = (
+    HERMES,
+    Dialect(
+        "mistral",
+        r"\[TOOL_CALLS\]",
+        "[TOOL_CALLS]",
+        separators=("[CALL_ID]", "[ARGS]"),
+        thinking=("[THINK]", "[/THINK]"),
+    ),
+    Dialect("llama3", r'<\|python_tag\|>|"parameters": ', "<|python_tag|>", bare=True),
+)
+DIALECTS = {each.name: each for each in _ALL}
+# The template takes tools, in a form that is none of the above. Its calls cannot be found.
+UNKNOWN = replace(HERMES, name="unknown")
+
+
+def template_source(tokenizer: Any) -> str:
+    template = tokenizer.chat_template or ""
+    return "\n".join(template.values()) if isinstance(template, dict) else template
+
+
+def takes_tools(template: str) -> bool:
+    return bool(re.search(r"\{[{%][^}]*\btools\b", template))
+
+
+def dialect_of(template: str, name: str = "auto") -> Dialect:
+    if name != "auto":
+        return DIALECTS[name]
+    found = (each for each in _ALL if re.search(each.sign, template))
+    return next(found, UNKNOWN if takes_tools(template) else HERMES)

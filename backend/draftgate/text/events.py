@@ -1,0 +1,198 @@
+"""An answer as text, reasoning and tool calls. The guard and every port go by this one reading."""
+
+from collections import deque
+from itertools import groupby, takewhile
+from operator import attrgetter
+
+from draftgate.text.calls import CallReader, Event
+from draftgate.text.dialects import Dialect
+from draftgate.text.streaming import Vocabulary
+
+_OPENING_CHARACTERS = 2000  # of the prompt that are read, unless a call begins before them
+
+
+class Parser:
+    """What it yields depends on the characters alone, and never on how they were cut into pieces."""
+
+    def __init__(self, dialect: Dialect, tells_calls: bool, opening: str = "") -> None:
+        """`opening` is the prompt's part of this turn. Unless `tells_calls`, a call is yielded as text."""
+        self._dialect, self._tells_calls = dialect, False
+        self._events: list[Event] = []
+        self._held = ""  # what may be the start of a marker
+        self._blank: list[str] = []  # white space before anything else, which a marker would void
+        self._fresh = True  # there has been only white space since the start, a thought or a call
+        self._trimming = False  # and it is dropped
+        self._reader: CallReader | None = None
+        self._call_text: list[str] | None = None  # kept in case it is no call; None if not told
+        self._unclosed = self._closer_is_ours = False
+        self._owed = 0  # held characters that are the prompt's, and so never yielded
+        self.calls_ended = 0
+        self.answering = False  # it has said something outside a thought
+
+        begin, end = dialect.thinking
+        self.thinking = opening.rfind(begin) > opening.rfind(end)
+        self._trimming = self.thinking and not opening.rpartition(begin)[2].strip()
+        opening = opening.rpartition(begin if self.thinking else end)[2]
+        called = opening.rfind(dialect.opener)
+        self.push(opening[called:] if called >= 0 else opening[-_OPENING_CHARACTERS:])
+        self._tells_calls, self._owed, self._blank = tells_calls, len(self._held), []
+        self._fresh, self.answering = not self._reader, bool(self._reader)
+
+    @property
+    def in_call(self) -> bool:
+        """From an opener's first character on. One that no call follows holds until its closer."""
+        held = self._held
+        opening = held and not self.thinking and self._dialect.opener.startswith(held)
+        return bool(self._reader or self._unclosed or opening)
+
+    def push(self, text: str) -> list[Event]:
+        for character in text:
+            self._read(character)
+        return self._taken()
+
+    def finish(self) -> list[Event]:
+        if self._reader:
+            self._end_call()
+        held, self._held = self._held, ""
+        if not (self._closer_is_ours and self._dialect.closer.startswith(held)):
+            self._say(held)
+        self._events += [Event("text", each) for each in self._blank]
+        return self._taken()
+
+    def _read(self, character: str) -> None:
+        if self._reader:
+            self._read_call(self._reader, character)
+            return
+        markers, held = self._awaited(), self._held + character
+        while held and not any(each.startswith(held) for each in markers):
+            self._say(held[0])
+            markers, held = self._awaited(), held[1:]
+        self._held = "" if held in markers else held
+        if held in markers:
+            self._meet(held)
+
+    def _awaited(self) -> tuple[str, ...]:
+        dialect = self._dialect
+        if self.thinking:
+            return dialect.thinking[1:]
+        closers = (dialect.closer,) if self._unclosed and dialect.closer else ()
+        return (*dialect.openers, *closers, *dialect.thinking[: not self.answering])
+
+    def _meet(self, marker: str) -> None:
+        dialect = self._dialect
+        if marker in dialect.thinking:
+            self.thinking = marker == dialect.thinking[0]
+            self._fresh, self._trimming, self._blank, self._owed = True, True, [], 0
+        elif marker == dialect.closer:
+            if not self._closer_is_ours:
+                self._say(marker)
+            self._unclosed = self._closer_is_ours = False
+            self._owed = 0
+            self.calls_ended += 1
+        else:
+            self._begin_call(marker)
+
+    def _begin_call(self, opener: str) -> None:
+        bare = opener != self._dialect.opener
+        # JSON in the middle of prose is a quotation. It is guarded, but nobody is told to run it.
+        told = self._tells_calls and (self._fresh or not bare)
+        self._call_text = [opener] if told else None
+        self._reader = CallReader(self._dialect, bare, self._events.append if told else _ignore)
+        self._unclosed, self._closer_is_ours = self._unclosed or not bare, False
+        self.answering = True
+        if not told:
+            self._say(opener)
+        if bare:
+            self._reader.push(opener)
+
+    def _read_call(self, reader: CallReader, character: str) -> None:
+        more = reader.push(character)
+        if not reader.unread:
+            if self._call_text is None:
+                self._say(character)
+            elif not reader.announced:
+                self._call_text.append(character)
+        if not more:
+            self._end_call()
+            if reader.unread:
+                self._read(character)
+
+    def _end_call(self) -> None:
+        reader, text, self._reader = self._reader, self._call_text, None
+        assert reader is not None
+        if reader.announced and not self._dialect.closer:
+            self._unclosed = False
+            self.calls_ended += 1
+        if text is not None and reader.announced:
+            self._closer_is_ours = bool(self._dialect.closer)
+            self._fresh, self._trimming, self._blank, self._owed = True, True, [], 0
+        elif text is not None:
+            self._say("".join(text))
+
+    def _say(self, text: str) -> None:
+        for character in text:
+            if self._owed:
+                self._owed -= 1
+            elif self._fresh and (character.isspace() or (character == ";" and self.calls_ended)):
+                self._blank += [] if self._trimming else [character]
+            else:
+                said = "".join([*self._blank, character])
+                self._events.append(Event("reasoning" if self.thinking else "text", said))
+                self._fresh, self._blank = False, []
+                self.answering |= not self.thinking
+
+    def _taken(self) -> list[Event]:
+        events = joined(self._events)
+        self._events.clear()
+        return events
+
+
+def _ignore(event: Event) -> None:
+    pass
+
+
+def joined(events: list[Event]) -> list[Event]:
+    """With each run of text, of reasoning or of arguments as one."""
+    result: list[Event] = []
+    for kind, run in groupby(events, attrgetter("kind")):
+        result += run if kind == "call" else [Event(kind, "".join(each.text for each in run))]
+    return result
+
+
+def opening_of(prompt: list[int], vocabulary: Vocabulary) -> str:
+    """The text of a prompt's last turn, where a template or a client may have begun the answer."""
+    markers = vocabulary.marker_tokens
+
+    def in_turn(token: int) -> bool:
+        return token in markers or token not in vocabulary.special
+
+    tokens = list(takewhile(in_turn, reversed(prompt)))[::-1]
+    return "".join(
+        "".join(map(markers.__getitem__, run)) if marked else vocabulary.decode(list(run))
+        for marked, run in groupby(tokens, markers.__contains__)
+    )
+
+
+class Reporter:
+    """A parser for the client, who sees the text only once no stop word can claim it."""
+
+    def __init__(self, parser: Parser) -> None:
+        self._parser = parser
+        self._shown = 0  # characters
+        self._markers: deque[tuple[int, str]] = deque()  # special tokens, by the text before them
+
+    def mark(self, marker: str, held: int) -> None:
+        """A marker that is not in the text, after so many characters that have not been pushed."""
+        self._markers.append((self._shown + held, marker))
+
+    def push(self, text: str) -> list[Event]:
+        parts, end = [], self._shown + len(text)
+        while self._markers and self._markers[0][0] <= end:
+            at, marker = self._markers.popleft()
+            parts += [text[: at - self._shown], marker]
+            text, self._shown = text[at - self._shown :], at
+        self._shown = end
+        return self._parser.push("".join([*parts, text]))
+
+    def finish(self, text: str) -> list[Event]:
+        return self.push(text) + self._parser.finish()
