@@ -45,20 +45,20 @@ def ratios(monkeypatch):
     "settings",
     [
         {},
-        {"seed": 5, "budget": 0.6, "max_lift": 1.3},
+        {"seed": 5, "budget": 0.5, "max_lift": 1.3},
         {"seed": 3, "num_draft_tokens": 3, "max_lift": 100},
         {"seed": 7, "repetition_penalty": 1.4, "frequency_penalty": 0.3, "temperature": 1.5},
         {"size": 3, "length": 3, "top_p": 0.85},
         {"drafter": "lookup", "seed": 3},
-        {"strict_tokens": 1, "rearm_on": "1 ", "budget": 0.1, "seed": 3},
-        {"words": ["a", "b<"], "budget": 0.1, "seed": 3},
+        {"strict_tokens": 1, "rearm_on": "1 ", "budget": 0.1, "seed": 3, "length": 3},
+        {"words": ["a", "b<"], "budget": 0.01, "seed": 3, "length": 3},
     ],
     ids=str,
 )
 def test_no_answer_is_likelier_than_the_budget_allows_and_one_is_just_that_likely(ratios, settings):
     found, paths = ratios(**settings)
     budget = settings.get("budget", 0.3)
-    assert max(found) == pytest.approx(budget, abs=1e-3)
+    assert max(found) == pytest.approx(budget, rel=1e-3)
     assert max(found) <= budget + 1e-5
     assert max(receipt["budget_spent"] for _, receipt in paths) <= budget + 1e-5
 

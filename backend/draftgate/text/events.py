@@ -154,7 +154,8 @@ def _ignore(event: Event) -> None:
 def joined(events: list[Event]) -> list[Event]:
     """With each run of text, of reasoning or of arguments as one."""
     result: list[Event] = []
-    for kind, run in groupby(events, attrgetter("kind")):
+    for kind, group in groupby(events, attrgetter("kind")):
+        run = list(group)
         result += run if kind == "call" else [Event(kind, "".join(each.text for each in run))]
     return result
 

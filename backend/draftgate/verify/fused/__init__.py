@@ -4,6 +4,5 @@
 the row. The rules work on those numbers. Only a draw, or a rule that compares two whole distributions,
 goes back to the logits. Every setting is data, so one set of compiled kernels serves any batch.
 
-A `place` is row * slots + slot. A model's `view` is four buffers by place: its logits, the same after
-penalties and bans, the largest of each group of ids, and its statistics.
+A `place` is row * slots + slot, and indexes the buffers of a model's `View`.
 """

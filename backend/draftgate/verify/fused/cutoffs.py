@@ -36,7 +36,7 @@ def cut_and_total(
     cut = peak - _WEIGHTLESS * temperature
     if (top_k > 0) | (top_p < 1):
         group = tl.arange(0, TILE_BLOCK * (TILE // GROUP))
-        tops = tl.load(view[2] + place * GROUPS + group, group < GROUPS, -f.INF)
+        tops = tl.load(view.groups + place * GROUPS + group, group < GROUPS, -f.INF)
         if top_k > 0:
             # If k groups reach a value, so do k tokens.
             high = peak

@@ -52,7 +52,7 @@ def excess(
     target_probs = tile_probs(target, place, tile, asked, VOCAB, STRIDE, TILE, GROUP)
     token = drafts + row * drafts_stride + slot
     draft_probs = drafted_probs(draft, token, place, tile, asked, VOCAB, DRAFT_STRIDE, TILE, GROUP)
-    lift = tl.load(target[3] + place * f.STATISTICS + f.LIFT)
+    lift = tl.load(target.statistics + place * f.STATISTICS + f.LIFT)
     lifted = tl.where(tl.load(openers + ids, ids < VOCAB, 0) != 0, 1.0, lift) * target_probs
     own = sums + (place * tl.num_programs(2) + tile) * 2
     tl.store(own, tl.sum(tl.maximum(draft_probs - lifted, 0.0)))

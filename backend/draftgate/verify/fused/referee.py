@@ -1,7 +1,5 @@
 """Launches the kernels: four for each draft step, and at most seven for the verdict."""
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
@@ -9,16 +7,10 @@ from triton import cdiv, next_power_of_2
 from draftgate.verify.brief import Brief
 from draftgate.verify.fused import drawing, ledger, rules, scoring, verdict
 from draftgate.verify.fused import fields as f
+from draftgate.verify.fused.shared import View
 from draftgate.verify.referee import BY_SLOT, Referee
 
 _COMPARING = {"fsd", "cascade"}
-
-
-class _View(NamedTuple):
-    logits: Tensor  # [rows, slots, stride]
-    adjusted: Tensor  # the same, or empty if no row has a penalty or a ban
-    groups: Tensor  # [rows, slots, groups]
-    statistics: Tensor  # [rows, slots, STATISTICS]
 
 
 class FusedReferee(Referee):
@@ -36,7 +28,7 @@ class FusedReferee(Referee):
         self._adjusts = bool(host.penalised.any() or host.banned_until.any())
         self._samples, self._cuts = not host.greedy.all(), bool(brief.cutting.any())
         self._heats = self._empty(brief.rows, self._tiles, f.SOURCES.value, 2)
-        self._draft: _View | None = None
+        self._draft: View | None = None
 
     def score_draft(self, logits: Tensor, drafts: Tensor, slot: int, live: Tensor) -> None:
         if self._draft is None:
@@ -49,7 +41,7 @@ class FusedReferee(Referee):
         assert view is not None
         if self._samples:
             drawing.race_draft[(brief.rows, self._tiles)](
-                *(tuple(view), self._heats, brief.settings, brief.uniforms, live),
+                *(view, self._heats, brief.settings, brief.uniforms, live),
                 *(brief.slots, slot),
                 STRIDE=self._draft_stride,
                 **self._tiling,
@@ -68,7 +60,7 @@ class FusedReferee(Referee):
         assert slots == brief.slots
         target = self._view(logits.contiguous())
         self._score(target.logits, target, drafts, 0, counts, keep=False)
-        views = tuple(target), tuple(self._draft or target)  # no row reads a draft that is absent
+        views = target, self._draft or target  # no row reads a draft that is absent
         strides = {"STRIDE": stride, "DRAFT_STRIDE": self._draft_stride}
         drafted, vocab = (drafts, drafts.stride(0), slots), brief.house.vocab_size
 
@@ -120,14 +112,14 @@ class FusedReferee(Referee):
         return torch.cat([packed, *at_last], 1)
 
     def _score(
-        self, source: Tensor, view: _View, drafts: Tensor, first_slot: int, live: Tensor, keep: bool
+        self, source: Tensor, view: View, drafts: Tensor, first_slot: int, live: Tensor, keep: bool
     ) -> None:
         """source: [rows, n, head rows], of which a row's first live: [rows] are real."""
         brief, (rows, steps, source_stride) = self.brief, source.shape
         parts = self._empty(rows, steps, self._tiles, f.STATISTICS.value)
         tiling = self._tiling | {"STRIDE": view.logits.shape[2]}
         scoring.survey[(rows, steps, self._tiles)](
-            *(source, tuple(view), parts, brief.settings, brief.uses, brief.banned, live),
+            *(source, view, parts, brief.settings, brief.uses, brief.banned, live),
             *(drafts, drafts.stride(0), brief.banned.shape[1], brief.slots, first_slot),
             SOURCE_STRIDE=source_stride,
             KEEP=keep,
@@ -138,7 +130,7 @@ class FusedReferee(Referee):
         chosen_groups = self._empty(cutting, view.groups.shape[2], dtype=torch.int32)
         survivors = self._empty(cutting, brief.house.vocab_size)
         scoring.settle[(rows, steps)](
-            *(tuple(view), parts, chosen_groups, survivors, brief.settings, live),
+            *(view, parts, chosen_groups, survivors, brief.settings, live),
             *(drafts, drafts.stride(0), brief.slots, first_slot),
             TILE_BLOCK=self._joining["TILE_BLOCK"],
             **tiling,
@@ -155,10 +147,10 @@ class FusedReferee(Referee):
             pivots[rows, :-1] = self.brief.house.pivot_scorer(states, scalars[rows, :-1])
         return pivots
 
-    def _view(self, logits: Tensor) -> _View:
+    def _view(self, logits: Tensor) -> View:
         """logits: [rows, slots, stride]."""
         rows, slots, stride = logits.shape
-        return _View(
+        return View(
             logits,
             self._empty(rows * self._adjusts, slots, stride),
             self._empty(rows, slots, self._tiles * self._tile // self._group),

@@ -62,8 +62,8 @@ def _log_probs(
     VOCAB: tl.constexpr,
     STRIDE: tl.constexpr,
 ) -> tl.tensor:
-    statistics = view[3] + place * f.STATISTICS
-    logits = cleaned(tl.load(view[0] + place * STRIDE + ids, ids < VOCAB, -f.INF))
+    statistics = view.statistics + place * f.STATISTICS
+    logits = cleaned(tl.load(view.logits + place * STRIDE + ids, ids < VOCAB, -f.INF))
     peak = tl.load(statistics + f.RAW_PEAK)
     return scaled(logits, peak, temperature) - tl.log(tl.load(statistics + total))
 

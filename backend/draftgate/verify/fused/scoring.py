@@ -50,7 +50,7 @@ def survey(
 
     stored = tl.load(source + own * SOURCE_STRIDE + ids, inside, 0.0)
     if KEEP:
-        tl.store(view[0] + place * STRIDE + ids, stored, inside)
+        tl.store(view.logits + place * STRIDE + ids, stored, inside)
     wide = stored.to(tl.float32)
     tl.store(part + f.BROKEN, tl.max(((wide != wide) | (wide == f.INF)).to(tl.float32)))
     logits = tl.where(inside, cleaned(stored), f.IMPOSSIBLE)
@@ -74,7 +74,7 @@ def survey(
         if slot < tl.load(asked + f.BANNED_UNTIL):
             for ban in range(bans):
                 adjusted = tl.where(ids == tl.load(banned + row * bans + ban), -f.INF, adjusted)
-        tl.store(view[1] + place * STRIDE + ids, adjusted, inside)
+        tl.store(view.adjusted + place * STRIDE + ids, adjusted, inside)
 
     peak, best = leader(adjusted, ids)
     tl.store(part + f.PEAK, peak)
@@ -85,7 +85,7 @@ def survey(
         tl.store(part + f.RUNNER_UP, runner_up)
     if tl.load(asked + f.GREEDY) == 0:
         tl.store(part + f.TOTAL, tl.sum(tl.exp(scaled(adjusted, peak, temperature))))
-        tl.store(view[2] + place * TILES * (TILE // GROUP) + group, tl.max(adjusted, 1))
+        tl.store(view.groups + place * TILES * (TILE // GROUP) + group, tl.max(adjusted, 1))
 
 
 @triton.jit
@@ -141,7 +141,7 @@ def settle(
     place, own = row * slots + slot, row * tl.num_programs(1) + step
     tile = tl.arange(0, TILE_BLOCK)
     inside, part = tile < TILES, parts + (own * TILES + tile) * f.STATISTICS
-    statistics = view[3] + place * f.STATISTICS
+    statistics = view.statistics + place * f.STATISTICS
 
     raw_peaks = tl.load(part + f.RAW_PEAK, inside, f.IMPOSSIBLE)
     raw_peak = tl.max(raw_peaks)
@@ -156,7 +156,9 @@ def settle(
         _join_moments(statistics + f.RAW_TOTAL, part + f.RAW_TOTAL, inside, shift)
         raw_total = tl.sum(tl.load(part + f.RAW_TOTAL, inside, 0.0) * tl.exp(shift))
         draft = tl.load(drafts + row * drafts_stride + slot)
-        log_prob = cleaned(tl.load(view[0] + place * STRIDE + draft)) - raw_peak - tl.log(raw_total)
+        log_prob = (
+            cleaned(tl.load(view.logits + place * STRIDE + draft)) - raw_peak - tl.log(raw_total)
+        )
         tl.store(statistics + f.DRAFT_LOG_PROB, log_prob)
         tl.store(statistics + f.DRAFT_PROB, tl.exp(log_prob))
     if needs_soft:

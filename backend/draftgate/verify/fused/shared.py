@@ -71,9 +71,9 @@ def tile_ids(
 def adjusted_logits(view: View, at: tl.tensor, wanted: tl.tensor, asked: tl.tensor) -> tl.tensor:
     """at: place * stride + id. A row with no penalty or ban has no copy of its own."""
     if is_adjusted(asked):
-        values = tl.load(view[1] + at, wanted, 0.0)
+        values = tl.load(view.adjusted + at, wanted, 0.0)
     else:
-        values = cleaned(tl.load(view[0] + at, wanted, 0.0))
+        values = cleaned(tl.load(view.logits + at, wanted, 0.0))
     return tl.where(wanted, values, -f.INF)
 
 
@@ -101,8 +101,8 @@ def tile_probs(
 ) -> tl.tensor:
     """The sampling view of one tile. A group that lies wholly under the cut is not read."""
     group, ids = tile_ids(tile, TILE, GROUP)
-    statistics = view[3] + place * f.STATISTICS
-    tops = tl.load(view[2] + place * tl.cdiv(VOCAB, TILE) * (TILE // GROUP) + group)
+    statistics = view.statistics + place * f.STATISTICS
+    tops = tl.load(view.groups + place * tl.cdiv(VOCAB, TILE) * (TILE // GROUP) + group)
     wanted = (tops >= tl.load(statistics + f.CUT))[:, None] & (ids < VOCAB)
     adjusted = adjusted_logits(view, place * STRIDE + ids, wanted, asked)
     return sampling_probs(adjusted, statistics, place >= 0, asked)

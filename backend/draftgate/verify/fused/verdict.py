@@ -20,7 +20,7 @@ def _chance_of(
     STRIDE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Of drawing each slot's token, and whether that is banned."""
-    statistics = view[3] + place * f.STATISTICS
+    statistics = view.statistics + place * f.STATISTICS
     adjusted = adjusted_logits(view, place * STRIDE + tokens, known, asked)
     if tl.load(asked + f.GREEDY) > 0:
         chance = (tokens == tl.load(statistics + f.BEST, known, -1.0)).to(tl.float32)
@@ -65,7 +65,7 @@ def judge(
     asked, k, place = settings + row * f.SETTINGS, tl.load(counts + row) - 1, row * slots + slot
     drafted, real = slot < k, slot <= k
     tokens = tl.load(drafts + row * drafts_stride + slot, drafted, 0)
-    ours, theirs = target[3] + place * f.STATISTICS, draft[3] + place * f.STATISTICS
+    ours, theirs = target.statistics + place * f.STATISTICS, draft.statistics + place * f.STATISTICS
     scored = tl.load(asked + f.SCORED) > 0
 
     target_prob, banned = _chance_of(target, place, tokens, drafted, asked, STRIDE)
@@ -174,7 +174,7 @@ def conclude(
     asked, ending = settings + row * f.SETTINGS, endings + row * f.ENDING
     k, last = tl.load(counts + row) - 1, tl.load(ending + f.LAST)
     place = row * slots + last
-    ours, theirs = target[3] + place * f.STATISTICS, draft[3] + place * f.STATISTICS
+    ours, theirs = target.statistics + place * f.STATISTICS, draft.statistics + place * f.STATISTICS
     source, lossless_source = tl.load(ending + f.SOURCE), tl.load(ending + f.LOSSLESS_SOURCE)
     token = _drawn(source, row, ours, theirs, heats, asked, TILES, TILE_BLOCK)
     origin = tl.where(last == k, f.BONUS, f.RECOVERED)
@@ -191,7 +191,7 @@ def conclude(
     tl.store(out + last, token)
     tl.store(out + f.ORIGINS * slots + last, origin)
     if tl.load(asked + f.REPORTED) > 0:
-        logit = cleaned(tl.load(target[0] + place * STRIDE + token))
+        logit = cleaned(tl.load(target.logits + place * STRIDE + token))
         log_prob = logit - tl.load(ours + f.RAW_PEAK) - tl.log(tl.load(ours + f.RAW_TOTAL))
         tl.store(out + f.LOG_PROBS * slots + last, log_prob)
     tl.store(out + f.PER_ROW * slots, tl.load(ours + f.BROKEN))
@@ -209,7 +209,7 @@ def conclude(
             draft_prob / target_prob,
             tl.load(openers + tokens) != 0,
             charged,
-            target[3] + places * f.STATISTICS,
+            target.statistics + places * f.STATISTICS,
             sums + places * TILES * 2,
             TILES,
             TILE_BLOCK,
