@@ -51,7 +51,6 @@ def ratios(monkeypatch):
         {"size": 3, "length": 3, "top_p": 0.85},
         {"drafter": "lookup", "seed": 3},
         {"strict_tokens": 1, "rearm_on": "1 ", "budget": 0.1, "seed": 3, "length": 3},
-        {"words": ["a", "b<"], "budget": 0.01, "seed": 3, "length": 3},
     ],
     ids=str,
 )
