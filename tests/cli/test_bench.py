@@ -1,4 +1,5 @@
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,8 +11,10 @@ from draftgate.base.intervals import Timing, speedup_interval
 from draftgate.base.progress import silent
 from draftgate.bench.race import Contender, Race
 from draftgate.bench.results import Results
+from draftgate.bench.suite import _prompts
 from draftgate.cli import app
 from draftgate.cli.bench_tables import show
+from draftgate.model.stored import open_checkpoint
 from tests.support.commands import invoke
 
 
@@ -49,6 +52,38 @@ def test_we_are_compared_with_each_files_fastest_setting(monkeypatch):
     assert {name: each.value for name, each in runs[1].over_peers.items()} == pytest.approx(
         {"q8": 3, "q4": 0.5}
     )
+
+
+@pytest.mark.hub
+def test_extraction_is_timed_under_its_schema(smol):
+    flags = [f"--target={smol[0]}", "--draft=none", "--device=cpu", "--workload=extraction"]
+    flags += ["--batches=1", "--context=8", "--max-tokens=6", "--json"]
+    alone, drafted = Results.model_validate_json(invoke(app, "bench", *flags)).runs
+    assert drafted.same_ids
+    assert drafted.tokens_per_round > 2 > alone.tokens_per_round
+    assert alone.mask_milliseconds > 0
+
+
+def test_arrivals_and_the_profile(draft, target):
+    flags = [f"--target={target}", f"--draft={draft}", "--device=cpu", "--batches=1"]
+    flags += ["--context=8", "--max-tokens=6", "--arrivals=50", "--profile", "--json"]
+    results = Results.model_validate_json(invoke(app, "bench", *flags, "--workload=chat"))
+    assert len({each.name for each in results.arrivals}) == len(results.arrivals) > 1
+    for each in results.arrivals:
+        assert each.requests <= each.tokens <= 6 * each.requests
+        assert 0 < each.first_token_milliseconds[0] <= each.first_token_milliseconds[1]
+    (profile,) = results.profiles
+    assert 0 < profile.verification_share < 1
+    with out.capture() as shown:
+        show(results)
+    assert "Poisson arrivals" in shown.get()
+
+
+def test_long_context_prompts_have_8000_tokens_and_end_with_the_question(target):
+    checkpoint, question = open_checkpoint(target), "w4 w5"
+    agenda = SimpleNamespace(workloads={"long-context": [question]}, context=8)
+    (prompt,) = _prompts(checkpoint, "long-context", False, agenda, 1)
+    assert (len(prompt), prompt[-3:]) == (8000, [4, 5, 9])
 
 
 def test_workloads_by_category_with_int8_and_the_servers_own_drafting(target, tmp_path):

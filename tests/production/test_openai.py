@@ -13,7 +13,7 @@ from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from draftgate.openai.bodies import read_call
-from draftgate.openai.replies import Reply
+from draftgate.openai.replies import Choices
 from draftgate.serving.launcher import Address
 from tests.production.test_policy import EXAMPLE
 from tests.support import tiny
@@ -192,19 +192,22 @@ def test_reasoning_and_arguments_stream_and_add_up_to_the_whole_reply():
         )
         ending = {"finish_reason": "stop", **totals} if last else {}
         return {
+            "prompt_index": 0,
+            "sequence_index": 0,
             "num_input_tokens": 1,
             "num_output_tokens": 1,
             "receipt": {"events": events},
         } | ending
 
-    def reply():
-        return Reply(read_call({"messages": CHAT, "tools": TOOLS}, chat=True), "m", "id", str)
+    def reply(stream):
+        body = {"messages": CHAT, "tools": TOOLS, "stream": stream}
+        return Choices(read_call(body, chat=True), "m", "id")
 
-    state, streaming = ChatCompletionStreamState(), reply()
+    state, streaming = ChatCompletionStreamState(), reply(True)
     for each in said:
-        (chunk,) = streaming.chunks(event([each], each is said[-1]))
-        state.handle_chunk(ChatCompletionChunk.model_validate(chunk))
-    whole = ChatCompletion.model_validate(reply().whole(event(said, True)))
+        chunk = streaming.part(event([each], each is said[-1])).removeprefix("data:")
+        state.handle_chunk(ChatCompletionChunk.model_validate_json(chunk))
+    whole = ChatCompletion.model_validate(reply(False).whole([event(said, True)]))
     for (choice,) in (state.get_final_completion().choices, whole.choices):
         message = choice.message
         assert (message.reasoning_content, message.content) == ("ab", "c")

@@ -1,5 +1,7 @@
 from pathlib import Path
 
+import json
+
 import pytest
 
 from draftgate.base.errors import RequestError, SetupError
@@ -7,7 +9,8 @@ from draftgate.base.options import Limits
 from draftgate.engine.request import Request, Terms
 from draftgate.engine.settings import STEERING, Settings
 from tests.engine.test_correction import ANYTHING, D, T, engine_with
-from tests.support.script import ask, constant, scripted
+from tests.structured.letters import WORDS
+from tests.support.script import ask, certain, constant, scripted
 
 EXAMPLE = Path(__file__).parents[2] / "deploy" / "policy.toml"
 
@@ -136,17 +139,51 @@ def test_a_bad_file_stops_the_start_with_the_key_and_the_cause(write, text, mess
         terms(write(text))
 
 
+STEERED = {
+    "logit_bias": {"logit_bias": {"1": 2.0}},
+    "bad_words": {"bad_words": ["0"]},
+    "guided_decoding_guide_type": {"guided_decoding_guide_type": "json"},
+    "tool_choice": {"tool_choice": "required", "tools": '[{"name": "add"}]'},
+}
+
+
 @pytest.mark.parametrize("name", STEERING)
 def test_a_policy_can_forbid_every_way_to_ban_or_bias_a_token_and_receipts_show_each(
     name, tmp_path
 ):
     (path := tmp_path / "policy.toml").write_text('forbidden = ["Steering"]')
-    models = [constant([0.5, 0.3, 0.2])] * 2
-    assert ask(scripted(*models), [0], max_tokens=2, **{name: 2}).summary.receipt[name] == 2
-    engine = scripted(*models, policy=path)
+    models = [lambda context: certain(1, len(WORDS))] * 2
+    sent = {name: 2} | STEERED.get(name, {})
+    receipt = ask(scripted(*models, WORDS), [0], max_tokens=2, **sent).summary.receipt
+    assert json.dumps(receipt[name]) in (json.dumps(sent[name]), "2.0")
+    engine = scripted(*models, WORDS, policy=path)
     with pytest.raises(RequestError, match=f"^{name}: cannot be set"):
-        ask(engine, [0], max_tokens=2, **{name: 2})
-    assert ask(engine, [0], max_tokens=2, **{name: Settings.model_fields[name].default}).ids == [
-        0,
-        0,
+        ask(engine, [0], max_tokens=2, **sent)
+    unset = {name: Settings.model_fields[name].get_default(call_default_factory=True)}
+    assert ask(engine, [0], max_tokens=2, **unset).ids == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("values", "refused"),
+    [
+        ({"logit_bias": {"1": -6}}, "logit_bias"),
+        ({"logit_bias": {"1": 6}}, "logit_bias"),
+        ({"guided_decoding_guide_type": "regex", "guided_decoding_guide": "a"}, "guided_decoding"),
+        ({"num_return_sequences": 3}, "num_return_sequences"),
+        ({"top_logprobs": 3}, "top_logprobs"),
+        ({"min_p": 0.3}, "min_p"),
+    ],
+)
+def test_bounds_on_biases_guides_and_the_size_of_a_reply(write, values, refused):
+    bounds = [
+        "logit_bias = {min = -5, max = 5}",
+        'guided_decoding_guide_type = ["json"]',
+        "num_return_sequences.max = 2",
+        "top_logprobs.max = 2",
+        "min_p.max = 0.2",
     ]
+    policy = terms(write("\n".join(["[bounds]", *bounds])))
+    Request.admit([1], {}, policy)
+    Request.admit([1], {"logit_bias": {"1": 5}, "guided_decoding_guide_type": "json"}, policy)
+    with pytest.raises(RequestError, match=f"^{refused}"):
+        Request.admit([1], values, policy)

@@ -96,6 +96,7 @@ def scripted(
     device=None,
     special=(),
     dialect=HERMES,
+    thinks=False,
     **arguments,
 ):
     """An engine over two scripts, or two functions. Token n is spelt `words[n]`."""
@@ -110,6 +111,7 @@ def scripted(
         special,
         lambda ids: "".join(words[token] for token in ids if token not in special),
         dialect,
+        thinks,
     )
     return Engine(
         Pair(target, draft, vocabulary, scorer, referee=referee), *split_options(arguments)

@@ -32,7 +32,7 @@ def test_the_sampling_view_equals_transformers(top_k, top_p, candidates):
 
     seen = torch.zeros(1, 1, 1000, dtype=torch.bool).scatter(2, prompt[None], True)
     penalties = Penalties(seen, torch.zeros(1, 1, 1000), column(1.3), column(0.0), column(0.0))
-    cutoffs = (Cutoffs([0], column(top_k), column(top_p), candidates),)
+    cutoffs = (Cutoffs([0], column(top_k), column(top_p), column(0.0), candidates),)
     sampler = Sampler(1000, column(0.7), column(False), cutoffs, penalties)
     probs = sampler.score(logits[None], prompt[:, :0]).probs
     torch.testing.assert_close(probs[0], expected.softmax(-1))

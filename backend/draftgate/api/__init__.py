@@ -7,13 +7,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
+from numbers import Integral
 from typing import TYPE_CHECKING, Any, Self
 
-from draftgate.base.errors import DraftgateError, require_engine
+from draftgate.base.errors import DraftgateError, RequestError, require_engine
 from draftgate.base.options import split_options
 from draftgate.base.progress import Report, silent
 from draftgate.serving import client
-from draftgate.serving.signature import PROMPT_INPUTS, noting_tools
+from draftgate.serving.signature import PROMPT_INPUTS, answers_to, engine_settings
 
 if TYPE_CHECKING:
     from draftgate.engine.update import Update
@@ -25,7 +26,7 @@ Prompt = str | Sequence[dict[str, Any]] | Sequence[int]  # text to continue, a c
 class Answer:
     """A whole answer, or what is new in a stream. From `finish_reason` on, set at the end.
 
-    With `return_events`, every part of a stream has a receipt, which holds its events.
+    With `return_events` or `top_logprobs`, every part of a stream has a receipt, which holds its own.
     """
 
     text: str
@@ -37,14 +38,20 @@ class Answer:
     accepted_tokens: int | None
     receipt: dict[str, Any] | None
     outputs: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)  # Triton's
+    index: int = 0  # among the answers of `num_return_sequences`
 
 
 class _Generator(ABC):
     def generate(self, prompt: Prompt, **settings: Any) -> Answer:
         """`settings` are the inputs and parameters of docs/api.md."""
-        return _answer(
-            client.merged(list(self._events(_request(prompt, settings), streamed=False)))
-        )
+        if answers_to(settings) > 1:
+            raise RequestError("num_return_sequences", "needs generate_all or stream")
+        return self.generate_all(prompt, **settings)[0]
+
+    def generate_all(self, prompt: Prompt, **settings: Any) -> list[Answer]:
+        """One answer for each of `num_return_sequences`."""
+        events = self._events(_request(prompt, settings), streamed=False)
+        return sorted(map(_answer, events), key=lambda each: each.index)
 
     def stream(self, prompt: Prompt, **settings: Any) -> Generator[Answer, None, None]:
         """Closing it early stops the generation."""
@@ -105,8 +112,9 @@ class LocalEngine(_Generator):
         from draftgate.text.prompts import PromptEncoder
 
         draft, target = open_pair(models)
-        self._encoder = PromptEncoder(target.tokenizer, limits.max_prompt_bytes)
-        self._worker: Worker | None = Worker(load_engine(draft, target, models, limits, progress))
+        self._encoder = PromptEncoder(target.tokenizer, limits.max_prompt_bytes, models.dialect)
+        engine = load_engine(draft, target, models, limits, progress)
+        self._worker: Worker | None = Worker(engine, limits.stall_seconds)
 
     def close(self) -> None:
         """Cancels what is in flight, and lets go of the models."""
@@ -118,15 +126,17 @@ class LocalEngine(_Generator):
         worker = self._worker
         if worker is None:
             raise DraftgateError("this engine is closed")
-        settings = noting_tools(request)
+        rendered = PROMPT_INPUTS.keys() - {"tools"}
+        settings = engine_settings(each for each in request.items() if each[0] not in rendered)
         prompt = settings.pop("input_ids", None) or self._encoder.encode(
             **{name: request.get(name) for name in PROMPT_INPUTS},
             usual_variables=worker.engine.terms.policy.template_variables(request.get("preset")),
         )
         inbox: queue.SimpleQueue[Update] = queue.SimpleQueue()
         generation = worker.submit(prompt, settings | {"stream": streamed}, inbox.put)
+        unfinished = generation.request.settings.num_return_sequences
         try:
-            while True:
+            while unfinished:
                 try:
                     update = inbox.get(timeout=1)
                 except queue.Empty:
@@ -134,8 +144,7 @@ class LocalEngine(_Generator):
                         raise DraftgateError(outage) from None
                     continue
                 yield update.outputs()
-                if update.final:
-                    return
+                unfinished -= update.final
         finally:
             generation.cancel()
 
@@ -143,10 +152,14 @@ class LocalEngine(_Generator):
 def _request(prompt: Prompt, settings: dict[str, Any]) -> dict[str, Any]:
     if isinstance(prompt, str):
         request: dict[str, Any] = {"text_input": prompt, **settings}
+    elif len(prompt) and all(isinstance(each, Integral) for each in prompt):
+        request = {"input_ids": list(map(int, prompt)), **settings}  # type: ignore[arg-type]
     else:
-        ids = prompt and all(isinstance(each, int) for each in prompt)
-        request = {"input_ids" if ids else "messages": list(prompt), **settings}
-    as_json = ("messages", "tools", "chat_template_kwargs", "rearm_on")
+        request = {"messages": list(prompt), **settings}
+    as_json = (
+        *("messages", "tools", "chat_template_kwargs", "rearm_on"),
+        *("logit_bias", "guided_decoding_guide", "tool_choice"),
+    )
     return {
         name: json.dumps(value) if name in as_json and not isinstance(value, str) else value
         for name, value in request.items()
@@ -157,5 +170,5 @@ def _request(prompt: Prompt, settings: dict[str, Any]) -> dict[str, Any]:
 def _answer(event: dict[str, Any]) -> Answer:
     counts = "total_draft_tokens", "total_accepted_draft_tokens"
     optional = "output_log_probs", "finish_reason", "acceptance_rate", *counts, "receipt"
-    values: list[Any] = [*map(event.get, optional), event]
+    values: list[Any] = [*map(event.get, optional), event, event.get("sequence_index", 0)]
     return Answer(event["text_output"], event["output_ids"], *values)

@@ -12,7 +12,7 @@ from draftgate.base.options import NO_DRAFT, Limits, ModelOptions
 from draftgate.base.progress import Report, silent
 from draftgate.drafters.registry import usable
 from draftgate.engine.core import Engine, Pair
-from draftgate.engine.request import Terms
+from draftgate.engine.request import Request, Terms
 from draftgate.model.checkpoint import Checkpoint
 from draftgate.model.devices import choose_device, choose_dtype
 from draftgate.model.pivot_head import INCLUDED_HEADS, PivotHead
@@ -58,7 +58,8 @@ def load_engine(
         head.to(target_runner.device)
     synthetic = any(each.random for each in (draft, target) if each)
     referee = fused or PlainReferee
-    pair = Pair(target_runner, draft_runner, vocabulary, head, synthetic, referee, fallbacks)
+    parts = vocabulary, head, synthetic, referee, fallbacks, target.sampling_defaults
+    pair = Pair(target_runner, draft_runner, *parts)
     engine = Engine(pair, options, limits)
     if vocabulary.dialect is UNKNOWN and engine.terms.policy.strict_tool_calls:
         _log.warning(
@@ -74,6 +75,16 @@ def load_engine(
     return engine
 
 
+def warn_if_thinking_greedily(engine: Engine, name: str) -> None:
+    thinking = engine.terms.policy.template_variables(None).get("enable_thinking", True)
+    if engine.pair.vocabulary.thinks and thinking and Request.admit([0], {}, engine.terms).greedy:
+        _log.warning(
+            "%s thinks, and a request with no temperature is greedy, under which such models often "
+            "repeat themselves. Set --model-defaults, or a temperature in the policy's defaults.",
+            name,
+        )
+
+
 def prepare(options: ModelOptions, limits: Limits) -> ModelOptions:
     """Download and check the pair here, where the user sees it, for a server to load afterwards."""
     _check_runtime(options, silent)
@@ -83,13 +94,13 @@ def prepare(options: ModelOptions, limits: Limits) -> ModelOptions:
     context = options.max_model_len or target.architecture.context
     # The policy is read before the download, though only the weights say if a head is included.
     drafters = tuple(usable(with_draft_model=bool(draft)))
-    Terms.of(limits, context, target.vocab_size, has_pivot_head=True, drafters=drafters)
+    Terms.of(limits, context, target.vocab_size, True, drafters, target.sampling_defaults)
     for each in filter(None, (draft, target)):
         each.fetch()
     if head := choose_head(options, target):
         PivotHead.load(head, target)
     else:
-        Terms.of(limits, context, target.vocab_size, has_pivot_head=False, drafters=drafters)
+        Terms.of(limits, context, target.vocab_size, False, drafters, target.sampling_defaults)
     chosen = {"draft": draft.name if draft else NO_DRAFT, "target": target.name, "pivot_head": head}
     return options.model_copy(update=chosen).anchored()
 

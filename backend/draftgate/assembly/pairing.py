@@ -12,6 +12,7 @@ from draftgate.model.devices import choose_device
 from draftgate.model.stored import open_checkpoint
 from draftgate.runners.compiled.manifest import Manifest
 from draftgate.text.dialects import dialect_of, template_source
+from draftgate.text.pieces import byte_speller
 from draftgate.text.streaming import Vocabulary
 
 GPU_TARGET = "Qwen/Qwen3-8B"
@@ -100,10 +101,15 @@ def shared_vocabulary(
             )
     backend = target.tokenizer.backend_tokenizer
     added = backend.get_added_tokens_decoder()
+    template = template_source(target.tokenizer)
+    spoken = dialect_of(template, dialect)
     return Vocabulary(
         size=size,
         eos_ids=frozenset(index for index in target.eos_ids if 0 <= index < size),
         special={index: token.content for index, token in added.items() if token.special},
         decode=partial(backend.decode, skip_special_tokens=True),
-        dialect=dialect_of(template_source(target.tokenizer), dialect),
+        dialect=spoken,
+        thinks=spoken.thinking[1] in template,
+        encode=lambda text: backend.encode(text, add_special_tokens=False).ids,
+        spell=byte_speller(backend),
     )

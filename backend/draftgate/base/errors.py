@@ -5,6 +5,8 @@ import importlib.util
 from collections.abc import Iterable
 from typing import ClassVar
 
+_CLOSE = 0.7  # as difflib measures it
+
 
 class DraftgateError(Exception):
     """The base of every error that names its own cause. `code` is stable, and the message is not."""
@@ -81,8 +83,10 @@ def quoted(value: object, limit: int = 60) -> str:
     return text if len(text) <= limit else text[: limit - 3] + "..."
 
 
-def nearest(name: str, names: Iterable[str]) -> str:
-    return difflib.get_close_matches(name[:100].lower(), list(names), n=1, cutoff=0)[0]
+def suggestion(name: str, names: Iterable[str], lead: str) -> str:
+    """`lead` and the nearest name, or nothing if none is close."""
+    close = difflib.get_close_matches(name[:100].lower(), list(names), n=1, cutoff=_CLOSE)
+    return f"{lead} {close[0]!r}" if close else ""
 
 
 def require_extra(extra: str, *modules: str) -> None:

@@ -129,6 +129,12 @@ class Limits(Schema):
         600, gt=0, description="The default and the largest timeout_s."
     )
     max_prompt_bytes: int = Field(1 << 20, ge=1, description="Largest prompt, before tokenizing.")
+    max_guide_bytes: int = Field(
+        1 << 18, ge=0, description="Largest schema, grammar or list of tools to enforce."
+    )
+    model_defaults: bool = Field(
+        False, description="Unset sampling settings come from the target's generation_config.json."
+    )
     stall_seconds: float = Field(
         60, gt=0, description="An engine step that takes longer is a fault."
     )

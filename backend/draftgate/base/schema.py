@@ -7,7 +7,7 @@ from typing import Any, Literal, Self, Union, get_args, get_origin
 from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
 from pydantic.fields import FieldInfo
 
-from draftgate.base.errors import RequestError, nearest, quoted
+from draftgate.base.errors import RequestError, quoted, suggestion
 
 _KINDS = {bool: "true or false", int: "a whole number", float: "a finite number", str: "text"}
 _BOUNDS = {"ge": "at least", "gt": "above", "le": "at most", "lt": "below"}
@@ -69,4 +69,6 @@ class Schema(BaseModel):
 
 def unknown_name(name: str, known: Mapping[str, Any]) -> RequestError:
     shown = name if name.isidentifier() and len(name) <= 60 else quoted(name)
-    return RequestError(shown, f"unknown name; the nearest valid one is {nearest(name, known)!r}")
+    return RequestError(
+        shown, "unknown name" + suggestion(name, known, "; the nearest valid one is")
+    )

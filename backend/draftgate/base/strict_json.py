@@ -42,3 +42,10 @@ def parse_json(field: str, text: str) -> Any:
             x for each in containers for x in (each.values() if isinstance(each, dict) else each)
         ]
     raise too_deep
+
+
+def parse_objects(field: str, text: str) -> list[dict[str, Any]]:
+    items = parse_json(field, text)
+    if not (isinstance(items, list) and all(isinstance(item, dict) for item in items)):
+        raise RequestError(field, "must be a JSON list of objects")
+    return items

@@ -47,7 +47,7 @@ def _requests(
     settings: dict[str, Any], count: int, max_tokens: int, tally: Tally
 ) -> list[dict[str, Any]]:
     """Seeded, so that a run repeats, unless that would take the choice of k from the engine."""
-    fixed = "num_draft_tokens" in settings
+    fixed, settings = "num_draft_tokens" in settings, tally.guide | settings
     return [
         ({"seed": len(tally.ids) + index} if fixed else {}) | settings | {"max_tokens": max_tokens}
         for index in range(count)

@@ -18,6 +18,7 @@ _WARM_UP_TOKENS = 4
 class Tally:
     """One contender's totals."""
 
+    guide: dict[str, str] = field(default_factory=dict)  # the workload's, for every request
     turns: list[Timing] = field(default_factory=list)
     ids: list[list[int]] = field(default_factory=list)
     drafted: int = 0
@@ -53,6 +54,7 @@ class Race:
     prompts: list[list[int]]
     batch_size: int
     max_tokens: int
+    guide: dict[str, str] = field(default_factory=dict)
 
     def run(self, contenders: list[Contender], on_gpu: bool, report: Report) -> list[Run]:
         """The first contender is the yardstick."""
@@ -63,10 +65,12 @@ class Race:
         for contender in contenders:
             if on_gpu:  # each shape compiles when first met, and is captured when next
                 for _ in range(2):
-                    contender.generate(batches[0], self.max_tokens, Tally())
+                    contender.generate(batches[0], self.max_tokens, Tally(self.guide))
             else:
-                contender.generate([one[-8:] for one in batches[0]], _WARM_UP_TOKENS, Tally())
-        entries = [(contender, Tally()) for contender in contenders]
+                contender.generate(
+                    [one[-8:] for one in batches[0]], _WARM_UP_TOKENS, Tally(self.guide)
+                )
+        entries = [(contender, Tally(self.guide)) for contender in contenders]
         for turn, batch in enumerate(batches):
             for place, (contender, tally) in enumerate(entries, 1):
                 began = time.perf_counter()
@@ -84,6 +88,7 @@ class Race:
         self, contender: Contender, tally: Tally, alone: Tally, peers: dict[str, Tally]
     ) -> Run:
         tokens, speedup = sum(map(len, tally.ids)), _ratio(tally, alone)
+        masking = sum(each.get("mask_seconds", 0) for each in tally.receipts)
         return Run(
             name=contender.name,
             workload=self.workload,
@@ -98,6 +103,7 @@ class Race:
             acceptance_rate=tally.accepted / tally.drafted if tally.drafted else None,
             tokens_per_round=tokens / tally.rounds if tally.rounds else None,
             round_milliseconds=statistics.median(tally.steps) * 1e3 if tally.steps else None,
+            mask_milliseconds=masking / tally.rounds * 1e3 if masking else None,
             drafters=_drafting(tally.receipts),
         )
 

@@ -39,6 +39,7 @@ class Run(BaseModel):
     acceptance_rate: float | None = None
     tokens_per_round: float | None = None
     round_milliseconds: float | None = None  # the median engine step, host included
+    mask_milliseconds: float | None = None  # a grammar's work for one answer in one round
     drafters: dict[str, Drafting] = {}
 
 

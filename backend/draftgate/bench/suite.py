@@ -22,7 +22,7 @@ from draftgate.bench.profile import profile_round
 from draftgate.bench.race import Contender, Race
 from draftgate.bench.results import Results
 from draftgate.bench.steps import copy_bandwidth, step_costs
-from draftgate.bench.workloads import BUILT_IN, FIRST_TOKEN, LONG_CONTEXT, LONG_TOKENS
+from draftgate.bench.workloads import BUILT_IN, FIRST_TOKEN, LONG_CONTEXT, LONG_TOKENS, guide_of
 from draftgate.engine.core import Engine
 from draftgate.engine.settings import parse_settings
 from draftgate.model.checkpoint import Checkpoint
@@ -100,10 +100,11 @@ def run_bench(options: ModelOptions, agenda: Agenda, report: Report) -> Results:
                 others = _transformers(draft, target, engine, dtype) + peers
             for name, each in prompts.items():
                 first = name == FIRST_TOKEN  # where a peer's drafts could only delay it
-                race = Race(
-                    name, each[: size * agenda.batches], size, 1 if first else agenda.max_tokens
-                )
-                field = [one for one in others if not (first and one.speculates)]
+                guide = {} if synthetic else guide_of(agenda.workloads[name])
+                length = 1 if first else agenda.max_tokens
+                race = Race(name, each[: size * agenda.batches], size, length, guide)
+                # The peers are given no grammar, and so would write other answers.
+                field = [one for one in others if not (guide or (first and one.speculates))]
                 runs += race.run(ours + field, device.type == "cuda", report)
             if agenda.profile:
                 report(f"Profiling rounds at batch {size}", 0, 1)

@@ -1,5 +1,6 @@
 """The prompts that `bench` times: built in, or from a file."""
 
+import json
 from pathlib import Path
 
 from draftgate.base.datafiles import PROMPT_FIELDS, read_records
@@ -7,6 +8,7 @@ from draftgate.base.errors import SetupError, quoted
 
 FIRST_TOKEN = "first-token"  # one token, after a prompt of --context tokens
 LONG_CONTEXT, LONG_TOKENS = "long-context", 8000  # a chat question, at the end of so many tokens
+EXTRACTION = "extraction"  # under a JSON Schema
 
 _CHAT = [
     "I have just moved to a new city and know nobody. How do I make friends?",
@@ -51,7 +53,51 @@ _EDITING = [
     "SUM(orders.amount) AS total\nFROM customers\nJOIN orders ON orders.customer_id = customers.id\n"
     "WHERE orders.status = 'paid'\nGROUP BY customers.name\nORDER BY total DESC\nLIMIT 10;\n```",
 ]
-BUILT_IN = {"chat": _CHAT, "editing": _EDITING, FIRST_TOKEN: _CHAT + _EDITING, LONG_CONTEXT: _CHAT}
+_ORDERS = [
+    "Hello, Maria Lindqvist here. Could you send 3 oak bookshelves to Uppsala? It is not urgent. "
+    "You can reach me at maria.lindqvist@example.com.",
+    "This is Tunde Bakare (tunde@example.org). Our office in Manchester needs 12 standing desks as "
+    "soon as you possibly can, as the new team starts on Monday.",
+    "I would like to order 2 cast iron pans for my flat in Lyon, whenever it suits you. Thanks, "
+    "Claire Dubois, c.dubois@example.com",
+    "URGENT: the clinic in Denver has run out. Please ship 40 boxes of nitrile gloves today. "
+    "Contact: Samuel Ortiz, purchasing@example.net",
+    "Good morning. My name is Hana Sato and I live in Kyoto. Please send me 1 electric kettle, no "
+    "hurry. Write to hana.sato@example.com if it is out of stock.",
+    "From: Piotr Nowak <piotr.nowak@example.org>. We need 6 winter tyres at the garage in Gdansk "
+    "before the snow comes tomorrow, so please be quick.",
+    "Hi! Aisha Rahman from the school library in Leeds. Next term we would like 25 reading lamps. "
+    "My address is library@example.com.",
+    "Please rush 8 folding chairs to Porto for a wedding this weekend. The order is for Miguel "
+    "Santos, whose email is miguel.santos@example.net.",
+]
+_ORDER_FIELDS = {
+    **dict.fromkeys(["customer_name", "email_address", "delivery_city", "product"], "string"),
+    "quantity": "integer",
+    "is_urgent": "boolean",
+}
+_ORDER = {
+    "type": "object",
+    "properties": {name: {"type": kind} for name, kind in _ORDER_FIELDS.items()},
+    "required": list(_ORDER_FIELDS),
+    "additionalProperties": False,
+}
+BUILT_IN = {
+    "chat": _CHAT,
+    "editing": _EDITING,
+    EXTRACTION: [f"Give this order as JSON:\n\n{each}" for each in _ORDERS],
+    FIRST_TOKEN: _CHAT + _EDITING,
+    LONG_CONTEXT: _CHAT,
+}
+_ORDER_GUIDE = {
+    "guided_decoding_guide_type": "json_schema",
+    "guided_decoding_guide": json.dumps(_ORDER),
+}
+
+
+def guide_of(prompts: list[str]) -> dict[str, str]:
+    """The settings that constrain the answers to a workload."""
+    return _ORDER_GUIDE if prompts == BUILT_IN[EXTRACTION] else {}
 
 
 def read_workloads(specs: list[str], by_category: bool) -> dict[str, list[str]]:

@@ -8,6 +8,7 @@ from draftgate.cli import (
     demo,
     evaluate,
     generate,
+    openai_port,
     pivot_label,
     pivot_train,
     repository,
@@ -17,6 +18,7 @@ from draftgate.cli import (
 app = new_app("Speculative decoding on Triton Inference Server, with the target model's safety.")
 for command in (
     serve.serve,
+    openai_port.openai,
     serve.health,
     generate.generate,
     repository.repository,

@@ -71,6 +71,8 @@ def _show_race(runs: list[Run], first_token: bool) -> None:
         for file, ratio in run.over_peers.items():
             times = with_interval(ratio.value, ratio.interval)
             out.print(printable(f"{run.name}: {times} times llama.cpp's best with {file}."))
+        if run.mask_milliseconds:
+            out.print(printable(f"{run.name}: masks took {run.mask_milliseconds:.2f} ms a round."))
         for drafter, each in run.drafters.items():
             shares = (f"{a / b:.0%}" for a, b in zip(each.accepted, each.drafted, strict=True))
             tokens, rounds = sum(each.drafted), each.drafted[0]

@@ -1,5 +1,4 @@
 import json
-import os
 import socket
 from contextlib import ExitStack
 from typing import Annotated, Any
@@ -15,11 +14,9 @@ from draftgate.base.options import (
     describe_pair,
     quantization_notice,
 )
+from draftgate.cli.openai_port import API_KEY_VARIABLE, ServedNames, front_url, start_front
 from draftgate.serving import client
 from draftgate.serving.launcher import Address, listen, running_server
-
-API_KEY_VARIABLE = "DRAFTGATE_API_KEY"
-_JSON_OVERHEAD = 6  # the most that escaping can multiply a text's size by
 
 # What Triton says on every machine that has no GPU.
 _NO_GPU_NOTICES = (
@@ -46,6 +43,7 @@ def serve(
     openai_host: Annotated[
         str | None, Option(help="That port's interface. Default: --host.")
     ] = None,
+    served_model_name: ServedNames = None,
     drain_seconds: Annotated[
         int, Option(min=0, help="On SIGTERM, the time for requests to finish.")
     ] = 30,
@@ -68,6 +66,8 @@ def serve(
             listener = stack.enter_context(
                 listen(openai_host or address.host, openai_port, "--openai-port")
             )
+        elif served_model_name:
+            raise SetupError("--served-model-name needs --openai-port")
         address.check_free()
         require_engine()
         from draftgate.assembly.loading import prepare
@@ -81,11 +81,8 @@ def serve(
                     models, limits, address, report, echo, flags, deployment, drain_seconds
                 )
             )
-        front = (
-            _start_front(stack, listener, models, limits, address, drain_seconds)
-            if listener
-            else None
-        )
+        grpc = address.authority(address.grpc_port)
+        front = listener and start_front(stack, listener, grpc, served_model_name, drain_seconds)
         _greet(models, limits, address, listener)
         try:
             server.supervise()
@@ -96,31 +93,6 @@ def serve(
             if front:  # now, so that the two drain together
                 front.should_exit = True
             server.stop()
-
-
-def _start_front(
-    stack: ExitStack,
-    listener: socket.socket,
-    models: ModelOptions,
-    limits: Limits,
-    address: Address,
-    drain_seconds: int,
-) -> Any:
-    from draftgate.assembly.pairing import open_pair, shared_vocabulary
-    from draftgate.engine.policy import Policy
-    from draftgate.openai.app import Site
-    from draftgate.openai.server import running_front, speller
-
-    site = Site(
-        triton=address.authority(address.grpc_port),
-        model=str(models.target),
-        presets=list(Policy.of(limits).presets),
-        spell=speller(shared_vocabulary(*open_pair(models))),
-        max_body_bytes=_JSON_OVERHEAD * limits.max_prompt_bytes + (1 << 16),
-        quantization=models.quantization,
-        api_key=os.environ.get(API_KEY_VARIABLE),
-    )
-    return stack.enter_context(running_front(site, listener, drain_seconds))
 
 
 def _greet(
@@ -135,8 +107,7 @@ def _greet(
         f"metrics http://{address.authority(address.metrics_port)}/metrics",
     ]
     if listener:
-        host, port = listener.getsockname()[:2]
-        places.append(f"OpenAI http://{Address.parse({'host': host}).authority(port)}/v1")
+        places.append(f"OpenAI {front_url(listener)}")
     if notice := quantization_notice(**models.quantization):
         out.print(notice, soft_wrap=True)
     out.print(

@@ -5,12 +5,14 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from draftgate.base.arrays import Arrays, on_device, table
 from draftgate.drafters.protocol import Drafter, Followed, Kit, Proposal
 from draftgate.runners.pages import Extent, Holding, PagePool
 from draftgate.runners.protocol import DRAFT_STEP_WIDTH, Batch, Want
 from draftgate.runners.timing import Curve, measure_curve, measure_prefill
+from draftgate.verify.brief import Brief
 from draftgate.verify.referee import Referee
 
 _USUAL_RISK = 0.3
@@ -29,10 +31,14 @@ class DraftModel(Drafter):
         self.stops_early = runner.device.type == "cpu"  # on a GPU, each look would stall the round
         self._holdings: dict[Followed, Holding] = {}
         self._reusable: dict[Followed, int] = {}  # asked once, since it hashes the whole prompt
+        self._read: dict[Followed, int] = {}  # its tokens and drafts that the last round fed
+        self._blank: Tensor | None = None  # [0, 1, head rows], in the dtype of its logits
         self._steps, self._token_seconds = Curve({1: 0}), 0.0
 
     def risks(self, sequence: Followed, most: int) -> list[float]:
-        return [_USUAL_RISK] * min(most, self._runner.capacity.context - len(sequence.tokens))
+        slots = min(most, self._runner.capacity.context - len(sequence.tokens))
+        forced = len(sequence.constraint.forced()) if sequence.constraint else 0
+        return [0 if slot < forced else _USUAL_RISK for slot in range(slots)]
 
     def reserve(self, sequence: Followed) -> bool:
         if sequence not in self._holdings:
@@ -56,31 +62,49 @@ class DraftModel(Drafter):
         inputs = on_device({"tokens": unread, "pages": pages} | _steps(holdings, k, bonus), device)
         extent = Extent.of(pages, max(len(each.tokens) for each in holdings) + int(k.max()))
         patience = _Patience(rows) if any(row and row.stakes for row in rows) else None
+        masked = any(row and row.constraint for row in rows)
+        feed = _MaskedFeed(holdings, referee.brief, inputs["pages"], extent) if masked else None
 
         drafts = torch.zeros(len(rows), k.max() + 1, dtype=torch.int64, device=device)
         tokens, step = inputs["tokens"], 0
         while step < (k + bonus).max():
             live = inputs["counts"][step]
-            batch = Batch(tokens, inputs["starts"][step], live, inputs["pages"], extent)
-            logits = self._runner.forward(batch, Want.LAST).logits
+            batch: Batch | None = Batch(
+                tokens, inputs["starts"][step], live, inputs["pages"], extent
+            )
+            if feed:
+                batch = feed.next(drafts[:, :step], k + bonus > step, self._blank is not None)
+            logits = self._logits(batch, len(rows))
             referee.score_draft(logits, drafts, step, live)
             if step < k.max():
                 referee.draw_draft(drafts, step, live)
             tokens, step = drafts[:, step, None], step + 1
             if patience and step < k.max():
                 # This slot stays whatever it holds. Only the next one is given up.
-                hopeless = patience.is_spent(referee.confidence(logits).numpy(), step)
+                hopeless = patience.is_spent(referee.confidence(logits, step - 1).numpy(), step)
                 k = np.where(hopeless, np.minimum(k, step), k)
                 inputs |= on_device(_steps(holdings, k, bonus), device)
+        read = feed.read if feed else [len(each.tokens) - 1 for each in holdings] + k + bonus
+        self._read |= {row: int(count) for row, count in zip(rows, read, strict=True) if row}
         return Proposal(drafts[:, : k.max()], inputs["k"])
 
+    def _logits(self, batch: Batch | None, rows: int) -> Tensor:
+        """Under a mask that allows one token, any logits will do."""
+        if batch is None:
+            assert self._blank is not None
+            return self._blank.new_zeros(rows, *self._blank.shape[1:])
+        logits = self._runner.forward(batch, Want.LAST).logits
+        if self._blank is None:
+            self._blank = logits.new_empty(0, *logits.shape[1:])
+        return logits
+
     def commit(self, sequence: Followed, added: int) -> None:
-        length = len(sequence.tokens)
-        fed = length - added + sequence.k + sequence.needs_draft_bonus - 1
-        self.cache.advance(self._holdings[sequence], min(fed, length - 1))
+        kept = min(self._read.pop(sequence), len(sequence.tokens) - 1)
+        self.cache.advance(self._holdings[sequence], kept)
 
     def release(self, sequence: Followed) -> None:
         self._reusable.pop(sequence, None)
+        self._read.pop(sequence, None)
         if holding := self._holdings.pop(sequence, None):
             self.cache.release(holding)
 
@@ -107,6 +131,42 @@ def _steps(holdings: list[Holding], k: NDArray[Any], bonus: NDArray[Any]) -> Arr
     counts[0] = [each.unread for each in holdings]
     starts = np.array([each.computed for each in holdings]) + counts.cumsum(0) - counts
     return {"starts": starts, "counts": counts, "k": k}
+
+
+class _MaskedFeed:
+    """The steps of a round with constraints, whose drafts the host must read one by one.
+
+    A slot at which every row's token is forced takes no step: the next step reads that token too.
+    """
+
+    def __init__(
+        self, holdings: list[Holding], brief: Brief, pages: Tensor, extent: Extent
+    ) -> None:
+        """pages: [rows, pages]."""
+        self._holdings, self._brief, self._pages, self._extent = holdings, brief, pages, extent
+        self.read = np.array([each.computed for each in holdings])
+
+    def next(self, drafts: Tensor, live: NDArray[np.bool_], may_skip: bool) -> Batch | None:
+        """drafts: [rows, slots so far]; live: [rows]."""
+        drafted, masks = drafts.tolist(), self._brief.masks
+        masks.reach({row: drafted[row] for row in np.flatnonzero(live).tolist()})
+        unread = [
+            (each.tokens[read:] + own[max(0, read - len(each.tokens)) :]) * bool(alive)
+            for each, own, read, alive in zip(self._holdings, drafted, self.read, live, strict=True)
+        ]
+        counts = np.array([len(each) for each in unread])
+        # No runner takes a step that is wider than a verify pass.
+        if (
+            may_skip
+            and masks.host_forced[live, drafts.shape[1]].all()
+            and counts.max() < self._brief.slots
+        ):
+            return None
+        sent = on_device(
+            {"tokens": table(unread), "starts": self.read, "counts": counts}, drafts.device
+        )
+        self.read = self.read + counts
+        return Batch.of(sent | {"pages": self._pages}, self._extent)
 
 
 class _Patience:

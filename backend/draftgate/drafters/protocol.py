@@ -11,6 +11,7 @@ from torch import Tensor
 
 from draftgate.runners.pages import PagePool
 from draftgate.runners.protocol import Runner
+from draftgate.text.constraint import Constraint
 from draftgate.verify.referee import Referee
 
 
@@ -19,6 +20,7 @@ class Followed(Protocol):
 
     tokens: list[int]
     salt: bytes  # nothing may be shared between sequences whose salts differ
+    constraint: Constraint | None  # a draft that it forbids is rejected, whoever made it
     needs_draft_bonus: bool  # its rule reads the draft's distribution after the last draft too
     k: int  # the most that this round may draft; once the round has run, what it did draft
     doubt: float  # how often its drafts have failed, over how often their `risks` said

@@ -16,14 +16,16 @@ PURPOSES = 4  # the draft's own draw, then the three of `verdict.Chance`
 _PER_ROUND = (MAX_DRAFT_TOKENS + 1) * PURPOSES
 
 
-def stream_key(seed: int | None, salt: str = "") -> int:
+def stream_key(seed: int | None, salt: str = "", index: int = 0) -> int:
     """Hashed, so that neighbouring seeds do not give overlapping streams.
 
     With a secret salt, a client cannot work out which seed would make a lossy rule always accept.
+    `index` is the answer's, among those of one request.
     """
     if seed is None:
         return secrets.randbits(64)
-    return int.from_bytes(hashlib.blake2b(seed.to_bytes(8) + salt.encode(), digest_size=8).digest())
+    text = seed.to_bytes(8) + salt.encode()
+    return int.from_bytes(hashlib.blake2b(text, digest_size=8, person=index.to_bytes(2)).digest())
 
 
 def uniforms(keys: list[int], rounds: list[int], slots: int) -> NDArray[np.float64]:

@@ -1,7 +1,6 @@
 """The engine. `submit` and `cancel` are for any thread; `step` belongs to one."""
 
 import logging
-import threading
 import time
 from collections import deque
 from collections.abc import Mapping
@@ -10,18 +9,20 @@ from typing import Any, NamedTuple
 
 import torch
 
-from draftgate.base.errors import GenerationError, OverloadedError, RequestError
+from draftgate.base.errors import GenerationError, RequestError
 from draftgate.base.fallbacks import Fallbacks
 from draftgate.base.options import DEFAULT_DRAFT_TOKENS, Limits, ModelOptions
 from draftgate.drafters.protocol import Followed, Kit
 from draftgate.drafters.registry import usable
 from draftgate.engine.costs import Costs
 from draftgate.engine.generation import Generation, Listener
+from draftgate.engine.intake import Intake
+from draftgate.engine.log_probs import score_chunk
 from draftgate.engine.pacer import Pacer
 from draftgate.engine.policy import Policy
 from draftgate.engine.request import Request, Terms
 from draftgate.engine.round import Speculator
-from draftgate.engine.scheduler import Scheduler, Sequence
+from draftgate.engine.scheduler import Plan, Scheduler, Sequence
 from draftgate.engine.update import Update
 from draftgate.runners.pages import Chunk, PagePool
 from draftgate.runners.protocol import Batch, Runner, Want
@@ -32,6 +33,8 @@ from draftgate.verify.brief import House
 from draftgate.verify.referee import MakeReferee, PlainReferee
 
 MIN_CANCELLABLE_ID = 16  # characters; a shorter id could be guessed by another client
+_SCORED_AT_ONCE = 64  # tokens of a prompt, each of which takes a row of logits
+_NAP_SECONDS = 0.002
 
 _log = logging.getLogger(__name__)
 
@@ -47,6 +50,7 @@ class Pair:
     random_weights: bool = False
     referee: MakeReferee = PlainReferee
     fallbacks: Fallbacks = field(default_factory=Fallbacks)
+    sampling_defaults: Mapping[str, Any] = field(default_factory=dict)
 
 
 class Occupancy(NamedTuple):
@@ -64,8 +68,14 @@ class Engine:
         prefill_tokens = options.prefill_tokens or (2048 if device.type == "cuda" else 256)
         kit = Kit(pair.draft, options.prefix_reuse, prefill_tokens)
         self.drafters = {name: kind(kit) for name, kind in usable(bool(pair.draft)).items()}
-        sizes = pair.target.capacity.context, pair.vocabulary.size
-        self.terms = Terms.of(limits, *sizes, bool(pair.pivot_scorer), tuple(self.drafters))
+        self.terms = Terms.of(
+            limits,
+            pair.target.capacity.context,
+            pair.vocabulary.size,
+            bool(pair.pivot_scorer),
+            tuple(self.drafters),
+            pair.sampling_defaults,
+        )
         openers = torch.zeros(pair.vocabulary.size, dtype=torch.bool)
         if self.terms.policy.strict_tool_calls:
             openers[pair.vocabulary.call_openers] = True
@@ -88,9 +98,7 @@ class Engine:
         self.launch_seconds = 0.0  # spent on launching rounds, for `bench`
         self.batch_sizes: deque[int] = deque(maxlen=4096)  # of recent rounds, for the metrics
 
-        self._lock = threading.Lock()  # guards the next two, which other threads reach
-        self._generations: dict[Sequence, Generation] = {}
-        self._arrivals: list[Sequence] = []
+        self._generations = Intake(pair.vocabulary, options.max_batch_size + limits.max_queue)
 
     def adapt(self) -> None:
         """Time the passes, and from now on choose k for the requests that leave it open."""
@@ -102,6 +110,10 @@ class Engine:
             drafter.measure(most)
         self._pacer.adapt(Costs(verify), padded=self.pair.target.capturable)
         self.terms = replace(self.terms, adaptive=True)
+
+    def prepare_grammars(self) -> None:
+        """Otherwise the first request with a grammar does this, and holds the others up for a moment."""
+        _ = self._generations.compiler, self.pair.vocabulary.index
 
     @property
     def busy(self) -> bool:
@@ -124,39 +136,32 @@ class Engine:
         listener: Listener,
         until_rejection: bool = False,
     ) -> Generation:
-        """Raises RequestError, or promises the listener exactly one final update.
+        """Raises RequestError, or promises the listener exactly one final update for each answer.
 
         `until_rejection` ends the request at its first rejected draft, and describes that draft.
         """
         return self._enqueue(Request.admit(prompt, settings, self.terms), listener, until_rejection)
 
     def _enqueue(self, request: Request, listener: Listener, until_rejection: bool) -> Generation:
-        generation = Generation(
-            request,
-            self.pair.vocabulary,
-            listener,
-            self.terms.policy,
-            self._server_facts,
-            until_rejection,
+        parts = request, self.pair.vocabulary, listener, self.terms.policy, self._server_facts
+        first = Generation(*parts, until_rejection)
+        others = range(1, request.settings.num_return_sequences)
+        self._generations.put(
+            [first, *(Generation(*parts, until_rejection, first) for _ in others)]
         )
-        places = self._scheduler.max_batch_size + self.terms.limits.max_queue
-        with self._lock:
-            if len(self._generations) >= places:
-                raise OverloadedError(f"all {places} places are taken; retry later")
-            self._generations[generation.sequence] = generation
-            self._arrivals.append(generation.sequence)
-        return generation
+        return first
 
     def cancel(self, request_id: str) -> bool:
         """Returns whether a request had this id."""
         check_cancellable(request_id)
-        found = [each for each in self._in_flight() if each.request.settings.id == request_id]
+        in_flight = self._generations.in_flight()
+        found = [each for each in in_flight if each.request.settings.id == request_id]
         for generation in found:
             generation.cancel()
         return bool(found)
 
     def cancel_all(self) -> None:
-        for generation in self._in_flight():
+        for generation in self._generations.in_flight():
             generation.cancel()
 
     def warm_up(self) -> None:
@@ -192,12 +197,29 @@ class Engine:
                 self._generations[sequence].note_time("first_scheduled_time_ns")
             if plan.prefill or not plan.round:
                 self._report_progress()  # no stream waits for another's prompt
+            plan = self._score_prompts(plan)
             ready = self._catch_up(plan.round)
             mixed = ready and self.pair.target.mixes_prefill
             self._prefill([] if mixed else plan.prefill)
             self._round(ready, plan.prefill if mixed else [])
         except Exception as error:
             self._fail(suspects, error)
+
+    def _score_prompts(self, plan: Plan) -> Plan:
+        """Reads the prompts whose log-probabilities are wanted, and returns the rest of the plan."""
+        target, chunks = self.pair.target, {each.holding: each for each in plan.prefill}
+        width = (
+            self.terms.limits.max_draft_tokens + 1 if target.capacity.linear else _SCORED_AT_ONCE
+        )
+        for sequence in [each for each in self._scheduler.running if each.scoring]:
+            generation, start = self._generations[sequence], sequence.target.computed
+            chunk = chunks.pop(sequence.target, Chunk(sequence.target, start, 0))
+            sizes = width, self.pair.vocabulary.size, generation.request.settings.top_logprobs or 0
+            generation.take_prompt_scores(start, score_chunk(target, chunk, *sizes))
+            self._scheduler.target.filled([chunk])
+            if generation.ended:
+                self._report(generation)
+        return Plan([*chunks.values()], [each for each in plan.round if each in self._generations])
 
     def _catch_up(self, sequences: list[Sequence]) -> list[Generation]:
         """Returns those whose drafters are ready. No drafter reads a prompt before it is needed."""
@@ -248,33 +270,27 @@ class Engine:
     def _fail(self, sequences: list[Sequence], error: Exception) -> None:
         _log.error("an engine step failed", exc_info=error)
         self.failures_in_a_row += 1
-        for generation in filter(None, map(self._generations.get, sequences)):
+        for generation in [
+            self._generations[each] for each in sequences if each in self._generations
+        ]:
             generation.error = GenerationError(f"the engine failed: {error}")
             self._report(generation)
 
     def _take_in(self) -> None:
         """Queue what arrived, and end what was cancelled or is out of time."""
-        with self._lock:
-            self._scheduler.waiting.extend(self._arrivals)
-            self._arrivals.clear()
-            generations = list(self._generations.values())
-        now = time.monotonic()
-        for generation in generations:
-            generation.check_interruption(now)
-            if generation.ended:
-                self._report(generation)
+        arrivals, ended = self._generations.take(time.monotonic())
+        self._scheduler.waiting.extend(arrivals)
+        for generation in ended:
+            self._report(generation)
+        if self.busy and not (self._scheduler.running or self._scheduler.waiting):
+            time.sleep(_NAP_SECONDS)  # only grammars are being compiled
 
     def _report(self, generation: Generation) -> None:
         # Its place is freed first, so that a client who hears "done" is never refused for it.
         if generation.ended:
             self._scheduler.remove(generation.sequence)
-            with self._lock:
-                del self._generations[generation.sequence]
+            self._generations.remove(generation)
         generation.report()
-
-    def _in_flight(self) -> list[Generation]:
-        with self._lock:
-            return list(self._generations.values())
 
 
 def check_cancellable(request_id: str) -> None:

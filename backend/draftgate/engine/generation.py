@@ -1,12 +1,13 @@
-"""One request in flight: the single path by which its tokens become text, and by which it ends."""
+"""One answer in flight: the single path by which its tokens become text, and by which it ends."""
 
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from draftgate.base.errors import DraftgateError, GenerationError
+from draftgate.base.errors import DraftgateError, GenerationError, RequestError
 from draftgate.engine.chance import stream_key
 from draftgate.engine.guard import Guard
+from draftgate.engine.log_probs import Rivals, Scored, entry, prompt_entries
 from draftgate.engine.policy import Policy
 from draftgate.engine.request import Request
 from draftgate.engine.scheduler import Sequence
@@ -24,8 +25,9 @@ class Emitted(NamedTuple):
     token: int
     origin: int
     log_prob: float
-    counted: bool  # it uses up the strict window
+    counted: int  # what it takes of the strict window: 1, 0 or DICTATED
     charge: float  # to the ledger
+    rivals: Rivals
 
 
 class Outcome(NamedTuple):
@@ -46,23 +48,33 @@ class Generation:
         policy: Policy,
         server_facts: dict[str, Any],
         until_rejection: bool,
+        first: "Generation | None" = None,
     ) -> None:
+        """`first` is its request's first answer, if this is another."""
         settings = request.settings
         self.request = request
-        self.sequence = Sequence(
+        self._others: list[Generation] = []
+        if first:
+            first._others.append(self)
+        self._index = len(first._others) if first else 0
+        self.sequence: Sequence = Sequence(
             tokens=list(request.prompt),
             max_length=len(request.prompt) + request.max_tokens,
             needs_draft_bonus=request.rule.needs_draft_bonus,
             salt=settings.cache_salt.encode(errors="surrogatepass"),
+            scoring=settings.prompt_logprobs,
+            leader=first.sequence if first else None,
         )
-        self.key = stream_key(settings.seed, policy.seed_salt)
+        self.key = stream_key(settings.seed, policy.seed_salt, self._index)
         self.end_ids = vocabulary.eos_ids
         if settings.end_id is not None:
             self.end_ids = frozenset({settings.end_id} - {-1})
         self.until_rejection = until_rejection
         self.rounds = 0
         self.spent = 0.0  # by its rule's ledger
-        dialect, opening = vocabulary.dialect, opening_of(request.prompt, vocabulary)
+        opening = first.opening if first else opening_of(request.prompt, vocabulary)
+        self.opening: str = opening
+        dialect = vocabulary.dialect
         markers = policy.rearm_on + settings.rearm_on
         self.guard = Guard(dialect, opening, markers, policy.strict_tool_calls)
         self.cancelled = False  # any thread may set it
@@ -75,13 +87,15 @@ class Generation:
         self._detokenizer = Detokenizer(vocabulary, request.prompt)
         self._stops = PhraseMatcher(settings.stop_words)
         self._reporter = None
+        has_tools = settings.has_tools or "{" in settings.tools
         if settings.return_events:
-            self._reporter = Reporter(Parser(dialect, settings.has_tools, opening))
+            self._reporter = Reporter(Parser(dialect, has_tools, opening))
         # Its calls cannot be found, so any token may be part of one.
-        self._unguardable = settings.has_tools and dialect is UNKNOWN and policy.strict_tool_calls
+        self._unguardable = has_tools and dialect is UNKNOWN and policy.strict_tool_calls
         self._origins: list[int] = []
         self._drafts = DraftCounts()
         self._cum_log_prob = 0.0
+        self._prompt_scores: list[Scored] = []
         self._rejection: Rejection | None = None
         self._times = {"arrival_time_ns": time.monotonic_ns()}
         self._deadline = time.monotonic() + request.timeout_s
@@ -90,6 +104,7 @@ class Generation:
         if not settings.exclude_input_in_output:
             self._unsent.append(vocabulary.decode(request.prompt))
             self._update.echoed_ids = request.prompt
+        self._offset = sum(map(len, self._unsent))  # characters so far
 
     @property
     def generated(self) -> int:
@@ -105,7 +120,9 @@ class Generation:
         return self._unguardable or self.guard.in_call or isinstance(self.request.rule, Lossless)
 
     def cancel(self) -> None:
-        self.cancelled = True
+        """The first answer's cancels them all."""
+        for each in (self, *self._others):
+            each.cancelled = True
 
     def note_time(self, event: str) -> None:
         if event not in self._times:
@@ -117,14 +134,30 @@ class Generation:
         elif now > self._deadline:
             self.finish_reason = "timeout"
 
+    def take_prompt_scores(self, start: int, scored: list[Scored]) -> None:
+        """For the tokens after `start`. A preemption makes it begin again."""
+        self._prompt_scores[start:], prompt = scored, self.request.prompt
+        if len(self._prompt_scores) == len(prompt) - 1:
+            entries = prompt_entries(self._vocabulary, prompt, self._prompt_scores)
+            self._update.entries["prompt_logprobs"], self.sequence.scoring = entries, False
+            if not self.request.max_tokens:
+                self.finish_reason = "length"
+
     def commit(self, outcome: Outcome) -> int:
         """Take a round's tokens one at a time, and return how many were taken."""
         self.rounds += 1
         self.note_time("first_token_time_ns")
         accepted, taken, was_strict = len(outcome.tokens) - 1, 0, self.strict
+        constraint = self.sequence.constraint
         for emitted in outcome.tokens:
             if outcome.failed and taken == accepted:
                 self.error = GenerationError("the target model produced NaN or infinite logits")
+                break
+            try:
+                if constraint:
+                    constraint.take(emitted.token)
+            except RequestError as error:
+                self.error = error
                 break
             taken += 1
             rearmed = self._take(emitted)
@@ -157,7 +190,7 @@ class Generation:
 
     def _take(self, emitted: Emitted) -> bool:
         """Returns whether this token re-armed the correction."""
-        (token, origin, log_prob, counted, charge), update = emitted, self._update
+        (token, origin, log_prob, counted, charge, rivals), update = emitted, self._update
         settings = self.request.settings
         self.spent += charge
         self.sequence.tokens.append(token)
@@ -166,16 +199,22 @@ class Generation:
         if update.log_probs is not None:
             update.log_probs.append(log_prob)
             self._cum_log_prob += log_prob
+        if settings.top_logprobs is not None:
+            described = entry(self._vocabulary, token, self._offset, Scored(log_prob, rivals))
+            update.entries["logprobs"].append(described)
 
         spelling = self._vocabulary.special.get(token, "")
         if (token in self.end_ids and not settings.ignore_eos) or spelling in settings.stop_words:
             self.finish_reason = "stop"
             return False
         piece = self._detokenizer.push(token)
+        self._offset += len(piece)
         text, stopped = self._stops.push(piece)
         self._unsent.append(text)
         if stopped:
             self.finish_reason, self._stops.held = "stop", ""
+        elif self.sequence.constraint and self.sequence.constraint.complete:
+            self.finish_reason = "stop"
         elif self.generated == self.request.max_tokens:
             self.finish_reason = "length"
 
@@ -193,6 +232,9 @@ class Generation:
         asked = self.request.settings
         return Update(
             len(self.request.prompt),
+            self._index,
+            asked.num_return_sequences,
+            entries={} if asked.top_logprobs is None else {"logprobs": []},
             log_probs=[] if asked.return_log_probs else None,
             events=[] if asked.return_events else None,
         )
@@ -229,14 +271,19 @@ class Generation:
             "dialect": self._vocabulary.dialect.name,
             **self._server_facts,
             **settings.model_dump(include=_APPLIED_AS_SENT),
+            **settings.model_dump(include=_SHOWN_IF_SENT, exclude_defaults=True),
             "timeout_s": request.timeout_s,
             "rounds": self.rounds,
             **self._drafts.for_receipt(),
+            "cached_tokens": self.sequence.cached_tokens,
+            "reasoning_tokens": self.guard.thought_tokens,
             "preemptions": self.sequence.preemptions,
             "relaxed_tokens": self._origins.count(Origin.RELAXED),
         }
         if request.rule.keeps_ledger:
             receipt["budget_spent"] = self.spent
+        if self.sequence.constraint:
+            receipt["mask_seconds"] = self.sequence.constraint.seconds
         if self._unguardable:
             receipt["served_losslessly"] = True
         if self.guard.parser.thinking:
@@ -254,3 +301,4 @@ class Generation:
 
 
 _APPLIED_AS_SENT = {"seed", "ignore_eos", "end_id"}
+_SHOWN_IF_SENT = {"bad_words", "tool_choice", "parallel_tool_calls"}

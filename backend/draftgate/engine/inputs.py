@@ -28,12 +28,18 @@ def _row(generation: Generation, vocab_size: int) -> Row:
     asked, drafter, penalised = request.settings, sequence.drafter, request.penalised
     scored = drafter is not None and drafter.has_distribution
     judged = drafter and (scored or request.rule.judges_guesses) and not generation.strict
-    banned_until = max(0, asked.min_tokens - generation.generated) if generation.end_ids else 0
+    # A constraint bans the end itself, since it knows when nothing else is left.
+    bans = generation.end_ids and not sequence.constraint
+    banned_until = max(0, asked.min_tokens - generation.generated) if bans else 0
+    described = asked.top_logprobs is not None
     settings = Settings[float](
         temperature=request.temperature,
         greedy=request.greedy,
         top_k=min(asked.top_k, vocab_size),
         top_p=max(request.top_p, _LEAST_TOP_P),
+        min_p=asked.min_p,
+        biased=bool(asked.logit_bias),
+        masked=bool(sequence.constraint),
         penalised=penalised,
         repetition=asked.repetition_penalty,
         presence=asked.presence_penalty,
@@ -47,7 +53,7 @@ def _row(generation: Generation, vocab_size: int) -> Row:
         exponent=EXPONENTS.get(asked.schedule, request.gamma),
         counts_decisions=request.strict_count == "decisions",
         spent=generation.spent,
-        reported=asked.return_log_probs or generation.until_rejection,
+        reported=asked.return_log_probs or described or generation.until_rejection,
     )
     return Row(
         settings,
@@ -55,6 +61,8 @@ def _row(generation: Generation, vocab_size: int) -> Row:
         request.prompt if penalised else [],
         sequence.tokens[len(request.prompt) :] if penalised else [],
         sorted(generation.end_ids) if banned_until else [],
+        asked.logit_bias,
+        sequence.constraint,
     )
 
 

@@ -247,4 +247,4 @@ def _chances(risks: list[float], doubt: float) -> list[float]:
 
 def _kind(request: Request) -> Hashable:
     """Equal for requests whose drafts are verified alike."""
-    return request.rule, round(request.temperature, 1)
+    return request.rule, round(request.temperature, 1), request.constrained

@@ -14,7 +14,13 @@ from draftgate.engine.settings import STEERING, Settings, StrictCount, parse_set
 from draftgate.verify.rule import Rule
 from draftgate.verify.rules import RULES
 
-BOUNDED_AS_SENT = {"top_k", *STEERING} - {"end_id"}
+BOUNDED_AS_SENT = {
+    *("top_k", "min_p", "min_tokens"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
+}
+BOUNDED_IF_SENT = {
+    *("logit_bias", "guided_decoding_guide_type", "num_return_sequences", "top_logprobs")
+}
 BOUNDABLE = (
     *(
         "temperature",
@@ -25,10 +31,10 @@ BOUNDABLE = (
         "schedule",
         "gamma",
     ),
-    *sorted(BOUNDED_AS_SENT),
+    *sorted(BOUNDED_AS_SENT | BOUNDED_IF_SENT),
 )
 _VARIABLES = "chat_template_kwargs"  # a default for the prompt, which the engine never sees
-_PER_REQUEST = ("id", "preset", "stream")
+_PER_REQUEST = ("id", "preset", "stream", "num_return_sequences")
 
 
 class Range(Schema):
@@ -69,6 +75,10 @@ class Policy(Schema):
             return cls.parse(content)._tidied()
         except (OSError, ValueError, RequestError) as error:
             raise SetupError(f"the policy {path}: {error}") from error
+
+    def over(self, defaults: Mapping[str, Any]) -> Self:
+        """With these defaults under its own."""
+        return self.model_copy(update={"defaults": {**defaults, **self.defaults}})
 
     def layered(self, asked: Mapping[str, Any]) -> dict[str, Any]:
         """The defaults, then the preset, then the request's own settings."""
@@ -113,10 +123,11 @@ class Policy(Schema):
             *applied.items(),
             *((f"{rule.name}.{name}", value) for name, value in rule),
         ]:
-            if allowed := _violated(self.bounds.get(key, Range()), value):
-                raise RequestError(
-                    key.rpartition(".")[2], f"must be {allowed} on this server; it is {value}"
-                )
+            for each in value.values() if isinstance(value, dict) else [value]:
+                if allowed := _violated(self.bounds.get(key, Range()), each):
+                    raise RequestError(
+                        key.rpartition(".")[2], f"must be {allowed} on this server; it is {each}"
+                    )
 
     def check_forbidden(self, asked: Mapping[str, Any], settings: Settings) -> None:
         """A request may repeat what it would have had anyway, as many clients do."""

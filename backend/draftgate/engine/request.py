@@ -7,8 +7,9 @@ from typing import Any, Self
 
 from draftgate.base.errors import BelowFloorError, RequestError, SetupError, TooLongError, quoted
 from draftgate.base.options import DEFAULT_DRAFT_TOKENS, DEFAULT_STRICT_TOKENS, Limits
-from draftgate.engine.policy import BOUNDED_AS_SENT, Policy
+from draftgate.engine.policy import BOUNDED_AS_SENT, BOUNDED_IF_SENT, Policy
 from draftgate.engine.settings import Settings, StrictCount, parse_settings
+from draftgate.text.guides import GUIDE, Guide
 from draftgate.verify.rule import Rule
 
 DEFAULT_MAX_TOKENS = 256
@@ -36,16 +37,19 @@ class Terms:
         vocab_size: int,
         has_pivot_head: bool,
         drafters: tuple[str, ...],
+        model_defaults: Mapping[str, Any] | None = None,
     ) -> Self:
         """Reads the policy, and makes sure that it would admit its own defaults and presets."""
-        policy = Policy.of(limits)
+        policy = Policy.of(limits).over((limits.model_defaults and model_defaults) or {})
         terms = cls(limits, context, vocab_size, has_pivot_head, drafters, policy)
         presets = {f"presets.{name}": {"preset": name} for name in policy.presets}
         for place, values in [("defaults", {}), *presets.items()]:
             try:
                 Request.admit([0], values, terms)
             except RequestError as error:
-                raise SetupError(f"the policy {limits.policy}: {place}.{error}") from None
+                sources = [f"the policy {limits.policy}"] if limits.policy else []
+                sources += ["--model-defaults"] if limits.model_defaults else []
+                raise SetupError(f"{' with '.join(sources)}: {place}.{error}") from None
         return terms
 
     @property
@@ -76,6 +80,11 @@ class Request:
     strict_count: StrictCount
     gamma: float
     timeout_s: float
+    guide: Guide
+
+    @cached_property
+    def constrained(self) -> bool:
+        return bool(self.settings.bad_words) or self.guide.may_constrain
 
     @cached_property
     def rule_numbers(self) -> list[float]:
@@ -111,7 +120,7 @@ class Request:
         longest = terms.limits.max_request_seconds
         if (settings.timeout_s or 0) > longest:
             raise RequestError("timeout_s", f"must be at most {longest:g} on this server")
-        samples = bool(settings.top_k or settings.top_p)
+        samples = bool(settings.top_k or settings.top_p or settings.min_p)
         asked_k, largest_k = settings.num_draft_tokens, terms.largest_k
         if (asked_k or 0) > largest_k:
             raise RequestError("num_draft_tokens", f"must be at most {largest_k} on this server")
@@ -124,12 +133,13 @@ class Request:
             max_tokens=_max_tokens(len(prompt), settings, terms),
             drafter=_drafter(settings, terms, pinned=bool(pinned) or asked_k is not None),
             k=min(DEFAULT_DRAFT_TOKENS, largest_k) if asked_k is None else asked_k,
-            adaptive=terms.adaptive and asked_k is None and not pinned,
+            adaptive=terms.adaptive and asked_k is None and not pinned and settings.max_tokens != 0,
             temperature=float(samples) if settings.temperature is None else settings.temperature,
             strict_tokens=strict_tokens,
             strict_count=_strict_count(settings, terms.policy),
             gamma=gamma,
             timeout_s=settings.timeout_s or longest,
+            guide=_guide(settings, terms.limits.max_guide_bytes),
         )
         terms.policy.check(rule, request.applied())
         terms.policy.check_forbidden(values, settings)
@@ -146,6 +156,7 @@ class Request:
             "temperature": self.temperature,
             "top_p": self.top_p,
             **self.settings.model_dump(include=BOUNDED_AS_SENT),
+            **self.settings.model_dump(include=BOUNDED_IF_SENT, exclude_defaults=True),
         }
 
 
@@ -156,6 +167,19 @@ def _check_ids(prompt: list[int], settings: Settings, vocab_size: int) -> None:
         raise RequestError("input_ids", f"every id must be from 0 to {vocab_size - 1}")
     if (settings.end_id or 0) >= vocab_size:
         raise RequestError("end_id", f"must be from 0 to {vocab_size - 1}, or -1 for none")
+    if max(settings.logit_bias, default=0) >= vocab_size:
+        raise RequestError("logit_bias", f"every id must be from 0 to {vocab_size - 1}")
+
+
+def _guide(settings: Settings, most_bytes: int) -> Guide:
+    kind, source = settings.guided_decoding_guide_type, settings.guided_decoding_guide
+    if source and not kind:
+        raise RequestError(GUIDE, f"needs {GUIDE}_type")
+    if kind not in (None, "json") and not source:
+        raise RequestError(GUIDE, f"is required with the type {kind}")
+    guide = Guide(kind, source, settings.tools, settings.tool_choice, settings.parallel_tool_calls)
+    guide.check_size(most_bytes)
+    return guide
 
 
 def _drafter(settings: Settings, terms: Terms, pinned: bool) -> str:
@@ -176,9 +200,12 @@ def _max_tokens(prompt_length: int, settings: Settings, terms: Terms) -> int:
         raise TooLongError(
             "prompt", f"has {prompt_length} tokens; the context of {context} takes {context - 1}"
         )
+    if settings.max_tokens == 0 and not settings.prompt_logprobs:
+        raise RequestError("max_tokens", "must be at least 1, unless prompt_logprobs is set")
     usual = room if settings.fill_context else max(DEFAULT_MAX_TOKENS, settings.min_tokens)
     allowed = int(terms.policy.range_of("max_tokens").max or room)
-    max_tokens = settings.max_tokens or max(1, min(usual, room, allowed))
+    asked = settings.max_tokens
+    max_tokens = max(1, min(usual, room, allowed)) if asked is None else asked
     if max_tokens > room:
         raise TooLongError(
             "max_tokens",

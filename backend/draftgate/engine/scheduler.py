@@ -14,6 +14,7 @@ from draftgate.runners.pages import Chunk, Holding, PagePool
 
 if TYPE_CHECKING:
     from draftgate.drafters.protocol import Drafter
+    from draftgate.text.constraint import Constraint
 
 _LAG = 1  # a round feeds the target the last token, and then the drafts
 
@@ -26,6 +27,9 @@ class Sequence:
     max_length: int
     needs_draft_bonus: bool = False
     salt: bytes = b""
+    constraint: "Constraint | None" = None
+    scoring: bool = False  # its prompt's logits are still wanted, and no cache holds those
+    leader: "Sequence | None" = None  # reads the same prompt first, for this one to reuse
     drafter: "Drafter | None" = None  # this step's; None if k is 0
     k: int = 0
     doubt: float = 1
@@ -33,6 +37,7 @@ class Sequence:
     preemptions: int = 0
     held_pages: int = 0  # of the target's cache, when it last ran
     reused_pages: int = 0  # those of them that it found already filled
+    cached_tokens: int = 0  # of its prompt, that it did not have to read
     target: Holding = field(init=False)
 
     def __post_init__(self) -> None:
@@ -110,12 +115,18 @@ class Scheduler:
             and backlog < self._prefill_tokens
         ):
             sequence = self.waiting[0]
-            self.target.adopt_prefix(sequence.target)
+            leader = sequence.leader
+            if leader and leader.target.unread > _LAG and leader in self.running:
+                return
+            if not sequence.scoring:
+                self.target.adopt_prefix(sequence.target)
             reused = len(sequence.target.pages)
             if not self._reserve(sequence):
                 self._release(sequence)
                 return
             sequence.reused_pages = reused
+            if not sequence.preemptions:
+                sequence.cached_tokens = sequence.target.computed
             self.running.append(self.waiting.popleft())
             backlog += sequence.target.unread - _LAG
 

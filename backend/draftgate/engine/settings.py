@@ -2,33 +2,42 @@
 
 import json
 from collections.abc import Mapping
-from typing import Any, Literal
+from contextlib import suppress
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
-from draftgate.base.errors import RequestError, nearest, quoted
+from draftgate.base.errors import RequestError, quoted, suggestion
 from draftgate.base.options import MAX_DRAFT_TOKENS, MAX_STRICT_TOKENS
 from draftgate.base.schema import Schema, unknown_name
+from draftgate.text.guides import GuideType
 from draftgate.verify.rule import Rule
 from draftgate.verify.rules import RULES
 
 MAX_PHRASES = 32
 MAX_PHRASE_CHARACTERS = 256
+MAX_BIASES = 1024
+_BIAS_CHARACTERS = 48 * MAX_BIASES
+_Biases = dict[Annotated[int, Field(ge=0)], Annotated[float, Field(ge=-100, le=100)]]
 StrictCount = Literal["tokens", "decisions"]
 # Every setting with which a request can ban a token, or bias the choice between two.
-STEERING = ("min_tokens", "end_id", "repetition_penalty", "presence_penalty", "frequency_penalty")
+STEERING = (
+    *("min_tokens", "end_id", "repetition_penalty", "presence_penalty", "frequency_penalty"),
+    *("logit_bias", "bad_words", "guided_decoding_guide_type", "tool_choice"),
+)
 _RULE_PARAMETERS = {name: None for rule in RULES.values() for name in rule.model_fields}
 
 
 class Settings(Schema):
     """Everything but the prompt and the verifier. None means that the server chooses."""
 
-    max_tokens: int | None = Field(None, ge=1)
+    max_tokens: int | None = Field(None, ge=0)  # 0 only with prompt_logprobs
     fill_context: bool = False  # with no max_tokens, allow all the room that there is
     min_tokens: int = Field(0, ge=0)
     temperature: float | None = Field(None, ge=0, le=100)
     top_k: int = Field(0, ge=0)
     top_p: float = Field(0, ge=0, le=1)  # 0 is "not set", as TensorRT-LLM's clients send it
+    min_p: float = Field(0, ge=0, le=1)
     repetition_penalty: float = Field(1, ge=0.001, le=100)
     presence_penalty: float = Field(0, ge=-100, le=100)
     frequency_penalty: float = Field(0, ge=-100, le=100)
@@ -36,6 +45,15 @@ class Settings(Schema):
     stop_words: tuple[str, ...] = ()
     end_id: int | None = Field(None, ge=-1)
     ignore_eos: bool = False
+    num_return_sequences: int = Field(1, ge=1, le=128)
+
+    logit_bias: _Biases = Field(default_factory=dict)
+    bad_words: tuple[str, ...] = ()
+    guided_decoding_guide_type: GuideType | None = None
+    guided_decoding_guide: str = ""
+    tools: str = ""
+    tool_choice: str = Field("auto", max_length=1024)
+    parallel_tool_calls: bool = True
 
     num_draft_tokens: int | None = Field(None, ge=0, le=MAX_DRAFT_TOKENS)
     drafter: str | None = None
@@ -44,7 +62,7 @@ class Settings(Schema):
     gamma: float | None = Field(None, gt=0, le=100)
     rearm_on: tuple[str, ...] = ()
     strict_count: StrictCount | None = None
-    has_tools: bool = False  # the `tools` input sets it too
+    has_tools: bool = False  # `tools` implies it
 
     id: str = ""
     cache_salt: str = ""
@@ -52,6 +70,8 @@ class Settings(Schema):
     stream: bool = False
     exclude_input_in_output: bool = True
     return_log_probs: bool = False
+    top_logprobs: int | None = Field(None, ge=0, le=20)
+    prompt_logprobs: bool = False
     return_events: bool = False
     return_token_origins: bool = False
     return_perf_metrics: bool = False
@@ -69,12 +89,27 @@ class Settings(Schema):
                 raise ValueError("looks like a JSON list of markers, but is not valid") from None
         return [value]
 
-    @field_validator("stop_words", mode="before")
+    @field_validator("logit_bias", mode="before")
+    @classmethod
+    def _decode_biases(cls, value: Any) -> Any:
+        if isinstance(value, str) and len(value) <= _BIAS_CHARACTERS:
+            with suppress(ValueError, RecursionError):
+                value = json.loads(value)
+        if not isinstance(value, dict) or len(value) > MAX_BIASES:
+            raise ValueError(f"must be a JSON object of at most {MAX_BIASES} token ids and biases")
+        return value
+
+    @field_validator("guided_decoding_guide_type", mode="before")
+    @classmethod
+    def _blank_is_none(cls, value: Any) -> Any:
+        return None if value == "" else value
+
+    @field_validator("stop_words", "bad_words", mode="before")
     @classmethod
     def _listed(cls, value: Any) -> Any:
         return [value] if isinstance(value, str) else value
 
-    @field_validator("stop_words", "rearm_on")
+    @field_validator("stop_words", "bad_words", "rearm_on")
     @classmethod
     def _bounded(cls, phrases: tuple[str, ...]) -> tuple[str, ...]:
         if len(phrases) > MAX_PHRASES or any(len(one) > MAX_PHRASE_CHARACTERS for one in phrases):
@@ -90,8 +125,8 @@ def rule_named(name: Any) -> type[Rule]:
     if rule is None:
         raise RequestError(
             "verifier",
-            f"must be one of {', '.join(RULES)}; got {quoted(name)}, "
-            f"and the nearest is {nearest(str(name), RULES)!r}",
+            f"must be one of {', '.join(RULES)}; got {quoted(name)}"
+            + suggestion(str(name), RULES, ", and the nearest is"),
         )
     return rule
 

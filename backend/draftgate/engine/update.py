@@ -61,15 +61,18 @@ class Summary:
 
 @dataclass
 class Update:
-    """What is new since the previous update. The last has a summary or an error."""
+    """What is new since the previous update. An answer's last has a summary or an error."""
 
     prompt_tokens: int
+    index: int = 0  # of the answer, among the `answers` of its request
+    answers: int = 1
     text: str = ""
     echoed_ids: list[int] = field(default_factory=list)  # the prompt, if it was asked back
     token_ids: list[int] = field(default_factory=list)
     log_probs: list[float] | None = None
     cum_log_prob: float = 0.0
     events: list[Event] | None = None
+    entries: dict[str, list[Any]] = field(default_factory=dict)  # of log-probabilities, by name
     summary: Summary | None = None
     error: DraftgateError | None = None
 
@@ -90,6 +93,7 @@ class Update:
             "output_ids": self.echoed_ids + self.token_ids,
             "num_input_tokens": self.prompt_tokens,
             "num_output_tokens": len(self.token_ids),
+            "sequence_index": self.index,
         }
         if self.log_probs is not None:
             values |= {"output_log_probs": self.log_probs, "cum_log_probs": self.cum_log_prob}
@@ -104,9 +108,11 @@ class Update:
                 **(summary.perf_metrics or {}),
             }
         # In the receipt, since a model repository that an earlier release wrote has no other output.
+        lists = dict(self.entries)
         if self.events is not None:
-            events = [each._asdict() for each in joined(self.events)]
-            values["receipt"] = values.get("receipt", {}) | {"events": events}
+            lists["events"] = [each._asdict() for each in joined(self.events)]
+        if lists:
+            values["receipt"] = values.get("receipt", {}) | lists
         return values
 
     def absorb(self, later: Self) -> None:
@@ -116,5 +122,7 @@ class Update:
             self.log_probs += later.log_probs
         if self.events is not None and later.events is not None:
             self.events += later.events
+        for name, entries in later.entries.items():
+            self.entries.setdefault(name, []).extend(entries)
         self.cum_log_prob = later.cum_log_prob
         self.summary, self.error = later.summary, later.error

@@ -10,6 +10,8 @@ from torch import Tensor
 
 from draftgate.model.architecture import Architecture
 
+_SAMPLING = ("temperature", "top_k", "top_p", "min_p")
+
 
 class Checkpoint(ABC):
     random = False
@@ -40,8 +42,23 @@ class Checkpoint(ABC):
         return max(self.tokenizer.get_vocab().values()) + 1
 
     @property
+    def generation_config(self) -> dict[str, Any]:
+        return {}
+
+    @property
     def eos_ids(self) -> frozenset[int]:
-        return as_ids(self.config.eos_token_id) | as_ids(self.tokenizer.eos_token_id)
+        listed = self.generation_config.get("eos_token_id")
+        named = self.config.eos_token_id, self.tokenizer.eos_token_id, listed
+        return frozenset().union(*map(_as_ids, named))
+
+    @property
+    def sampling_defaults(self) -> dict[str, Any]:
+        """What its makers advise, as request settings."""
+        config = self.generation_config
+        names = _SAMPLING if config.get("do_sample", "temperature" in config) else ()
+        given = {name: config.get(name) for name in (*names, "repetition_penalty")}
+        usual = {"temperature": 1.0} if names else {}
+        return usual | {name: value for name, value in given.items() if value is not None}
 
     @property
     def revision(self) -> str | None:
@@ -63,5 +80,5 @@ class Checkpoint(ABC):
         return digest.hexdigest()[:16]
 
 
-def as_ids(value: int | list[int] | None) -> frozenset[int]:
+def _as_ids(value: int | list[int] | None) -> frozenset[int]:
     return frozenset([value] if isinstance(value, int) else value or [])

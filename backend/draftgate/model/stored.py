@@ -15,7 +15,7 @@ from transformers import AutoConfig, AutoTokenizer
 
 from draftgate.base.errors import SetupError, quoted
 from draftgate.model.architecture import FAMILIES
-from draftgate.model.checkpoint import Checkpoint, as_ids
+from draftgate.model.checkpoint import Checkpoint
 from draftgate.model.shapes import SHAPES, RandomCheckpoint
 
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
@@ -56,10 +56,9 @@ class StoredCheckpoint(Checkpoint):
             raise SetupError(f"cannot load the tokenizer of {self.name}: {error}") from error
 
     @property
-    def eos_ids(self) -> frozenset[int]:
+    def generation_config(self) -> dict[str, Any]:
         path = self.folder / "generation_config.json"
-        listed = _read_json(path).get("eos_token_id") if path.exists() else None
-        return super().eos_ids | as_ids(listed)
+        return _read_json(path) if path.exists() else {}
 
     @cached_property
     def revision(self) -> str:

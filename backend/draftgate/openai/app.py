@@ -19,8 +19,10 @@ from starlette.routing import Route
 
 from draftgate.base.errors import RequestError, quoted
 from draftgate.base.strict_json import parse_object
-from draftgate.openai.bodies import read_call
-from draftgate.openai.replies import Json, Reply
+from draftgate.openai.bodies import Call, Json, read_call
+from draftgate.openai.replies import Choices, Reply
+from draftgate.openai.response_bodies import NO_STATE, read_response_call
+from draftgate.openai.response_replies import OutputItems
 from draftgate.openai.upstream import ApiError, Upstream
 
 Endpoint = Callable[[Request], Awaitable[Response]]
@@ -29,9 +31,8 @@ Endpoint = Callable[[Request], Awaitable[Response]]
 @dataclass(frozen=True)
 class Site:
     triton: str  # the gRPC port's authority
-    model: str
+    models: list[str]  # the target's names; the first is for a request that gives none
     presets: list[str]
-    spell: Callable[[int], str]  # a token's text
     max_body_bytes: int
     quantization: dict[str, str] = field(default_factory=dict)
     api_key: str | None = field(default=None, repr=False)
@@ -65,69 +66,79 @@ class _Routes:
 
     async def health(self, request: Request) -> Response:
         try:
-            await self.upstream.ask({"health": True})
+            await self.upstream.probe()
         except ApiError as error:
             raise ApiError(503, str(error), code="unhealthy") from None
         return _json({"status": "ok"})
 
     async def models(self, request: Request) -> Response:
-        return _json(
-            {
-                "object": "list",
-                "data": list(map(self._card, [self._site.model, *self._site.presets])),
-            }
-        )
+        names = [*self._site.models, *self._site.presets]
+        return _json({"object": "list", "data": list(map(self._card, names))})
 
     async def model(self, request: Request) -> Response:
         self._settings_of(request.path_params["name"])
         return _json(self._card(request.path_params["name"]))
 
     async def complete(self, request: Request, chat: bool) -> Response:
-        body = await self._body(request)
-        model = body.pop("model", None) or self._site.model
-        call = read_call(self._settings_of(model) | body, chat)
-        request_id = uuid.uuid4().hex
-        reply = Reply(call, model, request_id, self._site.spell)
-        events, ended = self.upstream.events(call.request, request_id), asyncio.Event()
-        self._stop_when_abandoned(request, request_id, ended)
+        model, body = await self._model_and_body(request)
+        call, request_id = read_call(body, chat), uuid.uuid4().hex
+        return await self._answer(request, call, Choices(call, model, request_id), request_id)
+
+    async def respond(self, request: Request) -> Response:
+        model, body = await self._model_and_body(request)
+        call, request_id = read_response_call(body), uuid.uuid4().hex
+        return await self._answer(request, call, OutputItems(body, model, request_id), request_id)
+
+    async def stored(self, request: Request) -> Response:
+        raise ApiError(404, f"{quoted(request.url.path)} {NO_STATE}")
+
+    async def _answer(self, request: Request, call: Call, reply: Reply, name: str) -> Response:
+        requests = {f"{name}-{at}": each for at, each in enumerate(call.requests)}
+        unfinished = list(requests)
+        responses = self.upstream.responses(requests, call.names)
+        self._stop_when_abandoned(request, unfinished)
         try:
-            first = await anext(events)  # before the status line, so that a refusal has its own
-        except (ApiError, RequestError):
-            ended.set()
+            first = await anext(responses)  # before the status line, so that a refusal has its own
+        except ApiError:
+            if len(requests) == 1:
+                unfinished.clear()
             raise
         if not call.stream:
-            ended.set()
-            await events.aclose()
-            return _json(reply.whole(first))
+            whole = reply.whole([first, *[each async for each in responses]])
+            unfinished.clear()
+            return _json(whole)
 
         async def lines() -> AsyncIterator[str]:
-            event: Json | None = first
             try:
-                while event:
-                    if "finish_reason" in event:
-                        ended.set()
-                    yield "".join(map(_event_line, reply.chunks(event)))
-                    event = await anext(events, None)
+                yield reply.part(first)
+                async for response in responses:
+                    yield reply.part(response)
             except ApiError as error:
-                yield _event_line(error.body)
-            yield "data: [DONE]\n\n"
+                yield reply.ending(error.body)
+            else:
+                unfinished.clear()
+                yield reply.ending(None)
 
         return StreamingResponse(
             lines(), media_type="text/event-stream", headers={"Cache-Control": "no-cache"}
         )
 
-    def _stop_when_abandoned(self, request: Request, request_id: str, ended: asyncio.Event) -> None:
+    def _stop_when_abandoned(self, request: Request, unfinished: list[str]) -> None:
         """In a task of its own, which outlives a response that is cancelled."""
 
         async def watch() -> None:
             while (await request.receive())["type"] != "http.disconnect":  # sent at every end
                 pass
-            if not ended.is_set():
-                await self.upstream.stop(request_id)
+            await asyncio.gather(*map(self.upstream.stop, unfinished))
 
         watcher = asyncio.create_task(watch())
         self._watchers.add(watcher)
         watcher.add_done_callback(self._watchers.discard)
+
+    async def _model_and_body(self, request: Request) -> tuple[str, Json]:
+        body = await self._body(request)
+        model = body.pop("model", None) or self._site.models[0]
+        return model, self._settings_of(model) | body
 
     async def _body(self, request: Request) -> Json:
         content = bytearray()
@@ -141,11 +152,11 @@ class _Routes:
             raise RequestError("body", "must be UTF-8") from None
 
     def _settings_of(self, model: Any) -> Json:
-        if model == self._site.model:
+        if model in self._site.models:
             return {}
         if str(model).lower() in self._site.presets:
             return {"preset": model}
-        names = ", ".join([self._site.model, *self._site.presets])
+        names = ", ".join([*self._site.models, *self._site.presets])
         raise ApiError(
             404, f"model: must be one of {names}; got {quoted(model)}", "model", "model_not_found"
         )
@@ -172,6 +183,12 @@ def make_app(site: Site) -> Starlette:
                 routes.guarded(partial(routes.complete, chat=False)),
                 methods=["POST"],
             ),
+            Route("/v1/responses", routes.guarded(routes.respond), methods=["POST"]),
+            Route(
+                "/v1/responses/{rest:path}",
+                routes.guarded(routes.stored),
+                methods=["GET", "POST", "DELETE"],
+            ),
         ],
         exception_handlers=dict.fromkeys(
             [ApiError, RequestError, HTTPException, ClientDisconnect], _refuse
@@ -186,14 +203,10 @@ async def _refuse(request: Request, error: Exception) -> Response:
     elif isinstance(error, ClientDisconnect):
         error = ApiError(400, "the body was cut short")
     elif isinstance(error, RequestError):
-        error = ApiError.of(error)
+        error = ApiError.of(error, {})
     assert isinstance(error, ApiError)
     return _json(error.body, error.status)
 
 
 def _json(content: Json, status: int = 200) -> Response:
     return Response(json.dumps(content), status, media_type="application/json")
-
-
-def _event_line(content: Json) -> str:
-    return f"data: {json.dumps(content)}\n\n"

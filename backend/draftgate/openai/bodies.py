@@ -1,9 +1,8 @@
 """OpenAI's request bodies, as our flat requests. The engine checks the values."""
 
-import contextlib
 import json
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import Field, StrictBool
 
@@ -11,69 +10,87 @@ from draftgate.base.errors import RequestError, quoted
 from draftgate.base.schema import Schema
 from draftgate.serving.signature import INPUT_IDS, PROMPT_INPUTS, require_neutral
 
-_RENAMED = {"max_completion_tokens": "max_tokens", "stop": "stop_words"}
-_IGNORED = (
-    "user",
-    "metadata",
-    "store",
-    "service_tier",
-    "parallel_tool_calls",
-    "safety_identifier",
-    "prompt_cache_key",
-)
-# Features that we lack, each with the values that ask for nothing.
-_NEUTRAL: dict[str, tuple[Any, ...]] = {
-    "n": (1,),
-    "best_of": (1,),
-    "suffix": ("",),
-    "logit_bias": ({},),
-    "top_logprobs": (0,),
-    "response_format": ({"type": "text"},),
-    "tool_choice": ("auto", "none"),
+Json = dict[str, Any]
+
+MAX_ANSWERS = 256
+_GUIDE, _GUIDE_TYPE = "guided_decoding_guide", "guided_decoding_guide_type"
+_RENAMED = {
+    "max_completion_tokens": "max_tokens",
+    "stop": "stop_words",
+    "n": "num_return_sequences",
 }
+_IGNORED = (
+    *("user", "metadata", "store", "service_tier", "safety_identifier", "verbosity"),
+    *("prompt_cache_key", "prompt_cache_retention"),
+)
 _OURS_TO_SET = (
     *PROMPT_INPUTS,
     *INPUT_IDS,
-    "id",
-    "health",
-    "exclude_input_in_output",
-    "return_log_probs",
-    "return_events",
-    "has_tools",
+    *("id", "health", "exclude_input_in_output", "has_tools"),
+    *("return_log_probs", "return_events", "prompt_logprobs"),
 )
+_TEMPLATE_VARIABLES = ("continue_final_message", "add_generation_prompt", "reasoning_effort")
+_THEIR_NAMES = {"text_input": "prompt", "input_ids": "prompt", "preset": "model"}
 
 
 class _Translated(Schema):
-    """The fields of both routes that the engine never sees."""
+    """The fields of both routes that do not reach the engine as they are."""
 
     logprobs: StrictBool | int = False
-    stream_options: dict[str, Any] = Field(default_factory=dict)
+    top_logprobs: int = Field(0, ge=0)
+    stream_options: Json = Field(default_factory=dict)
+    response_format: Json = Field({"type": "text"})
+    tool_choice: Json | Literal["auto", "none", "required"] = "auto"
+    parallel_tool_calls: bool = True
 
 
 @dataclass(frozen=True)
 class Call:
     chat: bool
-    request: dict[str, Any]  # for Triton
+    requests: list[Json]  # for Triton, one for each prompt
+    answers: int  # to each
     stream: bool
     usage_in_stream: bool
+    logprobs: int | None  # how many rivals to show, if any log-probabilities are wanted
+    names: dict[str, str]  # what the client calls our fields, for errors
 
 
-def read_call(body: dict[str, Any], chat: bool) -> Call:
+def read_call(body: Json, chat: bool) -> Call:
     """`body` is without its `model`."""
     fields = {
         name: value for name, value in body.items() if value is not None and name not in _IGNORED
     }
-    no_tools = fields.get("tool_choice") == "none"
-    for name, neutral in _NEUTRAL.items():
-        require_neutral(name, [fields.pop(name, neutral[0])], neutral)
+    require_neutral("best_of", [fields.pop("best_of", 1)], (1, fields.get("n")))
+    require_neutral("suffix", [fields.pop("suffix", "")], ("",))
     own = _Translated.parse(
         {name: fields.pop(name) for name in _Translated.model_fields & fields.keys()}
     )
-    # A completion's `logprobs` is a count of alternatives, and 0 still asks for the token's own.
-    ours: dict[str, Any] = {"return_log_probs": own.logprobs is not False}
-    ours |= _chat_prompt(fields, no_tools) if chat else _plain_prompt(fields)
+    rivals = _rivals(own, chat)
+    prompts = [_chat_prompt(fields, own)] if chat else _plain_prompts(fields, own, rivals)
+    guide = _guide(own.response_format)
+    if clash := guide.keys() & fields.keys():
+        raise RequestError("response_format", f"contradicts {min(clash)}")
+    request = _settings(fields) | guide | ({} if rivals is None else {"top_logprobs": rivals})
 
-    request: dict[str, Any] = {}
+    answers = request.get("num_return_sequences", 1)
+    if isinstance(answers, int) and len(prompts) > 1 and len(prompts) * answers > MAX_ANSWERS:
+        raise RequestError("prompt", f"the prompts times n must be at most {MAX_ANSWERS}")
+    names = _THEIR_NAMES | {_RENAMED[name]: name for name in _RENAMED.keys() & fields.keys()}
+    return Call(
+        chat,
+        [request | each for each in prompts],
+        answers,
+        stream=request.get("stream") is True,
+        usage_in_stream=bool(own.stream_options.get("include_usage")),
+        logprobs=rivals,
+        names=names
+        | dict.fromkeys(guide, "response_format")
+        | ({} if chat else {"top_logprobs": "logprobs"}),
+    )
+
+
+def _settings(fields: Json) -> Json:
+    request: Json = {}
     for name, value in fields.items():
         if name in _OURS_TO_SET:
             raise RequestError(name, "is not a field of this route")
@@ -81,47 +98,78 @@ def read_call(body: dict[str, Any], chat: bool) -> Call:
             raise RequestError(name, f"contradicts {_RENAMED.get(name, 'its other name')}")
     if isinstance(request.get("seed"), int) and -(2**63) <= request["seed"] < 0:
         request["seed"] += 2**64  # OpenAI's is signed
-    if request.get("stop_words") == []:
-        del request["stop_words"]
-    stream = request.get("stream") is True
-    return Call(chat, request | ours, stream, bool(own.stream_options.get("include_usage")))
+    if request.get("top_k") == -1:  # vLLM's "off"
+        request["top_k"] = 0
+    if request.get("top_p") == 0:  # the best token alone, whereas to Triton's clients it is "off"
+        request["top_k"] = 1
+    return {name: value for name, value in request.items() if value != []}
 
 
-def _chat_prompt(fields: dict[str, Any], no_tools: bool) -> dict[str, Any]:
+def _rivals(own: _Translated, chat: bool) -> int | None:
+    if own.logprobs is False:
+        if own.top_logprobs:
+            raise RequestError("top_logprobs", "needs logprobs to be true")
+        return None
+    # A completion's `logprobs` is the count itself, and 0 still asks for the token's own.
+    return own.top_logprobs if chat or own.logprobs is True else own.logprobs
+
+
+def _guide(response_format: Json) -> Json:
+    kind, details = response_format.get("type"), response_format.get("json_schema")
+    if kind == "text":
+        return {}
+    if kind == "json_object":
+        return {_GUIDE_TYPE: "json"}
+    if kind != "json_schema":
+        problem = f"its type must be text, json_object or json_schema; got {quoted(kind)}"
+        raise RequestError("response_format", problem)
+    if not (isinstance(details, dict) and "schema" in details):
+        raise RequestError("response_format", "the type json_schema needs a schema")
+    return {_GUIDE_TYPE: kind, _GUIDE: json.dumps(details["schema"])}
+
+
+def _chat_prompt(fields: Json, own: _Translated) -> Json:
     messages, tools = fields.pop("messages", None), fields.pop("tools", None)
     if not isinstance(messages, list):
         raise RequestError("messages", "is required, as a list")
-    prompt = {"messages": json.dumps(list(map(_for_template, messages))), "fill_context": True}
-    prompt |= {"return_events": True, "has_tools": bool(tools) and not no_tools}
-    if tools and not no_tools:
+    has_tools = bool(tools) and own.tool_choice != "none"
+    prompt = {"messages": json.dumps(messages), "fill_context": True}
+    prompt |= {"return_events": True, "has_tools": has_tools}
+    if has_tools:
         prompt["tools"] = json.dumps(tools)
-    if "chat_template_kwargs" in fields:
-        prompt["chat_template_kwargs"] = json.dumps(fields.pop("chat_template_kwargs"))
+        prompt |= {} if own.parallel_tool_calls else {"parallel_tool_calls": False}
+    if own.tool_choice not in ("auto", "none"):
+        prompt["tool_choice"] = own.tool_choice
+
+    variables = {name: fields.pop(name) for name in _TEMPLATE_VARIABLES if name in fields}
+    if "reasoning_effort" in variables:
+        variables["enable_thinking"] = variables["reasoning_effort"] != "none"
+    given = fields.pop("chat_template_kwargs", {})
+    if not isinstance(given, dict):
+        raise RequestError("chat_template_kwargs", "must be a JSON object")
+    if variables or given:
+        prompt["chat_template_kwargs"] = json.dumps(variables | given)
     return prompt
 
 
-def _for_template(message: Any) -> Any:
-    """Templates know no `developer` role, and take a call's arguments as an object."""
-    if not isinstance(message, dict):
-        return message
-    with contextlib.suppress(
-        TypeError, KeyError, ValueError
-    ):  # the template will say what is wrong
-        for call in message.get("tool_calls") or []:
-            call["function"]["arguments"] = json.loads(call["function"]["arguments"])
-    return message | {"role": "system"} if message.get("role") == "developer" else message
+def _plain_prompts(fields: Json, own: _Translated, rivals: int | None) -> list[Json]:
+    if own.tool_choice not in ("auto", "none"):
+        raise RequestError("tool_choice", "is not a field of this route")
+    given, echo = fields.pop("prompt", None), bool(fields.pop("echo", False))
+    common = {"exclude_input_in_output": not echo}
+    if echo and (rivals is not None or fields.get("max_tokens") == 0):
+        common["prompt_logprobs"] = True
+    prompts = given if given and isinstance(given, list) and not _is_ids(given) else [given]
+    for each in prompts:
+        if not (isinstance(each, str) or _is_ids(each)):
+            problem = (
+                f"must be a text, a list of token ids, or a list of either; got {quoted(each)}"
+            )
+            raise RequestError("prompt", problem)
+    return [
+        common | {"text_input" if isinstance(one, str) else "input_ids": one} for one in prompts
+    ]
 
 
-def _plain_prompt(fields: dict[str, Any]) -> dict[str, Any]:
-    prompt = fields.pop("prompt", None)
-    if isinstance(prompt, list) and len(prompt) == 1 and not isinstance(prompt[0], int):
-        (prompt,) = prompt
-    ids = isinstance(prompt, list) and prompt and all(isinstance(each, int) for each in prompt)
-    if not (ids or isinstance(prompt, str)):
-        raise RequestError(
-            "prompt", f"must be one text or one list of token ids; got {quoted(prompt)}"
-        )
-    return {
-        "input_ids" if ids else "text_input": prompt,
-        "exclude_input_in_output": not fields.pop("echo", False),
-    }
+def _is_ids(prompt: Any) -> bool:
+    return bool(prompt) and isinstance(prompt, list) and all(isinstance(one, int) for one in prompt)

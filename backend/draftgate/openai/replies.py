@@ -1,116 +1,125 @@
-"""Triton's responses, as OpenAI's chunks or as its one whole reply."""
+"""Triton's responses, as the chunks or the one whole reply of a chat or a completion."""
 
+import json
 import time
 import uuid
-from collections.abc import Callable
-from typing import Any
+from collections import Counter
+from typing import Protocol
 
-from draftgate.openai.bodies import Call
-
-Json = dict[str, Any]
+from draftgate.openai.bodies import Call, Json
+from draftgate.serving.signature import RECEIPT_LISTS
 
 _FIELDS = {"text": "content", "reasoning": "reasoning_content"}
 
 
-class Reply:
-    def __init__(
-        self, call: Call, model: str, request_id: str, spell: Callable[[int], str]
-    ) -> None:
-        self._call, self._spell = call, spell
+class Reply(Protocol):
+    """A response from Triton comes with `prompt_index`. A stream's parts are server-sent events."""
+
+    def whole(self, responses: list[Json]) -> Json: ...
+
+    def part(self, response: Json) -> str: ...
+
+    def ending(self, error: Json | None) -> str: ...
+
+
+class Choices:
+    def __init__(self, call: Call, model: str, request_id: str) -> None:
+        self._call = call
         prefix = "chatcmpl" if call.chat else "cmpl"
-        self._header = {"id": f"{prefix}-{request_id}", "created": int(time.time()), "model": model}
-        self._prompt_tokens = self._tokens = self._calls_sent = self._offset = 0
-        self._opened = False
+        kind = "chat.completion" + ".chunk" * call.stream if call.chat else "text_completion"
+        self._header = {
+            "id": f"{prefix}-{request_id}",
+            "object": kind,
+            "created": int(time.time()),
+            "model": model,
+        }
+        self._prompt_tokens: dict[int, int] = {}
+        self._tokens = 0
+        self._calls_sent: Counter[int] = Counter()  # by choice
+        self._opened: set[int] = set()
 
-    def chunks(self, event: Json) -> list[Json]:
-        said, choice = self._advance(event)
+    def part(self, response: Json) -> str:
+        said, choice = self._advance(response)
         if self._call.chat:
-            choice["delta"] = said if self._opened else {"role": "assistant"} | said
-        else:
-            choice["text"] = event["text_output"]
-        self._opened = True
-        kind = "chat.completion.chunk" if self._call.chat else "text_completion"
-        chunks = [self._header | {"object": kind, "choices": [choice]} | _receipt(event)]
-        if choice["finish_reason"] and self._call.usage_in_stream:
-            chunks.append(self._header | {"object": kind, "choices": [], "usage": self._usage()})
-        return chunks
+            opened = choice["index"] in self._opened
+            choice["delta"] = said if opened else {"role": "assistant"} | said
+            self._opened.add(choice["index"])
+        return _data(self._header | {"choices": [choice]} | receipt_of(response))
 
-    def whole(self, event: Json) -> Json:
-        said, choice = self._advance(event)
-        if self._call.chat:
-            choice["message"] = {"role": "assistant"} | said
-            for call in said.get("tool_calls", []):
-                del call["index"]
-                choice["message"]["content"] = said["content"].strip() or None
-        else:
-            choice["text"] = event["text_output"]
-        kind = "chat.completion" if self._call.chat else "text_completion"
+    def ending(self, error: Json | None) -> str:
+        last = _data(error) if error else ""
+        if self._call.usage_in_stream and not error:
+            last = _data(self._header | {"choices": [], "usage": self._usage()})
+        return f"{last}data: [DONE]\n\n"
+
+    def whole(self, responses: list[Json]) -> Json:
+        responses, choices = sorted(responses, key=self._index), []
+        for response in responses:
+            said, choice = self._advance(response)
+            if self._call.chat:
+                choice["message"] = {"role": "assistant"} | said
+                for call in said.get("tool_calls", []):
+                    del call["index"]
+                    choice["message"]["content"] = said["content"].strip() or None
+            choices.append(choice | (receipt_of(response) if len(responses) > 1 else {}))
         return (
-            self._header
-            | {"object": kind, "choices": [choice], "usage": self._usage()}
-            | _receipt(event)
+            self._header | {"choices": choices, "usage": self._usage()} | receipt_of(responses[0])
         )
 
-    def _advance(self, event: Json) -> tuple[Json, Json]:
+    def _index(self, response: Json) -> int:
+        return response["prompt_index"] * self._call.answers + response["sequence_index"]
+
+    def _advance(self, response: Json) -> tuple[Json, Json]:
         """What a chat's message gains, and the rest of the choice."""
-        self._prompt_tokens = event["num_input_tokens"]
-        self._tokens += event["num_output_tokens"]
-        said, reason = (
-            self._said(event.get("receipt", {}).get("events", [])),
-            event.get("finish_reason"),
-        )
-        if reason == "stop" and self._calls_sent:
+        index, receipt = self._index(response), response.get("receipt", {})
+        self._prompt_tokens[response["prompt_index"]] = response["num_input_tokens"]
+        self._tokens += response["num_output_tokens"]
+        said, reason = self._said(index, receipt.get("events", [])), response.get("finish_reason")
+        if reason == "stop" and self._calls_sent[index]:
             reason = "tool_calls"
         elif reason in ("timeout", "cancelled"):  # OpenAI's only word for an answer cut short
             reason = "length"
-        return said, {"index": 0, "finish_reason": reason, "logprobs": self._log_probs(event)}
+        choice = {"index": index, "finish_reason": reason, "logprobs": self._log_probs(receipt)}
+        return said, choice | ({} if self._call.chat else {"text": response["text_output"]})
 
-    def _said(self, events: list[Json]) -> Json:
+    def _said(self, index: int, events: list[Json]) -> Json:
         said: Json = {"content": ""}
         for kind, text in ((each["kind"], each["text"]) for each in events):
             if kind in _FIELDS:
                 said[_FIELDS[kind]] = said.get(_FIELDS[kind], "") + text
                 continue
             calls = said.setdefault("tool_calls", [])
-            self._calls_sent += kind == "call"
+            self._calls_sent[index] += kind == "call"
             if kind == "call" or not calls:
-                calls.append({"index": self._calls_sent - 1, "function": {"arguments": ""}})
+                calls.append({"index": self._calls_sent[index] - 1, "function": {"arguments": ""}})
             if kind == "call":
-                calls[-1] |= {"id": _call_id(), "type": "function"}
+                calls[-1] |= {"id": new_id("call"), "type": "function"}
             function = calls[-1]["function"]
             function |= (
                 {"name": text} if kind == "call" else {"arguments": function["arguments"] + text}
             )
         return said
 
-    def _log_probs(self, event: Json) -> Json | None:
-        if not self._call.request["return_log_probs"]:
+    def _log_probs(self, receipt: Json) -> Json | None:
+        if self._call.logprobs is None:
             return None
-        values = event.get("output_log_probs", [])
-        ids = event["output_ids"][
-            len(event["output_ids"]) - len(values) :
-        ]  # not an echoed prompt's
-        tokens = list(map(self._spell, ids))
+        entries = receipt.get("prompt_logprobs", []) + receipt["logprobs"]
         if self._call.chat:
             return {
                 "content": [
-                    {"token": token, "logprob": value, "bytes": _bytes(token), "top_logprobs": []}
-                    for token, value in zip(tokens, values, strict=True)
+                    _token(each) | {"top_logprobs": list(map(_token, each["top"]))}
+                    for each in entries
                 ]
             }
-        offsets = []
-        for token in tokens:
-            offsets.append(self._offset)
-            self._offset += len(token)
         return {
-            "tokens": tokens,
-            "token_logprobs": values,
-            "text_offset": offsets,
-            "top_logprobs": None,
+            "tokens": [each["token"] for each in entries],
+            "token_logprobs": [each["logprob"] for each in entries],
+            "text_offset": [each["offset"] for each in entries],
+            "top_logprobs": list(map(_by_token, entries)) if self._call.logprobs else None,
         }
 
     def _usage(self) -> Json:
-        prompt, output = self._prompt_tokens, self._tokens
+        prompt, output = sum(self._prompt_tokens.values()), self._tokens
         return {
             "prompt_tokens": prompt,
             "completion_tokens": output,
@@ -118,17 +127,31 @@ class Reply:
         }
 
 
-def _call_id() -> str:
-    return f"call_{uuid.uuid4().hex[:24]}"
+def new_id(kind: str) -> str:
+    return f"{kind}_{uuid.uuid4().hex[:24]}"
 
 
-def _bytes(token: str) -> list[int] | None:
-    return None if "\ufffd" in token else list(token.encode())  # a part of a character
-
-
-def _receipt(event: Json) -> Json:
-    if "finish_reason" not in event:
+def receipt_of(response: Json) -> Json:
+    if "finish_reason" not in response:
         return {}
     totals = "finish_reason", "acceptance_rate", "total_draft_tokens", "total_accepted_draft_tokens"
-    receipt = {name: value for name, value in event["receipt"].items() if name != "events"}
-    return {"receipt": receipt | {name: event[name] for name in totals}}
+    facts = {key: value for key, value in response["receipt"].items() if key not in RECEIPT_LISTS}
+    return {"receipt": facts | {name: response[name] for name in totals}}
+
+
+def _token(entry: Json) -> Json:
+    return {key: entry[key] for key in ("token", "logprob", "bytes")}
+
+
+def _by_token(entry: Json) -> Json | None:
+    """Its rivals and itself. Where two are spelt alike, the likelier stands."""
+    if entry["logprob"] is None:
+        return None
+    result: Json = {}
+    for each in (*entry["top"], entry):
+        result.setdefault(each["token"], each["logprob"])
+    return result
+
+
+def _data(content: Json) -> str:
+    return f"data: {json.dumps(content)}\n\n"

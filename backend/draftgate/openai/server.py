@@ -1,16 +1,50 @@
-"""Runs the routes on a thread, beside the launcher."""
+"""Runs the routes on a thread, in front of a running Triton."""
 
+import asyncio
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import uvicorn
 
-from draftgate.base.errors import SetupError
+from draftgate.base.errors import ServerError, SetupError
 from draftgate.openai.app import Site, make_app
-from draftgate.text.streaming import Vocabulary
+from draftgate.openai.upstream import ApiError, Upstream
+
+_JSON_OVERHEAD = 6  # the most that escaping can multiply a text's size by
+
+
+def site_before(triton: str, names: list[str], api_key: str | None) -> Site:
+    """Asks Triton's gRPC port what it serves. `names` take the place of the target's own."""
+
+    async def ask() -> dict[str, Any]:
+        upstream = Upstream(triton)
+        try:
+            return await upstream.probe()
+        finally:
+            await upstream.close()
+
+    try:
+        served = asyncio.run(ask())
+    except ApiError as error:
+        raise ServerError(
+            f"no working draftgate models at the gRPC port {triton}: {error}"
+        ) from None
+    if not served["streams"]:
+        raise SetupError(
+            "the OpenAI port needs models that stream, and these were set up with --unary"
+        )
+    return Site(
+        triton,
+        list(dict.fromkeys(names)) or [served["target"]],
+        served["presets"],
+        _JSON_OVERHEAD * served["max_prompt_bytes"] + (1 << 16),
+        {name: served[name] for name in ("quantize", "quantize_draft")},
+        api_key,
+    )
 
 
 @contextmanager
@@ -34,10 +68,3 @@ def running_front(
     finally:
         server.should_exit = True
         thread.join(drain_seconds + 1)
-
-
-def speller(vocabulary: Vocabulary) -> Callable[[int], str]:
-    """A token's text. It is decoded after another, since alone it may lose its leading space."""
-    anchor = next(token for token in range(vocabulary.size) if vocabulary.decode([token]).isalnum())
-    skip = len(vocabulary.decode([anchor]))
-    return lambda token: vocabulary.special.get(token) or vocabulary.decode([anchor, token])[skip:]

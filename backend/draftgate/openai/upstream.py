@@ -11,16 +11,11 @@ from tritonclient.utils import InferenceServerException
 
 from draftgate.base.errors import DraftgateError, RequestError
 from draftgate.serving.grpc_messages import infer_arguments, read_result
+from draftgate.serving.signature import answers_to
 
 _BRIEF_SECONDS = 5
 _STATUSES = {"overloaded": 429, "unhealthy": 503}
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
-_OUR_NAMES = {
-    "text_input": "prompt",
-    "input_ids": "prompt",
-    "stop_words": "stop",
-    "preset": "model",
-}
 
 
 class ApiError(Exception):
@@ -33,9 +28,11 @@ class ApiError(Exception):
         self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
     @classmethod
-    def of(cls, error: DraftgateError) -> "ApiError":
+    def of(cls, error: DraftgateError, names: Mapping[str, str]) -> "ApiError":
+        """`names` says what the client calls our fields."""
         if isinstance(error, RequestError) and error.code not in _STATUSES:
-            return cls(400, str(error), _OUR_NAMES.get(error.field, error.field), error.code)
+            field = names.get(error.field, error.field)
+            return cls(400, f"{field}: {error.problem}", field, error.code)
         return cls(_STATUSES.get(error.code, 500), str(error), code=error.code)
 
 
@@ -46,22 +43,30 @@ class Upstream:
     async def close(self) -> None:
         await self._client.close()
 
-    async def events(
-        self, request: Mapping[str, Any], request_id: str
+    async def responses(
+        self, requests: Mapping[str, Mapping[str, Any]], names: Mapping[str, str]
     ) -> AsyncGenerator[dict[str, Any], None]:
-        arguments = infer_arguments(request, request_id)
-
-        async def only() -> AsyncIterator[dict[str, Any]]:
-            yield arguments
-
-        replies = self._client.stream_infer(only())
+        """`requests` are by their ids. Each response gains `prompt_index`, its request's place."""
         try:
-            async for result, error in replies:
-                if error:
-                    raise ApiError.of(DraftgateError.from_wire(error.message()))
-                event = read_result(result)
-                yield event
-                if "finish_reason" in event:
+            arguments = [infer_arguments(each, request_id) for request_id, each in requests.items()]
+        except RequestError as error:
+            raise ApiError.of(error, names) from None
+        places = {request_id: at for at, request_id in enumerate(requests)}
+        unfinished = sum(map(answers_to, requests.values()))
+
+        async def each_in_turn() -> AsyncIterator[dict[str, Any]]:
+            for each in arguments:
+                yield each
+
+        replies = self._client.stream_infer(each_in_turn())
+        try:
+            async for result, fault in replies:
+                if fault:
+                    raise ApiError.of(DraftgateError.from_wire(fault.message()), names)
+                response = read_result(result)
+                yield response | {"prompt_index": places[result.get_response().id]}
+                unfinished -= "finish_reason" in response
+                if not unfinished:
                     return
         except InferenceServerException as error:
             raise ApiError(503, f"Triton is not available: {error.message()}") from None
@@ -69,15 +74,18 @@ class Upstream:
             replies.cancel()
         raise ApiError(502, "Triton ended the stream before its last response")
 
-    async def ask(self, request: Mapping[str, Any], request_id: str | None = None) -> None:
-        """For a `stop` or a `health` request."""
-        try:
-            async with asyncio.timeout(_BRIEF_SECONDS):
-                async for _ in self.events(request, request_id or uuid.uuid4().hex):
-                    pass
-        except TimeoutError:
-            raise ApiError(503, f"Triton gave no answer in {_BRIEF_SECONDS} s") from None
+    async def probe(self) -> dict[str, Any]:
+        """Raises ApiError unless Triton is healthy. Returns what it says that it serves."""
+        return (await self._ask({"health": True}, uuid.uuid4().hex))["receipt"]
 
     async def stop(self, request_id: str) -> None:
         with contextlib.suppress(ApiError):  # it may have ended meanwhile
-            await self.ask({"stop": True}, request_id)
+            await self._ask({"stop": True}, request_id)
+
+    async def _ask(self, request: Mapping[str, Any], request_id: str) -> dict[str, Any]:
+        try:
+            async with asyncio.timeout(_BRIEF_SECONDS):
+                (response,) = [each async for each in self.responses({request_id: request}, {})]
+        except TimeoutError:
+            raise ApiError(503, f"Triton gave no answer in {_BRIEF_SECONDS} s") from None
+        return response

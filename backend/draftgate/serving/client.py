@@ -12,7 +12,7 @@ from typing import Any
 import httpx
 
 from draftgate.base.errors import DraftgateError, ServerError, quoted
-from draftgate.serving.signature import LIST_OUTPUTS, model_for
+from draftgate.serving.signature import LIST_OUTPUTS, RECEIPT_LISTS, answers_to, model_for
 
 Events = Generator[dict[str, Any], None, None]
 
@@ -41,7 +41,10 @@ def engine_parameters(url: str) -> dict[str, str]:
 
 
 def single(url: str, request: Mapping[str, Any]) -> Events:
-    """As `stream`, with one response. Models that cannot stream take this too."""
+    """As `stream`, with one response for each answer. Models that cannot stream take this too."""
+    if answers_to(request) > 1:  # Triton's plain route carries only one response
+        yield from stream(url, request, in_parts=False)
+        return
     request = {"id": uuid.uuid4().hex, **request, "stream": False}
     try:
         event = _whole(url, request, None)
@@ -61,10 +64,10 @@ def stop(url: str, request_id: str) -> None:
         _whole(url, {"id": request_id, "stop": True}, _BRIEF_SECONDS)
 
 
-def stream(url: str, request: Mapping[str, Any]) -> Events:
+def stream(url: str, request: Mapping[str, Any], in_parts: bool = True) -> Events:
     """Yields each response. Leaving early stops the generation, which closing the stream would not."""
-    request = {"id": uuid.uuid4().hex, **request, "stream": True}
-    finished = False
+    request = {"id": uuid.uuid4().hex, **request, "stream": in_parts}
+    unfinished = answers_to(request)
     with _open(url, f"models/{model_for(request)}/generate_stream", request, None) as response:
         try:
             pending = b""
@@ -72,12 +75,12 @@ def stream(url: str, request: Mapping[str, Any]) -> Events:
                 *lines, pending = (pending + part).split(b"\n")
                 for line in (each for each in lines if each.startswith(b"data:")):
                     event = _event(line.removeprefix(b"data:"))
-                    finished = "finish_reason" in event
+                    unfinished -= "finish_reason" in event
                     yield event
         finally:
-            if not finished:
+            if unfinished:
                 stop(url, request["id"])
-    if not finished:
+    if unfinished:
         raise ServerError(f"{url} ended the stream before its last response")
 
 
@@ -88,9 +91,10 @@ def merged(events: list[dict[str, Any]]) -> dict[str, Any]:
     whole["num_output_tokens"] = sum(event["num_output_tokens"] for event in events)
     for name in whole.keys() & LIST_OUTPUTS:
         whole[name] = [item for event in events for item in event[name]]
-    if "events" in whole.get("receipt", {}):
-        said = [each for event in events for each in event["receipt"]["events"]]
-        whole["receipt"] = whole["receipt"] | {"events": said}
+    for name in RECEIPT_LISTS:
+        parts = [event["receipt"][name] for event in events if name in event.get("receipt", {})]
+        if parts:
+            whole["receipt"] = whole["receipt"] | {name: [each for part in parts for each in part]}
     return whole
 
 

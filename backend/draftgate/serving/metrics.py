@@ -69,6 +69,9 @@ class Metrics:
 
     def ended(self, update: Update) -> None:
         summary = update.summary
+        if isinstance(update.error, RequestError):  # its grammar is at fault
+            self.refused(update.error)
+            return
         if summary is None:
             self._note("failures_total", 1)
             return

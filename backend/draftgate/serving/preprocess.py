@@ -21,7 +21,7 @@ class Preprocess:
         tokenizer = open_checkpoint(choose_target(options)).tokenizer
         self._policy = Policy.of(limits)
         self._metrics = Metrics(args["model_instance_name"])
-        self._encoder = PromptEncoder(tokenizer, limits.max_prompt_bytes)
+        self._encoder = PromptEncoder(tokenizer, limits.max_prompt_bytes, options.dialect)
 
     def execute(self, requests: list[Any]) -> list[Any]:
         responses = [self._respond(request) for request in requests]

@@ -13,7 +13,7 @@ from draftgate.serving.signature import GENERATION_INPUTS, INPUT_IDS, OUTPUTS, P
 _BANNER = "# Written by `draftgate repository`.\n"
 # Triton would refuse a larger client batch obscurely. This lets us refuse it by name.
 _MAX_CLIENT_ROWS = 1024
-_PREPROCESS_OPTIONS = ("target", "engines", "device", "max_prompt_bytes", "policy")
+_PREPROCESS_OPTIONS = ("target", "engines", "device", "dialect", "max_prompt_bytes", "policy")
 
 
 def render(options: ModelOptions, limits: Limits, deployment: Deployment) -> dict[str, str]:

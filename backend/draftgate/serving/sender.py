@@ -25,6 +25,7 @@ class Stream:
     # Triton's response sender. It is dropped after the last response, because Triton cannot unload
     # a model while one is alive.
     channel: Any
+    answered: int = 0
 
 
 class Sender:
@@ -32,23 +33,21 @@ class Sender:
         """While `outage` gives a reason, open streams are failed with it, so that no client hangs."""
         self._metrics, self._outage = metrics, outage
         self._changed = threading.Condition()  # guards the next three
-        self._waiting: dict[Stream, Update] = {}
+        self._waiting: dict[tuple[Stream, int], Update] = {}
         self._cancellers: dict[Stream, Callable[[], None]] = {}
         self._closing = False
         self._thread = threading.Thread(target=self._run, name="draftgate-sender", daemon=True)
         self._thread.start()
 
     def deliver(self, stream: Stream, update: Update) -> None:
-        """When sending falls behind, a request's waiting updates merge into one response."""
+        """When sending falls behind, an answer's waiting updates merge into one response."""
         with self._changed:
-            if stream in self._waiting:
-                self._waiting[stream].absorb(update)
-            else:
-                self._waiting[stream] = update
+            if (earlier := self._waiting.setdefault((stream, update.index), update)) is not update:
+                earlier.absorb(update)
             self._changed.notify()
 
     def watch(self, stream: Stream, cancel: Callable[[], None]) -> None:
-        """Call `cancel` if Triton reports that the client has gone."""
+        """Call `cancel` if Triton reports that the client has gone, and once the stream is closed."""
         with self._changed:
             self._cancellers[stream] = cancel
 
@@ -65,33 +64,35 @@ class Sender:
             with self._changed:
                 self._changed.wait_for(lambda: self._waiting or self._closing, _POLL_SECONDS)
                 waiting, self._waiting, closing = self._waiting, {}, self._closing
-            for stream, update in waiting.items():
+            for (stream, _), update in waiting.items():
                 self._send(stream, update)
             if closing or time.monotonic() >= next_poll:
                 self._poll("the model was unloaded" if closing else self._outage())
                 next_poll = time.monotonic() + _POLL_SECONDS
 
     def _send(self, stream: Stream, update: Update) -> None:
-        if stream.channel is None:  # it was failed during an outage that has since ended
+        if stream.channel is None:  # another of its answers failed, or there was an outage
             return
+        stream.answered += update.final
+        last = update.error or stream.answered == update.answers
         try:
-            stream.channel.send(wire.response(update), FINAL if update.final else 0)
+            stream.channel.send(wire.response(update), FINAL if last else 0)
         except Exception:  # one broken stream must not silence the others
             _log.exception("could not send a response")
-        if update.final:
+        if last:
             stream.channel = None
+        if update.final:
             self._metrics.ended(update)
 
     def _poll(self, outage: str | None) -> None:
         with self._changed:
-            watched = self._cancellers.items()
+            watched = list(self._cancellers.items())
             self._cancellers = {
                 each: cancel for each, cancel in watched if each.channel is not None
             }
-            live = list(self._cancellers.items())
         try:
-            for stream, cancel in live:
-                if outage or stream.channel.is_cancelled():
+            for stream, cancel in watched:
+                if outage or stream.channel is None or stream.channel.is_cancelled():
                     cancel()
                 if outage:
                     self._send(stream, Update(0, error=UnhealthyError(outage)))

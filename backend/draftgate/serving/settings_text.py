@@ -25,7 +25,7 @@ def parse_assignment(assignment: str) -> tuple[str, Any]:
     if name not in SETTING_INPUTS:
         return name, value
     try:
-        if name == "stop_words":
+        if name in ("stop_words", "bad_words"):
             return name, json.loads(value) if value.startswith('["') else [value]
         return name, typed(name, value.strip(), from_text=True)[0]
     except (ValueError, RequestError):

@@ -5,7 +5,7 @@ is not declared before we can say anything useful about it.
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, NamedTuple
 
 from pydantic import Field, TypeAdapter, ValidationError
@@ -36,6 +36,9 @@ SETTING_INPUTS = {
     ),
     **dict.fromkeys(["seed", "random_seed"], UINT64),
     "stop_words": _STRINGS,
+    "bad_words": _STRINGS,
+    "num_return_sequences": INT32,
+    **dict.fromkeys(["guided_decoding_guide_type", "guided_decoding_guide"], STRING),
     **dict.fromkeys(
         [
             "stream",
@@ -60,9 +63,7 @@ IGNORED_INPUTS = {
 # Features that we lack, each with the values that ask for nothing.
 UNSUPPORTED_INPUTS: dict[str, tuple[Spec, tuple[Any, ...]]] = {
     "beam_width": (INT32, (1,)),
-    "num_return_sequences": (INT32, (1,)),
     "length_penalty": (FP32, (1, 0)),
-    "bad_words": (_STRINGS, ("",)),
     "decoder_text_input": (STRING, ("",)),
     "return_context_logits": (BOOL, (False,)),
     "return_generation_logits": (BOOL, (False,)),
@@ -74,8 +75,6 @@ UNSUPPORTED_INPUTS: dict[str, tuple[Spec, tuple[Any, ...]]] = {
     "lora_task_id": (UINT64, ()),
     "lora_weights": (Spec("FP16", (-1, -1)), ()),
     "lora_config": (Spec("INT32", (-1, 3)), ()),
-    "guided_decoding_guide_type": (STRING, ("",)),
-    "guided_decoding_guide": (STRING, ("",)),
 }
 
 GENERATION_INPUTS = {
@@ -122,17 +121,32 @@ OUTPUTS = {
     "generation_logits": Spec("FP32", (-1, -1, -1)),
 }
 LIST_OUTPUTS = ("output_ids", "output_log_probs")  # those with a value for each token
+RECEIPT_LISTS = ("events", "logprobs", "prompt_logprobs")  # a stream sends these in parts
 
 
 def model_for(request: Mapping[str, Any]) -> str:
     return "speculator" if "input_ids" in request else "ensemble"
 
 
-def noting_tools(request: Mapping[str, Any]) -> dict[str, Any]:
-    """A request without its prompt's inputs, of which the engine needs only to know if tools were one."""
-    settings = {name: value for name, value in request.items() if name not in PROMPT_INPUTS}
-    offered = "{" in str(request.get("tools"))
-    return settings | {"has_tools": True} if offered else settings
+def answers_to(request: Mapping[str, Any]) -> int:
+    """How many responses will have a `finish_reason`, unless it is refused."""
+    count = request.get("num_return_sequences")
+    return count if isinstance(count, int) else 1
+
+
+def engine_settings(given: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """A request's inputs and parameters, but for its prompt, under the names that the engine takes."""
+    settings: dict[str, Any] = {}
+    for name, value in given:
+        if name in UNSUPPORTED_INPUTS:
+            values = value if isinstance(value, list) else [value]
+            require_neutral(name, values, UNSUPPORTED_INPUTS[name][1])
+        elif name not in IGNORED_INPUTS:
+            name = ALIASES.get(name, name)
+            if name in settings:
+                raise RequestError(name, "is given twice: as a tensor, a parameter or an alias")
+            settings[name] = value
+    return settings
 
 
 def require_neutral(name: str, values: list[Any], neutral: tuple[Any, ...]) -> None:

@@ -4,7 +4,7 @@ import json
 from functools import partial
 from typing import Any
 
-from draftgate.assembly.loading import for_instance, load_engine
+from draftgate.assembly.loading import for_instance, load_engine, warn_if_thinking_greedily
 from draftgate.assembly.pairing import open_pair
 from draftgate.base import progress
 from draftgate.base.errors import DraftgateError, RequestError, UnhealthyError
@@ -15,6 +15,7 @@ from draftgate.serving.metrics import Metrics
 from draftgate.serving.peers import Peers
 from draftgate.serving.repository import read_parameters
 from draftgate.serving.sender import FINAL, Sender, Stream
+from draftgate.serving.signature import answers_to
 
 _CLOSE_SECONDS = 8  # a stalled engine must not hold up an unload
 
@@ -26,8 +27,17 @@ class Speculator:
         index = int(name.rpartition("_")[2]) if group["count"] > 1 else 0
         options, limits = read_parameters(args["model_config"])
         options = for_instance(options, index)
-        engine = load_engine(*open_pair(options), options, limits, progress.to_log, adaptive=True)
+        draft, target = open_pair(options)
+        engine = load_engine(draft, target, options, limits, progress.to_log, adaptive=True)
+        engine.prepare_grammars()
+        warn_if_thinking_greedily(engine, target.name)
         self._streams = config.get("model_transaction_policy", {}).get("decoupled", False)
+        self._served = options.quantization | {
+            "target": target.name,
+            "presets": list(engine.terms.policy.presets),
+            "max_prompt_bytes": limits.max_prompt_bytes,
+            "streams": self._streams,
+        }
         self._worker = Worker(engine, limits.stall_seconds)
         self._metrics = Metrics(name, engine)
         self._sender = Sender(self._metrics, lambda: self._worker.outage)
@@ -70,6 +80,8 @@ class Speculator:
             raise RequestError("input_ids", "is required, as a tensor")
         if not self._streams and settings.pop("stream", False):
             raise RequestError("stream", "must be false: these models were set up with --unary")
+        if not self._streams and answers_to(settings) > 1:
+            raise RequestError("num_return_sequences", "must be 1: these models are --unary")
         generation = self._worker.submit(prompt, settings, partial(self._sender.deliver, stream))
         self._sender.watch(stream, generation.cancel)
 
@@ -79,11 +91,11 @@ class Speculator:
             raise RequestError("id", "no request with this id is in flight")
         return {"text_output": "", "finish_reason": "cancelled"}
 
-    def _probe(self) -> dict[str, str]:
+    def _probe(self) -> dict[str, Any]:
         for problem in self._peers.ask_all({}, if_silent="an instance does not answer"):
             if problem:
                 raise UnhealthyError(problem)
-        return {"text_output": "ok", "finish_reason": "stop"}
+        return {"text_output": "ok", "finish_reason": "stop", "receipt": self._served}
 
     def _answer(self, question: dict[str, Any]) -> Any:
         if "cancel" in question:

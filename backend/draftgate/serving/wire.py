@@ -16,18 +16,10 @@ from draftgate.base.errors import (
 )
 from draftgate.base.strict_json import parse_object
 from draftgate.engine.update import Update
-from draftgate.serving.signature import (
-    ALIASES,
-    IGNORED_INPUTS,
-    OUTPUTS,
-    PROMPT_INPUTS,
-    UNSUPPORTED_INPUTS,
-    noting_tools,
-    require_neutral,
-)
+from draftgate.serving.signature import OUTPUTS, PROMPT_INPUTS, UNSUPPORTED_INPUTS, engine_settings
 
 _NUMPY_TYPES = {"STRING": object, "INT32": np.int32, "INT64": np.int64, "FP32": np.float32}
-_LISTS = ("input_ids", "stop_words", *UNSUPPORTED_INPUTS)
+_LISTS = ("input_ids", "stop_words", "bad_words", *UNSUPPORTED_INPUTS)
 _TRITON_PARAMETERS = ("triton_", "binary_data_output")
 
 _log = logging.getLogger(__name__)
@@ -43,21 +35,12 @@ def read_parameters(request: Any) -> dict[str, Any]:
 
 def read_settings(request: Any) -> dict[str, Any]:
     """Tensors and request parameters, as the one flat mapping that the engine takes."""
-    settings: dict[str, Any] = {}
-    for name, value in [*read_inputs(request).items(), *read_parameters(request).items()]:
-        if name in UNSUPPORTED_INPUTS:
-            require_neutral(
-                name, value if isinstance(value, list) else [value], UNSUPPORTED_INPUTS[name][1]
-            )
-        elif name not in IGNORED_INPUTS and not name.startswith(_TRITON_PARAMETERS):
-            name = ALIASES.get(name, name)
-            if name in settings:
-                raise RequestError(name, "is given twice: as a tensor, a parameter or an alias")
-            settings[name] = value
+    given = [*read_inputs(request).items(), *read_parameters(request).items()]
+    settings = engine_settings(each for each in given if not each[0].startswith(_TRITON_PARAMETERS))
     settings["id"] = str(settings.get("id", request.request_id()))
     if misplaced := sorted(settings.keys() & PROMPT_INPUTS.keys() - {"tools"}):
         raise RequestError(misplaced[0], "is an input of the ensemble, and not a parameter")
-    return noting_tools(settings)
+    return settings
 
 
 def _value(name: str, array: NDArray[Any]) -> Any:
@@ -77,7 +60,7 @@ def _value(name: str, array: NDArray[Any]) -> Any:
 def response(update: Update) -> Any:
     if update.error:
         return error_response(update.error)
-    return tensors_response(update.outputs() | {"batch_index": 0, "sequence_index": 0})
+    return tensors_response(update.outputs() | {"batch_index": 0})
 
 
 def tensors_response(values: dict[str, Any]) -> Any:

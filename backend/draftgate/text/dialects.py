@@ -1,5 +1,6 @@
 """How each family of models writes its thinking and its tool calls. To add one, list it here."""
 
+import json
 import re
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,6 +16,7 @@ class Dialect:
     # What may stand between a call's name and its arguments, where the name is not inside the JSON.
     separators: tuple[str, ...] = ()
     thinking: tuple[str, str] = ("<think>", "</think>")
+    arguments: str = "arguments"  # their key in a call
 
     @property
     def openers(self) -> tuple[str, ...]:
@@ -23,6 +25,10 @@ class Dialect:
     @property
     def markers(self) -> frozenset[str]:
         return frozenset({self.opener, self.closer, *self.separators, *self.thinking} - {""})
+
+    def spell_call(self, name: Any, arguments: Any) -> str:
+        call = json.dumps({"name": name, self.arguments: arguments}, ensure_ascii=False)
+        return call if self.bare else f"{self.opener}[{call}]{self.closer}"
 
     def may_open_a_call(self, text: str) -> bool:
         """For one token's text, whatever came before it."""
@@ -43,7 +49,13 @@ _ALL = (
         separators=("[CALL_ID]", "[ARGS]"),
         thinking=("[THINK]", "[/THINK]"),
     ),
-    Dialect("llama3", r'<\|python_tag\|>|"parameters": ', "<|python_tag|>", bare=True),
+    Dialect(
+        "llama3",
+        r'<\|python_tag\|>|"parameters": ',
+        "<|python_tag|>",
+        bare=True,
+        arguments="parameters",
+    ),
 )
 DIALECTS = {each.name: each for each in _ALL}
 # The template takes tools, in a form that is none of the above. Its calls cannot be found.

@@ -2,7 +2,6 @@
 
 import inspect
 import json
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,16 +9,20 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from draftgate.base.datafiles import Shots, chat_of, text_of
 from draftgate.base.errors import NoTemplateError, RequestError, TooLongError, quoted
-from draftgate.base.strict_json import parse_json, parse_object
+from draftgate.base.strict_json import parse_object, parse_objects
 from draftgate.text.controls import Chat, Controls
+from draftgate.text.dialects import dialect_of, takes_tools, template_source
+from draftgate.text.tools import with_tools_told
+from draftgate.text.turns import read_turns
 
 _TURN_OPTIONS = {"add_generation_prompt", "continue_final_message"}
-_ROLE = re.compile(r"[\w -]{1,64}", re.ASCII)
 
 
 class PromptEncoder:
-    def __init__(self, tokenizer: Any, max_bytes: int) -> None:
+    def __init__(self, tokenizer: Any, max_bytes: int, dialect: str = "auto") -> None:
         self._tokenizer = tokenizer
+        self._template = template_source(tokenizer)
+        self._dialect = dialect_of(self._template, dialect)
         self._max_bytes = max_bytes
         self._controls = Controls(tokenizer)
         # A client may set the template's variables, but not the renderer's own arguments: one of
@@ -95,14 +98,15 @@ class PromptEncoder:
     ) -> Chat:
         if not self._tokenizer.chat_template:
             raise NoTemplateError("messages", "this model has no chat template; send text_input")
-        turns = [_turn(each) for each in _objects("messages", messages)]
-        if not turns:
-            raise RequestError("messages", "must not be empty")
+        turns = read_turns(messages, knows_developer="developer" in self._template)
+        tool_list = parse_objects("tools", tools or "[]")
+        if not takes_tools(self._template) and "tool_calls" not in self._template:
+            turns = with_tools_told(turns, tool_list, self._dialect)
         extra = {**usual, **parse_object("chat_template_kwargs", variables or "{}")}
         if reserved := sorted(self._reserved & extra.keys()):
             raise RequestError("chat_template_kwargs", f"{reserved[0]} is not a template variable")
         extra.setdefault("add_generation_prompt", not extra.get("continue_final_message"))
-        return [turns, _objects("tools", tools or "[]") or None, extra]
+        return [turns, tool_list or None, extra]
 
     def _render(self, chat: Chat) -> str:
         turns, tool_list, extra = chat
@@ -111,28 +115,3 @@ class PromptEncoder:
         except Exception as error:  # a template is a program, and can raise anything
             reason = quoted(str(error), 300)
             raise RequestError("messages", f"the chat template refused them: {reason}") from None
-
-
-def _turn(message: dict[str, Any]) -> dict[str, Any]:
-    """Templates expect text, so OpenAI's list of text parts is joined, and no content is ""."""
-    content = message.get("content")
-    if content is None and message.get("tool_calls"):
-        content = ""
-    if isinstance(content, list):
-        texts = [part.get("text") if isinstance(part, dict) else None for part in content]
-        if all(isinstance(text, str) for text in texts):
-            content = "\n".join(map(str, texts))
-    if not (isinstance(message.get("role"), str) and isinstance(content, str)):
-        raise RequestError("messages", 'each must have a "role" and a "content" that are text')
-    if not _ROLE.fullmatch(message["role"]):
-        raise RequestError(
-            "messages", f"a role must be a plain word; got {quoted(message['role'])}"
-        )
-    return message | {"content": content}
-
-
-def _objects(field: str, text: str) -> list[dict[str, Any]]:
-    items = parse_json(field, text)
-    if not (isinstance(items, list) and all(isinstance(item, dict) for item in items)):
-        raise RequestError(field, "must be a JSON list of objects")
-    return items

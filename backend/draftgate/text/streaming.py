@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from draftgate.text.dialects import HERMES, Dialect
+from draftgate.text.pieces import PieceIndex
 
 _INCOMPLETE = "\ufffd"
 _CHARACTER_TOKENS = 4  # UTF-8 spends at most four bytes, and so four tokens, on a character
@@ -20,6 +21,20 @@ class Vocabulary:
     special: dict[int, str]  # tokens that are left out of the text, and how they are spelt
     decode: Callable[[list[int]], str]  # leaves those out
     dialect: Dialect = HERMES
+    thinks: bool = False  # an answer may begin with a thought
+    encode: Callable[[str], list[int]] = lambda text: []  # adds no special token
+    spell: Callable[[int], bytes] | None = None  # needed where a token can be a part of a character
+
+    def piece(self, token: int) -> bytes:
+        return self.spell(token) if self.spell else self.decode([token]).encode()
+
+    @cached_property
+    def pieces(self) -> list[bytes]:
+        return list(map(self.piece, range(self.size)))
+
+    @cached_property
+    def index(self) -> PieceIndex:
+        return PieceIndex(self.pieces)
 
     @cached_property
     def marker_tokens(self) -> dict[int, str]:
@@ -30,7 +45,8 @@ class Vocabulary:
     @cached_property
     def call_openers(self) -> list[int]:
         """Every token that a tool call could begin with."""
-        texts = (self.marker_tokens.get(each) or self.decode([each]) for each in range(self.size))
+        markers, pieces = self.marker_tokens, enumerate(self.pieces)
+        texts = (markers.get(token) or piece.decode(errors="replace") for token, piece in pieces)
         return [token for token, text in enumerate(texts) if self.dialect.may_open_a_call(text)]
 
 

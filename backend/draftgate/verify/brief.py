@@ -1,5 +1,6 @@
 """What the requests of one round ask of sampling and verification, as data."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -10,7 +11,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from draftgate.base.arrays import on_device, table
+from draftgate.text.constraint import Constraint
 from draftgate.verify.block import PivotScorer
+from draftgate.verify.masks import Masks
 from draftgate.verify.rules import MAX_PARAMETERS, RULES
 
 T = TypeVar("T")
@@ -26,6 +29,9 @@ class Settings(NamedTuple, Generic[T]):
     greedy: T
     top_k: T  # 0 is off
     top_p: T  # 1 is off
+    min_p: T  # 0 is off
+    biased: T
+    masked: T
     penalised: T
     repetition: T
     presence: T
@@ -48,6 +54,8 @@ class Row(NamedTuple):
     prompt: list[int]  # these two only if it is penalised
     output: list[int]
     banned: list[int]
+    bias: Mapping[int, float] = {}
+    constraint: Constraint | None = None
 
 
 @dataclass(frozen=True)
@@ -85,6 +93,8 @@ class Brief:
                 [[PROMPT_USE] * len(row.prompt) + [1] * len(row.output) for row in rows]
             ),
             "banned": _repeated([row.banned for row in rows]),
+            "biased": table([[*row.bias] for row in rows]),
+            "biases": table([[*row.bias.values()] for row in rows], dtype=np.float32),
             "pivot_rows": np.flatnonzero(np.isin(self.host.rule, pivoting)),
         }
         self._tensors = tensors = on_device(arrays, device)
@@ -93,6 +103,8 @@ class Brief:
         self.uniforms = tensors["uniforms"]
         self.banned = tensors["banned"]  # [rows, n], padded by repeating
         self.pivot_rows = tensors["pivot_rows"]  # [n], those whose rule reads the pivot head
+        constraints = {at: row.constraint for at, row in enumerate(rows) if row.constraint}
+        self.masks = Masks(constraints, (self.rows, self.slots, house.vocab_size), device)
 
     @cached_property
     def columns(self) -> Settings[Tensor]:
@@ -108,9 +120,23 @@ class Brief:
         return history.new_zeros(self.rows, self.house.vocab_size).scatter_add_(1, history, weights)
 
     @cached_property
+    def biases(self) -> Tensor:
+        """[rows, vocab]: what is added to each logit. Empty if no row is biased."""
+        tokens, values = self._tensors["biased"], self._tensors["biases"]
+        if not self.host.biased.any():
+            return values.new_empty(0)
+        return values.new_zeros(self.rows, self.house.vocab_size).scatter_add_(1, tokens, values)
+
+    @cached_property
+    def steered(self) -> bool:
+        """Some row is biased or masked."""
+        return bool(self.masks.constraints or self.host.biased.any())
+
+    @cached_property
     def cutting(self) -> NDArray[np.bool_]:
-        """[rows]: top-k or top-p applies."""
-        return (self.host.greedy == 0) & ((self.host.top_k > 0) | (self.host.top_p < 1))
+        """[rows]: top-k, top-p or min-p applies."""
+        host = self.host
+        return (host.greedy == 0) & ((host.top_k > 0) | (host.top_p < 1) | (host.min_p > 0))
 
 
 def _repeated(rows: list[list[int]]) -> NDArray[Any]:

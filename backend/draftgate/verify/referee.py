@@ -10,16 +10,19 @@ from torch import Tensor
 from draftgate.verify.block import Block
 from draftgate.verify.brief import PROMPT_USE, Brief
 from draftgate.verify.sampling import Bans, Cutoffs, Penalties, Sampler, Scores, pick, soft_probs
-from draftgate.verify.schedule import DECISIVE, leniency
+from draftgate.verify.schedule import DECISIVE, DICTATED, leniency, positions
 from draftgate.verify.verdict import Chance, Origin, Verdict, Verifiers, decide
 
 _FEW_CANDIDATES = 128
-# What `Referee.verdict` gives for each slot. `counted` is 1 if the token uses up the strict window.
+# What `Referee.verdict` gives for each slot. `counted` is what the token takes of the strict window.
 BY_SLOT = ("tokens", "origins", "log_probs", "counted", "charges")
 
 
 class Referee(ABC):
-    """Draws one round's drafts, and then rules on them. It reads nothing back to the host."""
+    """Draws one round's drafts, and then rules on them. It reads nothing back to the host.
+
+    A slot is scored under `brief.masks`, which must have reached it.
+    """
 
     def __init__(self, brief: Brief) -> None:
         self.brief = brief
@@ -47,9 +50,9 @@ class Referee(ABC):
         last token's slot follows, with its two pivot scalars and its hidden state.
         """
 
-    def confidence(self, logits: Tensor) -> Tensor:
+    def confidence(self, logits: Tensor, slot: int) -> Tensor:
         """logits: [rows, 1, head rows]. Returns [rows]: the soft probability of the best token."""
-        logits = logits[..., : self.brief.house.vocab_size].float()
+        logits = self.brief.masks.apply(logits[..., : self.brief.house.vocab_size].float(), slot)
         return soft_probs(logits, self.brief.columns.temperature).amax(-1)[:, 0].nan_to_num()
 
 
@@ -81,19 +84,18 @@ class PlainReferee(Referee):
         scores = self._sampler.score(logits, drafts[:, :-1])
         # Row i of the logits predicts draft i, and row i + 1 of the hidden state has read it.
         hidden = None if hidden is None else hidden.roll(-1, dims=1)
-        counted = torch.ones_like(drafts, dtype=torch.bool)
-        if brief.host.counts_decisions.any():
-            counted = (brief.columns.counts_decisions == 0) | (scores.raw_probs.amax(-1) < DECISIVE)
+        counted = _counted(brief, scores)
         rejected: list[Tensor] = []
         if slots == 1:
             token = scores.draw(chance.token)
             verdict = Verdict(token, torch.full_like(token, Origin.BONUS), token * 0, scores.broken)
         else:
             house, asked = brief.house, brief.columns
-            position = (asked.since_armed + counted.cumsum(1)).clamp(min=1)
+            position = positions(asked.since_armed, counted)
+            eta = leniency(position, asked.strict_tokens, asked.exponent, house.floor)
             block = Block(
                 *(drafts, k, scores, self._draft_scores(drafts, scores)),
-                leniency=leniency(position, asked.strict_tokens, asked.exponent, house.floor),
+                leniency=eta.masked_fill(counted == DICTATED, 0),
                 openers=house.openers,
                 spent=asked.spent,
                 hidden=hidden,
@@ -122,6 +124,19 @@ class PlainReferee(Referee):
         return scored.where(self.brief.columns.scored > 0, Scores.certain(drafts, like=target))
 
 
+def _counted(brief: Brief, target: Scores) -> Tensor:
+    """[rows, slots]. A slot is dictated if a mask or a bias decides there, in the target's place."""
+    asked, counted = brief.columns, torch.ones_like(target.best)
+    if brief.host.counts_decisions.any():
+        counted *= (asked.counts_decisions == 0) | (target.raw_probs.amax(-1) < DECISIVE)
+    if brief.steered:
+        overruled = pick(target.logits, target.best) < target.logits.amax(-1)
+        counted.masked_fill_(overruled & (asked.biased + asked.masked > 0), DICTATED)
+    if brief.masks.constraints:
+        counted.masked_fill_(brief.masks.forced[:, : counted.shape[1]], DICTATED)
+    return counted
+
+
 def _sampler(brief: Brief) -> Sampler:
     host, asked, size = brief.host, brief.columns, brief.house.vocab_size
     penalties = bans = None
@@ -137,14 +152,15 @@ def _sampler(brief: Brief) -> Sampler:
     if host.banned_until.any():
         bans = Bans(brief.banned, asked.banned_until)
     # One row's top-p must not have every row's vocabulary sorted.
-    few = (host.top_k > 0) & (host.top_k <= _FEW_CANDIDATES)
+    few = (host.top_k <= _FEW_CANDIDATES) & ((host.top_k > 0) | (host.top_p == 1))
     cutoffs = tuple(
-        Cutoffs(rows, asked.top_k[rows].long(), asked.top_p[rows], min(candidates, size))
-        for among, candidates in ((few, _FEW_CANDIDATES), (~few, size))
+        Cutoffs(rows, asked.top_k[rows].long(), asked.top_p[rows], asked.min_p[rows], candidates)
+        for among, candidates in ((few, min(_FEW_CANDIDATES, size)), (~few, size))
         if (rows := np.flatnonzero(brief.cutting & among).tolist())
     )
     greedy = None if host.greedy.all() else asked.greedy > 0
-    return Sampler(size, asked.temperature, greedy, cutoffs, penalties, bans)
+    biases = brief.biases[:, None] if host.biased.any() else None
+    return Sampler(size, asked.temperature, greedy, cutoffs, penalties, bans, biases, brief.masks)
 
 
 def _rejected(block: Block, verdict: Verdict) -> list[Tensor]:

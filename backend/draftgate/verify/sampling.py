@@ -7,6 +7,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from draftgate.verify.masks import Masks
 from draftgate.verify.race import draw
 
 # Stands in for -inf, which would turn `0 * log 0` in an entropy or a divergence into NaN.
@@ -53,6 +54,7 @@ class Cutoffs:
     rows: list[int]
     top_k: Tensor  # [those rows, 1]; 0 is off
     top_p: Tensor  # [those rows, 1]; 1 is off
+    min_p: Tensor  # [those rows, 1]; 0 is off
     candidates: int  # none has a larger top-k, so only so many are ranked
 
     def apply(self, scaled: Tensor) -> None:
@@ -64,7 +66,8 @@ class Cutoffs:
         probs = (ranked - own.logsumexp(-1, keepdim=True)).exp()
         in_nucleus = probs.cumsum(-1) - probs < top_p
         edge = ranked.masked_fill(~in_nucleus, torch.inf).amin(-1, keepdim=True)
-        scaled[self.rows] = own.masked_fill((top_p < 1) & (own < edge), -torch.inf)
+        unlikely = own < self.min_p[..., None].log()  # the best token's is 0
+        scaled[self.rows] = own.masked_fill(((top_p < 1) & (own < edge)) | unlikely, -torch.inf)
 
 
 @dataclass(frozen=True)
@@ -72,7 +75,7 @@ class Scores:
     """One model's view of some slots. The costlier views are computed when a rule asks."""
 
     logits: Tensor  # [rows, slots, vocab], raw and finite
-    adjusted: Tensor  # [rows, slots, vocab], after penalties and bans
+    adjusted: Tensor  # [rows, slots, vocab], after biases, penalties, bans and masks
     best: Tensor  # [rows, slots], the argmax of `adjusted`
     probs: Tensor | None  # [rows, slots, vocab], what is drawn from; None if every row is greedy
     broken: Tensor  # [rows, slots] bool: the model gave no distribution here
@@ -150,6 +153,8 @@ class Sampler:
     cutoffs: tuple[Cutoffs, ...] = ()
     penalties: Penalties | None = None
     bans: Bans | None = None
+    biases: Tensor | None = None  # [rows, 1, vocab]
+    masks: Masks | None = None
 
     def score(self, logits: Tensor, drafts: Tensor) -> Scores:
         """logits: [rows, n, head rows], for the last n slots that follow drafts: [rows, drafted]."""
@@ -158,10 +163,14 @@ class Sampler:
         adjusted = logits = logits.nan_to_num(nan=0, posinf=0, neginf=IMPOSSIBLE)
         end = drafts.shape[1] + 1
         slots = torch.arange(end - logits.shape[1], end, device=logits.device)
+        if self.biases is not None:
+            adjusted = adjusted + self.biases
         if self.penalties:
             adjusted = self.penalties.apply(adjusted, slots, drafts)
         if self.bans:
             adjusted = self.bans.apply(adjusted, slots)
+        if self.masks:
+            adjusted = self.masks.apply(adjusted, end - len(slots))
         best = adjusted.argmax(-1)
         probs = None
         if self.greedy is not None:

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from draftgate.base.errors import SetupError
+from draftgate.text.bitmask import Bitmask, bitmask_of
+from draftgate.text.constraint import Constraint
 from draftgate.verify.brief import RULE_NUMBERS, Brief, House, Row, Settings
 from draftgate.verify.fused.fields import FUSED_RULES
 from draftgate.verify.fused.referee import FusedReferee
@@ -15,7 +17,7 @@ from draftgate.verify.rules import RULES
 
 _SLOTS = 3
 _CONTENDERS = 12  # tokens that stand out, so that every rule both accepts and rejects
-# Temperature, top-k, top-p, and whether penalties and a ban apply.
+# Temperature, top-k, top-p, and whether a bias, penalties and a ban apply. Top-k comes with masks.
 _SAMPLING = ((0.0, 0, 1.0, False), (0.9, 0, 1.0, False), (0.6, 5, 0.95, False), (1.2, 0, 0.8, True))
 _LOG_PROB_TOLERANCE = 1e-3
 
@@ -48,10 +50,11 @@ def sample_round(
     """The packed verdict of every rule under every kind of sampling."""
     random = np.random.default_rng(0)
     contenders = random.permutation(vocab_size)[:_CONTENDERS]
-    rows = _rows(contenders.tolist())
+    rows = _rows(vocab_size, contenders.tolist())
     openers = torch.from_numpy(np.isin(np.arange(vocab_size), contenders[-2:])).to(device)
     house = House(vocab_size, 0, lambda hidden, scalars: 1 - 4 * scalars[..., 1], openers)
     brief = Brief(house, rows, random.random((len(rows), _SLOTS, 4)), False, device)
+    brief.masks.reach({row: [0] * (_SLOTS - 1) for row in range(len(rows))})
     shape = len(rows), _SLOTS, len(contenders)
     shared = random.normal(16, 1.5, shape)
 
@@ -69,7 +72,17 @@ def sample_round(
     return referee.verdict(target_logits, None, drafts, counts)
 
 
-def _rows(contenders: list[int]) -> list[Row]:
+class _Narrowing(Constraint):
+    """Allows most of the contenders, then one, then most again."""
+
+    def __init__(self, vocab_size: int, contenders: list[int]) -> None:
+        self._masks = [bitmask_of(each, vocab_size) for each in (contenders[3:], contenders[:1])]
+
+    def mask(self, drafts: list[int]) -> Bitmask:
+        return self._masks[len(drafts) % 2]
+
+
+def _rows(vocab_size: int, contenders: list[int]) -> list[Row]:
     rows = []
     kinds = product(RULE_NUMBERS.items(), _SAMPLING)
     for ((rule, number), sampling), strict_tokens in zip(kinds, cycle((0, 0, 2))):
@@ -79,6 +92,9 @@ def _rows(contenders: list[int]) -> list[Row]:
             greedy=temperature == 0,
             top_k=top_k,
             top_p=top_p,
+            min_p=0.05 * adjusted,
+            biased=adjusted,
+            masked=top_k > 0,
             penalised=adjusted,
             repetition=1.1 if adjusted else 1,
             presence=0.3 * adjusted,
@@ -97,5 +113,7 @@ def _rows(contenders: list[int]) -> list[Row]:
         history = (
             (contenders[:3], contenders[2:5] * 2, contenders[5:7]) if adjusted else ([], [], [])
         )
-        rows.append(Row(settings, rule().numbers(), *history))
+        bias = {contenders[7]: 2.0} if adjusted else {}
+        constraint = _Narrowing(vocab_size, contenders) if top_k else None
+        rows.append(Row(settings, rule().numbers(), *history, bias, constraint))
     return rows

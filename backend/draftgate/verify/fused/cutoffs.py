@@ -1,4 +1,4 @@
-"""Top-k and top-p with no sort: a search for the smallest logit that stays.
+"""Top-k, top-p and min-p with no sort: a search for the smallest logit that stays.
 
 First comes a floor that no kept token lies under. Only the groups of ids that reach it are read again,
 and the search runs over their survivors. Under top-k those are about k.
@@ -34,7 +34,9 @@ def cut_and_total(
     temperature, _ = temperatures(asked)
     top_k, top_p = tl.load(asked + f.TOP_K), tl.load(asked + f.TOP_P)
     cut = peak - _WEIGHTLESS * temperature
-    if (top_k > 0) | (top_p < 1):
+    min_p = tl.load(asked + f.MIN_P)
+    likely = peak + temperature * tl.log(tl.where(min_p > 0, min_p, 1.0))
+    if (top_k > 0) | (top_p < 1) | (min_p > 0):
         group = tl.arange(0, TILE_BLOCK * (TILE // GROUP))
         tops = tl.load(view.groups + place * GROUPS + group, group < GROUPS, -f.INF)
         if top_k > 0:
@@ -44,9 +46,11 @@ def cut_and_total(
                 middle = cut + (high - cut) / 2
                 enough = tl.sum((tops >= middle).to(tl.float32)) >= top_k
                 cut, high = tl.where(enough, middle, cut), tl.where(enough, high, middle)
-        else:
+        elif top_p < 1:
             # All the tokens under a probability of (1 - p) / VOCAB do not add up to 1 - p.
             cut = tl.maximum(cut, peak + temperature * tl.log((1 - top_p) * total / VOCAB))
+        else:
+            cut = tl.maximum(cut, likely)
 
         chosen = _append(chosen_groups, 0, group, tops >= cut)
         tl.debug_barrier()  # the threads read what one another wrote
@@ -65,6 +69,9 @@ def cut_and_total(
             total = _tally(survivors, count, cut, peak, temperature, TILE)[0]
         if top_p < 1:
             cut = _search(survivors, count, cut, peak, temperature, top_p * total, TILE)
+            total = _tally(survivors, count, cut, peak, temperature, TILE)[0]
+        if min_p > 0:
+            cut = tl.maximum(cut, likely)
             total = _tally(survivors, count, cut, peak, temperature, TILE)[0]
     return cut, total
 

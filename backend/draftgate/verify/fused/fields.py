@@ -5,6 +5,7 @@ import math
 from triton.language import constexpr
 
 from draftgate.base.options import MAX_DRAFT_TOKENS
+from draftgate.text import bitmask
 from draftgate.verify import brief, race, sampling, schedule
 from draftgate.verify.referee import BY_SLOT
 from draftgate.verify.rule import Source
@@ -17,13 +18,15 @@ FIRST_MIXER, SECOND_MIXER = map(constexpr, race.MIXERS)
 LOW_BITS, NEARLY_ONE = constexpr(race.LOW_BITS), constexpr(race.NEARLY_ONE)
 PROMPT_USE, PARAMETERS = constexpr(brief.PROMPT_USE), constexpr(MAX_PARAMETERS)
 DECISIVE, LEAST_FACTOR = constexpr(schedule.DECISIVE), constexpr(bounded.LEAST_FACTOR)
+DICTATED, WORD_BITS = constexpr(schedule.DICTATED), constexpr(bitmask.WORD_BITS)
 SLOT_BLOCK = constexpr(1 << MAX_DRAFT_TOKENS.bit_length())
 
 # The columns of `Brief.settings`.
 _column = {name: constexpr(index) for index, name in enumerate(brief.Settings._fields)}
 SETTINGS = constexpr(len(_column))
 TEMPERATURE, GREEDY = _column["temperature"], _column["greedy"]
-TOP_K, TOP_P = _column["top_k"], _column["top_p"]
+TOP_K, TOP_P, MIN_P = _column["top_k"], _column["top_p"], _column["min_p"]
+BIASED, MASKED = _column["biased"], _column["masked"]
 PENALISED, REPETITION = _column["penalised"], _column["repetition"]
 PRESENCE, FREQUENCY = _column["presence"], _column["frequency"]
 BANNED_UNTIL, SCORED, REPORTED = _column["banned_until"], _column["scored"], _column["reported"]
@@ -40,7 +43,7 @@ FOR_DRAFT, FOR_ACCEPT, FOR_COMPONENT, FOR_TOKEN = map(constexpr, range(4))
 
 # The statistics of a place, and of each of its tiles. A total is a sum of exp((logit - peak) / T).
 STATISTICS = constexpr(16)
-PEAK, BEST, SECOND, RUNNER_UP, TOTAL, CUT = map(constexpr, range(6))  # after penalties and bans
+PEAK, BEST, SECOND, RUNNER_UP, TOTAL, CUT = map(constexpr, range(6))  # of the adjusted logits
 BROKEN, RAW_PEAK, SOFT_TOTAL, SOFT_ENTROPY, RAW_TOTAL = map(constexpr, range(6, 11))
 RAW_ENTROPY, DRAFT_PROB, DRAFT_LOG_PROB = map(constexpr, range(11, 14))  # two pivot scalars first
 LIFT, LENIENCY = map(constexpr, range(14, 16))  # kept for the ledger

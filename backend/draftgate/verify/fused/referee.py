@@ -25,7 +25,7 @@ class FusedReferee(Referee):
         self._tiling = {"VOCAB": vocab, "TILE": self._tile, "GROUP": group}
         self._joining = {"TILES": self._tiles, "TILE_BLOCK": next_power_of_2(self._tiles)}
         self._draft_stride = cdiv(vocab, group) * group
-        self._adjusts = bool(host.penalised.any() or host.banned_until.any())
+        self._adjusts = bool(host.penalised.any() or host.banned_until.any() or brief.steered)
         self._samples, self._cuts = not host.greedy.all(), bool(brief.cutting.any())
         self._heats = self._empty(brief.rows, self._tiles, f.SOURCES.value, 2)
         self._draft: View | None = None
@@ -78,8 +78,8 @@ class FusedReferee(Referee):
         packed = self._empty(rows, columns, dtype=torch.float64)
         verdict.judge[(rows,)](
             *(*views, distances, self._pivots(hidden, scalars), endings, packed),
-            *(brief.settings, brief.numbers, brief.uniforms, openers, counts, *drafted),
-            *(columns, brief.house.floor),
+            *(brief.settings, brief.numbers, brief.uniforms, brief.masks.forced, openers, counts),
+            *(*drafted, columns, brief.house.floor),
             **strides,
             **self._joining,
             VOCAB=vocab,
@@ -119,7 +119,8 @@ class FusedReferee(Referee):
         parts = self._empty(rows, steps, self._tiles, f.STATISTICS.value)
         tiling = self._tiling | {"STRIDE": view.logits.shape[2]}
         scoring.survey[(rows, steps, self._tiles)](
-            *(source, view, parts, brief.settings, brief.uses, brief.banned, live),
+            *(source, view, parts, brief.settings),
+            *(brief.biases, brief.masks.bits, brief.uses, brief.banned, live),
             *(drafts, drafts.stride(0), brief.banned.shape[1], brief.slots, first_slot),
             SOURCE_STRIDE=source_stride,
             KEEP=keep,

@@ -23,6 +23,8 @@ def survey(
     view: View,
     parts: tl.tensor,
     settings: tl.tensor,
+    biases: tl.tensor,
+    masks: tl.tensor,
     uses: tl.tensor,
     banned: tl.tensor,
     live: tl.tensor,
@@ -66,6 +68,8 @@ def survey(
 
     adjusted = tl.where(inside, logits, -f.INF)
     if is_adjusted(asked):
+        if tl.load(asked + f.BIASED) > 0:
+            adjusted += tl.load(biases + row * VOCAB + ids, inside, 0.0)
         if tl.load(asked + f.PENALISED) > 0:
             used = tl.load(uses + row * VOCAB + ids, inside, 0)
             for earlier in range(slot):
@@ -74,6 +78,10 @@ def survey(
         if slot < tl.load(asked + f.BANNED_UNTIL):
             for ban in range(bans):
                 adjusted = tl.where(ids == tl.load(banned + row * bans + ban), -f.INF, adjusted)
+        if tl.load(asked + f.MASKED) > 0:
+            words = masks + place * tl.cdiv(VOCAB, f.WORD_BITS) + ids // f.WORD_BITS
+            allowed = (tl.load(words, inside, 0) >> (ids % f.WORD_BITS)) & 1
+            adjusted = tl.where(allowed != 0, adjusted, -f.INF)
         tl.store(view.adjusted + place * STRIDE + ids, adjusted, inside)
 
     peak, best = leader(adjusted, ids)

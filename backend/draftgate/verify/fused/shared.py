@@ -12,7 +12,7 @@ class View(NamedTuple):
     """A model's buffers: tensors on the host, and pointers in a kernel."""
 
     logits: Any  # [rows, slots, stride]
-    adjusted: Any  # the same after penalties and bans, or empty if no row has any
+    adjusted: Any  # the same after biases, penalties, bans and masks, or empty if no row has any
     groups: Any  # [rows, slots, groups], the largest of each group of ids
     statistics: Any  # [rows, slots, STATISTICS]
 
@@ -45,8 +45,14 @@ def temperatures(asked: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
+def is_steered(asked: tl.tensor) -> tl.tensor:
+    return (tl.load(asked + f.BIASED) > 0) | (tl.load(asked + f.MASKED) > 0)
+
+
+@triton.jit
 def is_adjusted(asked: tl.tensor) -> tl.tensor:
-    return (tl.load(asked + f.PENALISED) > 0) | (tl.load(asked + f.BANNED_UNTIL) > 0)
+    banning = tl.load(asked + f.BANNED_UNTIL) > 0
+    return (tl.load(asked + f.PENALISED) > 0) | banning | is_steered(asked)
 
 
 @triton.jit
@@ -69,7 +75,7 @@ def tile_ids(
 
 @triton.jit
 def adjusted_logits(view: View, at: tl.tensor, wanted: tl.tensor, asked: tl.tensor) -> tl.tensor:
-    """at: place * stride + id. A row with no penalty or ban has no copy of its own."""
+    """at: place * stride + id. A row with nothing to adjust has no copy of its own."""
     if is_adjusted(asked):
         values = tl.load(view.adjusted + at, wanted, 0.0)
     else:

@@ -7,7 +7,7 @@ from draftgate.verify.fused import fields as f
 from draftgate.verify.fused import ledger
 from draftgate.verify.fused.drawing import winner
 from draftgate.verify.fused.rules import ruling
-from draftgate.verify.fused.shared import View, adjusted_logits, cleaned, sampling_probs
+from draftgate.verify.fused.shared import View, adjusted_logits, cleaned, is_steered, sampling_probs
 
 
 @triton.jit
@@ -36,6 +36,34 @@ def _leniency(position: tl.tensor, asked: tl.tensor, floor: tl.tensor) -> tl.ten
     return tl.where(position <= floor, 0.0, tl.where(position > strict_tokens, 1.0, ramp))
 
 
+@triton.jit
+def _counted(
+    target: View,
+    forced: tl.tensor,
+    place: tl.tensor,
+    real: tl.tensor,
+    asked: tl.tensor,
+    STRIDE: tl.constexpr,
+) -> tl.tensor:
+    ours, counted = target.statistics + place * f.STATISTICS, real.to(tl.int32)
+    if tl.load(asked + f.COUNTS_DECISIONS) > 0:
+        counted = tl.where(1 / tl.load(ours + f.RAW_TOTAL, real, 1.0) < f.DECISIVE, counted, 0)
+    if is_steered(asked):
+        best = place * STRIDE + tl.load(ours + f.BEST, real, 0.0).to(tl.int64)
+        logit = cleaned(tl.load(target.logits + best, real, 0.0))
+        overruled = logit < tl.load(ours + f.RAW_PEAK, real, 0.0)
+        alone = tl.load(forced + place, real & (tl.load(asked + f.MASKED) > 0), 0) != 0
+        counted = tl.where(overruled | alone, f.DICTATED, counted)
+    return counted
+
+
+@triton.jit
+def _positions(counted: tl.tensor, slot: tl.tensor, asked: tl.tensor) -> tl.tensor:
+    count = tl.load(asked + f.SINCE_ARMED) + tl.cumsum(tl.maximum(counted, 0), 0)
+    restarts = (slot[None, :] <= slot[:, None]) & (counted == f.DICTATED)[None, :]
+    return tl.maximum(count - tl.max(tl.where(restarts, count[None, :], 0.0), 1), 1.0)
+
+
 @triton.jit(do_not_specialize=["counts", "drafts", "drafts_stride", "slots", "columns", "floor"])
 def judge(
     target: View,
@@ -47,6 +75,7 @@ def judge(
     settings: tl.tensor,
     numbers: tl.tensor,
     uniforms: tl.tensor,
+    forced: tl.tensor,
     openers: tl.tensor,
     counts: tl.tensor,
     drafts: tl.tensor,
@@ -88,11 +117,9 @@ def judge(
     )
 
     chance = uniforms + place * f.PURPOSES
-    counted = real
-    if tl.load(asked + f.COUNTS_DECISIONS) > 0:
-        counted = real & (1 / tl.load(ours + f.RAW_TOTAL, real, 1.0) < f.DECISIVE)
-    position = tl.load(asked + f.SINCE_ARMED) + tl.cumsum(counted.to(tl.int32), 0)
-    eta = _leniency(tl.maximum(position, 1.0), asked, floor)
+    counted = _counted(target, forced, place, real, asked, STRIDE)
+    eta = _leniency(_positions(counted, slot, asked), asked, floor)
+    eta = tl.where(counted == f.DICTATED, 0.0, eta)
     lean = tl.where(tl.load(openers + tokens, drafted, 0) != 0, 0.0, eta)
     if ledger.keeps_ledger(asked):
         spent = tl.load(asked + f.SPENT)

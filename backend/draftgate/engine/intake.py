@@ -1,0 +1,93 @@
+"""Where requests are handed over: any thread puts them in, and the engine's takes them out."""
+
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cached_property
+
+from draftgate.base.errors import DraftgateError, GenerationError, OverloadedError, RequestError
+from draftgate.engine.generation import Generation
+from draftgate.engine.scheduler import Sequence
+from draftgate.text.bad_words import BadWords
+from draftgate.text.constraint import Constraint
+from draftgate.text.grammar import GrammarCompiler
+from draftgate.text.streaming import Vocabulary
+
+_COMPILING_THREADS = 2
+
+
+class Intake:
+    """A request's constraint is made on a thread of its own, while the request holds its place."""
+
+    def __init__(self, vocabulary: Vocabulary, places: int) -> None:
+        self._vocabulary, self._places = vocabulary, places
+        self._pool = ThreadPoolExecutor(_COMPILING_THREADS, "draftgate-grammar")
+        self._lock = threading.Lock()  # guards the next two
+        self._generations: dict[Sequence, Generation] = {}
+        self._arrivals: dict[Generation, Future[None] | None] = {}
+
+    def __len__(self) -> int:
+        return len(self._generations)
+
+    def __getitem__(self, sequence: Sequence) -> Generation:
+        return self._generations[sequence]
+
+    def __contains__(self, sequence: Sequence) -> bool:
+        return sequence in self._generations
+
+    @cached_property
+    def compiler(self) -> GrammarCompiler:
+        return GrammarCompiler(self._vocabulary)
+
+    def in_flight(self) -> list[Generation]:
+        with self._lock:
+            return list(self._generations.values())
+
+    def put(self, answers: list[Generation]) -> None:
+        """All the answers of one request, or none."""
+        if len(answers) > self._places:
+            raise RequestError("num_return_sequences", f"must be at most {self._places} here")
+        with self._lock:
+            if len(self._generations) + len(answers) > self._places:
+                raise OverloadedError(f"all {self._places} places are taken; retry later")
+            constrained = answers[0].request.constrained
+            job = self._pool.submit(self._constrain, answers) if constrained else None
+            self._generations |= {each.sequence: each for each in answers}
+            self._arrivals |= dict.fromkeys(answers, job)
+
+    def take(self, now: float) -> tuple[list[Sequence], list[Generation]]:
+        """The new ones that wait for nothing more, and all that have ended without a round."""
+        with self._lock:
+            generations, arrivals = list(self._generations.values()), dict(self._arrivals)
+        for generation in generations:
+            generation.check_interruption(now)
+        ready = []
+        for generation, job in arrivals.items():
+            if job and not job.done() and not generation.ended:
+                continue
+            if job and job.done() and (error := job.exception()):
+                unforeseen = GenerationError(f"the grammar failed: {error!r}")
+                generation.error = error if isinstance(error, DraftgateError) else unforeseen
+            ready.append(generation.sequence)
+            with self._lock:
+                del self._arrivals[generation]
+        return ready, [each for each in generations if each.ended]
+
+    def remove(self, generation: Generation) -> None:
+        with self._lock:
+            del self._generations[generation.sequence]
+
+    def _constrain(self, answers: list[Generation]) -> None:
+        if all(each.ended for each in answers):
+            return
+        first, vocabulary = answers[0], self._vocabulary
+        settings, guide, grammar = first.request.settings, first.request.guide, None
+        if guide.may_constrain:
+            grammar = self.compiler.compile(guide.grammar(vocabulary, first.opening), guide.field)
+        for answer in answers:
+            answer.sequence.constraint = Constraint(
+                vocabulary.size,
+                grammar.copy() if grammar and answer is not first else grammar,
+                BadWords(settings.bad_words, vocabulary) if settings.bad_words else None,
+                answer.end_ids,
+                settings.min_tokens,
+            )

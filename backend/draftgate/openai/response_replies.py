@@ -1,0 +1,135 @@
+"""Triton's responses, as the output items of /v1/responses, and the events that stream them."""
+
+import json
+import time
+from itertools import count
+from typing import Any
+
+from draftgate.openai.bodies import Json
+from draftgate.openai.replies import new_id, receipt_of
+
+# What a response repeats of its request, with the values for those that were left out.
+_REPEATED: Json = {
+    **dict.fromkeys(["instructions", "max_output_tokens", "reasoning", "temperature", "top_p"]),
+    "metadata": {},
+    "parallel_tool_calls": True,
+    "text": {"format": {"type": "text"}},
+    "tool_choice": "auto",
+    "tools": [],
+}
+_STREAMS = {"text": "output_text", "reasoning": "reasoning_text", "call": "function_call_arguments"}
+
+
+class OutputItems:
+    def __init__(self, body: Json, model: str, request_id: str) -> None:
+        self._output: list[Json] = []
+        self._response = {
+            "id": f"resp_{request_id}",
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": model,
+            "status": "in_progress",
+            "output": self._output,
+            "store": False,
+            **dict.fromkeys(["error", "incomplete_details", "usage"]),
+            **{
+                key: each if body.get(key) is None else body[key] for key, each in _REPEATED.items()
+            },
+        }
+        self._kind: str | None = None  # of the last item, while it is open
+        self._said: list[str] = []  # in that item
+        self._tokens, self._numbers = 0, count()
+        self._lines: list[str] = []
+        for stage in ("created", "in_progress"):
+            self._emit(stage, response=self._response)
+
+    def whole(self, responses: list[Json]) -> Json:
+        for response in responses:
+            self.part(response)
+        return self._response
+
+    def part(self, response: Json) -> str:
+        self._tokens += response["num_output_tokens"]
+        for event in response["receipt"]["events"]:
+            kind, text = event["kind"], event["text"]
+            if kind == "call":
+                self._open(kind, name=text)
+                continue
+            if kind not in ("arguments", self._kind):
+                self._open(kind)
+            self._said.append(text)
+            self._emit_in_item("delta", delta=text)
+        if "finish_reason" in response:
+            self._finish(response)
+        return self._flushed()
+
+    def ending(self, error: Json | None) -> str:
+        if error:
+            fault = {"code": "server_error", "message": error["error"]["message"]}
+            self._emit("failed", response=self._response | {"status": "failed", "error": fault})
+        return self._flushed()
+
+    def _open(self, kind: str, name: str = "") -> None:
+        self._close("completed")
+        item: Json = {"id": new_id("msg"), "type": "message", "role": "assistant", "content": []}
+        if kind == "reasoning":
+            item = {"id": new_id("rs"), "type": "reasoning", "summary": [], "content": []}
+        elif kind == "call":
+            item = {"id": new_id("fc"), "type": "function_call", "call_id": new_id("call")}
+            item |= {"name": name, "arguments": ""}
+        self._kind, item["status"] = kind, "in_progress"
+        self._output.append(item)
+        self._emit("output_item.added", output_index=len(self._output) - 1, item=item)
+        if kind != "call":
+            extra: Json = {"annotations": []} if kind == "text" else {}
+            item["content"].append({"type": _STREAMS[kind], "text": ""} | extra)
+            self._emit("content_part.added", **self._place(), part=item["content"][0])
+
+    def _close(self, status: str) -> None:
+        if self._kind is None:
+            return
+        item, text = self._output[-1], "".join(self._said)
+        if self._kind == "call":
+            item["arguments"] = text
+            self._emit_in_item("done", arguments=text, name=item["name"])
+        else:
+            item["content"][0]["text"] = text
+            self._emit_in_item("done", text=text)
+            self._emit("content_part.done", **self._place(), part=item["content"][0])
+        self._kind, self._said, item["status"] = None, [], status
+        self._emit("output_item.done", output_index=len(self._output) - 1, item=item)
+
+    def _finish(self, last: Json) -> None:
+        status = "completed" if last["finish_reason"] == "stop" else "incomplete"
+        if not self._output:
+            self._open("text")
+        self._close(status)
+        prompt, receipt = last["num_input_tokens"], last["receipt"]
+        usage = {
+            "input_tokens": prompt,
+            "input_tokens_details": {"cached_tokens": receipt["cached_tokens"]},
+            "output_tokens": self._tokens,
+            "output_tokens_details": {"reasoning_tokens": receipt["reasoning_tokens"]},
+            "total_tokens": prompt + self._tokens,
+        }
+        self._response |= {"status": status, "usage": usage} | receipt_of(last)
+        if status == "incomplete":  # OpenAI's only word for an answer cut short
+            self._response["incomplete_details"] = {"reason": "max_output_tokens"}
+        self._emit(status, response=self._response)
+
+    def _place(self) -> Json:
+        place = {"item_id": self._output[-1]["id"], "output_index": len(self._output) - 1}
+        return place if self._kind == "call" else place | {"content_index": 0}
+
+    def _emit_in_item(self, stage: str, **fields: Any) -> None:
+        extra: Json = {"logprobs": []} if self._kind == "text" else {}
+        self._emit(f"{_STREAMS[str(self._kind)]}.{stage}", **self._place(), **fields, **extra)
+
+    def _emit(self, name: str, **fields: Any) -> None:
+        """Written out at once, since the items go on changing."""
+        event = {"type": f"response.{name}", "sequence_number": next(self._numbers), **fields}
+        self._lines.append(f"event: {event['type']}\ndata: {json.dumps(event)}\n\n")
+
+    def _flushed(self) -> str:
+        lines, self._lines = self._lines, []
+        return "".join(lines)

@@ -1,0 +1,66 @@
+"""Which tokens may come next in one answer: the one seam between the engine and grammars or bans."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from draftgate.base.errors import RequestError
+from draftgate.text.bad_words import BadWords
+from draftgate.text.bitmask import Bitmask, bitmask_of, every_token
+from draftgate.text.grammar import Grammar
+
+
+class Constraint:
+    def __init__(
+        self,
+        vocab_size: int,
+        grammar: Grammar | None,
+        bad_words: BadWords | None,
+        end_ids: frozenset[int],
+        min_tokens: int,
+    ) -> None:
+        self._grammar, self._bad_words = grammar, bad_words
+        self._everything, self._ends = every_token(vocab_size), bitmask_of(end_ids, vocab_size)
+        self._owed = min_tokens
+        self.seconds = 0.0  # that the engine's thread has spent here
+
+    @property
+    def complete(self) -> bool:
+        """The grammar allows nothing more."""
+        return bool(self._grammar and self._grammar.complete)
+
+    def mask(self, drafts: list[int]) -> Bitmask:
+        """For the token after these drafts. At a dead end it allows any, which `take` then refuses."""
+        with self._timed():
+            allowed = self._grammar.mask(drafts) if self._grammar else self._everything
+            if self._bad_words:
+                allowed = allowed & ~self._bad_words.banned(drafts)
+            if len(drafts) < self._owed and (going_on := allowed & ~self._ends).any():
+                return going_on
+            return allowed if allowed.any() else self._everything
+
+    def forced(self) -> list[int]:
+        """The next tokens, as far as the grammar leaves no choice."""
+        with self._timed():
+            return self._grammar.forced() if self._grammar else []
+
+    def allows(self, drafts: list[int]) -> int:
+        """How many of these the grammar could take."""
+        with self._timed():
+            return self._grammar.allows(drafts) if self._grammar else len(drafts)
+
+    def take(self, token: int) -> None:
+        """Advance on a committed token. Raises RequestError at a dead end."""
+        with self._timed():
+            self._owed -= 1
+            fits = self._grammar is None or self._grammar.take(token)
+            if self._bad_words and not (fits and self._bad_words.take(token)):
+                raise RequestError("bad_words", "leave no token that could come next")
+            if self._grammar and not fits:
+                raise self._grammar.failure()
+
+    @contextmanager
+    def _timed(self) -> Iterator[None]:
+        began = time.perf_counter()
+        yield
+        self.seconds += time.perf_counter() - began

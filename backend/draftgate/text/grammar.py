@@ -1,0 +1,123 @@
+"""Grammars over a model's tokens, by llguidance."""
+
+from typing import Any, Self
+
+import numpy as np
+
+from draftgate.base.errors import RequestError, require_extra
+from draftgate.text.bitmask import Bitmask, bitmask_of, every_token
+from draftgate.text.streaming import Vocabulary
+
+_ERROR_CHARACTERS = 300
+_LEAD = "\x02"  # takes the space that some tokenizers put before any text
+_CAUSES = {"NoExtensionBias": "no text fits it"}
+
+
+class GrammarCompiler:
+    """Making one takes about a second for 100,000 tokens."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        require_extra("engine", "llguidance")
+        import llguidance
+
+        self._vocabulary, tokens = vocabulary, _Tokens(vocabulary)
+        self._tokenizer = tokens.own = llguidance.LLTokenizer(
+            llguidance.TokenizerWrapper(tokens), eos_token=tokens.end_ids
+        )
+
+    def compile(self, source: str, field: str) -> "Grammar":
+        """`source` is in llguidance's own format. Raises RequestError, which blames `field`."""
+        from llguidance import LLMatcher, LLParserLimits
+
+        limits = LLParserLimits(verbose_errors=False)
+        matcher = LLMatcher(self._tokenizer, source, log_level=0, limits=limits)
+        # Some faults show only in use, such as a rule that cannot be rolled back.
+        matcher.compute_bitmask()
+        matcher.rollback(0)
+        grammar = Grammar(matcher, self._vocabulary, field)
+        if matcher.is_error():
+            raise grammar.failure()
+        return grammar
+
+
+class Grammar:
+    """One answer's place in a grammar. It follows drafts ahead of that place, and rolls them back."""
+
+    def __init__(self, matcher: Any, vocabulary: Vocabulary, field: str) -> None:
+        self._matcher, self._vocabulary, self._field = matcher, vocabulary, field
+        self._ahead: list[int] = []
+        self._everything = every_token(vocabulary.size)
+        # A single token, so that nothing is drafted for slots that the answer will never reach.
+        self._past_the_end = bitmask_of([min(vocabulary.eos_ids, default=0)], vocabulary.size)
+
+    @property
+    def complete(self) -> bool:
+        return not self._ahead and self._matcher.is_stopped() and not self._matcher.is_error()
+
+    def copy(self) -> Self:
+        return type(self)(self._matcher.deep_copy(), self._vocabulary, self._field)
+
+    def mask(self, drafts: list[int]) -> Bitmask:
+        if self.allows(drafts) < len(drafts) or self._matcher.is_stopped():
+            return self._past_the_end
+        words = np.frombuffer(self._matcher.compute_bitmask(), np.uint32, len(self._everything))
+        return words & self._everything
+
+    def forced(self) -> list[int]:
+        self.allows([])
+        return [] if self._matcher.is_stopped() else self._matcher.compute_ff_tokens()
+
+    def allows(self, drafts: list[int]) -> int:
+        """How many of these fit, in their order."""
+        matcher, ahead = self._matcher, self._ahead
+        pairs = enumerate(zip(ahead, drafts, strict=False))
+        kept = next((at for at, (old, new) in pairs if old != new), min(len(ahead), len(drafts)))
+        if kept < len(ahead):
+            matcher.rollback(len(ahead) - kept)
+            del ahead[kept:]
+        for token in drafts[kept:]:
+            if matcher.is_stopped() or not matcher.try_consume_tokens([token]):
+                break
+            ahead.append(token)
+        return len(ahead)
+
+    def take(self, token: int) -> bool:
+        """Returns whether it fits."""
+        if self._ahead[:1] != [token] and not self.allows([token]):
+            return False
+        del self._ahead[0]
+        return True
+
+    def failure(self) -> RequestError:
+        first, *rest = self._matcher.get_error().split("\n")
+        # The rest quotes the source, but for a regex one line of it has the reason.
+        reasons = [each.removeprefix("error:") for each in rest if each.startswith("error:")]
+        cause = "".join([first, *reasons]) or "NoExtensionBias"
+        if len(cause) > _ERROR_CHARACTERS:  # it quotes the source first, and gives the reason last
+            cause = f"{cause[: _ERROR_CHARACTERS // 2]}...{cause[-_ERROR_CHARACTERS // 2 :]}"
+        return RequestError(self._field, f"cannot be enforced: {_CAUSES.get(cause, cause)}")
+
+
+class _Tokens:
+    """A vocabulary, as `llguidance.TokenizerWrapper` reads one."""
+
+    bos_token_id = None
+    own: Any = None
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        # It needs an end token, so one is added past the model's own.
+        special = vocabulary.special | {vocabulary.size: "<end>"}
+        self.end_ids = sorted(vocabulary.eos_ids) or [vocabulary.size]
+        self.eos_token_id, self.special_token_ids = self.end_ids[0], list(special)
+        self.tokens = [*vocabulary.pieces, b""]
+        for token, spelling in special.items():
+            self.tokens[token] = spelling.encode()
+
+    def __call__(self, forced: bytes) -> list[int]:
+        """The model's usual tokens for a text, unless they spell another: as for a control token."""
+        encode, text = self._vocabulary.encode, forced.decode()
+        ids = encode(_LEAD + text)[len(encode(_LEAD)) :]
+        if b"".join(self._vocabulary.pieces[each] for each in ids) == forced:
+            return ids
+        return self.own.greedy_tokenize(text) if self.own else []

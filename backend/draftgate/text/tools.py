@@ -1,0 +1,65 @@
+"""A request's tools, and how to tell a model of them when its chat template does not."""
+
+import json
+from typing import Any, NamedTuple
+
+from draftgate.base.errors import RequestError
+from draftgate.base.strict_json import parse_objects
+from draftgate.text.dialects import Dialect
+
+Turn = dict[str, Any]
+
+
+class Tool(NamedTuple):
+    name: str
+    parameters: dict[str, Any] | None  # a JSON Schema
+    strict: bool
+
+
+def read_tools(text: str) -> list[Tool]:
+    tools = []
+    for at, entry in enumerate(parse_objects("tools", text or "[]")):
+        function = _function(entry)
+        name, parameters = function.get("name"), function.get("parameters")
+        if not (name and isinstance(name, str) and isinstance(parameters, dict | None)):
+            raise RequestError("tools", f"tool {at} needs a name, and an object as its parameters")
+        tools.append(Tool(name, parameters, function.get("strict") is True))
+    return tools
+
+
+def with_tools_told(turns: list[Turn], tools: list[Turn], dialect: Dialect) -> list[Turn]:
+    """For a template that knows nothing of tools. A client that describes them itself is left to."""
+    turns = [_calls_as_text(each, dialect) for each in turns]
+    told = "\n".join(each["content"] for each in turns if each["role"] in ("system", "user"))
+    if all(str(_function(each).get("name")) in told for each in tools):
+        return turns
+    listed = "\n".join(json.dumps(_function(each), ensure_ascii=False) for each in tools)
+    notice = (
+        f"You can call these functions:\n{listed}\n\n"
+        f"To call one, reply with:\n{dialect.spell_call('function_name', {'argument': 'value'})}\n"
+        "Its result then comes in a <tool_response>. Once you have what you need, answer in words."
+    )
+    turns = [_result_as_text(each) for each in turns]
+    if turns[0]["role"] != "system":
+        return [{"role": "system", "content": notice}, *turns]
+    return [turns[0] | {"content": f"{turns[0]['content']}\n\n{notice}"}, *turns[1:]]
+
+
+def _function(entry: Turn) -> Turn:
+    """A tool or a call may be given with or without OpenAI's wrapper."""
+    inner = entry.get("function")
+    return inner if isinstance(inner, dict) else entry
+
+
+def _calls_as_text(turn: Turn, dialect: Dialect) -> Turn:
+    calls = [_function(each) for each in turn.get("tool_calls", [])]
+    if not calls:
+        return turn
+    spelt = (dialect.spell_call(each.get("name"), each.get("arguments", {})) for each in calls)
+    return {"role": turn["role"], "content": "\n".join(filter(None, [turn["content"], *spelt]))}
+
+
+def _result_as_text(turn: Turn) -> Turn:
+    if turn["role"] != "tool":
+        return turn
+    return {"role": "user", "content": f"<tool_response>\n{turn['content']}\n</tool_response>"}
