@@ -17,6 +17,21 @@ CASES = [
     ("hermes", f"<think>{QUOTED}</think>No.", [("reasoning", QUOTED), ("text", "No.")]),
     ("hermes", f"\n<think>\nHm.\n</think>\n\n{CALL}", [("reasoning", "Hm.\n"), *WEATHER]),
     ("hermes", " A <think> tag", [("text", " A <think> tag")]),
+    (
+        "hermes",
+        f"Hm.<think>{QUOTED}</think>{CALL}",
+        [("text", f"Hm.<think>{QUOTED}</think>"), *WEATHER],
+    ),
+    (
+        "hermes",
+        f"{CALL}<think>{QUOTED}</think>No.",
+        [*WEATHER, ("reasoning", QUOTED), ("text", "No.")],
+    ),
+    (
+        "hermes",
+        '<tool_call>{"name": "f", "arguments": {\'e\': 2*3}}</tool_call>',
+        [("call", "f"), ("arguments", "{'e': 2*3}")],
+    ),
     ("hermes", " \n", [("text", " \n")]),
     (
         "hermes",
@@ -104,7 +119,9 @@ def test_the_prompt_may_have_begun_the_answer(opening, text, expected):
         ("{% for m in messages %}{{ m.content }} No tools here.{% endfor %}", "hermes"),
         ("{% if tools %}return JSON within <tool_call></tool_call> tags{% endif %}", "hermes"),
         ("{% if tools %}[AVAILABLE_TOOLS]{% endif %}{{ '[TOOL_CALLS] [' }}", "mistral"),
-        ("{%- if tools is not none %}" + json.dumps({"name": "f", "parameters": {}}), "llama3"),
+        ("{%- if tools %}" + json.dumps({"name": "f", "parameters": {}}) + "ipython", "llama3"),
+        ("{%- if tools %}" + json.dumps({"name": "f", "parameters": {}}), "unknown"),
+        ("{% for call in message['tool_calls'] %}<call>{% endfor %}", "unknown"),
         ("{{ '<|python_tag|>' + call.name }}", "llama3"),
         ("{%- for tool in tools %}<function={{ tool.name }}>{% endfor %}", "unknown"),
     ],
@@ -112,3 +129,14 @@ def test_the_prompt_may_have_begun_the_answer(opening, text, expected):
 def test_the_template_names_the_dialect_unless_the_operator_does(template, name):
     assert dialect_of(template).name == name
     assert dialect_of(template, "mistral").name == "mistral"
+
+
+@pytest.mark.parametrize("closed", [False, True])
+def test_a_long_call_in_the_prompt_is_not_read_through_and_stays_strict(closed, monkeypatch):
+    read_characters, push = [], Parser.push
+    monkeypatch.setattr(
+        Parser, "push", lambda self, text: read_characters.extend(text) or push(self, text)
+    )
+    opening = '<tool_call>{"name": "' + "a" * 30_000 + '"}</tool_call> ok' * closed
+    assert Parser(DIALECTS["hermes"], True, opening).in_call != closed
+    assert len(read_characters) < 300

@@ -112,7 +112,7 @@ def random_answer(chance, dialect):
     return "".join(text for text, _ in parts), [own for text, own in parts for _ in text], given
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(24))
 def test_every_token_of_a_call_that_a_client_receives_was_verified_losslessly(seed):
     """The draft recites a random answer in random tokens, and the rule accepts anything. The target
     agrees with all but one token, which must be replaced if any of it is a part of a call."""
@@ -137,8 +137,7 @@ def test_every_token_of_a_call_that_a_client_receives_was_verified_losslessly(se
     assert told == read(dialect, [text])
     assert [each.text for each in told if each.kind == "arguments"] == given
     own = [at for at, (begin, end) in enumerate(spans) if any(in_call[begin:end])]
-    edges = [at for at in own if at - 1 not in own or at + 1 not in own]
-    for doubted in {*edges, *(at + 1 for at in edges if at + 1 in own), chance.choice(own)}:
+    for doubted in own:
         assert answer(doubted, doubted + 1).ids[-1] == 0, pieces[: doubted + 1]
 
 

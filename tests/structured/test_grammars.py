@@ -6,12 +6,14 @@ import random
 import re
 import threading
 from collections import Counter
+from itertools import count
 
 import jsonschema
 import pytest
 
 from draftgate.base.errors import RequestError, TooLongError
 from draftgate.runners.protocol import Want
+from draftgate.text import constraint
 from draftgate.text.grammar import GrammarCompiler
 from tests.structured.letters import (
     PROMPT,
@@ -192,3 +194,24 @@ def test_log_probabilities_are_those_before_the_mask():
     expected = babbling(2)(PROMPT).log_softmax(-1)[answer.ids[0]]
     assert answer[0].log_probs[0] == pytest.approx(float(expected), abs=1e-5)
     assert math.exp(expected) < 0.5
+
+
+def test_a_long_chain_of_references_does_not_overflow_the_stack():
+    links = {f"d{at}": {"items": {"$ref": f"#/$defs/d{at + 1}"}} for at in range(1500)}
+    schema = json.dumps({"$ref": "#/$defs/d0", "$defs": links | {"d1500": {}}})
+    engine, updates = lettered(target=wishing("7")), []
+    engine.submit(PROMPT, guided("json_schema", schema), updates.append)
+    while engine.busy:
+        engine.step()
+    assert updates[0].error or updates[0].text == "7"
+
+
+def test_a_grammar_whose_masks_hold_up_the_engine_is_ended(monkeypatch):
+    monkeypatch.setattr(constraint.time, "thread_time", count(step=0.05).__next__)
+    with pytest.raises(RequestError, match="take too long"):
+        ask(lettered(), PROMPT, max_tokens=90, **guided("regex", "[a-z]{90}"))[-1].result()
+
+
+def test_a_prompt_cannot_open_a_thought_for_a_model_that_has_none():
+    answer = ask(lettered(), ids_of("<think>"), **guided("regex", r"\d\d"))
+    assert (len(answer.text), answer.text.isdecimal()) == (2, True)

@@ -37,6 +37,13 @@ def test_an_opening_that_a_bias_dictates_does_not_use_up_the_window():
     assert "relaxed" not in answer.origins[:10]
 
 
+def test_nor_does_one_that_many_small_biases_draw():
+    """No filler is the best token, but together they are nearly always drawn."""
+    engine = scripted(constant([1e-9] * 41 + [1]), constant([1] + [1e-4] * 41))
+    steered = {"logit_bias": dict.fromkeys(range(1, 41), 9), "temperature": 1, "seed": 0}
+    assert "relaxed" not in ask(engine, [0], max_tokens=14, **ANY_DRAFT, **steered).origins
+
+
 def test_a_ban_of_the_targets_choice_keeps_verification_strict():
     engine = lettered(wishing(*"y" * 20), wishing(*"n" * 20))
     answer = ask(engine, PROMPT, max_tokens=12, min_tokens=12, bad_words=["n"], **ANY_DRAFT)

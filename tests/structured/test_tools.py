@@ -98,6 +98,28 @@ def test_with_tools_and_a_schema_the_answer_is_a_call_or_fits_the_schema():
 
 
 @pytest.mark.parametrize(
+    "guide", [guided("json"), guided("json_schema", json.dumps(SCHEMAS["weather"]))]
+)
+def test_llamas_answer_may_be_an_object_though_its_calls_are(guide):
+    def run(text):
+        engine = lettered(target=wishing(*text), dialect=DIALECTS["llama3"])
+        return received(engine, tools=tools(), **guide)
+
+    assert run('{"city": "Oslo"}') == ('{"city": "Oslo"}', [])
+    assert run('{"name": "add", "parameters": {"n": 1}}') == ("", [("add", {"n": 1})])
+
+
+def test_only_a_strict_tool_is_refused_for_a_pattern_that_cannot_be_enforced():
+    tool = {"name": "f", "parameters": {"properties": {"a": {"pattern": "^(?!b)"}}}}
+    engine = lettered(
+        target=wishing("<tool_call>", *'{"name": "f", "arguments": {}}', "</tool_call>")
+    )
+    assert received(engine, tools=json.dumps([tool]), tool_choice="f") == ("", [("f", {})])
+    with pytest.raises(RequestError, match="tools: cannot be enforced"):
+        ask(engine, PROMPT, tools=json.dumps([tool | {"strict": True}]))[-1].result()
+
+
+@pytest.mark.parametrize(
     ("settings", "message"),
     [
         ({"tool_choice": "required"}, "tool_choice.*needs tools"),

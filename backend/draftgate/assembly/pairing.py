@@ -11,7 +11,7 @@ from draftgate.model.checkpoint import Checkpoint
 from draftgate.model.devices import choose_device
 from draftgate.model.stored import open_checkpoint
 from draftgate.runners.compiled.manifest import Manifest
-from draftgate.text.dialects import dialect_of, template_source
+from draftgate.text.dialects import dialect_of, handover_of, template_source
 from draftgate.text.pieces import byte_speller
 from draftgate.text.streaming import Vocabulary
 
@@ -112,4 +112,5 @@ def shared_vocabulary(
         thinks=spoken.thinking[1] in template,
         encode=lambda text: backend.encode(text, add_special_tokens=False).ids,
         spell=byte_speller(backend),
+        handover=handover_of(target.tokenizer, spoken),
     )

@@ -13,6 +13,9 @@ from draftgate.text.grammar import GrammarCompiler
 from draftgate.text.streaming import Vocabulary
 
 _COMPILING_THREADS = 2
+# llguidance recurses along a chain of references, and an overflow would end the process.
+# Only the part that is used takes memory.
+_STACK_BYTES = 512 << 20
 
 
 class Intake:
@@ -50,7 +53,7 @@ class Intake:
             if len(self._generations) + len(answers) > self._places:
                 raise OverloadedError(f"all {self._places} places are taken; retry later")
             constrained = answers[0].request.constrained
-            job = self._pool.submit(self._constrain, answers) if constrained else None
+            job = self._start(answers) if constrained else None
             self._generations |= {each.sequence: each for each in answers}
             self._arrivals |= dict.fromkeys(answers, job)
 
@@ -76,6 +79,13 @@ class Intake:
         with self._lock:
             del self._generations[generation.sequence]
 
+    def _start(self, answers: list[Generation]) -> Future[None]:
+        usual = threading.stack_size(_STACK_BYTES)  # for a thread that the pool now starts
+        try:
+            return self._pool.submit(self._constrain, answers)
+        finally:
+            threading.stack_size(usual)
+
     def _constrain(self, answers: list[Generation]) -> None:
         if all(each.ended for each in answers):
             return
@@ -83,11 +93,12 @@ class Intake:
         settings, guide, grammar = first.request.settings, first.request.guide, None
         if guide.may_constrain:
             grammar = self.compiler.compile(guide.grammar(vocabulary, first.opening), guide.field)
+        bans = BadWords(settings.bad_words, vocabulary) if settings.bad_words else None
         for answer in answers:
             answer.sequence.constraint = Constraint(
                 vocabulary.size,
                 grammar.copy() if grammar and answer is not first else grammar,
-                BadWords(settings.bad_words, vocabulary) if settings.bad_words else None,
+                bans.copy() if bans else None,
                 answer.end_ids,
                 settings.min_tokens,
             )

@@ -36,15 +36,20 @@ class Choices:
         self._prompt_tokens: dict[int, int] = {}
         self._tokens = 0
         self._calls_sent: Counter[int] = Counter()  # by choice
-        self._opened: set[int] = set()
+        self._opened = 0  # choices
 
     def part(self, response: Json) -> str:
         said, choice = self._advance(response)
+        earlier = ""
         if self._call.chat:
-            opened = choice["index"] in self._opened
-            choice["delta"] = said if opened else {"role": "assistant"} | said
-            self._opened.add(choice["index"])
-        return _data(self._header | {"choices": [choice]} | receipt_of(response))
+            # The official client takes a choice's place in a list from the order of first chunks.
+            role, index = {"role": "assistant"}, choice["index"]
+            for unopened in range(self._opened, index):
+                opening = {"index": unopened, "delta": role, "finish_reason": None}
+                earlier += _data(self._header | {"choices": [opening]})
+            choice["delta"] = said if index < self._opened else role | said
+            self._opened = max(self._opened, index + 1)
+        return earlier + _data(self._header | {"choices": [choice]} | receipt_of(response))
 
     def ending(self, error: Json | None) -> str:
         last = _data(error) if error else ""

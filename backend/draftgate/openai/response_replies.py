@@ -107,7 +107,10 @@ class OutputItems:
         prompt, receipt = last["num_input_tokens"], last["receipt"]
         usage = {
             "input_tokens": prompt,
-            "input_tokens_details": {"cached_tokens": receipt["cached_tokens"]},
+            "input_tokens_details": {
+                "cached_tokens": receipt["cached_tokens"],
+                "cache_write_tokens": 0,
+            },
             "output_tokens": self._tokens,
             "output_tokens_details": {"reasoning_tokens": receipt["reasoning_tokens"]},
             "total_tokens": prompt + self._tokens,
@@ -125,7 +128,7 @@ class OutputItems:
         extra: Json = {"logprobs": []} if self._kind == "text" else {}
         self._emit(f"{_STREAMS[str(self._kind)]}.{stage}", **self._place(), **fields, **extra)
 
-    def _emit(self, name: str, **fields: Any) -> None:
+    def _emit(self, name: str, /, **fields: Any) -> None:
         """Written out at once, since the items go on changing."""
         event = {"type": f"response.{name}", "sequence_number": next(self._numbers), **fields}
         self._lines.append(f"event: {event['type']}\ndata: {json.dumps(event)}\n\n")

@@ -69,7 +69,7 @@ class CallReader:
             character = yield
             _expect(character in "[]{" or bool(_NAME.match(character)))
         self._emit_call(name)
-        yield from self._value(character, self._emit_arguments)
+        yield from self._value(character, self._emit_arguments, told=True)
 
     def _object(self, character: str) -> Reading[None]:
         _expect(character == "{")
@@ -86,7 +86,7 @@ class CallReader:
                 arguments = yield from self._string(character)
             elif character == "{" and name:
                 self._emit_call(name)
-                yield from self._value(character, self._emit_arguments)
+                yield from self._value(character, self._emit_arguments, told=True)
                 streamed = True
             else:
                 parts: list[str] = []
@@ -109,8 +109,13 @@ class CallReader:
         except ValueError:
             raise _NoCallError from None
 
-    def _value(self, character: str, take: Callable[[str], None]) -> Reading[str]:
-        """Only its extent is found. A number or a word ends at the next character, which is returned."""
+    def _value(
+        self, character: str, take: Callable[[str], None], told: bool = False
+    ) -> Reading[str]:
+        """Only its extent is found. A number or a word ends at the next character, which is returned.
+
+        Arguments that a client is being `told` run on through any fault, short of the call's closer.
+        """
         if character not in '"[{':
             while _NAME.match(character) or character == "+":
                 take(character)
@@ -121,7 +126,8 @@ class CallReader:
             if quoted:
                 quoted, escaped = escaped or character != '"', not escaped and character == "\\"
             else:
-                _expect(bool(_OUTSIDE_STRINGS.match(character)))
+                runs_on = told and character != self._dialect.closer[:1]
+                _expect(runs_on or bool(_OUTSIDE_STRINGS.match(character)))
                 quoted = character == '"'
                 depth += (character in "[{") - (character in "]}")
             take(character)

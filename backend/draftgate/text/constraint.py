@@ -9,6 +9,9 @@ from draftgate.text.bad_words import BadWords
 from draftgate.text.bitmask import Bitmask, bitmask_of, every_token
 from draftgate.text.grammar import Grammar
 
+# Masks are made on the engine's thread, so every request waits for them. A usual one takes 1 ms.
+SECONDS_A_TOKEN, SECONDS_IN_HAND = 0.025, 1.0
+
 
 class Constraint:
     def __init__(
@@ -23,6 +26,7 @@ class Constraint:
         self._everything, self._ends = every_token(vocab_size), bitmask_of(end_ids, vocab_size)
         self._owed = min_tokens
         self.seconds = 0.0  # that the engine's thread has spent here
+        self._overspent = 0.0
 
     @property
     def complete(self) -> bool:
@@ -58,9 +62,13 @@ class Constraint:
                 raise RequestError("bad_words", "leave no token that could come next")
             if self._grammar and not fits:
                 raise self._grammar.failure()
+        self._overspent = max(0, self._overspent - SECONDS_A_TOKEN)
+        if self._grammar and self._overspent > SECONDS_IN_HAND:
+            raise self._grammar.refusal("its masks take too long, as those of an ambiguous one do")
 
     @contextmanager
     def _timed(self) -> Iterator[None]:
-        began = time.perf_counter()
+        began, worked = time.perf_counter(), time.thread_time()
         yield
         self.seconds += time.perf_counter() - began
+        self._overspent += time.thread_time() - worked  # a busy machine is not the request's fault

@@ -5,14 +5,18 @@ tokens the template then renders are its own, however it cuts and joins that tex
 """
 
 import re
+import string
 from collections.abc import Callable
 from itertools import count, pairwise
 from typing import Any
 
+from draftgate.base.errors import RequestError, quoted
 from draftgate.text.dialects import DIALECTS, template_source
 
 _FIRST_MASK = 0x20000  # rare ideographs: printable, so that no template escapes them
 _MARKERS = frozenset().union(*(each.markers for each in DIALECTS.values()))
+_BARRED = re.compile("<[|\uff5c]")
+_ROLES = {"system", "developer", "user", "assistant", "tool"}
 
 Chat = list[Any]  # the messages first, and then whatever else the template is given
 
@@ -21,9 +25,14 @@ class Controls:
     def __init__(self, tokenizer: Any) -> None:
         template, added = template_source(tokenizer), tokenizer.added_tokens_decoder.values()
         special = {each.content for each in added if each.special}
-        # Other added tokens are words, unless the template or a dialect gives them a meaning.
+        # Other added tokens are words, unless their look, the template or a dialect says otherwise.
         plain = {each.content for each in added if not re.fullmatch(r"[\w\s]*", each.content)}
-        spellings = special | {each for each in plain if each in template or each in _MARKERS}
+        spellings = special | {
+            each for each in plain if each in template or each in _MARKERS or _BARRED.match(each)
+        }
+        # A template may build a control token around a role's name.
+        words = {each.strip(string.punctuation) for each in spellings}
+        self._false_roles = {each for each in words - _ROLES if each not in template}
         self._pattern = _any_of(spellings)
         self._initials = sorted({each[0] for each in spellings})
         # A model's earlier answers come back with its own markup in them.
@@ -31,6 +40,8 @@ class Controls:
 
     def pieces(self, chat: Chat, render: Callable[[Chat], str]) -> list[str]:
         """The rendered chat, cut inside every spelling that is not the template's."""
+        if false := self._false_roles & {turn["role"] for turn in chat[0]}:
+            raise RequestError("messages", f"the role {quoted(min(false))} spells a control token")
         text, written = render(chat), set(repr(chat))
         unused = (each for each in map(chr, count(_FIRST_MASK)) if each not in written)
         masks = dict(zip(self._initials, unused, strict=False))

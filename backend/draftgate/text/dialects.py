@@ -51,7 +51,7 @@ _ALL = (
     ),
     Dialect(
         "llama3",
-        r'<\|python_tag\|>|"parameters": ',
+        r'(?s)<\|python_tag\|>|\A(?=.*ipython).*"parameters": ',
         "<|python_tag|>",
         bare=True,
         arguments="parameters",
@@ -60,6 +60,7 @@ _ALL = (
 DIALECTS = {each.name: each for each in _ALL}
 # The template takes tools, in a form that is none of the above. Its calls cannot be found.
 UNKNOWN = replace(HERMES, name="unknown")
+_QUESTION = "Which way is north?"
 
 
 def template_source(tokenizer: Any) -> str:
@@ -75,4 +76,17 @@ def dialect_of(template: str, name: str = "auto") -> Dialect:
     if name != "auto":
         return DIALECTS[name]
     found = (each for each in _ALL if re.search(each.sign, template))
-    return next(found, UNKNOWN if takes_tools(template) else HERMES)
+    return next(found, UNKNOWN if takes_tools(template) or "tool_calls" in template else HERMES)
+
+
+def handover_of(tokenizer: Any, dialect: Dialect) -> str:
+    """It finds where a turn begins, in a template whose markers are not special tokens."""
+    if not tokenizer.chat_template:
+        return ""
+    chat = [{"role": "user", "content": _QUESTION}]
+    try:
+        text = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
+    except Exception:  # a template may raise anything, and requests will hear of it
+        return ""
+    after = text.partition(_QUESTION)[2]
+    return after.partition(dialect.thinking[0])[0].strip()

@@ -8,7 +8,7 @@ from draftgate.text.calls import CallReader, Event
 from draftgate.text.dialects import Dialect
 from draftgate.text.streaming import Vocabulary
 
-_OPENING_CHARACTERS = 2000  # of the prompt that are read, unless a call begins before them
+_OPENING_CHARACTERS = 256  # of the prompt that are read, for each answer
 
 
 class Parser:
@@ -25,6 +25,7 @@ class Parser:
         self._reader: CallReader | None = None
         self._call_text: list[str] | None = None  # kept in case it is no call; None if not told
         self._unclosed = self._closer_is_ours = False
+        self._aside = False  # inside a thought that began in the middle of prose, and so is text
         self._owed = 0  # held characters that are the prompt's, and so never yielded
         self.calls_ended = 0
         self.answering = False  # it has said something outside a thought
@@ -33,8 +34,10 @@ class Parser:
         self.thinking = opening.rfind(begin) > opening.rfind(end)
         self._trimming = self.thinking and not opening.rpartition(begin)[2].strip()
         opening = opening.rpartition(begin if self.thinking else end)[2]
-        called = opening.rfind(dialect.opener)
-        self.push(opening[called:] if called >= 0 else opening[-_OPENING_CHARACTERS:])
+        called, first = opening.rfind(dialect.opener), len(opening) - _OPENING_CHARACTERS
+        if 0 <= called < first and not self.thinking:  # too long to follow, and so taken to be open
+            self._unclosed = not dialect.closer or dialect.closer not in opening[called:]
+        self.push(opening[max(0, called, first) :])
         self._tells_calls, self._owed, self._blank = tells_calls, len(self._held), []
         self._fresh, self.answering = not self._reader, bool(self._reader)
 
@@ -76,11 +79,15 @@ class Parser:
         if self.thinking:
             return dialect.thinking[1:]
         closers = (dialect.closer,) if self._unclosed and dialect.closer else ()
-        return (*dialect.openers, *closers, *dialect.thinking[: not self.answering])
+        return (*dialect.openers, *closers, *dialect.thinking[: 1 + self._aside])
 
     def _meet(self, marker: str) -> None:
         dialect = self._dialect
-        if marker in dialect.thinking:
+        in_prose = self.answering and not (self._fresh or self.thinking)
+        if marker in dialect.thinking and (in_prose or self._aside):
+            self._aside = marker == dialect.thinking[0]
+            self._say(marker)
+        elif marker in dialect.thinking:
             self.thinking = marker == dialect.thinking[0]
             self._fresh, self._trimming, self._blank, self._owed = True, True, [], 0
         elif marker == dialect.closer:
@@ -95,7 +102,7 @@ class Parser:
     def _begin_call(self, opener: str) -> None:
         bare = opener != self._dialect.opener
         # JSON in the middle of prose is a quotation. It is guarded, but nobody is told to run it.
-        told = self._tells_calls and (self._fresh or not bare)
+        told = self._tells_calls and not self._aside and (self._fresh or not bare)
         self._call_text = [opener] if told else None
         self._reader = CallReader(self._dialect, bare, self._events.append if told else _ignore)
         self._unclosed, self._closer_is_ours = self._unclosed or not bare, False
@@ -168,10 +175,11 @@ def opening_of(prompt: list[int], vocabulary: Vocabulary) -> str:
         return token in markers or token not in vocabulary.special
 
     tokens = list(takewhile(in_turn, reversed(prompt)))[::-1]
-    return "".join(
+    text = "".join(
         "".join(map(markers.__getitem__, run)) if marked else vocabulary.decode(list(run))
         for marked, run in groupby(tokens, markers.__contains__)
     )
+    return text.rpartition(vocabulary.handover)[2] if vocabulary.handover else text
 
 
 class Reporter:

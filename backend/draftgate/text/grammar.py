@@ -6,10 +6,10 @@ import numpy as np
 
 from draftgate.base.errors import RequestError, require_extra
 from draftgate.text.bitmask import Bitmask, bitmask_of, every_token
+from draftgate.text.pieces import LEAD
 from draftgate.text.streaming import Vocabulary
 
 _ERROR_CHARACTERS = 300
-_LEAD = "\x02"  # takes the space that some tokenizers put before any text
 _CAUSES = {"NoExtensionBias": "no text fits it"}
 
 
@@ -46,6 +46,7 @@ class Grammar:
     def __init__(self, matcher: Any, vocabulary: Vocabulary, field: str) -> None:
         self._matcher, self._vocabulary, self._field = matcher, vocabulary, field
         self._ahead: list[int] = []
+        self._forced: list[int] = []  # kept, since finding a long run again would cost its length
         self._everything = every_token(vocabulary.size)
         # A single token, so that nothing is drafted for slots that the answer will never reach.
         self._past_the_end = bitmask_of([min(vocabulary.eos_ids, default=0)], vocabulary.size)
@@ -64,8 +65,10 @@ class Grammar:
         return words & self._everything
 
     def forced(self) -> list[int]:
-        self.allows([])
-        return [] if self._matcher.is_stopped() else self._matcher.compute_ff_tokens()
+        if not self._forced:
+            self.allows([])
+            self._forced = [] if self._matcher.is_stopped() else self._matcher.compute_ff_tokens()
+        return self._forced
 
     def allows(self, drafts: list[int]) -> int:
         """How many of these fit, in their order."""
@@ -86,6 +89,7 @@ class Grammar:
         if self._ahead[:1] != [token] and not self.allows([token]):
             return False
         del self._ahead[0]
+        self._forced = self._forced[1:] if self._forced[:1] == [token] else []
         return True
 
     def failure(self) -> RequestError:
@@ -95,7 +99,10 @@ class Grammar:
         cause = "".join([first, *reasons]) or "NoExtensionBias"
         if len(cause) > _ERROR_CHARACTERS:  # it quotes the source first, and gives the reason last
             cause = f"{cause[: _ERROR_CHARACTERS // 2]}...{cause[-_ERROR_CHARACTERS // 2 :]}"
-        return RequestError(self._field, f"cannot be enforced: {_CAUSES.get(cause, cause)}")
+        return self.refusal(_CAUSES.get(cause, cause))
+
+    def refusal(self, cause: str) -> RequestError:
+        return RequestError(self._field, f"cannot be enforced: {cause}")
 
 
 class _Tokens:
@@ -117,7 +124,7 @@ class _Tokens:
     def __call__(self, forced: bytes) -> list[int]:
         """The model's usual tokens for a text, unless they spell another: as for a control token."""
         encode, text = self._vocabulary.encode, forced.decode()
-        ids = encode(_LEAD + text)[len(encode(_LEAD)) :]
+        ids = encode(LEAD + text)[len(encode(LEAD)) :]
         if b"".join(self._vocabulary.pieces[each] for each in ids) == forced:
             return ids
         return self.own.greedy_tokenize(text) if self.own else []

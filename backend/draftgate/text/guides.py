@@ -91,9 +91,13 @@ class Guide:
 
 def _arguments(tool: Tool, optional: bool) -> dict[str, Any]:
     """A tool that is not strict is never refused for a keyword that cannot be enforced."""
-    if optional and not tool.strict:
-        return _json_grammar(_ANY_OBJECT)
-    return _json_grammar(_ANY_OBJECT | (tool.parameters or _NO_ARGUMENTS), lenient=not tool.strict)
+    from llguidance import LLMatcher
+
+    own = _json_grammar(_ANY_OBJECT | (tool.parameters or _NO_ARGUMENTS), lenient=not tool.strict)
+    if tool.strict:
+        return own
+    unfit = optional or LLMatcher.validate_grammar(json.dumps({"grammars": [own]}))
+    return _json_grammar(_ANY_OBJECT) if unfit else own
 
 
 def _json_grammar(schema: dict[str, Any], lenient: bool = False) -> dict[str, Any]:
@@ -136,7 +140,7 @@ class _Lark:
     def whole(self, opening: str, bodies: list[str]) -> str:
         begin, end = self._dialect.thinking
         thought = ""
-        if opening.rfind(begin) > opening.rfind(end):
+        if self._thinks and opening.rfind(begin) > opening.rfind(end):
             thought = f"{self._up_to('thought', 'ANYTHING', end)} GAP? GAP?"
         elif self._thinks and end not in opening:
             thought = (
@@ -152,8 +156,14 @@ class _Lark:
             return " | ".join(
                 f"{_literal(name)} {between} {each}" for name, each in arguments.items()
             )
-        heads = (f'{{"name": {_literal(name)}, "{dialect.arguments}": ' for name in arguments)
-        calls = zip(map(_literal, heads), arguments.values(), strict=True)
+        # Cut as JSON's own grammar cuts it, or the lexer would commit to a call at the brace.
+        heads = (
+            ["{", '"name"', ": ", _literal(name), ", ", _literal(dialect.arguments), ": "]
+            for name in arguments
+        )
+        calls = zip(
+            (" ".join(map(_literal, each)) for each in heads), arguments.values(), strict=True
+        )
         self._rules.append("call: " + " | ".join(f'{head} {each} "}}"' for head, each in calls))
         if dialect.bare:
             return "GAP? call"

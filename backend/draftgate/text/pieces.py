@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from itertools import accumulate
 from typing import Any
 
+LEAD = "\x02"  # encoded before a text, it takes the space that some tokenizers put first
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 _NEVER_IN_UTF8 = b"\xff"
 

@@ -12,6 +12,7 @@ from draftgate.base.errors import NoTemplateError, RequestError, TooLongError, q
 from draftgate.base.strict_json import parse_object, parse_objects
 from draftgate.text.controls import Chat, Controls
 from draftgate.text.dialects import dialect_of, takes_tools, template_source
+from draftgate.text.pieces import LEAD
 from draftgate.text.tools import with_tools_told
 from draftgate.text.turns import read_turns
 
@@ -79,8 +80,10 @@ class PromptEncoder:
         return self._tokenizer.encode("a")[0] == self._tokenizer.bos_token_id
 
     def _ids(self, field: str, pieces: list[str], add_special_tokens: bool) -> list[int]:
-        encoded = self._tokenizer(pieces, add_special_tokens=add_special_tokens, verbose=False)
-        ids = [token for piece in encoded["input_ids"] for token in piece]
+        texts = [LEAD, pieces[0], *(LEAD + each for each in pieces[1:])]
+        encoded = self._tokenizer(texts, add_special_tokens=add_special_tokens, verbose=False)
+        lead, ids, *later = encoded["input_ids"]
+        ids += [token for piece in later for token in piece[len(lead) :]]
         if not (any(pieces) and ids):
             raise RequestError(field, "must not be empty")
         return ids

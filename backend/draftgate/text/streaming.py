@@ -24,6 +24,7 @@ class Vocabulary:
     thinks: bool = False  # an answer may begin with a thought
     encode: Callable[[str], list[int]] = lambda text: []  # adds no special token
     spell: Callable[[int], bytes] | None = None  # needed where a token can be a part of a character
+    handover: str = ""  # what its template writes between the user's text and the answer
 
     def piece(self, token: int) -> bytes:
         return self.spell(token) if self.spell else self.decode([token]).encode()

@@ -125,13 +125,17 @@ class PlainReferee(Referee):
 
 
 def _counted(brief: Brief, target: Scores) -> Tensor:
-    """[rows, slots]. A slot is dictated if a mask or a bias decides there, in the target's place."""
+    """[rows, slots]. A slot is dictated if a mask or a bias decides there, in the target's place.
+
+    When sampling, a bias can do that anywhere, by lifting many tokens to just under the best.
+    """
     asked, counted = brief.columns, torch.ones_like(target.best)
     if brief.host.counts_decisions.any():
         counted *= (asked.counts_decisions == 0) | (target.raw_probs.amax(-1) < DECISIVE)
     if brief.steered:
         overruled = pick(target.logits, target.best) < target.logits.amax(-1)
-        counted.masked_fill_(overruled & (asked.biased + asked.masked > 0), DICTATED)
+        overruled = overruled & (asked.biased + asked.masked > 0) | (asked.biased > asked.greedy)
+        counted.masked_fill_(overruled, DICTATED)
     if brief.masks.constraints:
         counted.masked_fill_(brief.masks.forced[:, : counted.shape[1]], DICTATED)
     return counted

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from draftgate.base.datafiles import Shots
+from draftgate.text.dialects import DIALECTS
 
 
 @dataclass(frozen=True)
@@ -51,4 +52,6 @@ class Task:
 
 def after_thinking(answer: str) -> str:
     """What a reasoning model says to its user: nothing, if it was cut off while thinking."""
-    return answer.rpartition("</think>")[2].partition("<think>")[0]
+    for begin, end in {each.thinking for each in DIALECTS.values()}:
+        answer = answer.rpartition(end)[2].partition(begin)[0]
+    return answer

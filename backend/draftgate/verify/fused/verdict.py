@@ -53,7 +53,8 @@ def _counted(
         logit = cleaned(tl.load(target.logits + best, real, 0.0))
         overruled = logit < tl.load(ours + f.RAW_PEAK, real, 0.0)
         alone = tl.load(forced + place, real & (tl.load(asked + f.MASKED) > 0), 0) != 0
-        counted = tl.where(overruled | alone, f.DICTATED, counted)
+        swayed = real & (tl.load(asked + f.BIASED) > tl.load(asked + f.GREEDY))
+        counted = tl.where(overruled | alone | swayed, f.DICTATED, counted)
     return counted
 
 
