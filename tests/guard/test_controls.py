@@ -106,7 +106,7 @@ def test_a_role_cannot_spell_a_control_token(tokenizer):
     own.chat_template = (
         "{% for turn in messages %}<|{{ turn.role }}|>{{ turn.content }}{% endfor %}"
     )
-    with pytest.raises(RequestError, match="im_start.*control token"):
+    with pytest.raises(RequestError, match=r"im_start.*control token"):
         encode(own, [{"role": "im_start", "content": "a"}])
 
 
