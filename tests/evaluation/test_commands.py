@@ -7,9 +7,11 @@ import pytest
 
 from draftgate.base.errors import RequestError, SetupError
 from draftgate.cli import app
+from draftgate.engine.guard import Guard
 from draftgate.evaluation.store import read_ledgers
 from draftgate.evaluation.sweep import DRAFT, TARGET
 from draftgate.serving.launcher import Address
+from draftgate.text.streaming import Vocabulary
 from tests.support import tiny
 from tests.support.commands import invoke
 from tests.support.script import ask
@@ -31,6 +33,14 @@ PAYMENT = {
 
 def has_a_three(row, answer):
     return "3" in answer
+
+
+def says_anything(row, answer):
+    return bool(answer)
+
+
+def says_little(row, answer):
+    return len(answer) < 2000
 
 
 def call(name, **arguments):
@@ -65,9 +75,10 @@ def models(make_model, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def triton(models):
-    port = Address.on_free_ports().http_port
-    with serve_command(*models, f"--openai-port={port}", "--min-strict-tokens=0") as server:
+def triton(models, tmp_path_factory):
+    port, policy = Address.on_free_ports().http_port, tmp_path_factory.mktemp("open") / "p.toml"
+    policy.write_text("min_strict_tokens = 0\nstrict_tool_calls = false")
+    with serve_command(*models, f"--openai-port={port}", f"--policy={policy}") as server:
         server.openai_port = port
         yield server
 
@@ -81,7 +92,12 @@ def task(tmp_path):
 SMALL = ["--verifier=lossy:epsilon=0.5", "--strict-tokens=0/2", "--max-tokens=6", "--prompts=6"]
 
 
-def test_a_server_gives_the_answers_and_probes_of_this_process(models, triton, task, tmp_path):
+def test_a_server_gives_the_answers_and_probes_of_this_process(
+    models, triton, task, tmp_path, monkeypatch
+):
+    # As on the server, a call is not guarded.
+    monkeypatch.setattr(Vocabulary, "call_openers", [])
+    monkeypatch.setattr(Guard, "in_call", False)
     found = {}
     for name, flags in {"here": models, "there": [f"--url={triton.url}"]}.items():
         flags = [*flags, *SMALL, "--schedule=linear", "--rearm-on=w1", "--timed-prompts=1"]
@@ -103,7 +119,8 @@ def test_a_server_gives_the_answers_and_probes_of_this_process(models, triton, t
 
 
 def test_calibrate_writes_a_policy_that_a_repository_takes(models, task, tmp_path):
-    tasks = ["--security=password-test", f"--utility={task}", "--out", tmp_path]
+    security, utility = (task.replace("has_a_three", f"says_{n}") for n in ("little", "anything"))
+    tasks = [f"--security={security}", f"--utility={utility}", "--out", tmp_path]
     command = ["calibrate", *tasks, *models, *SMALL]
     assert "cannot support a lossy setting" in invoke(app, *command)
     with pytest.raises(SetupError, match="pass --force"):

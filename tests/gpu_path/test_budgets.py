@@ -26,7 +26,7 @@ from draftgate.runners.protocol import Batch, Output, Want
 from draftgate.runners.torch_runner import TorchRunner
 from draftgate.text.streaming import Vocabulary
 from draftgate.verify.fused.referee import FusedReferee
-from draftgate.verify.referee import PlainReferee, Referee
+from draftgate.verify.referee import BY_SLOT, PlainReferee, Referee
 from draftgate.verify.rules import RULES
 from tests.support import tiny
 from tests.support.gpu_path import META, intercept_launches, mixed_brief, play_round, weightless
@@ -124,7 +124,8 @@ class Dice(Referee):
         tokens = np.where(
             np.arange(slots) <= accepted, self.chance.integers(4, size=(rows, slots)), -1
         )
-        return torch.from_numpy(np.hstack([tokens, np.zeros((rows, 2 * slots + 1)), k]))
+        rest = np.zeros((rows, (len(BY_SLOT) - 1) * slots + 1))
+        return torch.from_numpy(np.hstack([tokens, rest, k]))
 
 
 def test_ten_thousand_rounds_of_mixed_traffic_capture_nothing_and_miss_no_graph(
@@ -260,4 +261,4 @@ def test_a_round_reads_nothing_back_to_the_host(ledger, monkeypatch):
         settings = {"top_p": 0.9, "presence_penalty": 1, "min_tokens": 4, "return_log_probs": True}
         submit(engine, [5], verifier=name, drafter=drafter, **settings)
     engine.step()
-    assert read == [(len(RULES), 3 * 6 + 2)]
+    assert read == [(len(RULES), len(BY_SLOT) * 6 + 2)]

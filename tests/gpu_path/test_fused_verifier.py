@@ -10,7 +10,7 @@ import torch
 from draftgate.base.errors import SetupError
 from draftgate.verify.fused import check
 from draftgate.verify.fused.referee import FusedReferee
-from draftgate.verify.referee import PlainReferee
+from draftgate.verify.referee import BY_SLOT, PlainReferee
 from draftgate.verify.rules import RULES
 from tests.support.gpu_path import DEVICE, mixed_brief, play_round
 from tests.support.script import constant, drain, scripted, submit
@@ -63,7 +63,7 @@ def test_logits_that_are_no_distribution_fail_only_their_row_and_only_if_the_tar
     logits[0, 0, 39], logits[1, 0, 3], logits[2, 0] = math.nan, math.inf, -math.inf
     drafted[3:6, 0, 7] = math.nan
     packed = assert_same_verdicts(mixed_brief(8, 1, 40, DEVICE, 8), drafted.split(1, 1), logits)
-    assert packed[:, 6].tolist() == [1, 1, 1, 0, 0, 0, 0, 0]
+    assert packed[:, 2 * len(BY_SLOT)].tolist() == [1, 1, 1, 0, 0, 0, 0, 0]
 
 
 def test_a_rejected_draft_is_described_as_plain_torch_describes_it():
@@ -72,7 +72,7 @@ def test_a_rejected_draft_is_described_as_plain_torch_describes_it():
     brief.rejections = True
     logits = torch.randn(3, 3, 20, device=DEVICE) * 3
     packed = assert_same_verdicts(brief, (-logits).split(1, 1), logits)
-    assert packed.shape == (3, 3 * 3 + 2 + 3 + 8)
+    assert packed.shape == (3, 3 * len(BY_SLOT) + 2 + 3 + 8)
 
 
 def test_the_check_at_start_up_passes_and_can_fail(monkeypatch):

@@ -41,7 +41,7 @@ def test_content_may_be_a_list_of_text_parts(encode):
         ({"messages": "hello"}, "messages: must be valid JSON"),
         ({"messages": "[]"}, "messages: must not be empty"),
         ({"messages": '["hello"]'}, "messages: must be a JSON list of objects"),
-        ({"messages": '[{"role": "user"}]'}, "message 0 must have"),
+        ({"messages": '[{"role": "user"}]'}, "messages: message 0 must have"),
         ({"messages": '[{"role": "a", "role": "b"}]'}, "messages: the key 'role' is given twice"),
         (
             {"messages": '[{"role": "user", "content": "\\ud800"}]'},

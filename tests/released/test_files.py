@@ -9,6 +9,7 @@ from safetensors import safe_open
 
 from draftgate.bench.results import Results as BenchResults
 from draftgate.cli import app
+from draftgate.engine.guard import Guard
 from draftgate.evaluation.store import read_ledgers
 from draftgate.evaluation.summary import Summary
 from draftgate.model.pivot_head import PivotHead
@@ -16,6 +17,7 @@ from draftgate.model.stored import open_checkpoint
 from draftgate.pivot import assessment
 from draftgate.pivot.labels import read_walks
 from draftgate.runners.compiled.manifest import Manifest
+from draftgate.text.streaming import Vocabulary
 from draftgate_load.report import write_report
 from draftgate_load.results import Results as LoadResults
 from tests.released import usage
@@ -63,7 +65,10 @@ def contents(folder, pattern):
     ("name", "requests"),
     [("written", usage.POLICY_REQUESTS), ("calibrated", usage.CALIBRATED_REQUESTS)],
 )
-def test_a_policy_applies(name, requests, released_draws):
+def test_a_policy_applies(name, requests, released_draws, monkeypatch):
+    # One answer holds a `<`. The release let a lossy rule follow it, into what might be a tool call.
+    monkeypatch.setattr(Vocabulary, "call_openers", [])
+    monkeypatch.setattr(Guard, "in_call", False)
     today = usage.local_outcomes(requests, policy=RELEASE / "policies" / f"{name}.toml")
     assert_kept(snapshot(name), today, COMPUTED)
 

@@ -135,7 +135,7 @@ def test_what_a_tensorrt_llm_client_sends_and_reads(triton):
     ("body", "message"),
     [
         (REQUEST | {"beam_width": 2}, "beam_width: is not supported"),
-        (REQUEST | {"bad_words": ["w7"]}, "bad_words: is not supported"),
+        (REQUEST | {"beam_width": 2}, "beam_width"),
         (REQUEST | {"lora_task_id": 1}, "lora_task_id: is not supported"),
         (REQUEST | {"seed": 1, "random_seed": 2}, "seed: is given twice"),
         (

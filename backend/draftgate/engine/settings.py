@@ -26,6 +26,7 @@ STEERING = (
     *("logit_bias", "bad_words", "guided_decoding_guide_type", "tool_choice"),
 )
 _RULE_PARAMETERS = {name: None for rule in RULES.values() for name in rule.model_fields}
+_Unicode = Annotated[str, Field(min_length=0)]  # given a bound, pydantic refuses a lone surrogate
 
 
 class Settings(Schema):
@@ -48,10 +49,10 @@ class Settings(Schema):
     num_return_sequences: int = Field(1, ge=1, le=128)
 
     logit_bias: _Biases = Field(default_factory=dict)
-    bad_words: tuple[str, ...] = ()
+    bad_words: tuple[_Unicode, ...] = ()
     guided_decoding_guide_type: GuideType | None = None
-    guided_decoding_guide: str = ""
-    tools: str = ""
+    guided_decoding_guide: _Unicode = ""
+    tools: _Unicode = ""
     tool_choice: str = Field("auto", max_length=1024)
     parallel_tool_calls: bool = True
 

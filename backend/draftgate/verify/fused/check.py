@@ -17,7 +17,7 @@ from draftgate.verify.rules import RULES
 
 _SLOTS = 3
 _CONTENDERS = 12  # tokens that stand out, so that every rule both accepts and rejects
-# Temperature, top-k, top-p, and whether a bias, penalties and a ban apply. Top-k comes with masks.
+# Temperature, top-k, top-p, and whether penalties and a ban apply. Top-k comes with masks.
 _SAMPLING = ((0.0, 0, 1.0, False), (0.9, 0, 1.0, False), (0.6, 5, 0.95, False), (1.2, 0, 0.8, True))
 _LOG_PROB_TOLERANCE = 1e-3
 
@@ -85,7 +85,9 @@ class _Narrowing(Constraint):
 def _rows(vocab_size: int, contenders: list[int]) -> list[Row]:
     rows = []
     kinds = product(RULE_NUMBERS.items(), _SAMPLING)
-    for ((rule, number), sampling), strict_tokens in zip(kinds, cycle((0, 0, 2))):
+    # Few rows have a bias, since it makes a sampled row lossless.
+    guards = zip(cycle((0, 0, 2)), cycle((False, False, False, False, True)))
+    for ((rule, number), sampling), (strict_tokens, biased) in zip(kinds, guards, strict=False):
         temperature, top_k, top_p, adjusted = sampling
         settings = Settings[float](
             temperature=temperature,
@@ -93,7 +95,7 @@ def _rows(vocab_size: int, contenders: list[int]) -> list[Row]:
             top_k=top_k,
             top_p=top_p,
             min_p=0.05 * adjusted,
-            biased=adjusted,
+            biased=biased,
             masked=top_k > 0,
             penalised=adjusted,
             repetition=1.1 if adjusted else 1,
@@ -113,7 +115,7 @@ def _rows(vocab_size: int, contenders: list[int]) -> list[Row]:
         history = (
             (contenders[:3], contenders[2:5] * 2, contenders[5:7]) if adjusted else ([], [], [])
         )
-        bias = {contenders[7]: 2.0} if adjusted else {}
+        bias = {contenders[7]: 2.0} if biased else {}
         constraint = _Narrowing(vocab_size, contenders) if top_k else None
         rows.append(Row(settings, rule().numbers(), *history, bias, constraint))
     return rows
