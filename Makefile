@@ -22,7 +22,13 @@ OLDEST_TRITON := .venv/oldest-triton
 $(OLDEST_TRITON): | install
 	$(BIN)/pip install --no-deps --target $@ triton==3.6.0
 
-test: install $(OLDEST_TRITON)
+# Libraries that the tests compare with. Their own requirements conflict with ours, and are not needed.
+REFERENCES := .venv/references
+$(REFERENCES): | install
+	$(BIN)/pip install --no-deps --target $@ speculators==0.9.0 hs-connectors==0.9.0 \
+	  pydantic-settings==2.16.4 autoawq==0.2.9 'auto-gptq==0.7.1; python_version < "3.12"'
+
+test: install $(OLDEST_TRITON) $(REFERENCES)
 	$(PYTEST) -m 'not long'
 
 # No download and no Triton. The file that draws thousands of samples is left out.

@@ -14,6 +14,7 @@ from draftgate.base.options import MAX_DRAFT_TOKENS, NO_DRAFT, ModelOptions, anc
 from draftgate.base.progress import Report
 from draftgate.model.checkpoint import Checkpoint
 from draftgate.model.devices import choose_device, choose_dtype
+from draftgate.runners.choice import choose_runner
 from draftgate.runners.compiled.manifest import FILE_NAME, Manifest, Ranges, Recipe, digest_of
 from draftgate_build.job import Job, Toolchain
 from draftgate_build.options import BuildOptions
@@ -36,6 +37,8 @@ class Build:
         draft, target = open_pair(
             ModelOptions.parse(options.model_dump(include={"draft", "target", "device"}))
         )
+        for each in filter(None, (draft, target)):
+            choose_runner(each, ModelOptions(runtime=self._runtime), each is draft)
         shared_vocabulary(draft, target)
         names = {
             "draft": anchored_name(draft.name) if draft else NO_DRAFT,
@@ -99,7 +102,7 @@ class Build:
         return OnnxToolchain() if self._runtime == "onnx" else TensorRTToolchain(self._device)
 
     def _plan(self, draft: Checkpoint | None, target: Checkpoint) -> list[Job]:
-        options, longest = self._options, target.architecture.context
+        options, longest = self._options, target.outline.windowless_context
         context = options.max_model_len or min(DEFAULT_CONTEXT, longest)
         if context > longest:
             raise SetupError(
@@ -107,7 +110,7 @@ class Build:
             )
 
         def ranges(checkpoint: Checkpoint) -> Ranges:
-            length = min(context, checkpoint.architecture.context)
+            length = min(context, checkpoint.outline.windowless_context)
             return Ranges(
                 max_batch_size=options.max_batch_size,
                 max_model_len=length,
@@ -116,7 +119,7 @@ class Build:
             )
 
         dtype = self._dtype()
-        tap = None if self._runtime == "trtllm" else target.architecture.tap(options.hidden_layer)
+        tap = None if self._runtime == "trtllm" else target.outline.tap(options.hidden_layer)
         return [
             *([Job("draft", draft, dtype, ranges(draft))] if draft else []),
             Job(

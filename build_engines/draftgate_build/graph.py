@@ -132,8 +132,8 @@ class _Decoder(_Nodes):
             self.product(states, f"{index}.qkv"), self.rows, self.width, heads + 2 * kv_heads, size
         )
         qkv = self.op("Transpose", qkv, perm=[0, 2, 1, 3])
-        queries = self.rotated(self.part(qkv, 1, 0, heads), f"{index}.query_norm")
-        keys = self.rotated(self.part(qkv, 1, heads, heads + kv_heads), f"{index}.key_norm")
+        queries = self.rotated(self.part(qkv, 1, 0, heads), index, "query_norm")
+        keys = self.rotated(self.part(qkv, 1, heads, heads + kv_heads), index, "key_norm")
         values = self.part(qkv, 1, heads + kv_heads, heads + 2 * kv_heads)
         mixed = self.op(
             "Attention",
@@ -147,8 +147,10 @@ class _Decoder(_Nodes):
         )
         return self.product(self.reshape(mixed, -1, heads * size), f"{index}.attention_out")
 
-    def rotated(self, heads: str, norm: str) -> str:
-        heads = self.norm(heads, norm) if norm in self.weights else heads
+    def rotated(self, heads: str, index: int, norm: str) -> str:
+        heads = self.norm(heads, f"{index}.{norm}") if self.shape.head_norms else heads
+        if index in self.shape.unrotated:
+            return heads
         return self.op("RotaryEmbedding", heads, "rope_cos", "rope_sin", "positions")
 
     def cached(self, new: str, cache: str) -> str:

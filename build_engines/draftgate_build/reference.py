@@ -26,8 +26,8 @@ def compute_reference(checkpoint: Checkpoint, tap: int | None, report: Report) -
         context=PROBE_LENGTH,
         taps=() if tap is None else (tap,),
     )
-    logits, hidden = expected_probe(runner, checkpoint.vocab_size)
-    logit_ids, logit_values = _sample(logits[:, : checkpoint.vocab_size])
+    logits, hidden = expected_probe(runner, checkpoint.readable_ids)
+    logit_ids, logit_values = _sample(logits[:, : checkpoint.readable_ids])
     hidden_ids, hidden_values = ([], []) if hidden is None else _sample(hidden)
     return Reference(
         logit_ids=logit_ids, logits=logit_values, hidden_ids=hidden_ids, hidden=hidden_values

@@ -112,11 +112,16 @@ def _check(job: Job) -> StoredCheckpoint:
             f"{checkpoint.name} is a named shape with random weights, and TensorRT-LLM converts "
             "files. Give a hub name or a folder, or use --runtime tensorrt."
         )
+    if checkpoint.quantized_by or checkpoint.outline.family == "smollm3":
+        raise SetupError(
+            f"TensorRT-LLM's converter is not given {checkpoint.quantized_by or 'SmolLM3'} "
+            f"checkpoints such as {checkpoint.name}. Use --runtime tensorrt."
+        )
     if job.dtype == "float32":
         raise SetupError(
             "TensorRT-LLM's paged attention has no float32; use --dtype bfloat16 or float16"
         )
-    heads, kv_heads = checkpoint.architecture.heads, checkpoint.architecture.kv_heads
+    heads, kv_heads = checkpoint.outline.heads, checkpoint.outline.kv_heads
     if heads % ranks or (kv_heads % ranks and ranks % kv_heads):
         raise SetupError(
             f"--tensor-parallel {ranks} does not divide the {heads} heads and {kv_heads} KV heads "

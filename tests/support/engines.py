@@ -27,6 +27,8 @@ ARCHITECTURES = {
     | {"family": "llama", "rope_parameters": LLAMA3_ROPE, "tie_word_embeddings": True},
     "qwen2": _WIDE | {"family": "qwen2"},
     "qwen3": _WIDE | {"family": "qwen3", "head_dim": 64, "rope_parameters": YARN_ROPE},
+    "mistral": _WIDE | {"family": "mistral"},
+    "smollm3": _WIDE | {"family": "smollm3", "no_rope_layer_interval": 2, "pad_token_id": 0},
     "biased": _WIDE | {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 4},
 }
 

@@ -1,5 +1,8 @@
 """Tiny random models with a made-up SentencePiece-style tokenizer, saved by transformers."""
 
+import json
+from pathlib import Path
+
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
@@ -69,6 +72,11 @@ def save_model(
     return str(folder)
 
 
+def change_config(folder, **changes):
+    path = Path(folder) / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
 def save_head(path, target, layer=1):
     checkpoint = open_checkpoint(target)
     torch.manual_seed(0)
@@ -91,7 +99,9 @@ def engine(draft, target, taps=None, **arguments):
 
 
 def reference_model(name):
-    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).requires_grad_(False)
+    # Only its eager attention caps the scores.
+    choices = {"dtype": torch.float32, "attn_implementation": "eager"}
+    return AutoModelForCausalLM.from_pretrained(name, **choices).requires_grad_(False)
 
 
 def prompt(length, seed=0):

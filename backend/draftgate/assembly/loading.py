@@ -1,11 +1,13 @@
 """From options to a ready engine."""
 
 import logging
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
 
 from draftgate.assembly.pairing import open_pair, shared_vocabulary
+from draftgate.assembly.sizing import Sizing, size_up
 from draftgate.base.errors import SetupError, require_extra
 from draftgate.base.fallbacks import Fallbacks
 from draftgate.base.options import NO_DRAFT, Limits, ModelOptions
@@ -15,13 +17,16 @@ from draftgate.engine.core import Engine, Pair
 from draftgate.engine.request import Request, Terms
 from draftgate.model.checkpoint import Checkpoint
 from draftgate.model.devices import choose_device, choose_dtype
+from draftgate.model.eagle_checkpoint import EagleCheckpoint
 from draftgate.model.pivot_head import INCLUDED_HEADS, PivotHead
 from draftgate.runners import torch_loader
 from draftgate.runners.compiled import loader as compiled_loader
 from draftgate.runners.compiled.manifest import Manifest
 from draftgate.runners.job import LoadJob
 from draftgate.runners.memory import allocating_on
+from draftgate.runners.widened import WidenedRunner
 from draftgate.text.dialects import UNKNOWN
+from draftgate.text.streaming import Vocabulary
 from draftgate.verify.referee import MakeReferee, PlainReferee
 
 _log = logging.getLogger(__name__)
@@ -40,8 +45,12 @@ def load_engine(
 
     `adaptive` spends a few seconds on measuring the passes, so that k can follow the load.
     """
-    _check_runtime(options, report)
-    vocabulary = shared_vocabulary(draft, target, options.dialect)
+    sizing, vocabulary = survey(draft, target, options, report)
+    options = sizing.options
+    for placed in sizing.models:
+        notable = placed.choice.reason or placed.checkpoint.quantized_by
+        _log.log(logging.WARNING if notable else logging.INFO, "%s", placed)
+    sizing.check_fits(loading=True)
     head = None
     if taps is None:
         path = choose_head(options, target)
@@ -53,12 +62,14 @@ def load_engine(
         draft, target, options, taps, limits.max_draft_tokens, bool(fused), report, fallbacks
     )
     loader = torch_loader if options.runtime == "torch" else compiled_loader
-    draft_runner, target_runner = loader.load_runners(job)
+    draft_runner, target_runner, relay = loader.load_runners(job)
+    if draft and draft_runner and not relay and draft.outline.vocab_size < vocabulary.size:
+        draft_runner = WidenedRunner(draft_runner, draft.outline.vocab_size, vocabulary.size)
     if head:
         head.to(target_runner.device)
     synthetic = any(each.random for each in (draft, target) if each)
     referee = fused or PlainReferee
-    parts = vocabulary, head, synthetic, referee, fallbacks, target.sampling_defaults
+    parts = vocabulary, head, synthetic, referee, fallbacks, target.sampling_defaults, relay
     pair = Pair(target_runner, draft_runner, *parts)
     engine = Engine(pair, options, limits)
     if vocabulary.dialect is UNKNOWN and engine.terms.policy.strict_tool_calls:
@@ -85,22 +96,43 @@ def warn_if_thinking_greedily(engine: Engine, name: str) -> None:
         )
 
 
-def prepare(options: ModelOptions, limits: Limits) -> ModelOptions:
+def survey(
+    draft: Checkpoint | None, target: Checkpoint, options: ModelOptions, report: Report = silent
+) -> tuple[Sizing, Vocabulary]:
+    """Raises SetupError for all that can be refused without the weights, but for their size."""
+    options = as_served(draft, options)
+    _check_runtime(options, report)
+    return size_up(draft, target, options), shared_vocabulary(draft, target, options.dialect)
+
+
+def as_served(draft: Checkpoint | None, options: ModelOptions) -> ModelOptions:
+    if not isinstance(draft, EagleCheckpoint):
+        return options
+    if options.quantize_draft == "int8":
+        raise SetupError(f"{draft.name} is an EAGLE head, which is never quantised")
+    return options.model_copy(update={"quantize_draft": "none"})
+
+
+def prepare(
+    options: ModelOptions, limits: Limits, tell: Callable[[str], None] = lambda _: None
+) -> ModelOptions:
     """Download and check the pair here, where the user sees it, for a server to load afterwards."""
     _check_runtime(options, silent)
-    choose_device(options.device)
     draft, target = open_pair(options)
-    shared_vocabulary(draft, target)
-    context = options.max_model_len or target.architecture.context
+    sizing, _ = survey(draft, target, options)
+    options, context = sizing.options, sizing.context
+    for placed in sizing.models:
+        tell(str(placed))
+    sizing.check_fits(loading=False)
     # The policy is read before the download, though only the weights say if a head is included.
     drafters = tuple(usable(with_draft_model=bool(draft)))
-    Terms.of(limits, context, target.vocab_size, True, drafters, target.sampling_defaults)
+    Terms.of(limits, context, target.readable_ids, True, drafters, target.sampling_defaults)
     for each in filter(None, (draft, target)):
         each.fetch()
     if head := choose_head(options, target):
         PivotHead.load(head, target)
     else:
-        Terms.of(limits, context, target.vocab_size, False, drafters, target.sampling_defaults)
+        Terms.of(limits, context, target.readable_ids, False, drafters, target.sampling_defaults)
     chosen = {"draft": draft.name if draft else NO_DRAFT, "target": target.name, "pivot_head": head}
     return options.model_copy(update=chosen).anchored()
 
@@ -139,7 +171,7 @@ def labelling_layers(
         layer = Manifest.read(options.engines / "target").hidden_layer
         return () if layer is None else (layer,)
     defaulted: list[int | None] = [*asked] or [None]
-    return tuple(sorted(set(map(target.architecture.tap, defaulted))))
+    return tuple(sorted(set(map(target.outline.tap, defaulted))))
 
 
 def _fused_referee(
@@ -151,13 +183,14 @@ def _fused_referee(
     device = choose_device(options.device)
     name = Manifest.read(options.engines / "target").dtype if options.engines else options.dtype
     dtype = torch.float32 if options.runtime == "trtllm" else choose_dtype(name, device)
-    heads = (draft or target).architecture.vocab_size, target.architecture.vocab_size
+    drafting = target if isinstance(draft, EagleCheckpoint) else draft or target
+    heads = max(drafting.outline.vocab_size, target.readable_ids), target.outline.vocab_size
     with fallbacks.attempt("fused_verifier"), allocating_on(device):
         require_extra("cuda", "triton")
         from draftgate.verify.fused.check import check_fused
         from draftgate.verify.fused.referee import FusedReferee
 
-        check_fused(target.vocab_size, heads, dtype, device)
+        check_fused(target.readable_ids, heads, dtype, device)
         return FusedReferee
     return None
 

@@ -1,5 +1,6 @@
 """Choosing a draft and a target, and checking that they speak the same tokens."""
 
+import logging
 from functools import partial
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from draftgate.base.errors import SetupError, quoted
 from draftgate.base.options import NO_DRAFT, ModelOptions
 from draftgate.model.checkpoint import Checkpoint
 from draftgate.model.devices import choose_device
+from draftgate.model.eagle_checkpoint import open_draft
 from draftgate.model.stored import open_checkpoint
 from draftgate.runners.compiled.manifest import Manifest
 from draftgate.text.dialects import dialect_of, handover_of, template_source
@@ -24,6 +26,8 @@ USUAL_DRAFTS = {
     "toy-target": "toy-draft",
 }
 _GPU_PAIR_BYTES = 21 * 2**30  # 16.4 GiB of weights, a cache, and room to work
+
+_log = logging.getLogger(__name__)
 
 
 def choose_target(options: ModelOptions) -> str:
@@ -47,7 +51,7 @@ def choose_models(options: ModelOptions) -> tuple[str, str]:
     if draft is None:
         raise SetupError(
             f"--target {target} needs --draft: a smaller model with the same tokenizer, "
-            "or none, for look-up alone"
+            "an EAGLE-3 head, or none, for look-up alone"
         )
     return draft, target
 
@@ -59,8 +63,9 @@ def _built_draft(engines: Path) -> str:
 
 
 def open_pair(options: ModelOptions) -> tuple[Checkpoint | None, Checkpoint]:
-    draft, target = choose_models(options)
-    return None if draft == NO_DRAFT else open_checkpoint(draft), open_checkpoint(target)
+    draft, name = choose_models(options)
+    target = open_checkpoint(name)
+    return None if draft == NO_DRAFT else open_draft(draft, target), target
 
 
 def open_both(options: ModelOptions, purpose: str) -> tuple[Checkpoint, Checkpoint]:
@@ -74,31 +79,44 @@ def open_both(options: ModelOptions, purpose: str) -> tuple[Checkpoint, Checkpoi
 
 
 def _check_same_tokens(draft: Checkpoint, target: Checkpoint) -> None:
-    spelt_by_draft, spelt_by_target = (
-        {index: token for token, index in each.tokenizer.get_vocab().items()}
-        for each in (draft, target)
+    """Added tokens may differ: the draft is then a worse guesser, and the target still decides."""
+    pair = target, draft
+    ours, theirs = (
+        {index: token for token, index in each.tokenizer.get_vocab().items()} for each in pair
     )
-    for index in range(max(target.vocab_size, draft.vocab_size)):
-        ours, theirs = spelt_by_target.get(index), spelt_by_draft.get(index)
-        if ours != theirs:
-            raise SetupError(
-                f"the tokenizers differ at id {index}: it is {quoted(ours)} in {target.name} "
-                f"and {quoted(theirs)} in {draft.name}"
-            )
+    added = {index for each in pair for index in each.tokenizer.added_tokens_decoder}
+    ids = range(max(target.vocab_size, draft.vocab_size))
+    differing = [index for index in ids if ours.get(index) != theirs.get(index)]
+
+    def described(index: int) -> str:
+        return (
+            f"id {index}: it is {quoted(ours.get(index))} in {target.name} "
+            f"and {quoted(theirs.get(index))} in {draft.name}"
+        )
+
+    if ordinary := [index for index in differing if index not in added]:
+        raise SetupError(f"the tokenizers differ at {described(ordinary[0])}")
+    if differing:
+        _log.warning(
+            "The tokenizers differ in %d added tokens, such as %s. Lossless answers stay exact; "
+            "a lossy verifier may accept such an id where the draft meant another token.",
+            *(len(differing), described(differing[0])),
+        )
 
 
 def shared_vocabulary(
     draft: Checkpoint | None, target: Checkpoint, dialect: str = "auto"
 ) -> Vocabulary:
-    if draft:
+    if draft and draft.tokenizer is not target.tokenizer:
         _check_same_tokens(draft, target)
-    size = target.vocab_size
-    for each in filter(None, (draft, target)):
-        if each.architecture.vocab_size < size:
-            raise SetupError(
-                f"{each.name} predicts {each.architecture.vocab_size} ids, "
-                f"but its tokenizer has {size}"
-            )
+    size = target.readable_ids
+    # Gemma 3's text models have no row for the token that stands for an image.
+    if any(
+        each not in target.tokenizer.added_tokens_decoder for each in range(size, target.vocab_size)
+    ):
+        raise SetupError(
+            f"{target.name} predicts {size} ids, but its tokenizer has {target.vocab_size}"
+        )
     backend = target.tokenizer.backend_tokenizer
     added = backend.get_added_tokens_decoder()
     template = template_source(target.tokenizer)
@@ -106,7 +124,9 @@ def shared_vocabulary(
     return Vocabulary(
         size=size,
         eos_ids=frozenset(index for index in target.eos_ids if 0 <= index < size),
-        special={index: token.content for index, token in added.items() if token.special},
+        special={
+            index: token.content for index, token in added.items() if token.special and index < size
+        },
         decode=partial(backend.decode, skip_special_tokens=True),
         dialect=spoken,
         thinks=spoken.thinking[1] in template,

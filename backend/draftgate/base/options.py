@@ -42,11 +42,15 @@ def describe_pair(draft: str | None, target: str | None) -> str:
 class ModelOptions(Schema):
     draft: str | None = Field(
         None,
-        description="Draft model: hub name, folder or named shape; or none, for look-up alone.",
+        description="Draft model or EAGLE-3 head: hub name, folder or named shape. "
+        "Or none, for look-up alone.",
     )
     target: str | None = Field(None, description="Target model: hub name, folder or named shape.")
     runtime: Literal["torch", "tensorrt", "trtllm", "onnx"] = Field(
         "torch", description="What executes the models. All but torch need --engines."
+    )
+    runner: Literal["auto", "transformers"] = Field(
+        "auto", description="torch: whose code runs the target. auto is ours, where it can."
     )
     engines: Path | None = Field(None, description="The folder that draftgate-build wrote.")
     pivot_head: Path | None = Field(

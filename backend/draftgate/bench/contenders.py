@@ -5,12 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, GenerationConfig
+from transformers import GenerationConfig
 
 from draftgate.bench.race import Generate, Tally
 from draftgate.engine.core import Engine
 from draftgate.engine.update import Update
-from draftgate.model.checkpoint import Checkpoint
 from draftgate.serving import client
 
 
@@ -52,16 +51,6 @@ def _requests(
         ({"seed": len(tally.ids) + index} if fixed else {}) | settings | {"max_tokens": max_tokens}
         for index in range(count)
     ]
-
-
-def load_transformers(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> Any:
-    """From our own reading of the weights, so that named shapes work too."""
-    names = checkpoint.architecture.tensor_shapes()
-    weights = {name: checkpoint.tensor(name, device).to(dtype) for name in names}
-    model = MODEL_FOR_CAUSAL_LM_MAPPING[type(checkpoint.config)].from_pretrained(
-        None, config=checkpoint.config, state_dict=weights, dtype=dtype
-    )
-    return model.to(device)
 
 
 def theirs(model: Any, end_ids: list[int], assistant: Any = None) -> Generate:

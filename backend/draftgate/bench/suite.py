@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from draftgate.assembly.loading import load_engine, prepare
+from draftgate.assembly.loading import as_served, load_engine, prepare
 from draftgate.assembly.pairing import open_both, open_pair
 from draftgate.base.errors import SetupError, require_extra
 from draftgate.base.options import NO_DRAFT, Limits, ModelOptions
 from draftgate.base.progress import Report
 from draftgate.bench.arrivals import time_arrivals
-from draftgate.bench.contenders import in_process, load_transformers, served, theirs
+from draftgate.bench.contenders import in_process, served, theirs
 from draftgate.bench.profile import profile_round
 from draftgate.bench.race import Contender, Race
 from draftgate.bench.results import Results
@@ -69,7 +69,7 @@ def run_bench(options: ModelOptions, agenda: Agenda, report: Report) -> Results:
     changes = {"prefix_reuse": False, "max_batch_size": most}
     if options.runtime == "torch" and not options.kv_cache_tokens:
         changes["kv_cache_tokens"] = most * longest  # which leaves room for the other contenders
-    options = options.model_copy(update=changes)
+    options = as_served(draft, options).model_copy(update=changes)
     limits = Limits.for_own_use()
     peers = _llama_cpp(agenda, target, longest, report)
     adaptive = bool(agenda.settings or agenda.arrival_rates)
@@ -173,11 +173,14 @@ def _our_settings(agenda: Agenda, synthetic: bool) -> dict[str, dict[str, Any]]:
 def _transformers(
     draft: Checkpoint | None, target: Checkpoint, engine: Engine, dtype: torch.dtype
 ) -> list[Contender]:
+    from draftgate.model.transformers.loading import load_model
+
     pair = engine.pair
-    load = partial(load_transformers, device=pair.target.device, dtype=dtype)
+    load = partial(load_model, device=pair.target.device, dtype=dtype)
     model, end_ids = load(target), [] if pair.random_weights else sorted(pair.vocabulary.eos_ids)
     contenders = [Contender("transformers generate", theirs(model, end_ids))]
-    if draft and not pair.random_weights:  # it has no way to make up an acceptance
+    # It has no way to make up an acceptance, and runs no EAGLE head.
+    if draft and not (pair.random_weights or pair.relay):
         assisted = theirs(model, end_ids, load(draft))
         contenders.append(Contender("transformers assisted", assisted, speculates=True))
     return contenders
@@ -208,7 +211,7 @@ def _prompts(
 ) -> list[list[int]]:
     if synthetic:
         shape = count, LONG_TOKENS if workload == LONG_CONTEXT else agenda.context
-        return np.random.default_rng(0).integers(target.vocab_size, size=shape).tolist()
+        return np.random.default_rng(0).integers(target.readable_ids, size=shape).tolist()
     encoder = PromptEncoder(target.tokenizer, Limits().max_prompt_bytes)
     texts = agenda.workloads[workload]
     filler = cycle(encoder.encode("\n\n".join(BUILT_IN[FIRST_TOKEN])))

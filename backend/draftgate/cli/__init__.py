@@ -5,6 +5,7 @@ from draftgate.cli import (
     agentdojo,
     bench,
     calibrate,
+    check,
     demo,
     evaluate,
     generate,
@@ -17,6 +18,7 @@ from draftgate.cli import (
 
 app = new_app("Speculative decoding on Triton Inference Server, with the target model's safety.")
 for command in (
+    check.check,
     serve.serve,
     openai_port.openai,
     serve.health,

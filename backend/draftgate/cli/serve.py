@@ -72,7 +72,8 @@ def serve(
         require_engine()
         from draftgate.assembly.loading import prepare
 
-        models, limits = prepare(models, limits), limits.anchored()
+        models = prepare(models, limits, lambda line: out.print(printable(line), soft_wrap=True))
+        limits = limits.anchored()
         with progress() as report:
             report("Starting Triton", 0, 1)
             flags = ["--log-info=true"] if verbose else []

@@ -22,6 +22,8 @@ class DraftModel(Drafter):
     name = "model"
     has_distribution = needs_draft_model = True
     cache: PagePool
+    _step_width = DRAFT_STEP_WIDTH
+    _skips_forced = True
 
     def __init__(self, kit: Kit) -> None:
         runner = kit.draft
@@ -48,10 +50,10 @@ class DraftModel(Drafter):
 
     def prefill(self, sequences: list[Followed]) -> set[Followed]:
         holdings = [self._holdings[each] for each in sequences]
-        if chunks := self.cache.chunks(holdings, self._prefill_tokens, DRAFT_STEP_WIDTH):
+        if chunks := self.cache.chunks(holdings, self._prefill_tokens, self._step_width):
             self._runner.forward(Batch.reading(chunks, self._runner.device), Want.NONE)
             self.cache.filled(chunks)
-        return {each for each in sequences if self._holdings[each].unread > DRAFT_STEP_WIDTH}
+        return {each for each in sequences if self._holdings[each].unread > self._step_width}
 
     def propose(self, rows: list[Followed | None], referee: Referee) -> Proposal:
         holdings = [self._holdings[row] if row else Holding([]) for row in rows]
@@ -73,7 +75,8 @@ class DraftModel(Drafter):
                 tokens, inputs["starts"][step], live, inputs["pages"], extent
             )
             if feed:
-                batch = feed.next(drafts[:, :step], k + bonus > step, self._blank is not None)
+                may_skip = self._skips_forced and self._blank is not None
+                batch = feed.next(drafts[:, :step], k + bonus > step, may_skip)
             logits = self._logits(batch, len(rows))
             referee.score_draft(logits, drafts, step, live)
             if step < k.max():
@@ -122,7 +125,7 @@ class DraftModel(Drafter):
         elif (read := self._reusable.get(sequence, -1)) < 0:
             read = self._reusable[sequence] = self.cache.reusable(sequence.tokens, sequence.salt)
         unread = len(sequence.tokens) - read
-        return max(self._steps(1), unread * self._token_seconds) if unread > DRAFT_STEP_WIDTH else 0
+        return max(self._steps(1), unread * self._token_seconds) if unread > self._step_width else 0
 
 
 def _steps(holdings: list[Holding], k: NDArray[Any], bonus: NDArray[Any]) -> Arrays:

@@ -9,8 +9,9 @@ from typing import ClassVar, NamedTuple, Protocol
 
 from torch import Tensor
 
-from draftgate.runners.pages import PagePool
+from draftgate.runners.pages import Holding, PagePool
 from draftgate.runners.protocol import Runner
+from draftgate.runners.relay import Relay
 from draftgate.text.constraint import Constraint
 from draftgate.verify.referee import Referee
 
@@ -19,6 +20,7 @@ class Followed(Protocol):
     """What a drafter sees of a sequence. It is hashable, and its tokens only ever grow."""
 
     tokens: list[int]
+    target: Holding  # how far the target has read them, and into which pages
     salt: bytes  # nothing may be shared between sequences whose salts differ
     constraint: Constraint | None  # a draft that it forbids is rejected, whoever made it
     needs_draft_bonus: bool  # its rule reads the draft's distribution after the last draft too
@@ -34,6 +36,7 @@ class Kit:
     draft: Runner | None
     prefix_reuse: bool
     prefill_tokens: int
+    relay: Relay | None = None  # if the draft is an EAGLE-3 head
 
 
 class Proposal(NamedTuple):
@@ -49,6 +52,7 @@ class Drafter(ABC):
     # them, and they may be copied from text that an attacker wrote.
     has_distribution: ClassVar[bool] = False
     needs_draft_model: ClassVar[bool] = False  # and so is left out under `--draft none`
+    reads_target: ClassVar[bool] = False  # that model must be an EAGLE-3 head, or must not
     stops_early = False  # it obeys `stakes`, and so may be given a larger k
     cache: PagePool | None = None
 

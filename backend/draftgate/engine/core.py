@@ -26,6 +26,7 @@ from draftgate.engine.scheduler import Plan, Scheduler, Sequence
 from draftgate.engine.update import Update
 from draftgate.runners.pages import Chunk, PagePool
 from draftgate.runners.protocol import Batch, Runner, Want
+from draftgate.runners.relay import Relay
 from draftgate.runners.timing import measure_curve
 from draftgate.text.streaming import Vocabulary
 from draftgate.verify.block import PivotScorer
@@ -51,6 +52,7 @@ class Pair:
     referee: MakeReferee = PlainReferee
     fallbacks: Fallbacks = field(default_factory=Fallbacks)
     sampling_defaults: Mapping[str, Any] = field(default_factory=dict)
+    relay: Relay | None = None  # if the draft is an EAGLE-3 head
 
 
 class Occupancy(NamedTuple):
@@ -66,8 +68,9 @@ class Engine:
         self.pair = pair
         device = pair.target.device
         prefill_tokens = options.prefill_tokens or (2048 if device.type == "cuda" else 256)
-        kit = Kit(pair.draft, options.prefix_reuse, prefill_tokens)
-        self.drafters = {name: kind(kit) for name, kind in usable(bool(pair.draft)).items()}
+        kit = Kit(pair.draft, options.prefix_reuse, prefill_tokens, pair.relay)
+        kinds = usable(bool(pair.draft), bool(pair.relay))
+        self.drafters = {name: kind(kit) for name, kind in kinds.items()}
         self.terms = Terms.of(
             limits,
             pair.target.capacity.context,

@@ -69,15 +69,15 @@ class Remote(Venue):
 class Local(Venue):
     """Holds one engine at a time, since each sizes its caches from all the memory that is free."""
 
-    times_draft = True
-
     def __init__(self, models: ModelOptions, report: Report) -> None:
         require_engine()
-        from draftgate.assembly.loading import choose_head
+        from draftgate.assembly.loading import as_served, choose_head
         from draftgate.assembly.pairing import open_both
         from draftgate.model.devices import choose_device, describe_hardware
+        from draftgate.model.eagle_checkpoint import EagleCheckpoint
 
         draft, target = open_both(models, "an evaluation")
+        models, self.times_draft = as_served(draft, models), not isinstance(draft, EagleCheckpoint)
         self.draft, self.target = draft.name, target.name
         self.identity = f"{draft.fingerprint} for {target.fingerprint}"
         head = choose_head(models, target)
@@ -92,14 +92,19 @@ class Local(Venue):
         self._draft_alone = False
 
     def open(self, setting: Setting) -> LocalEngine:
-        if self._draft_alone != (setting == DRAFT):
+        if self.times_draft and self._draft_alone != (setting == DRAFT):
             self._release()
             self._draft_alone = setting == DRAFT
         if self._engine is None:
             options = dict(self._models)
             if self._draft_alone:
                 options |= {"draft": self.draft, "target": self.draft, "pivot_head": None}
-                options |= {"runtime": "torch", "engines": None, "tensor_parallel": 1}
+                options |= {
+                    "runtime": "torch",
+                    "engines": None,
+                    "tensor_parallel": 1,
+                    "runner": "auto",
+                }
                 options["quantize"] = self.quantization["quantize_draft"]
             self._engine = LocalEngine(
                 progress=self._report, **options, **dict(Limits.for_own_use())
@@ -113,7 +118,7 @@ class Local(Venue):
             gc.collect()  # the next engine needs the memory now
 
     def request(self, setting: Setting) -> dict[str, Any]:
-        return (TARGET if setting == DRAFT else setting).request()
+        return (TARGET if setting == DRAFT and self.times_draft else setting).request()
 
     def check(self, settings: list[Setting]) -> None:
         from draftgate.engine.settings import parse_settings

@@ -1,4 +1,4 @@
-"""The facts about a model that the decoder needs, taken from its transformers config."""
+"""The families that our own decoder runs, and the facts about them that it needs."""
 
 from dataclasses import dataclass
 from typing import Any, Self
@@ -7,95 +7,73 @@ import torch
 from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from draftgate.base.errors import SetupError
+from draftgate.base.errors import SetupError, quoted
+from draftgate.model.outline import Outline
 
-FAMILIES = ("llama", "qwen2", "qwen3")
+FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "smollm3")
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 # The other kinds change their frequencies as a sequence grows, which would outdate a cache.
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 
 
+def native_obstacle(config: Any) -> str | None:
+    """What the model has that our decoder lacks, if anything."""
+    if config.model_type not in FAMILIES:
+        return f"the architecture {quoted(config.model_type)}"
+    rope = config.rope_parameters
+    lacking = {
+        f"the activation {config.hidden_act}": config.hidden_act != "silu",
+        f"RoPE of type {rope['rope_type']}": rope["rope_type"] not in _ROPE_TYPES,
+        "partial RoPE": rope.get("partial_rotary_factor", 1) != 1,
+    }
+    return next((feature for feature, present in lacking.items() if present), None)
+
+
 @dataclass(frozen=True)
-class Architecture:
-    family: str
-    layers: int
-    hidden_size: int
+class Architecture(Outline):
+    """Its context ends where a sliding window would begin to hide tokens."""
+
     mlp_size: int
-    heads: int
-    kv_heads: int
-    head_size: int
-    vocab_size: int  # rows of the output head, which may be padded past the tokenizer
-    context: int
     norm_eps: float
     tied_head: bool
     biased: frozenset[str]  # the projections that have a bias
     rope_frequencies: tuple[float, ...]
     rope_scale: float
+    unrotated: frozenset[int]  # the layers without RoPE
 
     @classmethod
     def from_config(cls, config: Any, name: str) -> Self:
-        rope = config.rope_parameters
-        unsupported = {
-            "quantized weights": getattr(config, "quantization_config", None),
-            "sliding-window attention": getattr(config, "use_sliding_window", False),
-            f"the activation {config.hidden_act}": config.hidden_act != "silu",
-            f"RoPE of type {rope['rope_type']}": rope["rope_type"] not in _ROPE_TYPES,
-            "partial RoPE": rope.get("partial_rotary_factor", 1) != 1,
-        }
-        for feature, present in unsupported.items():
-            if present:
-                raise SetupError(f"{name} uses {feature}, which draftgate does not support")
-
-        heads = config.num_attention_heads
-        head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
+        if obstacle := native_obstacle(config):
+            raise SetupError(
+                f"{name} has {obstacle}, so only the transformers runner serves it: "
+                "--runtime torch, on one device"
+            )
+        outline, rope, family = Outline.of(config), config.rope_parameters, config.model_type
         if rope["rope_type"] == "default":
-            exponents = torch.arange(0, head_size, 2).float() / head_size
+            exponents = torch.arange(0, outline.head_size, 2).float() / outline.head_size
             frequencies, scale = 1 / rope["rope_theta"] ** exponents, 1.0
         else:
             frequencies, scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
-        biased = {"q_proj", "k_proj", "v_proj"} if config.model_type == "qwen2" else set()
-        if getattr(config, "attention_bias", False) and config.model_type != "qwen2":
+        biased = {"q_proj", "k_proj", "v_proj"} if family == "qwen2" else set()
+        if family in ("llama", "qwen3", "smollm3") and config.attention_bias:
             biased |= {"q_proj", "k_proj", "v_proj", "o_proj"}
-        if getattr(config, "mlp_bias", False) and config.model_type == "llama":
+        if family in ("llama", "smollm3") and config.mlp_bias:
             biased |= {"gate_proj", "up_proj", "down_proj"}
+        rotates = config.no_rope_layers if family == "smollm3" else []  # despite its name
         return cls(
-            family=config.model_type,
-            layers=config.num_hidden_layers,
-            hidden_size=config.hidden_size,
+            **vars(outline) | {"context": outline.windowless_context},
             mlp_size=config.intermediate_size,
-            heads=heads,
-            kv_heads=config.num_key_value_heads,
-            head_size=head_size,
-            vocab_size=config.vocab_size,
-            context=config.max_position_embeddings,
             norm_eps=config.rms_norm_eps,
             tied_head=config.tie_word_embeddings,
             biased=frozenset(biased),
             rope_frequencies=tuple(frequencies.tolist()),
             rope_scale=scale,
+            unrotated=frozenset(index for index, each in enumerate(rotates) if not each),
         )
 
     @property
     def head_norms(self) -> bool:
         return self.family == "qwen3"
-
-    @property
-    def kv_values_per_token(self) -> int:
-        return 2 * self.layers * self.kv_heads * self.head_size
-
-    def tap(self, layer: int | None) -> int:
-        """An absolute index into transformers' `hidden_states`, which has layers + 1 entries.
-
-        The default is four fifths of the way up. The last entry is no layer's input, and is refused.
-        """
-        if layer is None:
-            return min(round(0.8 * self.layers), self.layers - 1)
-        index = layer + self.layers + 1 if layer < 0 else layer
-        if not 0 <= index < self.layers:
-            raise SetupError(
-                f"the layer must be from 0 to {self.layers - 1}, or from {-self.layers - 1} to -2; "
-                f"got {layer}"
-            )
-        return index
 
     def rope_table(self, length: int) -> Tensor:
         """[length, 2, head_size / 2]: each position's cosines, then its sines."""
@@ -122,11 +100,11 @@ class Architecture:
         if self.head_norms:
             layer |= {"self_attn.q_norm": (self.head_size,), "self_attn.k_norm": (self.head_size,)}
         shapes: dict[str, tuple[int, ...]] = {
-            "model.embed_tokens.weight": (self.vocab_size, hidden),
+            EMBEDDING: (self.vocab_size, hidden),
             "model.norm.weight": (hidden,),
         }
         if not self.tied_head:
-            shapes["lm_head.weight"] = (self.vocab_size, hidden)
+            shapes[HEAD] = (self.vocab_size, hidden)
         for index in range(self.layers):
             for part, shape in layer.items():
                 shapes[f"model.layers.{index}.{part}.weight"] = shape

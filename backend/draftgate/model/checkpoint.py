@@ -2,24 +2,49 @@
 
 import hashlib
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from draftgate.model.architecture import Architecture
+from draftgate.model.architecture import Architecture, native_obstacle
+from draftgate.model.outline import Outline
 
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p")
 
 
 class Checkpoint(ABC):
     random = False
+    quantized_by: str | None = None  # the method, if its tensors are expanded as they are read
 
     def __init__(self, name: str, config: Any) -> None:
         self.name = name
         self.config = config
-        self.architecture = Architecture.from_config(config, name)
+        self.outline = Outline.of(config)
+        self.obstacle = native_obstacle(config)
+
+    @cached_property
+    def architecture(self) -> Architecture:
+        """Raises SetupError if there is an `obstacle`. It may fetch the weights, to see their head."""
+        return Architecture.from_config(self.config, self.name)
+
+    @property
+    def stored_dtype(self) -> torch.dtype:
+        """As far as the config says."""
+        stated = self.config.dtype if isinstance(self.config.dtype, torch.dtype) else None
+        return stated or (torch.bfloat16 if self.quantized_by or self.random else torch.float32)
+
+    @property
+    def has_own_head(self) -> bool:
+        """Whatever its config says."""
+        return False
+
+    def all_tensors(self) -> dict[str, Tensor]:
+        """On the CPU, as stored. They may be views of files."""
+        cpu = torch.device("cpu")
+        return {name: self.tensor(name, cpu) for name in self.architecture.tensor_shapes()}
 
     @abstractmethod
     def tensor(self, name: str, device: torch.device, rows: int | None = None) -> Tensor:
@@ -42,13 +67,20 @@ class Checkpoint(ABC):
         return max(self.tokenizer.get_vocab().values()) + 1
 
     @property
+    def readable_ids(self) -> int:
+        """Fewer than `vocab_size` in a draft that was given a larger model's tokenizer."""
+        return min(self.vocab_size, self.outline.vocab_size)
+
+    @property
     def generation_config(self) -> dict[str, Any]:
         return {}
 
     @property
     def eos_ids(self) -> frozenset[int]:
         listed = self.generation_config.get("eos_token_id")
-        named = self.config.eos_token_id, self.tokenizer.eos_token_id, listed
+        configs = self.config, self.config.get_text_config(decoder=True)
+        stated = (getattr(each, "eos_token_id", None) for each in configs)
+        named = *stated, self.tokenizer.eos_token_id, listed
         return frozenset().union(*map(_as_ids, named))
 
     @property
@@ -72,12 +104,16 @@ class Checkpoint(ABC):
         It reads the first row of every tensor, which tells fine-tunes apart in a moment. It is a
         guard against mistakes, not against tampering.
         """
-        digest = hashlib.sha256()
-        for name, shape in sorted(self.architecture.tensor_shapes().items()):
-            sample = self.tensor(name, torch.device("cpu"), rows=1)
-            digest.update(f"{name}{shape}".encode())
-            digest.update(sample.bfloat16().float().numpy().tobytes())
-        return digest.hexdigest()[:16]
+        shapes, cpu = self.architecture.tensor_shapes(), torch.device("cpu")
+        return digest_of(shapes, lambda name: self.tensor(name, cpu, rows=1))
+
+
+def digest_of(shapes: Mapping[str, tuple[int, ...]], first_row: Callable[[str], Tensor]) -> str:
+    digest = hashlib.sha256()
+    for name, shape in sorted(shapes.items()):
+        digest.update(f"{name}{shape}".encode())
+        digest.update(first_row(name).bfloat16().float().numpy().tobytes())
+    return digest.hexdigest()[:16]
 
 
 def _as_ids(value: int | list[int] | None) -> frozenset[int]:

@@ -1,4 +1,4 @@
-"""The decoder that Llama, Qwen2 and Qwen3 share."""
+"""Our own decoder, for the families that `architecture.py` lists."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -38,6 +38,17 @@ class Decoder:
     head: Linear
     step_bytes: int  # the weights that any pass must read
 
+    @property
+    def like(self) -> Tensor:
+        """Of the activations' type and device."""
+        return self.final_norm
+
+    def rope_table(self, length: int) -> Tensor:
+        return self.architecture.rope_table(length)
+
+    def new_cache(self, ops: Ops, cells: int) -> Tensor:
+        return ops.new_cache(self.architecture, cells, self.like)
+
     def __call__(
         self,
         tokens: Tensor,
@@ -46,29 +57,29 @@ class Decoder:
         ops: Ops,
         taps: tuple[int, ...],
         wanted: Tensor | slice = EVERY_TOKEN,
-    ) -> tuple[Tensor, Tensor | None]:
+    ) -> tuple[Tensor, dict[int, Tensor]]:
         """tokens: [tokens]; cache: from `ops.new_cache`; wanted: [n], indices into the tokens.
 
-        Returns the input of `head`, [n, hidden], and the inputs of the layers in `taps` side by
-        side, [n, taps * hidden]. Layer i's input is transformers' `hidden_states[i]`.
+        Returns the input of `head`, [n, hidden], and the input of each layer in `taps`,
+        [tokens, hidden]. Layer i's input is transformers' `hidden_states[i]`.
         """
         residual = self.embedding[tokens].to(self.final_norm.dtype)
-        update, tapped = None, []
+        update, tapped = None, {}
         for index, layer in enumerate(self.layers):
             qkv = ops.project(residual, update, layer.attention_norm, layer.qkv)
             if index in taps:
-                tapped.append(residual[wanted].clone())
+                tapped[index] = residual.clone()
             qkv = qkv.view(qkv.shape[0], -1, self.architecture.head_size)
-            attended = ops.attend(qkv, layer.head_norms, cache[index], layout)
+            seen = layout.unrotated if index in self.architecture.unrotated else layout
+            attended = ops.attend(qkv, layer.head_norms, cache[index], seen)
             if index == self.architecture.layers - 1:  # the other tokens were only for the cache
                 residual, attended = residual[wanted], attended[wanted]
                 if not len(residual):
-                    return residual, None
+                    return residual, tapped
             update = ops.contract(residual, attended, layer.attention_out)
             gated = ops.expand(residual, update, layer.mlp_norm, layer.gate_up)
             update = ops.contract(residual, gated, layer.down)
-        states = ops.add_norm(residual, update, self.final_norm)
-        return states, torch.cat(tapped, 1) if tapped else None
+        return ops.add_norm(residual, update, self.final_norm), tapped
 
     @staticmethod
     def of(weights: Weights, dtype: torch.dtype, make: MakeProduct) -> "Decoder":

@@ -14,6 +14,8 @@ from torch.nn.functional import linear
 
 Linear = Callable[[Tensor], Tensor]  # [tokens, inputs] to [tokens, outputs]
 
+# The logit of an id that a draft lacks. It is finite, so that a grammar may allow only such ids.
+NEVER = -1e4
 # Half of float16's smallest step. Only values under 2**-17 move at all on the way from bfloat16.
 _HALF_ROUNDING = 2.0**-25
 

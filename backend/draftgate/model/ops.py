@@ -2,16 +2,16 @@
 kernels is tested against, and what runs where there is none."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import rms_norm, scaled_dot_product_attention, silu
 
-from draftgate.model.architecture import Architecture
 from draftgate.model.linear import Linear
+from draftgate.model.outline import Outline
 
 PAGE_SIZE = 16
 _ZERO = torch.zeros(())
@@ -40,6 +40,11 @@ class Layout:
     def flat(self, by_row: Tensor) -> Tensor:
         """by_row: [rows, width]. Returns [tokens]."""
         return by_row.flatten() if self.padded else by_row[self.real]
+
+    @cached_property
+    def unrotated(self) -> "Layout":
+        """For a layer without RoPE."""
+        return replace(self, angles=no_angles(self.angles.shape, self.angles.device))
 
     @cached_property
     def real(self) -> Tensor:
@@ -98,6 +103,11 @@ class Layout:
         return spans
 
 
+@cache  # and so it outlives any graph that reads it
+def no_angles(shape: torch.Size, device: torch.device) -> Tensor:
+    return torch.tensor([[1.0], [0.0]]).expand(shape).contiguous().to(device)
+
+
 class HeadNorms(NamedTuple):
     query: Tensor  # [head_size]
     key: Tensor  # [head_size]
@@ -106,7 +116,7 @@ class HeadNorms(NamedTuple):
 class Ops(ABC):
     capturable: bool  # takes padding in place, and never reads a value back to the host
 
-    def new_cache(self, shape: Architecture, cells: int, like: Tensor) -> Tensor:
+    def new_cache(self, shape: Outline, cells: int, like: Tensor) -> Tensor:
         """like: any shape, of the activations' type. Returns [layers, 2 kv_heads, cells, ...].
 
         It is left uninitialised: attention reads only what was written, and a CPU commits it lazily.

@@ -2,6 +2,7 @@
 
 import math
 import zlib
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -31,6 +32,9 @@ SHAPES = {
     "toy-target": Shape(2, 64, 128, 4, 2, tied_head=False, head_size=16, vocab_size=1024),
 }
 
+# EAGLE-3 heads, each with its target and the size of its own vocabulary.
+HEAD_SHAPES = {"qwen3-8b-eagle3": ("qwen3-8b", 32_000), "toy-eagle3": ("toy-target", 256)}
+
 _POOL_SIZE = 4_194_301  # a prime, so that no two rows of a matrix start at the same place in it
 _END = "<|end|>"
 _TEMPLATE = (
@@ -39,40 +43,50 @@ _TEMPLATE = (
 )
 
 
-class RandomCheckpoint(Checkpoint):
-    random = True
+def config_of_shape(shape: Shape) -> Any:
+    return Qwen3Config(
+        num_hidden_layers=shape.layers,
+        hidden_size=shape.hidden_size,
+        intermediate_size=shape.mlp_size,
+        num_attention_heads=shape.heads,
+        num_key_value_heads=shape.kv_heads,
+        head_dim=shape.head_size,
+        vocab_size=shape.vocab_size,
+        tie_word_embeddings=shape.tied_head,
+        max_position_embeddings=40_960,
+        rope_parameters={"rope_type": "default", "rope_theta": 1e6},
+    )
 
-    def __init__(self, name: str) -> None:
-        shape = SHAPES[name]
-        config = Qwen3Config(
-            num_hidden_layers=shape.layers,
-            hidden_size=shape.hidden_size,
-            intermediate_size=shape.mlp_size,
-            num_attention_heads=shape.heads,
-            num_key_value_heads=shape.kv_heads,
-            head_dim=shape.head_size,
-            vocab_size=shape.vocab_size,
-            tie_word_embeddings=shape.tied_head,
-            max_position_embeddings=40_960,
-            rope_parameters={"rope_type": "default", "rope_theta": 1e6},
-        )
-        super().__init__(name, config)
-        self._shapes = self.architecture.tensor_shapes()
+
+@dataclass
+class RandomTensors:
+    seed: str
+    shapes: dict[str, tuple[int, ...]]
 
     @cached_property
     def _pool(self) -> Tensor:
         """Weights are cut from one pool: quick, and the same on every device, unlike a GPU's RNG."""
-        generator = torch.Generator().manual_seed(zlib.crc32(self.name.encode()))
+        generator = torch.Generator().manual_seed(zlib.crc32(self.seed.encode()))
         return (torch.randn(_POOL_SIZE, generator=generator) * 0.02).bfloat16()
 
-    def tensor(self, name: str, device: torch.device, rows: int | None = None) -> Tensor:
-        shape = self._shapes[name]
-        shape = (rows or shape[0], *shape[1:])
+    def read(self, key: str, rows: int | None = None, device: torch.device | None = None) -> Tensor:
+        shape = (rows or self.shapes[key][0], *self.shapes[key][1:])
         if len(shape) == 1:
             return torch.ones(shape, dtype=torch.bfloat16, device=device)
         size = math.prod(shape)
-        pool = self._pool.to(device).roll(zlib.crc32(name.encode()) % _POOL_SIZE)
+        pool = self._pool.to(device).roll(zlib.crc32(key.encode()) % _POOL_SIZE)
         return pool[:size].repeat(-(-size // _POOL_SIZE))[:size].view(shape)
+
+
+class RandomCheckpoint(Checkpoint):
+    random = True
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name, config_of_shape(SHAPES[name]))
+        self._tensors = RandomTensors(name, self.architecture.tensor_shapes())
+
+    def tensor(self, name: str, device: torch.device, rows: int | None = None) -> Tensor:
+        return self._tensors.read(name, rows, device)
 
     def fetch(self) -> None:
         """There is nothing to download."""

@@ -1,132 +1,181 @@
-"""Checkpoints in Hugging Face's format, from a folder or the hub. Only safetensors are read."""
+"""Checkpoints in Hugging Face's format."""
 
 import hashlib
-import json
+import logging
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import snapshot_download
-from huggingface_hub.utils.tqdm import tqdm
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from draftgate.base.errors import SetupError, quoted
-from draftgate.model.architecture import FAMILIES
-from draftgate.model.checkpoint import Checkpoint
-from draftgate.model.shapes import SHAPES, RandomCheckpoint
+from draftgate.base.errors import SetupError
+from draftgate.model.architecture import EMBEDDING, FAMILIES, HEAD, Architecture
+from draftgate.model.checkpoint import Checkpoint, digest_of
+from draftgate.model.expansion import UNUSED_SCALES, expander, quantized_modules
+from draftgate.model.families import model_class, read_config
+from draftgate.model.shapes import HEAD_SHAPES, SHAPES, RandomCheckpoint
+from draftgate.model.tensor_files import TensorFiles, read_json, small_files
 
-_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
-_WEIGHTS = "model*.safetensors"
+_NO_WEIGHTS = (*UNUSED_SCALES, "inv_freq")
+
+_log = logging.getLogger(__name__)
 
 
 class StoredCheckpoint(Checkpoint):
     """Weights are fetched on first use, so that a wrong model is refused before its download."""
 
     def __init__(self, name: str) -> None:
-        self.folder = _fetch(name, _SMALL_FILES)
-        family = _read_json(self.folder / "config.json").get("model_type")
-        if family not in FAMILIES:
-            raise SetupError(
-                f"{name} has the architecture {quoted(family)}; draftgate runs {', '.join(FAMILIES)}"
-            )
-        try:
-            config = AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
-        except Exception as error:  # transformers' validators raise classes of their own
-            raise SetupError(f"{name} has an invalid config.json: {error}") from error
+        self.folder = small_files(name)
+        self._written = config_of(self.folder, name)
+        if is_eagle_config(self._written):
+            raise SetupError(f"{name} is an EAGLE head, which can only be the --draft")
+        quantization = self._written.get("quantization_config")
+        self._expand = expander(quantization, name) if quantization else None
+        self.quantized_by = quantization["quant_method"] if quantization else None
+        plain = {key: each for key, each in self._written.items() if key != "quantization_config"}
+        config = read_config(plain, name)
+        if config.model_type not in FAMILIES:
+            model_class(config, name)
         super().__init__(name, config)
 
+    @cached_property
+    def architecture(self) -> Architecture:
+        stated = Architecture.from_config(self.config, self.name)
+        shape = replace(stated, tied_head=stated.tied_head and not self.has_own_head)
+        expected = shape.tensor_shapes()
+        found = dict(self._shapes)
+        if shape.tied_head:
+            found = {EMBEDDING if key == HEAD else key: each for key, each in found.items()}
+        check_tensors(self.name, expected, found)
+        return shape
+
+    @cached_property
+    def has_own_head(self) -> bool:
+        """A merged fine-tune may store one while its config still says that it is tied."""
+        both = {EMBEDDING, HEAD} <= self._shapes.keys()
+        return both and not torch.equal(*(self._read(each).float() for each in (EMBEDDING, HEAD)))
+
+    def all_tensors(self) -> dict[str, Tensor]:
+        stored = self._files.read_all()
+        return {
+            key: self._read(key) if shape is None else stored[key]
+            for key, shape in self._shapes.items()
+            if not key.endswith(UNUSED_SCALES)
+        }
+
     def tensor(self, name: str, device: torch.device, rows: int | None = None) -> Tensor:
-        # Opened each time: a mapping that stayed open would keep the whole file resident.
-        with safe_open(self.files[name], "pt") as file:
-            tensor = file.get_tensor(name) if rows is None else file.get_slice(name)[:rows]
-        return tensor.to(device, copy=True)
+        only_head = name == EMBEDDING and name not in self._shapes
+        return self._read(HEAD if only_head else name, rows).to(device, copy=True)
 
     def fetch(self) -> None:
-        self.files  # noqa: B018 (reading it is what downloads)
+        _ = self._files if self.obstacle else self.architecture
 
     def load_tokenizer(self) -> Any:
         if not any((self.folder / f"tokenizer.{kind}").exists() for kind in ("json", "model")):
             raise SetupError(f"{self.name} has no tokenizer.json")
         try:
-            return AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
+            tokenizer = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
+            # A family's class imposes its own splitting, which is wrong where a checkpoint names
+            # one class and has another's vocabulary, as R1's Llama distils do.
+            spaced = tokenizer.decode(tokenizer.encode("a b", add_special_tokens=False))
+            if spaced.strip() != "a b" and (self.folder / "tokenizer.json").exists():
+                return PreTrainedTokenizerFast.from_pretrained(self.folder)
         except Exception as error:  # tokenizers raises plain Exception
             raise SetupError(f"cannot load the tokenizer of {self.name}: {error}") from error
+        return tokenizer
 
     @property
     def generation_config(self) -> dict[str, Any]:
         path = self.folder / "generation_config.json"
-        return _read_json(path) if path.exists() else {}
+        return read_json(path) if path.exists() else {}
+
+    @cached_property
+    def fingerprint(self) -> str:
+        if not (self.obstacle or self._expand):
+            return super().fingerprint
+        return digest_of(self._files.shapes, lambda key: self._files.read(key, 1))
 
     @cached_property
     def revision(self) -> str:
-        states = [path.stat() for path in sorted(set(self.files.values()))]
-        written = [(state.st_size, state.st_mtime_ns) for state in states]
-        facts = self.fingerprint, written, _read_json(self.folder / "config.json")
-        return hashlib.sha256(repr(facts).encode()).hexdigest()
+        written = [(each.st_size, each.st_mtime_ns) for each in map(Path.stat, self._files.paths)]
+        return hashlib.sha256(repr((self.fingerprint, written, self._written)).encode()).hexdigest()
 
     @cached_property
-    def files(self) -> dict[str, Path]:
-        """Each tensor's file, after checking that all are there in the right shapes."""
-        paths = sorted(_fetch(self.name, [_WEIGHTS]).glob(_WEIGHTS))
-        index = self.folder / "model.safetensors.index.json"
-        if index.exists():  # it tells this save's shards from an earlier one's
-            shards = set(_read_json(index).get("weight_map", {}).values())
-            paths = [path for path in paths if path.name in shards] or paths
-        if not paths:
-            raise SetupError(f"{self.name} has no {_WEIGHTS}; pickled weights are never loaded")
-        files, shapes = {}, {}
-        for path in paths:
-            try:
-                with safe_open(path, "pt") as file:
-                    for name in file.keys():  # noqa: SIM118 (not a dict)
-                        files[name], shapes[name] = path, tuple(file.get_slice(name).get_shape())
-            except (SafetensorError, OSError) as error:
-                raise SetupError(f"cannot read {path}: {error}") from error
-        for name, shape in self.architecture.tensor_shapes().items():
-            if shapes.get(name) != shape:
-                found = f"it has the shape {shapes[name]}" if name in shapes else "it is missing"
-                raise SetupError(f"{self.name}: config.json implies {name} of {shape}, but {found}")
-        return files
+    def _files(self) -> TensorFiles:
+        return TensorFiles(self.name)
+
+    @cached_property
+    def _quantized(self) -> dict[str, list[str]]:
+        modules = quantized_modules(self._files.shapes)
+        if modules and not self._expand:
+            raise SetupError(f"{self.name} has quantised weights, and no quantization_config")
+        return modules
+
+    @cached_property
+    def _shapes(self) -> dict[str, tuple[int, ...] | None]:
+        """As if nothing were quantised. What is has no known shape until it is expanded."""
+        parts = {f"{module}.{each}" for module, own in self._quantized.items() for each in own}
+        plain = {key: shape for key, shape in self._files.shapes.items() if key not in parts}
+        return {**plain, **dict.fromkeys(f"{module}.weight" for module in self._quantized)}
+
+    def _read(self, name: str, rows: int | None = None) -> Tensor:
+        if self._shapes[name] is not None:
+            return self._files.read(name, rows)
+        assert self._expand
+        module = name.removesuffix(".weight")
+        parts = {each: self._files.read(f"{module}.{each}") for each in self._quantized[module]}
+        try:
+            weight = self._expand(module, parts)
+        except (LookupError, RuntimeError, TypeError, ValueError) as error:
+            problem = f"{module} is not stored as its quantization_config says: {error!r}"
+            raise SetupError(f"{self.name}: {problem}") from error
+        if not self.obstacle:
+            expected = Architecture.from_config(self.config, self.name).tensor_shapes()
+            check_tensors(self.name, {name: expected.get(name, weight.shape)}, {name: weight.shape})
+        return weight[:rows].to(self.stored_dtype)
 
 
-class _NoBar(tqdm):
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs | {"disable": True})
-
-
-def _fetch(name: str, patterns: list[str]) -> Path:
-    folder = Path(name).expanduser()
-    if folder.is_dir():
-        return folder
-    if name.startswith(("/", ".", "~")) or name.count("/") != 1:
+def config_of(folder: Path, name: str) -> dict[str, Any]:
+    if (folder / "adapter_config.json").exists() and not (folder / "config.json").exists():
         raise SetupError(
-            f"{quoted(name, 200)} is not a folder, a named shape, or a hub name like owner/model"
+            f"{name} is a LoRA adapter. Merge it into its base model with PEFT's "
+            "merge_and_unload(), save the result, and serve that folder"
         )
-    try:
-        # Only weights take long enough to deserve a progress bar.
-        bars = None if _WEIGHTS in patterns else _NoBar
-        return Path(snapshot_download(name, allow_patterns=patterns, tqdm_class=bars))
-    except Exception as error:  # the hub client passes on its HTTP library's errors too
-        reason = str(error).strip().partition("\n")[0]
-        raise SetupError(
-            f"{name} is not a folder, and the hub did not give it: {reason}"
-        ) from error
+    return read_json(folder / "config.json")
 
 
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise SetupError(f"cannot read {path}: {error}") from error
-    if not isinstance(content, dict):
-        raise SetupError(f"{path} must hold a JSON object")
-    return content
+def is_eagle_config(written: dict[str, Any]) -> bool:
+    named = f"{written.get('architectures')} {written.get('speculators_model_type')}"
+    return "eagle" in named.lower() or "draft_vocab_size" in written
+
+
+def check_tensors(
+    name: str, expected: Mapping[str, tuple[int, ...]], found: Mapping[str, tuple[int, ...] | None]
+) -> None:
+    for key, shape in expected.items():
+        if found.get(key, ()) not in (shape, None):
+            fault = (
+                f"it has the shape {tuple(found[key] or ())}" if key in found else "it is missing"
+            )
+            raise SetupError(f"{name}: config.json implies {key} of {shape}, but {fault}")
+    warn_of_unused(name, found.keys() - expected.keys())
+
+
+def warn_of_unused(name: str, keys: Iterable[str]) -> None:
+    if unused := sorted(key for key in keys if not key.endswith(_NO_WEIGHTS)):
+        _log.warning(
+            "%s stores %d tensors that its config.json gives no place, such as %s. They are not used.",
+            *(name, len(unused), unused[0]),
+        )
 
 
 def open_checkpoint(name: str) -> Checkpoint:
     if name in SHAPES and not Path(name).is_dir():
         return RandomCheckpoint(name)
+    if name in HEAD_SHAPES and not Path(name).is_dir():
+        raise SetupError(f"{name} is an EAGLE head, which can only be the --draft")
     return StoredCheckpoint(name)

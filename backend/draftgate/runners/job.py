@@ -1,6 +1,7 @@
 """What every runtime's loader is asked for."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 
@@ -8,8 +9,16 @@ from draftgate.base.fallbacks import Fallbacks
 from draftgate.base.options import MAX_DRAFT_TOKENS, ModelOptions
 from draftgate.base.progress import Report, silent
 from draftgate.model.checkpoint import Checkpoint
+from draftgate.model.eagle_checkpoint import EagleCheckpoint
 from draftgate.runners.graphs import Capture, CudaCapture, GraphedRunner, Grid
 from draftgate.runners.protocol import DRAFT_STEP_WIDTH, Capturable, Runner, Want
+from draftgate.runners.relay import Relay
+
+
+class Runners(NamedTuple):
+    draft: Runner | None
+    target: Runner
+    relay: Relay | None = None  # if the draft is an EAGLE-3 head
 
 
 @dataclass(frozen=True)
@@ -27,7 +36,8 @@ class LoadJob:
         """`want` is LAST for the draft and ALL for the target."""
         if not runner.capturable:
             return runner
-        width = self.most_drafts + 1 if want is Want.ALL else DRAFT_STEP_WIDTH
+        whole_blocks = want is Want.ALL or isinstance(self.draft, EagleCheckpoint)
+        width = self.most_drafts + 1 if whole_blocks else DRAFT_STEP_WIDTH
         grid = Grid.of(runner.capacity, self.options.max_batch_size, width)
         capture = None if self.options.eager else capture_on(runner.device)
         self.report("Capturing graphs", 0, 1)

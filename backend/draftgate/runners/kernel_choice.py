@@ -12,10 +12,12 @@ from torch import Tensor
 from draftgate.base.errors import SetupError, require_extra
 from draftgate.base.fallbacks import Fallbacks
 from draftgate.model.decoder import Decoder
+from draftgate.model.eagle import EagleHead
 from draftgate.model.ops import PAGE_SIZE, Ops, PlainOps
 from draftgate.runners.graphs import Capture, GraphedRunner, Grid
 from draftgate.runners.probe import relative_error, run_probe
 from draftgate.runners.protocol import Batch, Want
+from draftgate.runners.relay import Relay
 from draftgate.runners.timing import one_pass, pass_arrays, seconds_of
 from draftgate.runners.torch_runner import TorchRunner
 
@@ -59,18 +61,36 @@ def choose_ops(
     return chosen
 
 
+def choose_head_ops(head: EagleHead, fallbacks: Fallbacks) -> Ops:
+    """A head's one layer has few launches, so there is nothing to race."""
+    chosen: Ops = PlainOps(head.architecture.norm_eps)
+    with fallbacks.attempt("gpu_kernels"):
+        require_extra("cuda", "triton")
+        from draftgate.model.gpu.attention import SplitAttention
+        from draftgate.model.gpu.fused import FusedOps
+
+        fused = FusedOps(head.architecture.norm_eps, SplitAttention())
+        length, vocab_size = sum(_CHUNKS), len(head.embedding)
+        runners = (TorchRunner(Relay(head, length), ops, length, length) for ops in (fused, chosen))
+        # The ids that it lacks would drown the rest.
+        _compare(*(_read_chunks(each, vocab_size)[:, head.ids.cpu()] for each in runners))
+        chosen = fused
+    return chosen
+
+
+def _compare(found: Tensor, expected: Tensor) -> None:
+    """found, expected: [positions, head rows]."""
+    if (error := relative_error(found, expected)) > _TOLERANCE:
+        raise SetupError(f"the logits are {error:.0%} away from plain torch's on this device")
+
+
 def _checker(decoder: Decoder) -> Callable[[Ops], None]:
     # Two layers exercise every kernel, and leave rounding no depth to grow in.
     layers = list(decoder.layers)[:2]
     shape = replace(decoder.architecture, layers=len(layers))
     shallow = replace(decoder, architecture=shape, layers=layers)
     expected = _exercise(shallow, PlainOps(shape.norm_eps))
-
-    def check(ops: Ops) -> None:
-        if (error := relative_error(_exercise(shallow, ops), expected)) > _TOLERANCE:
-            raise SetupError(f"the logits are {error:.0%} away from plain torch's on this device")
-
-    return check
+    return lambda ops: _compare(_exercise(shallow, ops), expected)
 
 
 @torch.inference_mode()
@@ -79,7 +99,12 @@ def _exercise(decoder: Decoder, ops: Ops) -> Tensor:
     vocab_size, length = len(decoder.embedding), sum(_CHUNKS)
     runner = TorchRunner(decoder, ops, length, length)
     runner.cache.fill_(torch.nan)
-    logits = [run_probe(runner, vocab_size).logits]
+    return torch.cat([run_probe(runner, vocab_size).logits, _read_chunks(runner, vocab_size)])
+
+
+@torch.inference_mode()
+def _read_chunks(runner: TorchRunner, vocab_size: int) -> Tensor:
+    logits, length = [], sum(_CHUNKS)
     tokens = torch.arange(length, device=runner.device)[None] * 7 % vocab_size
     pages = torch.arange(runner.capacity.pages, device=runner.device).flip(0)[None]
     start = tokens.new_zeros(1)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import psutil
 import torch
@@ -11,6 +12,7 @@ from draftgate.base.options import ModelOptions
 from draftgate.runners.job import LoadJob
 
 _GIB = 2**30
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 _CPU_CACHE_BYTES = 4 * _GIB
 _INT8_PREFIX_BYTES = _GIB // 2
 _GPU_ACTIVATION_BYTES = 2 * _GIB
@@ -20,7 +22,7 @@ _FUSED_LOGIT_BYTES, _PLAIN_LOGIT_BYTES = 18, 64
 
 def working_bytes(job: LoadJob) -> int:
     """What a GPU needs beside the weights, the caches and the graphs."""
-    logits = job.options.max_batch_size * (job.most_drafts + 1) * job.target.architecture.vocab_size
+    logits = job.options.max_batch_size * (job.most_drafts + 1) * job.target.outline.vocab_size
     each = _FUSED_LOGIT_BYTES if job.fused_verifier else _PLAIN_LOGIT_BYTES
     return _GPU_ACTIVATION_BYTES + logits * each
 
@@ -30,12 +32,28 @@ def cache_tokens(job: LoadJob, device: torch.device, token_bytes: int) -> int:
     if job.options.kv_cache_tokens:
         return job.options.kv_cache_tokens
     if device.type == "cpu":
-        room = min(_CPU_CACHE_BYTES, psutil.virtual_memory().available // 2)
+        room = min(_CPU_CACHE_BYTES, _free_on_host() // 2)
     else:
         torch.cuda.empty_cache()
         free, _ = torch.cuda.mem_get_info(device)
         room = free - min(working_bytes(job), free * 2 // 3)
     return room // token_bytes
+
+
+def free_bytes(device: torch.device, ask_driver: bool) -> int:
+    """Asking a GPU's driver costs the process some of that memory for good. Else it counts as empty."""
+    if device.type == "cpu":
+        return _free_on_host() + psutil.swap_memory().free
+    if not ask_driver:
+        return torch.cuda.get_device_properties(device).total_memory
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info(device)[0]
+
+
+def _free_on_host() -> int:
+    free = psutil.virtual_memory().available
+    limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.exists() else "max"
+    return min(free, int(limit) - psutil.Process().memory_info().rss) if limit != "max" else free
 
 
 def warm_tokens(options: ModelOptions, token_bytes: int) -> int | None:

@@ -23,7 +23,7 @@ from draftgate.model.decoder import Decoder
 from draftgate.model.linear import Linear
 from draftgate.model.ops import Ops
 from draftgate.runners.protocol import Batch, Output, Want
-from draftgate.runners.torch_runner import TorchRunner
+from draftgate.runners.torch_runner import Keeper, TorchRunner
 
 _PATIENCE = timedelta(minutes=2)
 
@@ -33,7 +33,12 @@ def rank_device(first: torch.device, rank: int) -> str:
 
 
 def rank_runner(
-    decoder: Decoder, ops: Ops, rank: int, plan: dict[str, Any], taps: tuple[int, ...] = ()
+    decoder: Decoder,
+    ops: Ops,
+    rank: int,
+    plan: dict[str, Any],
+    taps: tuple[int, ...] = (),
+    keeper: Keeper | None = None,
 ) -> TorchRunner:
     """Joins the group, and so waits for every other rank."""
     for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
@@ -59,9 +64,8 @@ def rank_runner(
         replace(each, attention_out=summed(each.attention_out), down=summed(each.down))
         for each in decoder.layers
     ]
-    runner = TorchRunner(
-        replace(decoder, layers=layers), ops, plan["cache_tokens"], plan["context"], taps
-    )
+    sizes = plan["cache_tokens"], plan["context"]
+    runner = TorchRunner(replace(decoder, layers=layers), ops, *sizes, taps, keeper=keeper)
     runner.capturable = False  # the ranks would have to capture and replay in step
     return runner
 

@@ -48,10 +48,15 @@ def expected_probe(runner: Runner, vocab_size: int) -> Probed:
     )
 
 
-def relative_error(values: Tensor, reference: Tensor) -> float:
-    """Both [positions, n]. The worst position's error, over the spread of its values."""
+def relative_errors(values: Tensor, reference: Tensor) -> Tensor:
+    """Both [positions, n]. Each position's error, over the spread of its values."""
     errors = (values - reference).square().mean(-1).sqrt() / reference.std(-1)
-    return float(errors.nan_to_num(nan=torch.inf, posinf=torch.inf).max())
+    return errors.nan_to_num(nan=torch.inf, posinf=torch.inf)
+
+
+def relative_error(values: Tensor, reference: Tensor) -> float:
+    """Both [positions, n]. The worst position's."""
+    return float(relative_errors(values, reference).max())
 
 
 def _tokens(vocab_size: int) -> list[int]:

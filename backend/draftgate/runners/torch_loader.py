@@ -1,41 +1,61 @@
 """Loads a pair into torch runners, and gives their caches the memory that is left."""
 
 import ctypes
+from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from draftgate.base.errors import SetupError
 from draftgate.base.options import ModelOptions, anchored_name
 from draftgate.base.progress import Report
 from draftgate.model.checkpoint import Checkpoint
 from draftgate.model.cpu.loading import checked_kernels, load_decoder
+from draftgate.model.cpu.matrix import Arena, Packed
+from draftgate.model.cpu.ops import CpuOps
 from draftgate.model.decoder import Decoder
 from draftgate.model.devices import choose_device, choose_dtype
+from draftgate.model.eagle import EagleHead
+from draftgate.model.eagle_checkpoint import EagleCheckpoint
+from draftgate.model.linear import Linear, make_linear
 from draftgate.model.ops import PAGE_SIZE, Ops, PlainOps
 from draftgate.model.sharding import Shard
-from draftgate.runners.job import LoadJob, capture_on
-from draftgate.runners.kernel_choice import choose_ops
+from draftgate.runners.choice import choose_runner, served_context
+from draftgate.runners.job import LoadJob, Runners, capture_on
+from draftgate.runners.kernel_choice import choose_head_ops, choose_ops
 from draftgate.runners.memory import allocating_on, cache_tokens, warm_tokens
 from draftgate.runners.parallel import Followers, ParallelRunner, rank_device, rank_runner
-from draftgate.runners.protocol import Runner, Want
-from draftgate.runners.torch_runner import TorchRunner
+from draftgate.runners.protocol import Want
+from draftgate.runners.relay import Relay
+from draftgate.runners.torch_runner import Network, TorchRunner
 
 _REHEARSAL_TOKENS = 2 * PAGE_SIZE  # for the widest row that a graph is tried on
 
-Loaded = tuple[Decoder, Ops]
+
+class _Loaded(NamedTuple):
+    network: Network | EagleHead
+    ops: Ops
+    context: int
+    embedding: Tensor
+
+    @property
+    def token_bytes(self) -> int:
+        network = self.network
+        size = sum(layer.nbytes for layer in network.new_cache(self.ops, 1))
+        return size + (Relay.token_bytes(network) if isinstance(network, EagleHead) else 0)
+
+    @property
+    def eager(self) -> bool:
+        """transformers' code reads values back to the host, which no graph can hold."""
+        return not isinstance(self.network, Decoder | EagleHead)
 
 
-def load_runners(job: LoadJob) -> tuple[Runner | None, Runner]:
+def load_runners(job: LoadJob) -> Runners:
     options, target = job.options, job.target
     device = choose_device(options.device)
-    dtype = choose_dtype(options.dtype, device)
-    context = options.max_model_len or target.architecture.context
-    if context > target.architecture.context:
-        raise SetupError(
-            f"--max-model-len {context} is more than the {target.architecture.context} tokens "
-            f"that {target.name} supports"
-        )
+    dtype, context = choose_dtype(options.dtype, device), served_context(target, options)
     fused, ranks, followers = uses_gpu_kernels(options), options.tensor_parallel, None
     if options.experimental_kernels and not (fused and ranks == 1):
         raise SetupError("--experimental-kernels needs one CUDA device, and no --eager")
@@ -46,32 +66,50 @@ def load_runners(job: LoadJob) -> tuple[Runner | None, Runner]:
         followers = Followers(anchored_name(target.name), device, dtype, ranks, fused)
 
     with allocating_on(device):
-        load = partial(_load, job, _cpu_kernels(job), device, dtype)
-        small = load(job.draft, is_draft=True) if job.draft else None
-        large = load(target, is_draft=False)
-        token_bytes = sum(
-            ops.new_cache(each.architecture, 1, each.final_norm).nbytes
-            for each, ops in filter(None, (small, large))
-        )
-
-        def runner(loaded: Loaded, tokens: int, context: int) -> Runner:
-            taps, want = (job.taps, Want.ALL) if loaded is large else ((), Want.LAST)
-            context = min(context, loaded[0].architecture.context)
-            warm = warm_tokens(options, token_bytes)
-            return job.graphed(TorchRunner(*loaded, tokens, context, taps, warm), want)
+        loader = _Loader(job, _cpu_kernels(job), device, dtype, context)
+        large, small = loader.model(target, is_draft=False), None
+        if isinstance(job.draft, EagleCheckpoint):
+            small = loader.head(job.draft, large.embedding)
+        elif job.draft:
+            small = loader.model(job.draft, is_draft=True)
+        token_bytes = sum(each.token_bytes for each in (small, large) if each)
+        runners = partial(_runners, job, small, large, warm_tokens(options, token_bytes))
 
         # A graph holds its cache's address. So the graphs are captured twice: first over a tiny
         # cache, to see how much memory they leave.
-        graphed = (small, None if followers else large) if not options.kv_cache_tokens else ()
-        rehearsal = [runner(each, _REHEARSAL_TOKENS, context) for each in graphed if each]
+        sized = options.kv_cache_tokens or followers
+        rehearsal = None if sized else runners(_REHEARSAL_TOKENS, context, None)
         tokens = _cache_size(job, cache_tokens(job, device, token_bytes), context)
         del rehearsal
-        context = min(context, tokens)
-        drafter = runner(small, tokens, context) if small else None
-        if followers is None:
-            return drafter, runner(large, tokens, context)
-        own = rank_runner(*large, 0, followers.agree(tokens, context), job.taps)
-        return drafter, ParallelRunner(own, followers)
+        return runners(tokens, min(context, tokens), followers)
+
+
+def _runners(
+    job: LoadJob,
+    small: _Loaded | None,
+    large: _Loaded,
+    warm: int | None,
+    tokens: int,
+    context: int,
+    followers: Followers | None,
+) -> Runners:
+    draft = relay = None
+    if small:
+        network = small.network
+        if isinstance(network, EagleHead):
+            network = relay = Relay(network, tokens)
+        runner = TorchRunner(network, small.ops, tokens, min(context, small.context), (), warm)
+        runner.capturable &= not small.eager
+        draft = job.graphed(runner, Want.LAST)
+    assert not isinstance(large.network, EagleHead)
+    if followers:
+        assert isinstance(large.network, Decoder)
+        plan = followers.agree(tokens, context)
+        own = rank_runner(large.network, large.ops, 0, plan, job.taps, relay)
+        return Runners(draft, ParallelRunner(own, followers), relay)
+    runner = TorchRunner(large.network, large.ops, tokens, context, job.taps, warm, relay)
+    runner.capturable &= not large.eager
+    return Runners(draft, job.graphed(runner, Want.ALL), relay)
 
 
 def uses_gpu_kernels(options: ModelOptions) -> bool:
@@ -79,26 +117,56 @@ def uses_gpu_kernels(options: ModelOptions) -> bool:
     return on_gpu and not options.eager
 
 
-def _load(
-    job: LoadJob,
-    kernels: ctypes.CDLL | None,
-    device: torch.device,
-    dtype: torch.dtype,
-    checkpoint: Checkpoint,
-    is_draft: bool,
-) -> Loaded:
-    options, shape = job.options, checkpoint.architecture
-    if kernels and not isinstance(checkpoint, Shard):
-        quantize = options.quantization["quantize_draft" if is_draft else "quantize"]
-        return load_decoder(checkpoint, kernels, quantize == "int8", job.report)
-    on_layer = partial(job.report, f"Loading {checkpoint.name}", total=shape.layers)
-    on_layer(0)
-    decoder = Decoder.load(checkpoint, device, dtype, on_layer)
-    if not uses_gpu_kernels(options):
-        return decoder, PlainOps(shape.norm_eps)
-    # A draft step waits on its launches. The target's waits on memory, where cuBLAS is hard to beat.
-    race = capture_on(device) if is_draft else None
-    return decoder, choose_ops(decoder, job.fallbacks, options.experimental_kernels, race)
+@dataclass(frozen=True)
+class _Loader:
+    job: LoadJob
+    kernels: ctypes.CDLL | None  # for the CPU
+    device: torch.device
+    dtype: torch.dtype
+    context: int
+
+    def model(self, checkpoint: Checkpoint, is_draft: bool) -> _Loaded:
+        job, options = self.job, self.job.options
+        choice = choose_runner(checkpoint, options, is_draft)
+        context = min(self.context, choice.context)
+        int8 = options.quantization["quantize_draft" if is_draft else "quantize"] == "int8"
+        if choice.runner == "native":
+            decoder, ops = self._native(checkpoint, is_draft, int8)
+            return _Loaded(decoder, ops, context, decoder.embedding)
+        from draftgate.runners.transformers_runner import load_network  # which takes seconds
+
+        place = self.device, self.dtype, self.kernels, uses_gpu_kernels(options)
+        network, ops = load_network(checkpoint, job, context, *place, int8)
+        return _Loaded(network, ops, context, network.embedding)
+
+    def _native(self, checkpoint: Checkpoint, is_draft: bool, int8: bool) -> tuple[Decoder, Ops]:
+        job, options, shape = self.job, self.job.options, checkpoint.architecture
+        if self.kernels and not isinstance(checkpoint, Shard):
+            return load_decoder(checkpoint, self.kernels, int8, job.report)
+        on_layer = partial(job.report, f"Loading {checkpoint.name}", total=shape.layers)
+        on_layer(0)
+        decoder = Decoder.load(checkpoint, self.device, self.dtype, on_layer)
+        if not uses_gpu_kernels(options):
+            return decoder, PlainOps(shape.norm_eps)
+        # A draft step waits on its launches. The target's waits on memory, where cuBLAS is hard to beat.
+        race = capture_on(self.device) if is_draft else None
+        return decoder, choose_ops(decoder, job.fallbacks, options.experimental_kernels, race)
+
+    def head(self, checkpoint: EagleCheckpoint, embedding: Tensor) -> _Loaded:
+        """embedding: [vocab, hidden], the target's."""
+        kernels, arena, eps = self.kernels, Arena(), checkpoint.architecture.norm_eps
+
+        def make(weight: Tensor, bias: Tensor | None) -> tuple[Linear, int]:
+            if not kernels:
+                return make_linear(weight, bias, self.dtype)
+            packed = Packed(kernels, arena, weight, bias, weight.shape[1])
+            return packed, packed.nbytes
+
+        head = EagleHead(checkpoint, embedding, self.dtype, make)
+        ops: Ops = CpuOps(eps, kernels, torch.float32) if kernels else PlainOps(eps)
+        if uses_gpu_kernels(self.job.options):
+            ops = choose_head_ops(head, self.job.fallbacks)
+        return _Loaded(head, ops, checkpoint.architecture.context, head.embedding)
 
 
 def _cache_size(job: LoadJob, room: int, context: int) -> int:
@@ -119,7 +187,7 @@ def check_quantization(options: ModelOptions, report: Report) -> None:
     flag = f"--{asked[0].replace('_', '-')} int8"
     if options.quantize == "int8" and options.tensor_parallel > 1:
         raise SetupError(f"{flag} does not work with --tensor-parallel")
-    if obstacle := _against_cpu_kernels(options):
+    if obstacle := against_cpu_kernels(options):
         raise SetupError(f"{flag} does not work with {obstacle}")
     try:
         checked_kernels(report)
@@ -127,7 +195,7 @@ def check_quantization(options: ModelOptions, report: Report) -> None:
         raise SetupError(f"{flag} is not available: {error}") from error
 
 
-def _against_cpu_kernels(options: ModelOptions) -> str | None:
+def against_cpu_kernels(options: ModelOptions) -> str | None:
     if options.runtime != "torch":
         return f"--runtime {options.runtime}"
     if choose_device(options.device).type != "cpu":
@@ -138,7 +206,7 @@ def _against_cpu_kernels(options: ModelOptions) -> str | None:
 
 
 def _cpu_kernels(job: LoadJob) -> ctypes.CDLL | None:
-    if not _against_cpu_kernels(job.options):
+    if not against_cpu_kernels(job.options):
         with job.fallbacks.attempt("cpu_kernels"):
             return checked_kernels(job.report)
     return None

@@ -1,37 +1,79 @@
-"""A decoder over a paged KV cache, in torch."""
+"""A network over a paged KV cache, in torch."""
+
+from collections.abc import Mapping
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from draftgate.model.decoder import EVERY_TOKEN, Decoder
+from draftgate.model.decoder import EVERY_TOKEN
+from draftgate.model.linear import Linear
 from draftgate.model.ops import PAGE_SIZE, Layout, Ops
 from draftgate.runners.pages import Capacity
 from draftgate.runners.protocol import Batch, Output, Want
 
 
+class Network(Protocol):
+    """Our decoder, which describes these; one of transformers' models; or an EAGLE-3 head."""
+
+    @property
+    def like(self) -> Tensor: ...
+
+    @property
+    def step_bytes(self) -> int: ...
+
+    @property
+    def head(self) -> Linear: ...
+
+    def rope_table(self, length: int, /) -> Tensor: ...
+
+    def new_cache(self, ops: Ops, cells: int, /) -> Any:
+        """For each layer, [2 kv_heads, cells, ...]."""
+
+    def __call__(
+        self,
+        tokens: Tensor,
+        layout: Layout,
+        cache: Any,
+        ops: Ops,
+        taps: tuple[int, ...],
+        wanted: Tensor | slice,
+    ) -> tuple[Tensor, dict[int, Tensor]]: ...
+
+
+class Keeper(Protocol):
+    """Is shown some layers' inputs for every token that enters the cache."""
+
+    taps: tuple[int, ...]
+
+    def keep(self, cells: Tensor, tapped: Mapping[int, Tensor]) -> None:
+        """cells: [tokens]; tapped: each [tokens, hidden]."""
+
+
 class TorchRunner:
     def __init__(
         self,
-        decoder: Decoder,
+        decoder: Network,
         ops: Ops,
         cache_tokens: int,
         context: int,
         taps: tuple[int, ...] = (),
         warm_tokens: int | None = None,
+        keeper: Keeper | None = None,
     ) -> None:
-        shape = decoder.architecture
-        self.device = decoder.final_norm.device
+        self.device = decoder.like.device
         warm = None if warm_tokens is None else warm_tokens // PAGE_SIZE
         self.capacity = Capacity(PAGE_SIZE, -(-cache_tokens // PAGE_SIZE), context, warm)
         self.capturable = ops.capturable
         self.mixes_prefill = not ops.capturable
-        self._decoder, self._ops, self._taps = decoder, ops, taps
-        self._rope = shape.rope_table(context).to(self.device)
-        self.cache = ops.new_cache(shape, self.capacity.pages * PAGE_SIZE, decoder.final_norm)
+        self._decoder, self._ops, self._taps, self._keeper = decoder, ops, taps, keeper
+        self._rope = decoder.rope_table(context).to(self.device)
+        self.cache = decoder.new_cache(ops, self.capacity.pages * PAGE_SIZE)
 
     def bytes_read(self, cached_tokens: int) -> int:
-        return self._decoder.step_bytes + cached_tokens * self.cache[:, :, 0].nbytes
+        token_bytes = sum(layer[:, 0].nbytes for layer in self.cache)
+        return self._decoder.step_bytes + cached_tokens * token_bytes
 
     def forward(self, batch: Batch, want: Want) -> Output:
         if self.capturable and want is not Want.NONE:
@@ -75,7 +117,15 @@ class TorchRunner:
         self, batch: Batch, layout: Layout, want: Want, wanted: Tensor | slice
     ) -> tuple[Tensor, Tensor | None]:
         taps = self._taps if want is Want.ALL else ()
-        return self._decoder(layout.flat(batch.tokens), layout, self.cache, self._ops, taps, wanted)
+        read = taps + (self._keeper.taps if self._keeper else ())
+        tokens = layout.flat(batch.tokens)
+        states, tapped = self._decoder(tokens, layout, self.cache, self._ops, read, wanted)
+        if self._keeper:
+            self._keeper.keep(layout.cells, tapped)
+        if not taps:
+            return states, None
+        asked = [tapped[index][wanted] for index in taps]
+        return states, torch.cat(asked, 1) if len(asked) > 1 else asked[0]
 
 
 def _lasts(layout: Layout) -> Tensor:

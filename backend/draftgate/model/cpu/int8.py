@@ -2,7 +2,8 @@
 
 import hashlib
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -28,6 +29,7 @@ _SAMPLE = Path(__file__).with_name("sample.txt")
 _MOST_SAMPLE_TOKENS = 320
 
 Take = Callable[[str, Int8], None]
+Shapes = Mapping[str, tuple[int, ...]]
 
 _log = logging.getLogger(__name__)
 
@@ -40,14 +42,22 @@ class _Stamp(Header):
 
 def quantized_matrices(checkpoint: Checkpoint, take: Take) -> None:
     """Hands each matrix to `take` as it is read or made, so that only one is in hand at a time."""
+    shapes = matrix_shapes(checkpoint.architecture)
+    cached_matrices(checkpoint, shapes, partial(_quantize_all, checkpoint), take)
+
+
+def cached_matrices(
+    checkpoint: Checkpoint, shapes: Shapes, quantize_all: Callable[[Take], None], take: Take
+) -> None:
+    """`quantize_all` runs only if some are not on disk. Each is taken once."""
     if checkpoint.revision is None:
-        _quantize_all(checkpoint, take)
+        quantize_all(take)
         return
     # By name, so that new weights in the same place replace the old ones' result.
     place = hashlib.sha256(anchored_name(checkpoint.name).encode(errors="replace")).hexdigest()
     folder, stamp = cache_folder() / "int8" / place[:16], _Stamp(revision=checkpoint.revision)
     missing = set()
-    for name, shape in matrix_shapes(checkpoint.architecture).items():
+    for name, shape in shapes.items():
         if kept := _read(folder / f"{name}.safetensors", stamp, shape):
             take(name, kept)
         else:
@@ -67,7 +77,7 @@ def quantized_matrices(checkpoint: Checkpoint, take: Take) -> None:
             writable = False
 
     if missing:
-        _quantize_all(checkpoint, keep)
+        quantize_all(keep)
 
 
 def _read(path: Path, stamp: _Stamp, shape: tuple[int, ...]) -> Int8 | None:
@@ -95,15 +105,13 @@ def _quantize_all(checkpoint: Checkpoint, take: Take) -> None:
         def product(inputs: Tensor) -> Tensor:
             weight, bias = weights.product(name)
             take(name, quantize(weight, inputs))
-            if name == "head":
-                return inputs  # nobody reads its logits
-            parts = [linear(inputs, rows.float()) for rows in weight.split(ROWS_AT_ONCE)]
-            return torch.cat(parts, 1) + (0 if bias is None else bias)
+            # Nobody reads the logits.
+            return inputs if name == "head" else exact_product(inputs, weight, bias)
 
         return product, 0
 
     shape = checkpoint.architecture
-    tokens = torch.tensor(_sample_ids(checkpoint)[: min(_MOST_SAMPLE_TOKENS, shape.context)])
+    tokens = sample_tokens(checkpoint)
     decoder = Decoder.of(weights, torch.float32, observed)
     ops, count, pages = PlainOps(shape.norm_eps), len(tokens), -(-len(tokens) // PAGE_SIZE)
     zero, length = torch.tensor([[0], [count]])
@@ -111,6 +119,18 @@ def _quantize_all(checkpoint: Checkpoint, take: Take) -> None:
     cache = ops.new_cache(shape, pages * PAGE_SIZE, decoder.final_norm)
     with torch.autocast("cpu", enabled=False):
         decoder.head(decoder(tokens, layout, cache, ops, taps=())[0])
+
+
+def exact_product(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """inputs: [tokens, inputs] float32; weight: [outputs, inputs], of any float; bias: [outputs]."""
+    parts = [linear(inputs, rows.float()) for rows in weight.split(ROWS_AT_ONCE)]
+    return torch.cat(parts, 1) + (0 if bias is None else bias)
+
+
+def sample_tokens(checkpoint: Checkpoint) -> Tensor:
+    """[tokens], whose activations are typical."""
+    most = min(_MOST_SAMPLE_TOKENS, checkpoint.outline.windowless_context)
+    return torch.tensor(_sample_ids(checkpoint)[:most])
 
 
 def _sample_ids(checkpoint: Checkpoint) -> list[int]:

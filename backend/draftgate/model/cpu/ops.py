@@ -6,10 +6,10 @@ from ctypes import c_int64, c_void_p
 import torch
 from torch import Tensor
 
-from draftgate.model.architecture import Architecture
 from draftgate.model.cpu.matrix import Ending, Packed, address
 from draftgate.model.linear import Linear
 from draftgate.model.ops import HeadNorms, Layout, PlainOps
+from draftgate.model.outline import Outline
 
 _CELL_STEP = 32  # attention reads a cached value two vectors at a time
 
@@ -32,7 +32,7 @@ class CpuOps(PlainOps):
         self._layout: Layout | None = None
         self._pass, self._held = _Pass(), list[Tensor]()
 
-    def new_cache(self, shape: Architecture, cells: int, like: Tensor) -> Tensor:
+    def new_cache(self, shape: Outline, cells: int, like: Tensor) -> Tensor:
         size = shape.head_size + -shape.head_size % _CELL_STEP
         return like.new_empty(
             shape.layers, 2 * shape.kv_heads, cells, size, dtype=self._cache_dtype

@@ -85,7 +85,7 @@ class Built:
 
     def check_probe(self, runner: Runner) -> None:
         reference = self.manifest.reference
-        probed = run_probe(runner, self.checkpoint.vocab_size)
+        probed = run_probe(runner, self.checkpoint.readable_ids)
         self._compare("logits", probed.logits, reference.logit_ids, reference.logits)
         if probed.hidden is not None:
             self._compare("hidden states", probed.hidden, reference.hidden_ids, reference.hidden)

@@ -12,13 +12,13 @@ from draftgate.runners.compiled.interface import Session, cache_cells
 from draftgate.runners.compiled.onnx_session import OnnxSession
 from draftgate.runners.compiled.slots import SlotRunner
 from draftgate.runners.compiled.tensorrt_session import TensorRTSession
-from draftgate.runners.job import LoadJob
+from draftgate.runners.job import LoadJob, Runners
 from draftgate.runners.memory import allocating_on, cache_tokens
 from draftgate.runners.probe import PROBE_LENGTH
 from draftgate.runners.protocol import Runner, Want
 
 
-def load_runners(job: LoadJob) -> tuple[Runner | None, Runner]:
+def load_runners(job: LoadJob) -> Runners:
     draft, target, options, report = job.draft, job.target, job.options, job.report
     assert options.engines is not None
     pair = [Built.open(options.engines / "draft", draft)] if draft else []
@@ -39,7 +39,7 @@ def load_runners(job: LoadJob) -> tuple[Runner | None, Runner]:
         report("Probing the engines", done, len(pair))
         built.check_probe(runner)
     report("Probing the engines", len(pair), len(pair))
-    return runners[0] if draft else None, runners[-1]
+    return Runners(runners[0] if draft else None, runners[-1])
 
 
 def _slot_runners(pair: list[Built], job: LoadJob) -> list[Runner]:

@@ -1,0 +1,139 @@
+"""What a pair will run on and how much memory it needs, from its configs alone."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from draftgate.base.errors import SetupError
+from draftgate.base.options import ModelOptions
+from draftgate.model.architecture import EMBEDDING, HEAD, Architecture
+from draftgate.model.checkpoint import Checkpoint
+from draftgate.model.devices import choose_device, choose_dtype
+from draftgate.model.eagle_checkpoint import EagleCheckpoint
+from draftgate.model.families import model_class
+from draftgate.runners.choice import Choice, choose_runner, served_context
+from draftgate.runners.compiled.manifest import Manifest
+from draftgate.runners.memory import free_bytes
+from draftgate.runners.torch_loader import against_cpu_kernels
+
+_SHORTEST_CONTEXT = 256  # with room for fewer tokens than this, a server is of no use
+
+
+class Placed(NamedTuple):
+    """One model as it will be held."""
+
+    role: str
+    checkpoint: Checkpoint
+    choice: Choice
+    storage: str  # of its matrices
+    weight_bytes: int
+    token_bytes: int  # of its cache
+
+    def __str__(self) -> str:
+        name, (runner, _, reason) = self.checkpoint.name, self.choice
+        text = f"The {self.role}, {name}, runs on the {runner} runner"
+        text += f", since {reason}. " if reason else ". "
+        if method := self.checkpoint.quantized_by:
+            text += f"Its {method} weights are expanded, and take"
+        else:
+            text += "Its weights take"
+        return f"{text} {spelt(self.weight_bytes)} in {self.storage}."
+
+
+@dataclass(frozen=True)
+class Sizing:
+    models: list[Placed]  # the target is last
+    options: ModelOptions
+    device: torch.device
+    context: int
+
+    @property
+    def weight_bytes(self) -> int:
+        """On the first device, which is the fullest."""
+        return sum(each.weight_bytes // self._ranks(each) for each in self.models)
+
+    @property
+    def token_bytes(self) -> int:
+        return sum(each.token_bytes // self._ranks(each) for each in self.models)
+
+    def check_fits(self, loading: bool) -> int:
+        """Returns the memory that there is. Before `loading`, a GPU counts as empty."""
+        options, free = self.options, free_bytes(self.device, loading)
+        tokens = min(self.context, _SHORTEST_CONTEXT)
+        if self.device.type == "cuda":  # a CPU's cache costs nothing until it is used
+            tokens = options.kv_cache_tokens or options.max_model_len or tokens
+        needed = self.weight_bytes + tokens * self.token_bytes
+        if needed <= free:
+            return free
+        expanded = " once expanded" * any(each.checkpoint.quantized_by for each in self.models)
+        remedies = {
+            "lower --max-model-len or --kv-cache-tokens": self.weight_bytes < free,
+            "add --quantize int8": options.quantize != "int8" and not against_cpu_kernels(options),
+            "raise --tensor-parallel": self.device.type == "cuda"
+            and options.runtime == "torch"
+            and self.models[-1].choice.runner == "native",
+            "use --draft none": len(self.models) > 1,
+            "choose a smaller target": True,
+        }
+        raise SetupError(
+            f"the models need {spelt(needed)}{expanded}, with a cache of {tokens} tokens, and "
+            f"{self.device} has {spelt(free)} free. You could "
+            + ", or ".join(remedy for remedy, helps in remedies.items() if helps)
+        )
+
+    def _ranks(self, placed: Placed) -> int:
+        if placed is not self.models[-1]:
+            return 1
+        engines = self.options.engines
+        return (Manifest.read(engines / "target") if engines else self.options).tensor_parallel
+
+
+def size_up(draft: Checkpoint | None, target: Checkpoint, options: ModelOptions) -> Sizing:
+    device = choose_device("cpu" if options.runtime == "onnx" else options.device)
+    pair = (("draft", draft), ("target", target))
+    models = [_place(role, each, options, device) for role, each in pair if each]
+    return Sizing(models, options, device, served_context(target, options))
+
+
+def spelt(size: int) -> str:
+    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.3g} MB"
+
+
+def _place(
+    role: str, checkpoint: Checkpoint, options: ModelOptions, device: torch.device
+) -> Placed:
+    choice = choose_runner(checkpoint, options, role == "draft")
+    built = Manifest.read(options.engines / role) if options.engines else None
+    matrices = embedding = cache = choose_dtype(built.dtype if built else options.dtype, device)
+    count, embedded, tied = _count(checkpoint, choice)
+    if built and built.fp8:
+        matrices = torch.float8_e4m3fn
+    elif not against_cpu_kernels(options):
+        matrices = checkpoint.stored_dtype
+        embedding = matrices if choice.runner == "native" else embedding
+        if options.quantization["quantize_draft" if role == "draft" else "quantize"] == "int8":
+            matrices, cache = torch.int8, torch.float16
+        count += embedded * tied  # the head is a packed copy
+    cached = checkpoint.outline.kv_values_per_token
+    if choice.runner == "EAGLE-3":
+        cached += 2 * checkpoint.outline.hidden_size
+    weight_bytes = count * matrices.itemsize + embedded * embedding.itemsize
+    storage = str(matrices).removeprefix("torch.")
+    return Placed(role, checkpoint, choice, storage, weight_bytes, cached * cache.itemsize)
+
+
+def _count(checkpoint: Checkpoint, choice: Choice) -> tuple[int, int, bool]:
+    """Its weights outside the embedding, those in it, and whether that serves as the head too."""
+    if isinstance(checkpoint, EagleCheckpoint):
+        return sum(map(math.prod, checkpoint.shapes.values())), 0, False
+    if choice.runner == "native":
+        shapes = Architecture.from_config(checkpoint.config, checkpoint.name).tensor_shapes()
+        embedded = math.prod(shapes.pop(EMBEDDING))
+        return sum(map(math.prod, shapes.values())), embedded, HEAD not in shapes
+    with torch.device("meta"):
+        model = model_class(checkpoint.config, checkpoint.name)(checkpoint.config)
+    embedding = model.get_input_embeddings().weight
+    tied = model.get_output_embeddings().weight is embedding
+    return model.num_parameters() - embedding.numel(), embedding.numel(), tied

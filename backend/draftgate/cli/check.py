@@ -1,0 +1,29 @@
+from draftgate.base.commands import out, printable, with_option_groups
+from draftgate.base.errors import require_engine
+from draftgate.base.options import ModelOptions
+
+
+@with_option_groups
+def check(models: ModelOptions) -> None:
+    """Say whether a pair will serve, on which runner and in how much memory. No weights are read."""
+    require_engine()
+    from draftgate.assembly.loading import survey
+    from draftgate.assembly.pairing import open_pair
+    from draftgate.assembly.sizing import spelt
+
+    draft, target = open_pair(models)
+    sizing, vocabulary = survey(draft, target, models)
+    for each in sizing.models:
+        out.print(printable(str(each)), soft_wrap=True)
+    free, cache = sizing.check_fits(loading=False), sizing.context * sizing.token_bytes
+    held = min(sizing.context, (free - sizing.weight_bytes) // sizing.token_bytes)
+    lines = [
+        f"On {sizing.device} the weights take {spelt(sizing.weight_bytes)} of {spelt(free)}. "
+        f"A request of the full {sizing.context} tokens takes {spelt(cache)} of cache"
+        + ("." if held == sizing.context else f", so the context will be under {held} tokens."),
+        f"The dialect of its tool calls: {vocabulary.dialect.name}."
+        if target.tokenizer.chat_template
+        else "The target has no chat template, so it takes text and not messages.",
+        "The pair will serve, if its weights are as its configs say.",
+    ]
+    out.print("\n".join(lines), soft_wrap=True)

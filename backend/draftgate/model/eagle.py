@@ -1,0 +1,108 @@
+"""An EAGLE-3 head: one layer that reads a token beside the target's state before that token."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.functional import rms_norm
+
+from draftgate.model.architecture import EMBEDDING, HEAD
+from draftgate.model.decoder import EVERY_TOKEN
+from draftgate.model.eagle_checkpoint import HIDDEN_NORM, EagleCheckpoint
+from draftgate.model.linear import NEVER, Linear
+from draftgate.model.ops import HeadNorms, Layout, Ops
+
+# From a weight [outputs, inputs] and its bias [outputs] to a product, and the bytes that it reads.
+MakeLinear = Callable[[Tensor, Tensor | None], tuple[Linear, int]]
+
+
+class EagleHead:
+    def __init__(
+        self, checkpoint: EagleCheckpoint, embedding: Tensor, dtype: torch.dtype, make: MakeLinear
+    ) -> None:
+        """embedding: [vocab, hidden], the target's, which serves unless the head has its own."""
+        device, layer = embedding.device, "model.layers.0"
+        self.architecture, self.recipe = checkpoint.architecture, checkpoint.recipe
+        self.embedding = (
+            checkpoint.tensor(EMBEDDING, device) if checkpoint.has_embedding else embedding
+        )
+        self.like, self.step_bytes = embedding.new_empty(0, dtype=dtype), 0
+        self.ids = checkpoint.target_ids().to(device)
+        self._width = checkpoint.target.outline.vocab_size
+
+        def stacked(names: Sequence[str], kind: str) -> Tensor | None:
+            keys = [key for name in names if (key := f"{name}.{kind}") in checkpoint.shapes]
+            return torch.cat([checkpoint.tensor(key, device) for key in keys]) if keys else None
+
+        def norm(name: str) -> Tensor:
+            return checkpoint.tensor(f"{name.removesuffix('.weight')}.weight", device).to(dtype)
+
+        def product(*names: str) -> Linear:
+            weight = stacked(names, "weight")
+            assert weight is not None
+            linear, size = make(weight, stacked(names, "bias"))
+            self.step_bytes += size
+            return linear
+
+        self._fc, self.step_bytes = product("model.fc"), 0  # which the target's pass runs
+        self._input_norm = norm("model.input_norm") if self.recipe.norm_before_fc else None
+        taps = range(len(self.recipe.taps) * self.recipe.fc_norm)
+        self._tap_norms = [norm(f"model.fc_norm.{index}") for index in taps]
+        self._token_norm, self._state_norm = norm(f"{layer}.input_layernorm"), norm(HIDDEN_NORM)
+        self._qkv = product(*(f"{layer}.self_attn.{part}_proj" for part in "qkv"))
+        self._head_norms = None
+        if self.architecture.head_norms:
+            self._head_norms = HeadNorms(*(norm(f"{layer}.self_attn.{each}_norm") for each in "qk"))
+        self._attention_out = product(f"{layer}.self_attn.o_proj")
+        self._mlp_norm = norm(f"{layer}.post_attention_layernorm")
+        self._gate_up = product(f"{layer}.mlp.gate_proj", f"{layer}.mlp.up_proj")
+        self._down = product(f"{layer}.mlp.down_proj")
+        self._final_norm, self._head = norm("model.norm"), product(HEAD.removesuffix(".weight"))
+
+    def new_cache(self, ops: Ops, cells: int) -> Tensor:
+        return ops.new_cache(self.architecture, cells, self.like)
+
+    def fuse(self, tapped: Mapping[int, Tensor]) -> Tensor:
+        """tapped: the target's layers' inputs, each [tokens, its hidden]. Returns [tokens, hidden]."""
+        joined = torch.cat([tapped[index] for index in self.recipe.taps], 1).to(self.like.dtype)
+        if self._input_norm is not None:
+            joined = self._norm(joined, self._input_norm)
+        if self._tap_norms:
+            parts = joined.chunk(len(self._tap_norms), 1)
+            joined = torch.cat(list(map(self._norm, parts, self._tap_norms)), 1)
+        return self._fc(joined)
+
+    def step(
+        self,
+        tokens: Tensor,
+        states: Tensor,
+        layout: Layout,
+        cache: Tensor,
+        ops: Ops,
+        wanted: Tensor | slice = EVERY_TOKEN,
+    ) -> tuple[Tensor, Tensor]:
+        """tokens: [tokens]; states: [tokens, hidden], which it overwrites; cache: one layer's.
+
+        Returns the input of `head`, and the state to read beside the next token: both [n, hidden].
+        """
+        embedded = self.embedding[tokens].to(self.like.dtype)
+        normed = ops.add_norm(states, None, self._state_norm)
+        both = torch.cat([ops.add_norm(embedded, None, self._token_norm), normed], 1)
+        qkv = self._qkv(both).view(len(tokens), -1, self.architecture.head_size)
+        attended = ops.attend(qkv, self._head_norms, cache, layout)[wanted]
+        residual = (normed if self.recipe.norm_before_residual else states)[wanted]
+        if not len(residual):
+            return residual, residual
+        update = ops.contract(residual, attended, self._attention_out)
+        gated = ops.expand(residual, update, self._mlp_norm, self._gate_up)
+        final = ops.add_norm(residual, ops.contract(residual, gated, self._down), self._final_norm)
+        return final, final if self.recipe.norm_output else residual
+
+    def head(self, states: Tensor) -> Tensor:
+        """states: [tokens, hidden]. Returns logits over the target's ids."""
+        logits = self._head(states)
+        return logits.new_full((len(logits), self._width), NEVER).index_copy_(1, self.ids, logits)
+
+    def _norm(self, values: Tensor, weight: Tensor) -> Tensor:
+        """values: [tokens, size]; weight: [size]."""
+        return rms_norm(values, weight.shape, weight, self.architecture.norm_eps)

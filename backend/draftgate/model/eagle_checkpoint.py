@@ -1,0 +1,174 @@
+"""An EAGLE-3 head's files, in the paper's layout or in that of the `speculators` package."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from draftgate.base.errors import SetupError, quoted
+from draftgate.model.architecture import EMBEDDING, HEAD, Architecture
+from draftgate.model.checkpoint import Checkpoint, digest_of
+from draftgate.model.families import read_config
+from draftgate.model.shapes import HEAD_SHAPES, SHAPES, RandomTensors, config_of_shape
+from draftgate.model.stored import check_tensors, config_of, is_eagle_config, open_checkpoint
+from draftgate.model.tensor_files import TensorFiles, small_files
+
+_LAYER = "model.layers.0."
+HIDDEN_NORM = f"{_LAYER}hidden_norm.weight"
+# The draft's ids among the target's, as a mask; and what only training reads.
+_REDUNDANT = ("t2d", "model.verifier_")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What a head's config says beyond its one layer."""
+
+    taps: tuple[int, ...]  # the target's layers whose inputs it reads
+    rows: int  # the ids that it can draft
+    norm_before_residual: bool = False
+    norm_before_fc: bool = False  # over all the taps together
+    fc_norm: bool = False  # over each
+    norm_output: bool = False  # the next step reads the state after the final norm
+
+
+class EagleCheckpoint(Checkpoint):
+    """Its tensors go by the names of a one-layer Llama. Its tokenizer is the target's."""
+
+    def __init__(self, name: str, written: dict[str, Any], target: Checkpoint) -> None:
+        layer = dict(written.get("transformer_layer_config") or written)
+        # A head's own length is that of its training samples, and a poor draft does no harm.
+        layer |= {"max_position_embeddings": target.outline.context, "tie_word_embeddings": False}
+        super().__init__(name, read_config({"model_type": "llama"} | layer, name))
+        self.target = target
+        self.recipe = Recipe(
+            _taps(written, target.outline.layers),
+            written.get("draft_vocab_size") or self.outline.vocab_size,
+            *(
+                bool(written.get(each))
+                for each in ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")
+            ),
+        )
+        self._check(written)
+
+    def _check(self, written: dict[str, Any]) -> None:
+        ours, theirs, taps = self.outline, self.target.outline, self.recipe.taps
+        kind = f"{written.get('speculators_model_type')} {written.get('architectures')}".lower()
+        read = written.get("target_hidden_size") or ours.hidden_size
+        faults = {
+            "is not of the third kind, EAGLE-3": "eagle3" not in kind
+            and "draft_vocab_size" not in written,
+            f"has {ours.layers} layers, and draftgate runs heads of one": ours.layers != 1,
+            f"has {self.obstacle}, which draftgate does not run in a head": self.obstacle,
+            f"reads states of size {read}, and those of {self.target.name} have "
+            f"{theirs.hidden_size}": read != theirs.hidden_size,
+            f"reads the layers {quoted(taps)}, and {self.target.name} has {theirs.layers}": not all(
+                0 <= each < theirs.layers for each in taps
+            ),
+        }
+        if fault := next((text for text, found in faults.items() if found), None):
+            raise SetupError(f"the EAGLE head {self.name} {fault}")
+
+    @cached_property
+    def architecture(self) -> Architecture:
+        return Architecture.from_config(self.config, self.name)
+
+    @cached_property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Of what it must hold. It may hold an embedding too."""
+        recipe, hidden = self.recipe, self.outline.hidden_size
+        tapped = self.target.outline.hidden_size
+        shapes = self.architecture.tensor_shapes()
+        del shapes[EMBEDDING]
+        for part in "qkv":  # they read a token and a state, side by side
+            key = f"{_LAYER}self_attn.{part}_proj.weight"
+            shapes[key] = shapes[key][0], 2 * hidden
+        shapes |= {HEAD: (recipe.rows, hidden), HIDDEN_NORM: (hidden,)}
+        shapes["model.fc.weight"] = hidden, len(recipe.taps) * tapped
+        if recipe.norm_before_fc:
+            shapes["model.input_norm.weight"] = (len(recipe.taps) * tapped,)
+        for index in range(len(recipe.taps) * recipe.fc_norm):
+            shapes[f"model.fc_norm.{index}.weight"] = (tapped,)
+        return shapes
+
+    @property
+    def has_embedding(self) -> bool:
+        return EMBEDDING in self._keys
+
+    def target_ids(self) -> Tensor:
+        """[rows]: the id that each row of its output head stands for."""
+        ids = torch.arange(self.recipe.rows)
+        if "d2t" in self._keys:  # which holds the distance to each id, not the id
+            ids += self.tensor("d2t", ids.device).long()
+        if ids.min() < 0 or ids.max() >= self.target.outline.vocab_size or (ids.diff() <= 0).any():
+            raise SetupError(f"the d2t of {self.name} does not fit the ids of {self.target.name}")
+        return ids
+
+    def tensor(self, name: str, device: torch.device, rows: int | None = None) -> Tensor:
+        return self._files.read(self._keys[name], rows).to(device, copy=True)
+
+    def load_tokenizer(self) -> Any:
+        return self.target.tokenizer
+
+    def fetch(self) -> None:
+        _ = self._keys
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return digest_of(self.shapes, lambda name: self.tensor(name, torch.device("cpu"), 1))
+
+    @cached_property
+    def _files(self) -> TensorFiles | RandomTensors:
+        return TensorFiles(self.name)
+
+    @cached_property
+    def _keys(self) -> dict[str, str]:
+        """The stored name of each of ours."""
+        keys = {_our_name(key): key for key in self._files.shapes}
+        keys = {ours: key for ours, key in keys.items() if not ours.startswith(_REDUNDANT)}
+        found = {ours: self._files.shapes[key] for ours, key in keys.items()}
+        expected, outline = dict(self.shapes), self.outline
+        if "d2t" in found or self.recipe.rows < outline.vocab_size:
+            expected["d2t"] = (self.recipe.rows,)
+        if EMBEDDING in found or outline.hidden_size != self.target.outline.hidden_size:
+            expected[EMBEDDING] = self.target.outline.vocab_size, outline.hidden_size
+        check_tensors(self.name, expected, found)
+        return keys
+
+
+class RandomEagle(EagleCheckpoint):
+    random = True
+
+    def __init__(self, name: str, target: Checkpoint) -> None:
+        made_for, rows = HEAD_SHAPES[name]
+        written = config_of_shape(SHAPES[made_for]._replace(layers=1)).to_dict()
+        changes = {"model_type": "llama", "draft_vocab_size": rows}
+        if made_for == "toy-target":  # which has too few layers for the usual three
+            changes["eagle_aux_hidden_state_layer_ids"] = [0, 1]
+        super().__init__(name, written | changes, target)
+        self._files = RandomTensors(name, self.shapes)
+        self._keys = {key: key for key in self.shapes}
+
+
+def open_draft(name: str, target: Checkpoint) -> Checkpoint:
+    """A head is told from a model by its config."""
+    if not Path(name).is_dir() and name in (*SHAPES, *HEAD_SHAPES):
+        return RandomEagle(name, target) if name in HEAD_SHAPES else open_checkpoint(name)
+    written = config_of(small_files(name), name)
+    if is_eagle_config(written):
+        return EagleCheckpoint(name, written, target)
+    return open_checkpoint(name)
+
+
+def _taps(written: dict[str, Any], layers: int) -> tuple[int, ...]:
+    key = "eagle_aux_hidden_state_layer_ids"
+    # In the nested form, which SpecForge writes, a number names the layer whose output is read.
+    nested = [each + 1 for each in (written.get("eagle_config") or {}).get(key) or []]
+    return tuple(written.get(key) or nested or (2, layers // 2, layers - 3))
+
+
+def _our_name(key: str) -> str:
+    key = key.removeprefix("model.").replace("midlayer.", "layers.0.")
+    return key if key in (HEAD, "d2t", "t2d") else f"model.{key}"

@@ -1,0 +1,73 @@
+"""What every runner knows of a model, whatever its family: taken from its transformers config."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from draftgate.base.errors import SetupError
+
+
+@dataclass(frozen=True)
+class Outline:
+    family: str
+    layers: int
+    hidden_size: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    vocab_size: int  # rows of the output head, which may be padded past the tokenizer
+    context: int
+    window: int | None  # the most tokens that its sliding layers see
+
+    @staticmethod
+    def of(config: Any) -> "Outline":
+        text = config.get_text_config(decoder=True)
+        heads, kinds = text.num_attention_heads, getattr(text, "layer_types", None)
+        slides = "sliding_attention" in kinds if kinds else text.model_type != "llama"
+        return Outline(
+            family=config.model_type,
+            layers=text.num_hidden_layers,
+            hidden_size=text.hidden_size,
+            heads=heads,
+            kv_heads=getattr(text, "num_key_value_heads", None) or heads,
+            head_size=getattr(text, "head_dim", None) or text.hidden_size // heads,
+            vocab_size=text.vocab_size,
+            context=_context(text),
+            window=getattr(text, "sliding_window", None) if slides else None,
+        )
+
+    @property
+    def windowless_context(self) -> int:
+        """Up to this length, every layer sees every token."""
+        return min(self.context, self.window or self.context)
+
+    @property
+    def kv_values_per_token(self) -> int:
+        return 2 * self.layers * self.kv_heads * self.head_size
+
+    def tap(self, layer: int | None) -> int:
+        """An absolute index into transformers' `hidden_states`, which has layers + 1 entries.
+
+        The default is four fifths of the way up. The last entry is no layer's input, and is refused.
+        """
+        if layer is None:
+            return min(round(0.8 * self.layers), self.layers - 1)
+        index = layer + self.layers + 1 if layer < 0 else layer
+        if not 0 <= index < self.layers:
+            raise SetupError(
+                f"the layer must be from 0 to {self.layers - 1}, or from {-self.layers - 1} to -2; "
+                f"got {layer}"
+            )
+        return index
+
+
+def _context(config: Any) -> int:
+    stated, rope = config.max_position_embeddings, getattr(config, "rope_parameters", None) or {}
+    trained = rope.get("original_max_position_embeddings", stated)
+    if rope.get("rope_type") == "yarn":  # Qwen's recipe leaves the stated length as it was
+        return max(stated, int(trained * (rope.get("factor") or 1)))
+    # Past these lengths, transformers' classes compute a token by the length of its whole pass.
+    if rope.get("rope_type") == "longrope":
+        return min(stated, trained)
+    if getattr(config, "attn_temperature_tuning", False):
+        return min(stated, config.floor_scale - 1)
+    return stated

@@ -1,0 +1,90 @@
+"""A model's files, from a folder or the hub. Only safetensors are read."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import snapshot_download
+from huggingface_hub.utils.tqdm import tqdm
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file
+from torch import Tensor
+
+from draftgate.base.errors import SetupError, quoted
+
+_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+_WEIGHTS = "model*.safetensors"
+
+
+class TensorFiles:
+    """Making one downloads the weights."""
+
+    def __init__(self, name: str) -> None:
+        folder = _fetch(name, [_WEIGHTS])
+        self.paths = sorted(folder.glob(_WEIGHTS))
+        index = folder / "model.safetensors.index.json"
+        if index.exists():  # it tells this save's shards from an earlier one's
+            shards = set(read_json(index).get("weight_map", {}).values())
+            self.paths = [path for path in self.paths if path.name in shards] or self.paths
+        if not self.paths:
+            raise SetupError(f"{name} has no {_WEIGHTS}; pickled weights are never loaded")
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self._path_of: dict[str, Path] = {}
+        for path in self.paths:
+            try:
+                with safe_open(path, "pt") as file:
+                    for key in file.keys():  # noqa: SIM118 (not a dict)
+                        self._path_of[key] = path
+                        self.shapes[key] = tuple(file.get_slice(key).get_shape())
+            except (SafetensorError, OSError) as error:
+                raise SetupError(f"cannot read {path}: {error}") from error
+
+    def read(self, key: str, rows: int | None = None) -> Tensor:
+        """The result may be a view of the file."""
+        # Opened each time: a mapping that stayed open would keep the whole file resident.
+        with safe_open(self._path_of[key], "pt") as file:
+            whole = rows is None or not self.shapes[key]
+            return file.get_tensor(key) if whole else file.get_slice(key)[:rows]
+
+    def read_all(self) -> dict[str, Tensor]:
+        """As views, with one mapping for each file."""
+        return {key: each for path in self.paths for key, each in load_file(path).items()}
+
+
+def small_files(name: str) -> Path:
+    """The folder that holds a model's configs and tokenizer."""
+    return _fetch(name, _SMALL_FILES)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise SetupError(f"cannot read {path}: {error}") from error
+    if not isinstance(content, dict):
+        raise SetupError(f"{path} must hold a JSON object")
+    return content
+
+
+class _NoBar(tqdm):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs | {"disable": True})
+
+
+def _fetch(name: str, patterns: list[str]) -> Path:
+    folder = Path(name).expanduser()
+    if folder.is_dir():
+        return folder
+    if name.startswith(("/", ".", "~")) or name.count("/") != 1:
+        raise SetupError(
+            f"{quoted(name, 200)} is not a folder, a named shape, or a hub name like owner/model"
+        )
+    try:
+        # Only weights take long enough to deserve a progress bar.
+        bars = None if _WEIGHTS in patterns else _NoBar
+        return Path(snapshot_download(name, allow_patterns=patterns, tqdm_class=bars))
+    except Exception as error:  # the hub client passes on its HTTP library's errors too
+        reason = str(error).strip().partition("\n")[0]
+        raise SetupError(
+            f"{name} is not a folder, and the hub did not give it: {reason}"
+        ) from error

@@ -1,0 +1,1 @@
+"""transformers' own model classes, over our paged cache and our products."""

@@ -1,0 +1,149 @@
+"""What stands behind transformers' attention interface.
+
+A model is given the tokens of a whole pass as one sequence, with their true positions, and no
+cache. Attention is the only place where tokens meet, so it alone must know whose each one is.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from draftgate.model.ops import PAGE_SIZE, Layout, Ops
+
+IMPLEMENTATION = "draftgate"
+_QUERIES_AT_ONCE = 128  # which bounds the scores that are held
+
+# transformers' own rule for a layer: from a batch, a head, a query's position and a key's.
+Sees = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
+
+
+class Call(NamedTuple):
+    """One layer's question. Positions are already applied."""
+
+    queries: Tensor  # [tokens, heads, size]
+    keys: Tensor  # [tokens, kv_heads, size]
+    values: Tensor  # [tokens, kv_heads, value size]
+    sees: Sees
+    scale: float
+    cap: float | None
+    sinks: Tensor | None  # [heads], each a score that takes weight and has no value
+
+
+class Site(NamedTuple):
+    """What one layer needs of the cache."""
+
+    kv_heads: int
+    size: int
+    ordinary: bool  # the native decoder's kernels can serve it
+
+    @classmethod
+    def of(cls, call: Call, head_size: int, context: int) -> "Site":
+        sizes = {call.keys.shape[2], call.values.shape[2]}
+        positions = torch.arange(context, device=call.keys.device)
+        sees_all = bool(_visible(call.sees, positions[-1:], positions).all())
+        plain = sees_all and not call.cap and call.sinks is None
+        return cls(call.keys.shape[1], max(sizes), plain and sizes == {head_size + head_size % 2})
+
+
+class _Block(NamedTuple):
+    """Some of one row's queries, and the keys that any of them sees."""
+
+    tokens: slice
+    cells: Tensor  # [keys]
+    unseen: Tensor  # [queries, keys] bool
+
+
+@dataclass
+class PagedPass:
+    """Answers the calls of one pass. Layers are told apart by the order in which they call."""
+
+    sites: Sequence[Site]
+    cache: Sequence[Tensor]  # for each site, [2 kv_heads, cells, size]
+    layout: Layout  # whose angles rotate nothing
+    ops: Ops
+    _calls: int = 0
+    _blocks: dict[Sees, list[_Block]] = field(default_factory=dict)
+
+    def __call__(self, call: Call) -> Tensor:
+        site, cache = self.sites[self._calls], self.cache[self._calls]
+        self._calls += 1
+        if site.ordinary:
+            queries = call.queries * (call.scale * site.size**0.5)
+            qkv = torch.cat([queries, call.keys, call.values], 1).contiguous()
+            return self.ops.attend(qkv, None, cache, self.layout).view(queries.shape)
+        fresh = [pad(each, (0, site.size - each.shape[2])) for each in (call.keys, call.values)]
+        cache.index_copy_(1, self.layout.cells, torch.cat(fresh, 1).transpose(0, 1))
+        if call.sees not in self._blocks:
+            self._blocks[call.sees] = list(_blocks(self.layout, call.sees))
+        return torch.cat([_attend(call, cache, block) for block in self._blocks[call.sees]])
+
+
+def _blocks(layout: Layout, sees: Sees) -> Iterator[_Block]:
+    for span, pages in zip(layout.spans, layout.pages[layout.counts > 0], strict=True):
+        positions = torch.arange(span.length, device=pages.device)
+        for first in range(span.tokens.start, span.tokens.stop, _QUERIES_AT_ONCE):
+            tokens = slice(first, min(first + _QUERIES_AT_ONCE, span.tokens.stop))
+            visible = _visible(sees, layout.positions[tokens], positions)
+            seen = positions[visible.any(0)]
+            cells = pages[seen // PAGE_SIZE] * PAGE_SIZE + seen % PAGE_SIZE
+            yield _Block(tokens, cells, ~visible[:, seen])
+
+
+def _visible(sees: Sees, queries: Tensor, keys: Tensor) -> Tensor:
+    """queries: [n] and keys: [m] are positions. Returns [n, m] bool."""
+    first = queries.new_zeros(1, 1)
+    return sees(first, first, queries[:, None], keys[None])
+
+
+def _attend(call: Call, cache: Tensor, block: _Block) -> Tensor:
+    """cache: [2 kv_heads, cells, size]. Returns [the block's queries, heads, value size]."""
+    keys, values = cache.index_select(1, block.cells).chunk(2)
+    queries = call.queries[block.tokens].transpose(0, 1)
+    heads, count, size = queries.shape
+    scores = queries.reshape(len(keys), -1, size) @ keys[..., :size].mT
+    scores = scores.view(heads, count, -1).float() * call.scale
+    if call.cap:
+        scores = (scores / call.cap).tanh() * call.cap
+    scores.masked_fill_(block.unseen, -torch.inf)
+    if call.sinks is not None:
+        scores = torch.cat([scores, call.sinks.view(heads, 1, 1).expand(-1, count, 1)], -1)
+    weights = scores.softmax(-1)[..., : len(block.cells)].to(values.dtype)
+    mixed = weights.reshape(len(keys), -1, len(block.cells)) @ values[..., : call.values.shape[2]]
+    return mixed.view(heads, count, -1).transpose(0, 1).contiguous()
+
+
+_answer: ContextVar[Callable[[Call], Tensor]] = ContextVar("answer")
+
+
+@contextmanager
+def answering(answer: Callable[[Call], Tensor]) -> Iterator[None]:
+    """Not every model hands its keyword arguments down to attention, so this goes around them."""
+    token = _answer.set(answer)
+    try:
+        yield
+    finally:
+        _answer.reset(token)
+
+
+def _attention(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **extras: Any
+) -> tuple[Tensor, None]:
+    """query, key, value: [1, heads, tokens, size]. Returns [1, tokens, heads, size]."""
+    if not callable(attention_mask):
+        raise TypeError("it does not take its attention mask from transformers")
+    scale = extras.get("scaling") or query.shape[3] ** -0.5
+    by_token = (each[0].transpose(0, 1) for each in (query, key, value))
+    details = attention_mask, scale, extras.get("softcap"), extras.get("s_aux")
+    return _answer.get()(Call._make((*by_token, *details)))[None], None
+
+
+AttentionInterface.register(IMPLEMENTATION, _attention)
+# The rule goes through in the place of the mask, which would have the wrong keys.
+AttentionMaskInterface.register(IMPLEMENTATION, lambda mask_function, **_: mask_function)

@@ -1,0 +1,73 @@
+"""From a checkpoint to one of transformers' models."""
+
+import copy
+import ctypes
+from functools import partial
+from typing import Any
+
+import torch
+from transformers.initialization import no_init_weights
+
+from draftgate.base.errors import SetupError
+from draftgate.base.progress import Report
+from draftgate.model.checkpoint import Checkpoint
+from draftgate.model.cpu.int8 import sample_tokens
+from draftgate.model.families import model_class
+from draftgate.model.stored import warn_of_unused
+from draftgate.model.transformers.products import pack_products, swap_products
+
+
+def load_model(
+    checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, **choices: Any
+) -> Any:
+    """As transformers would run it, from our own reading of the weights."""
+    return _from_weights(checkpoint, dtype, **choices).to(device)
+
+
+def load_packed(
+    checkpoint: Checkpoint, kernels: ctypes.CDLL, int8: bool, report: Report
+) -> tuple[Any, int]:
+    """In float32 on our CPU kernels, with the bytes of its matrices. None is ever whole in float32."""
+    model = _from_weights(checkpoint, checkpoint.stored_dtype, attn_implementation="eager")
+    swap_products(model)
+    _widen(model)
+    sample = partial(model, sample_tokens(checkpoint)[None], use_cache=False) if int8 else None
+    with torch.autocast("cpu", enabled=False):
+        return model, pack_products(model, checkpoint, kernels, sample, report)
+
+
+def _from_weights(checkpoint: Checkpoint, dtype: torch.dtype, **choices: Any) -> Any:
+    name, config = checkpoint.name, copy.deepcopy(checkpoint.config)
+    if checkpoint.has_own_head:
+        config.tie_word_embeddings = False
+    model, outcome = model_class(config, name).from_pretrained(
+        None,
+        config=config,
+        state_dict=checkpoint.all_tensors(),
+        dtype=dtype,
+        output_loading_info=True,
+        ignore_mismatched_sizes=True,  # so that the message is ours
+        **choices,
+    )
+    for key, found, expected in sorted(outcome["mismatched_keys"])[:1]:
+        fault = f"{key} of {tuple(expected)}, but it has the shape {tuple(found)}"
+        raise SetupError(f"{name}: config.json implies {fault}")
+    if missing := outcome["missing_keys"]:
+        raise SetupError(f"{name}: config.json implies {min(missing)}, but it is missing")
+    warn_of_unused(name, outcome["unexpected_keys"])
+    return model.requires_grad_(False)
+
+
+def _widen(model: Any) -> None:
+    """What is left of the language model becomes float32, and no longer a view of a file."""
+    for module in (model.get_decoder(), model.get_output_embeddings()):
+        for tensor in (*module.parameters(), *module.buffers()):
+            kind = torch.float32 if tensor.is_floating_point() else tensor.dtype
+            tensor.data = tensor.data.to(kind, copy=True)
+    # Its constants were computed in the stored width. Weights that are never set cost no memory.
+    with no_init_weights():
+        wide = type(model)._from_config(copy.deepcopy(model.config), dtype=torch.float32)
+    stored, own = wide.state_dict().keys(), dict(model.named_buffers())
+    for name, constant in wide.named_buffers():
+        if name in own and name not in stored:
+            own[name].data = constant

@@ -1,0 +1,85 @@
+"""One of transformers' models, called as our own decoder is."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from draftgate.model.decoder import EVERY_TOKEN
+from draftgate.model.ops import Layout, Ops, no_angles
+from draftgate.model.outline import Outline
+from draftgate.model.transformers.attention import IMPLEMENTATION, Call, PagedPass, Site, answering
+
+
+class TransformersNetwork:
+    def __init__(self, model: Any, outline: Outline, context: int, packed_bytes: int = 0) -> None:
+        """The model attends through our cache from now on."""
+        self._model, self._outline = model, outline
+        self.embedding = model.get_input_embeddings().weight
+        self.like = self.embedding.new_empty(0)
+        # What follows the head, such as a cap, is the model's own, so it cannot be run apart.
+        self.head: Callable[[Tensor], Tensor] = lambda logits: logits
+        read = {*model.get_decoder().parameters()} - {self.embedding}
+        read |= {*model.get_output_embeddings().parameters()}
+        self.step_bytes = packed_bytes + sum(each.nbytes for each in read)
+        self._wanted: Tensor | slice = EVERY_TOKEN
+        model.get_output_embeddings().register_forward_pre_hook(
+            lambda _, inputs: inputs[0][:, self._wanted]
+        )
+        model.set_attn_implementation(IMPLEMENTATION)
+        self._sites = self._survey(context)
+
+    def rope_table(self, length: int) -> Tensor:
+        """The model rotates for itself."""
+        shape = torch.Size([length, 2, self._outline.head_size // 2])
+        return no_angles(shape, self.like.device)
+
+    def new_cache(self, ops: Ops, cells: int) -> Sequence[Tensor]:
+        def of(site: Site) -> Tensor:
+            if not site.ordinary:
+                return self.like.new_empty(2 * site.kv_heads, cells, site.size)
+            layer = replace(self._outline, layers=1, kv_heads=site.kv_heads)
+            return ops.new_cache(layer, cells, self.like)[0]
+
+        return [of(site) for site in self._sites]
+
+    def __call__(
+        self,
+        tokens: Tensor,
+        layout: Layout,
+        cache: Sequence[Tensor],
+        ops: Ops,
+        taps: tuple[int, ...],
+        wanted: Tensor | slice = EVERY_TOKEN,
+    ) -> tuple[Tensor, dict[int, Tensor]]:
+        """As `Decoder`, with its shapes, but with the logits in the place of the head's input."""
+        self._wanted = wanted
+        with answering(PagedPass(self._sites, cache, layout, ops)):
+            output = self._run(tokens, layout.positions, bool(taps))
+        return output.logits[0], {index: output.hidden_states[index][0] for index in taps}
+
+    def _run(self, tokens: Tensor, positions: Tensor, hidden: bool) -> Any:
+        """tokens, positions: [tokens]."""
+        return self._model(
+            input_ids=tokens[None],
+            position_ids=positions[None],
+            # Without one, transformers finds the rows by their positions and changes its rule.
+            attention_mask=torch.ones_like(tokens, dtype=torch.bool)[None],
+            use_cache=False,
+            output_hidden_states=hidden,
+        )
+
+    @torch.inference_mode()
+    def _survey(self, context: int) -> list[Site]:
+        sites = []
+
+        def note(call: Call) -> Tensor:
+            sites.append(Site.of(call, self._outline.head_size, context))
+            return call.values.new_zeros(*call.queries.shape[:2], call.values.shape[2])
+
+        first = torch.zeros(1, dtype=torch.int64, device=self.like.device)
+        with answering(note):
+            self._run(first, first, hidden=False)
+        return sites

@@ -1,0 +1,131 @@
+"""Puts our CPU products in the place of a model's own, exact or in int8."""
+
+import ctypes
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from draftgate.base.progress import Report
+from draftgate.model.checkpoint import Checkpoint
+from draftgate.model.cpu.int8 import Take, cached_matrices, exact_product
+from draftgate.model.cpu.matrix import Arena, Int8, Packed
+from draftgate.model.cpu.quantize import quantize
+
+# A router's small error would choose other experts, so it stays as it is.
+_ROUTERS = {"gate", "router", "shared_expert_gate"}
+
+
+class Product(nn.Module):
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        """weight: [outputs, inputs]; bias: [outputs]."""
+        super().__init__()
+        self.stored: Tensor | None = weight.detach()
+        self.offset = None if bias is None else bias.detach().float().clone()
+        # Models ask a weight for its type. One that used its values would fail the start-up check.
+        self.weight = torch.tensor(torch.nan).expand(weight.shape)
+        self.packed: Packed | None = None
+        self.observer: Callable[[Int8], None] | None = None
+
+    def pack(self, kernels: ctypes.CDLL, arena: Arena, matrix: Tensor | Int8) -> None:
+        """matrix: [outputs, inputs]."""
+        self.packed = Packed(kernels, arena, matrix, self.offset, self.weight.shape[1])
+        self.stored = self.observer = None
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        """inputs: [..., inputs]."""
+        flat, shape = inputs.reshape(-1, inputs.shape[-1]), (*inputs.shape[:-1], len(self.weight))
+        if not len(flat):
+            return inputs.new_empty(shape)
+        if self.packed:
+            return self.packed(flat).view(shape)
+        assert self.stored is not None
+        outputs = exact_product(flat, self.stored, self.offset)
+        if self.observer:
+            self.observer(quantize(self.stored, flat))
+        return outputs.view(shape)
+
+
+class Experts(nn.Module):
+    """In the place of transformers' module that stacks its experts' matrices."""
+
+    def __init__(self, stacked: Any) -> None:
+        super().__init__()
+        self.sampling = False
+        self._activate = stacked._apply_gate if stacked.has_gate else stacked.act_fn
+
+        def take(name: str) -> nn.ModuleList:
+            weights = getattr(stacked, name).detach()
+            biases = getattr(stacked, f"{name}_bias") if stacked.has_bias else [None] * len(weights)
+            delattr(stacked, name)  # which lives on, for its activation
+            matrices = weights.mT if stacked.is_transposed else weights
+            return nn.ModuleList(map(Product, matrices, biases))
+
+        self.up = take("gate_up_proj" if stacked.has_gate else "up_proj")
+        self.down = take("down_proj")
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        """hidden_states: [tokens, hidden]; top_k_index, top_k_weights: [tokens, chosen]."""
+        # To be quantised, an expert needs a sample, though none of its tokens may be routed there.
+        sampling, mixed = self.sampling, torch.zeros_like(hidden_states)
+        for expert in range(len(self.up)) if sampling else top_k_index.unique().tolist():
+            tokens, ranks = torch.where(top_k_index == expert)
+            inputs = hidden_states if sampling else hidden_states[tokens]
+            outputs = self.down[expert](self._activate(self.up[expert](inputs)))
+            outputs = outputs[tokens] if sampling else outputs
+            mixed.index_add_(0, tokens, outputs * top_k_weights[tokens, ranks, None])
+        return mixed
+
+
+def swap_products(model: Any) -> None:
+    """In the language model and its head. They work at once, slowly, until `pack_products`."""
+    used = {*model.get_decoder().modules(), model.get_output_embeddings()}
+    for name, module in list(model.named_modules()):
+        if module not in used or _ROUTERS & set(name.split(".")):
+            continue
+        if type(module) is nn.Linear:
+            model.set_submodule(name, Product(module.weight, module.bias))
+        elif type(module) is Conv1D:
+            model.set_submodule(name, Product(module.weight.T, module.bias))
+        elif hasattr(module, "is_transposed") and not getattr(module, "has_post_expert_norm", 0):
+            model.set_submodule(name, Experts(module))
+
+
+def pack_products(
+    model: Any,
+    checkpoint: Checkpoint,
+    kernels: ctypes.CDLL,
+    read_sample: Callable[[], object] | None,
+    report: Report,
+) -> int:
+    """In int8 if given a way to run a sample through the model. Returns the bytes that they take."""
+    products = {name: each for name, each in model.named_modules() if isinstance(each, Product)}
+    mixtures = [each for each in model.modules() if isinstance(each, Experts)]
+    arena, sizes = Arena(), []
+
+    def take(name: str, matrix: Tensor | Int8) -> None:
+        """matrix: [outputs, inputs]."""
+        products[name].pack(kernels, arena, matrix)
+        sizes.append(products[name].weight.numel() if isinstance(matrix, Int8) else matrix.nbytes)
+        report(f"Loading {checkpoint.name}", len(sizes), len(products))
+
+    def quantize_all(keep: Take) -> None:
+        assert read_sample
+        for name, each in products.items():
+            each.observer = None if each.packed else partial(keep, name)
+        for each in mixtures:
+            each.sampling = True
+        read_sample()
+        for each in mixtures:
+            each.sampling = False
+
+    if read_sample:
+        shapes = {name: tuple(each.weight.shape) for name, each in products.items()}
+        cached_matrices(checkpoint, shapes, quantize_all, take)
+    for name, each in products.items():
+        if each.stored is not None:
+            take(name, each.stored)
+    return sum(sizes)

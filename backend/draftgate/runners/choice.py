@@ -1,0 +1,57 @@
+"""Which runner serves a checkpoint, and why."""
+
+from typing import Literal, NamedTuple
+
+from draftgate.base.errors import SetupError
+from draftgate.base.options import ModelOptions
+from draftgate.model.checkpoint import Checkpoint
+from draftgate.model.eagle_checkpoint import EagleCheckpoint
+from draftgate.model.families import model_class
+
+
+class Choice(NamedTuple):
+    runner: Literal["native", "transformers", "EAGLE-3"]
+    context: int  # the longest sequence that it takes
+    reason: str = ""  # why it is not the native one
+
+
+def choose_runner(checkpoint: Checkpoint, options: ModelOptions, is_draft: bool) -> Choice:
+    outline = checkpoint.outline
+    if isinstance(checkpoint, EagleCheckpoint):
+        if options.runtime != "torch":
+            raise SetupError(f"{checkpoint.name} is an EAGLE head, which needs --runtime torch")
+        return Choice("EAGLE-3", outline.windowless_context)
+    native_only = None
+    if options.runtime != "torch":
+        native_only = f"--runtime {options.runtime}"
+    elif options.tensor_parallel > 1 and not is_draft:
+        native_only = "--tensor-parallel"
+
+    window, reason = outline.windowless_context, ""
+    if checkpoint.obstacle:
+        reason = f"it has {checkpoint.obstacle}"
+    elif options.runner == "transformers" and not is_draft:
+        reason = "--runner asks for it"
+    elif (
+        min(options.max_model_len or outline.context, outline.context) > window and not native_only
+    ):
+        reason = f"its window slides; with --max-model-len {window} the faster native one serves it"
+    if not reason:
+        return Choice("native", window)
+    if native_only:
+        raise SetupError(
+            f"{checkpoint.name} needs the transformers runner, since {reason}. "
+            f"Leave out {native_only}, which that runner does not work with."
+        )
+    model_class(checkpoint.config, checkpoint.name)
+    return Choice("transformers", outline.context, reason)
+
+
+def served_context(target: Checkpoint, options: ModelOptions) -> int:
+    longest = choose_runner(target, options, is_draft=False).context
+    if (options.max_model_len or 0) > longest:
+        raise SetupError(
+            f"--max-model-len {options.max_model_len} is more than the {longest} tokens "
+            f"that {target.name} supports"
+        )
+    return options.max_model_len or longest

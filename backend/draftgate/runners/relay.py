@@ -1,0 +1,59 @@
+"""Carries the target's states to an EAGLE-3 head, and the head's own from one step to the next.
+
+States lie in tables with a row for each cell of a cache. So a reused prefix brings its states
+along, and a pass of the head takes only integers, as any other pass does, and can be a graph.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from draftgate.model.decoder import EVERY_TOKEN
+from draftgate.model.eagle import EagleHead
+from draftgate.model.ops import PAGE_SIZE, Layout, Ops
+
+
+class Relay:
+    """To a `TorchRunner` it is the head's `Network`, and the target's `Keeper`."""
+
+    def __init__(self, head: EagleHead, cache_tokens: int) -> None:
+        self._head, self.taps = head, head.recipe.taps
+        self.like, self.step_bytes, self.head = head.like, head.step_bytes, head.head
+        self.rope_table, self.new_cache = head.architecture.rope_table, head.new_cache
+        # Padding has the cell -1, and so writes to a last row that nobody needs.
+        shape = cache_tokens + PAGE_SIZE, head.architecture.hidden_size
+        self._of_target, self._for_head = head.like.new_empty(shape), head.like.new_zeros(shape)
+
+    @staticmethod
+    def token_bytes(head: EagleHead) -> int:
+        return 2 * head.architecture.hidden_size * head.like.itemsize
+
+    def keep(self, cells: Tensor, tapped: Mapping[int, Tensor]) -> None:
+        """cells: [tokens], of the target's cache; tapped: each [tokens, hidden]."""
+        self._of_target[cells] = self._head.fuse(tapped)
+
+    def hand_over(self, cells: Tensor) -> None:
+        """cells: [2, n], of the target's cache and of the head's."""
+        self._for_head[cells[1]] = self._of_target[cells[0]]
+
+    def __call__(
+        self,
+        tokens: Tensor,
+        layout: Layout,
+        cache: Tensor,
+        ops: Ops,
+        taps: tuple[int, ...],
+        wanted: Tensor | slice = EVERY_TOKEN,
+    ) -> tuple[Tensor, dict[int, Tensor]]:
+        """As `Decoder`, with its shapes. Only each row's last token may be wanted."""
+        states = self._for_head[layout.cells]
+        final, following = self._head.step(tokens, states, layout, cache[0], ops, wanted)
+        if len(following):
+            ends, counts = layout.starts + layout.counts, torch.sign(layout.counts)
+            pages = pad(layout.pages, (0, 1))  # a timed pass may end with its last page
+            after = replace(layout, starts=ends, counts=counts, pages=pages, width=1, padded=True)
+            self._for_head[after.cells] = following
+        return final, {}

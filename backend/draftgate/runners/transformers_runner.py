@@ -1,0 +1,93 @@
+"""Loads one of transformers' models, and shows that our cache gives it its own logits."""
+
+import ctypes
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from draftgate.base.errors import SetupError, quoted, require_extra
+from draftgate.model.checkpoint import Checkpoint
+from draftgate.model.cpu.ops import CpuOps
+from draftgate.model.ops import PAGE_SIZE, Ops, PlainOps
+from draftgate.model.transformers.loading import load_model, load_packed
+from draftgate.model.transformers.network import TransformersNetwork
+from draftgate.runners.job import LoadJob
+from draftgate.runners.pages import Capacity
+from draftgate.runners.probe import PROBE_LENGTH, expected_probe, relative_errors, run_probe
+from draftgate.runners.protocol import Batch, Output, Want
+from draftgate.runners.torch_runner import TorchRunner
+
+_EXACT_TOLERANCE, _ROUNDED_TOLERANCE = 0.002, 0.2
+_NO_NORMS = 0.0  # the model does its own, so only attention is asked of the operators
+
+
+def load_network(
+    checkpoint: Checkpoint,
+    job: LoadJob,
+    context: int,
+    device: torch.device,
+    dtype: torch.dtype,
+    cpu_kernels: ctypes.CDLL | None,
+    gpu_kernels: bool,
+    int8: bool,
+) -> tuple[TransformersNetwork, Ops]:
+    job.report(f"Loading {checkpoint.name}", 0, 1)
+    ops: Ops = PlainOps(_NO_NORMS)
+    if cpu_kernels:
+        model, packed_bytes = load_packed(checkpoint, cpu_kernels, int8, job.report)
+        ops = CpuOps(_NO_NORMS, cpu_kernels, torch.float16 if int8 else torch.float32)
+    else:
+        model, packed_bytes = load_model(checkpoint, device, dtype, attn_implementation="eager"), 0
+    job.report(f"Loading {checkpoint.name}", 1, 1)
+    vocab_size = checkpoint.outline.vocab_size
+    tolerance = _EXACT_TOLERANCE if dtype == torch.float32 and not int8 else _ROUNDED_TOLERANCE
+    try:
+        expected = expected_probe(_Uncached(model, device), vocab_size).logits
+        network = TransformersNetwork(model, checkpoint.outline, context, packed_bytes)
+        _check(network, ops, expected, vocab_size, tolerance)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # a model's code can raise anything
+        raise SetupError(
+            f"{checkpoint.name} has the architecture {quoted(checkpoint.outline.family)}, "
+            f"which does not work over a paged cache: {error}"
+        ) from error
+    if gpu_kernels:
+        with job.fallbacks.attempt("gpu_kernels"):
+            require_extra("cuda", "triton")
+            from draftgate.model.gpu.attention import SplitAttention
+            from draftgate.model.gpu.fused import FusedOps
+
+            fused = FusedOps(_NO_NORMS, SplitAttention())
+            _check(network, fused, expected, vocab_size, tolerance)
+            ops = fused
+    return network, ops
+
+
+def _check(
+    network: TransformersNetwork, ops: Ops, expected: Tensor, vocab_size: int, tolerance: float
+) -> None:
+    """expected: [positions, head rows]. It tries cached steps, and then two rows in one pass."""
+    runner = TorchRunner(network, ops, 4 * PAGE_SIZE, PROBE_LENGTH)
+    for probe in (run_probe, expected_probe):
+        errors = relative_errors(probe(runner, vocab_size).logits.float().cpu(), expected.cpu())
+        # Rounding may send a token to another expert. A fault shows at more than one position.
+        if (error := float(errors.sort().values[-2])) > tolerance:
+            raise SetupError(f"its logits are {error:.1%} away from those of its own attention")
+
+
+class _Uncached:
+    """As much of a runner as `expected_probe` needs."""
+
+    capturable = mixes_prefill = False
+    capacity = Capacity(PROBE_LENGTH, 2, PROBE_LENGTH)
+
+    def __init__(self, model: Any, device: torch.device) -> None:
+        self._model, self.device = model, device
+
+    def forward(self, batch: Batch, want: Want) -> Output:
+        return Output(self._model(input_ids=batch.tokens, use_cache=False).logits.float())
+
+    def bytes_read(self, cached_tokens: int) -> int:
+        return 0

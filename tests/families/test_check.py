@@ -1,0 +1,49 @@
+"""`draftgate check`, on folders that have no weights."""
+
+import shutil
+
+import pytest
+
+from draftgate.assembly import sizing
+from draftgate.assembly.pairing import open_pair
+from draftgate.base.errors import SetupError
+from draftgate.base.options import ModelOptions
+from draftgate.cli import app
+from tests.support import tiny
+from tests.support.commands import invoke
+
+
+@pytest.fixture
+def weightless(make_model, tmp_path):
+    source = make_model(family="phi3", pad_token_id=0)
+    return shutil.copytree(source, tmp_path / "phi", ignore=shutil.ignore_patterns("*.safetensors"))
+
+
+def test_it_names_each_runner_and_the_memory(weightless, draft):
+    shown = invoke(app, "check", "--device=cpu", "--draft", draft, "--target", weightless)
+    assert f"{draft}, runs on the native runner" in shown
+    assert "transformers runner, since it has the architecture 'phi3'" in shown
+    assert "The pair will serve" in shown
+
+
+def test_what_will_not_fit_is_refused_with_both_sizes_and_a_remedy(monkeypatch):
+    monkeypatch.setattr(sizing, "free_bytes", lambda device, loading: 12 * 10**9)
+    flags = "check", "--device=cpu", "--draft=qwen3-8b-eagle3", "--target=qwen3-8b"
+    with pytest.raises(SetupError, match=r"need 17\.\d GB.* has 12\.0 GB free.*--quantize int8"):
+        invoke(app, *flags)
+    with pytest.raises(SetupError, match="need 1"):
+        tiny.engine("none", "qwen3-8b")
+    assert "The pair will serve" in invoke(app, *flags, "--quantize=int8")
+
+
+def test_it_says_what_to_change_for_a_runner_that_cannot_be_had(weightless):
+    with pytest.raises(SetupError, match="Leave out --tensor-parallel"):
+        invoke(app, "check", "--draft=none", "--target", weightless, "--tensor-parallel=2")
+
+
+@pytest.mark.parametrize("family", ["llama", "phi3"])
+def test_the_weights_size_is_transformers_count(make_model, family):
+    target = make_model(family=family, pad_token_id=0)
+    options = ModelOptions(draft="none", target=target, device="cpu")
+    found = sizing.size_up(*open_pair(options), options).weight_bytes
+    assert found == 4 * tiny.reference_model(target).num_parameters()

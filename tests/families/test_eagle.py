@@ -1,0 +1,171 @@
+"""EAGLE-3 heads with random weights, against the `speculators` package."""
+
+import json
+from collections import Counter
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig
+
+from draftgate.base.errors import SetupError
+from draftgate.runners.protocol import Want
+from tests.support import alike, tiny
+from tests.support.references import reference
+from tests.support.script import VERIFIERS, ask, drain, submit
+
+PROMPT, K, ENDLESS = tiny.prompt(19), 3, {"end_id": -1}
+IDS = torch.tensor([each for each in range(64) if each % 4 != 1])  # the reduced vocabulary
+TAPS = [2, 3, 4]  # the usual ones for seven layers
+
+
+@pytest.fixture(scope="module")
+def target(make_model):
+    return make_model(num_hidden_layers=7)
+
+
+@pytest.fixture
+def make_head(target, tmp_path, monkeypatch):
+    library = reference("speculators", monkeypatch)
+
+    def make(family="llama", paper=False, **recipe):
+        layer = AutoConfig.from_pretrained(target).to_dict() | {"num_hidden_layers": 1}
+        layer = AutoConfig.for_model(**layer | {"model_type": family})
+        layer._attn_implementation = "eager"
+        proposal = {"proposal_type": "greedy", "speculative_tokens": K}
+        config = library.Eagle3SpeculatorConfig(
+            transformer_layer_config=layer,
+            draft_vocab_size=len(IDS),
+            speculators_config={
+                "algorithm": "eagle3",
+                "proposal_methods": [proposal],
+                "default_proposal_method": "greedy",
+                "verifier": {"name_or_path": target, "architectures": ["LlamaForCausalLM"]},
+            },
+            **{"norm_before_residual": False} | recipe,
+        )
+        torch.manual_seed(0)
+        head = library.Eagle3DraftModel(config).requires_grad_(False)
+        for each in head.parameters():
+            each.copy_(torch.randn_like(each) * 0.2 + (each.dim() == 1))
+        head.load_vocab_mappings(torch.isin(torch.arange(64), IDS), IDS - torch.arange(len(IDS)))
+        head.save_pretrained(tmp_path)
+        if paper:
+            head.embed_tokens = tiny.reference_model(target).get_input_embeddings()
+            stored = load_file(tmp_path / "model.safetensors")
+            del stored["embed_tokens.weight"]
+            renamed = {key.replace("layers.0.", "midlayer."): each for key, each in stored.items()}
+            save_file(renamed, tmp_path / "model.safetensors")
+            written = {"architectures": ["LlamaForCausalLMEagle3"], "draft_vocab_size": len(IDS)}
+            (tmp_path / "config.json").write_text(json.dumps(layer.to_dict() | written))
+        return head, str(tmp_path)
+
+    return make
+
+
+def reference_logits(head, model, known, drafts):
+    """[steps, ids], for the steps that follow `known`, by the package's training pass."""
+    states = model(torch.tensor([known]), output_hidden_states=True).hidden_states
+    joined = torch.cat([states[index] for index in head.target_layer_ids or TAPS], -1)
+    tokens = torch.tensor([known[1:] + drafts])
+    padded = torch.nn.functional.pad(joined, (0, 0, 0, tokens.shape[1] - len(known)))
+    found = []
+    hook = head.lm_head.register_forward_hook(lambda *call: found.append(call[2]))
+    head(padded, tokens, torch.zeros_like(tokens), ttt_steps=K)
+    hook.remove()
+    return torch.stack([each[0, len(known) - 2] for each in found])
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        {"paper": True},
+        {"norm_before_residual": True, "eager": True},
+        {"family": "qwen3", "norm_before_fc": True, "eagle_aux_hidden_state_layer_ids": [1, 6]},
+        {"fc_norm": True, "norm_output": True, "runner": "transformers"},
+    ],
+)
+def test_logits_match_across_rejections(make_head, target, recipe):
+    options = {key: recipe[key] for key in recipe.keys() & {"eager", "runner"}}
+    head, folder = make_head(**{key: recipe[key] for key in recipe.keys() - options.keys()})
+    engine, rounds, steps = tiny.engine(folder, target, **options), [], []
+    settings = {"verifier": "lossy", "epsilon": 0.6, "strict_tokens": 0, "seed": 1, **ENDLESS}
+    answer = submit(engine, PROMPT, max_tokens=30, num_draft_tokens=K, **settings)
+    forward = engine.pair.draft.forward
+
+    def spy(batch, want):
+        output = forward(batch, want)
+        if want is Want.LAST:
+            steps.append(output.logits[0, 0])
+            rounds.append(list(answer.generation.sequence.tokens))
+        return output
+
+    engine.pair.draft.forward = spy
+    drain(engine)
+    model, whole = tiny.reference_model(target), [n for n, c in Counter(map(len, rounds)).items() if c == K]
+    for length in whole:
+        first = list(map(len, rounds)).index(length)
+        found = torch.stack(steps[first : first + K])
+        expected = reference_logits(head, model, rounds[first], found.argmax(1).tolist())
+        torch.testing.assert_close(found[:, IDS], expected, atol=2e-3, rtol=0)
+        assert not found.softmax(1)[:, 1::4].any()
+    assert set(torch.tensor(whole).diff().tolist()) == {1, 2, 3, 4}
+
+
+def test_greedy_ids_are_the_targets_with_a_shared_prefix_and_preemptions(make_head, target):
+    engine = tiny.engine(make_head()[1], target, kv_cache_tokens=112, prefill_tokens=16)
+    prompts = [PROMPT + tiny.prompt(row, row) for row in range(4)] + [[5]]
+    settings = {"max_tokens": 30, "num_draft_tokens": K, **ENDLESS}
+    answers = [submit(engine, each, **settings) for each in prompts]
+    drain(engine)
+    model = tiny.reference_model(target)
+    assert [each.ids for each in answers] == [alike.greedy(model, each, 30) for each in prompts]
+    assert any(each.summary.receipt["preemptions"] for each in answers)
+    assert all(each.summary.drafted for each in answers)
+
+
+def test_each_verifier_in_a_starved_batch_equals_its_solo_run(make_head, target, tmp_path_factory):
+    pivots = tiny.save_head(tmp_path_factory.mktemp("pad") / "head.safetensors", target)
+    requests = [
+        {"verifier": name, "seed": seed, "temperature": 1, "strict_tokens": 2, "max_tokens": 24}
+        | {"num_draft_tokens": 1 + seed % 4, **ENDLESS}
+        for seed, name in enumerate(VERIFIERS)
+    ]
+    pair = make_head()[1], target
+    alone = tiny.engine(*pair, pivot_head=pivots, prefix_reuse=False)
+    expected = [ask(alone, PROMPT, **each) for each in requests]
+    engine = tiny.engine(*pair, pivot_head=pivots, kv_cache_tokens=256)
+    answers = [submit(engine, PROMPT, **each) for each in requests]
+    drain(engine)
+    assert [each.ids for each in answers] == [each.ids for each in expected]
+    assert any("relaxed" in each.origins for each in answers)
+    assert not any("relaxed" in each.origins[:2] for each in answers)
+
+
+def test_sampling_keeps_the_targets_distribution_outside_the_heads_vocabulary(make_head, target):
+    engine, count = tiny.engine(make_head()[1], target, max_batch_size=64), 1500
+    model, prompt = tiny.reference_model(target), PROMPT[:4]
+    first = (model(torch.tensor([prompt])).logits[0, -1] / 1.5).softmax(0)
+    continued = torch.tensor([[*prompt, each] for each in range(64)])
+    expected = first @ (model(continued).logits[:, -1] / 1.5).softmax(1) * count
+    settings = {"temperature": 1.5, "max_tokens": 3, "num_draft_tokens": 1, **ENDLESS}
+    answers = []
+    for seed in range(count):
+        answers.append(submit(engine, prompt, seed=seed, **settings))
+        if seed % 50 == 49:
+            drain(engine)
+    found = torch.bincount(torch.tensor([each.ids[1] for each in answers]), minlength=64)
+    assert ((found - expected) ** 2 / expected).sum() < 104  # chi-squared's 0.999 at 63 degrees
+    assert sum(each.origins[1] == "accepted" for each in answers) > count / 10
+
+
+def test_a_head_is_refused_where_it_cannot_serve(make_head, make_model, target):
+    folder = make_head()[1]
+    for arguments, options, message in [
+        ((folder, make_model(hidden_size=64)), {}, "reads states of size 32"),
+        ((folder, make_model()), {}, "reads the layers"),
+        (("none", folder), {}, "can only be the --draft"),
+        ((folder, target), {"quantize_draft": "int8"}, "never quantised"),
+    ]:
+        with pytest.raises(SetupError, match=message):
+            tiny.engine(*arguments, **options)

@@ -1,0 +1,115 @@
+"""Other families, against transformers' own forward pass."""
+
+import pytest
+import torch
+
+from draftgate.base.errors import SetupError
+from draftgate.base.options import ModelOptions
+from draftgate.model.stored import open_checkpoint
+from draftgate.model.transformers import attention
+from draftgate.runners.choice import choose_runner
+from tests.support import alike, tiny
+from tests.support.script import ask, drain, submit
+
+WINDOW = {"sliding_window": 8}
+MIXED = WINDOW | {"layer_types": ["sliding_attention", "full_attention"]}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+FAMILIES = {
+    "mistral": WINDOW,
+    "gemma3_text": MIXED | {"query_pre_attn_scalar": 20},
+    "gemma2": MIXED | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 5.0},
+    "phi3": WINDOW,
+    "qwen3_moe": EXPERTS | WINDOW | {"use_sliding_window": True},
+    "gpt_oss": MIXED | {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "granite": {"logits_scaling": 2.0, "attention_multiplier": 0.2, "residual_multiplier": 0.7},
+    "smollm3": {"no_rope_layer_interval": 2},
+}
+
+
+@pytest.fixture
+def make(make_model):
+    return lambda family, **more: make_model(
+        family=family, pad_token_id=0, **FAMILIES[family] | more
+    )
+
+
+@pytest.mark.parametrize("eager", [False, True])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_greedy_ids_in_a_batch_past_the_window_and_after_a_preemption(make, family, eager):
+    target, prompts = make(family), [tiny.prompt(5 + 6 * row, row) for row in range(4)]
+    sizes = {"kv_cache_tokens": 112, "prefill_tokens": 16}
+    engine = tiny.engine(make(family, noise=0.02), target, eager=eager, **sizes)
+    settings = {"max_tokens": 30, "num_draft_tokens": 3, "end_id": -1}
+    answers = [submit(engine, each, **settings) for each in prompts]
+    drain(engine)
+    model, summaries = tiny.reference_model(target), [each.summary for each in answers]
+    assert [each.ids for each in answers] == [alike.greedy(model, each, 30) for each in prompts]
+    assert any(each.receipt["preemptions"] for each in summaries)
+    assert 0 < sum(each.accepted for each in summaries) < sum(each.drafted for each in summaries)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_log_probabilities_show_every_scale_and_cap(make, family):
+    alike.assert_same_log_probs(tiny.engine("none", make(family)), make(family))
+
+
+@pytest.mark.parametrize("family", ["gemma3_text", "qwen3_moe"])
+def test_int8_is_near_and_not_the_same(make, family):
+    target = make(family, initializer_range=0.1)
+    engine = tiny.engine("none", target, quantize="int8")
+    alike.assert_same_log_probs(engine, target, tolerance=0.15)
+    with pytest.raises(AssertionError):
+        alike.assert_same_log_probs(engine, target, tolerance=1e-4)
+
+
+def test_pad_reads_the_same_hidden_state_on_both_runners(draft, target, head):
+    def answers(runner):
+        engine = tiny.engine(draft, target, pivot_head=head, runner=runner)
+        settings = {"verifier": "pad", "strict_tokens": 0, "max_tokens": 40, "end_id": -1}
+        return [ask(engine, tiny.prompt(9), sigma=each / 10, **settings).ids for each in range(10)]
+
+    native = answers("auto")
+    assert answers("transformers") == native
+    assert len(set(map(tuple, native))) > 2
+
+
+def test_a_model_that_our_cache_would_change_is_refused_at_start(make, monkeypatch):
+    attend = attention._attend
+    monkeypatch.setattr(
+        attention, "_attend", lambda call, *rest: attend(call._replace(cap=None), *rest)
+    )
+    with pytest.raises(SetupError, match="'gemma2', which does not work over a paged cache"):
+        tiny.engine("none", make("gemma2"))
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "runner"),
+    [
+        ("smollm3", {}, "native"),
+        ("smollm3", {"runner": "transformers"}, "transformers"),
+        ("mistral", {}, "transformers"),
+        ("mistral", {"max_model_len": 8}, "native"),
+        ("phi3", {}, "transformers"),
+    ],
+)
+def test_the_native_runner_is_chosen_where_it_is_right(make, family, options, runner):
+    checkpoint = open_checkpoint(make(family))
+    assert choose_runner(checkpoint, ModelOptions(**options), is_draft=False).runner == runner
+
+
+@pytest.mark.hub
+def test_gpt2_with_distilgpt2_drafting():
+    names = "distilbert/distilgpt2", "openai-community/gpt2"
+    try:
+        for name in names:
+            open_checkpoint(name).fetch()
+    except SetupError as error:
+        pytest.skip(f"GPT-2 cannot be downloaded: {error}")
+    engine, encode = tiny.engine(*names), open_checkpoint(names[1]).tokenizer.encode
+    prompts = [encode(each) for each in ("The capital of France is", "Once upon a time, a")]
+    answers = [submit(engine, each, max_tokens=16, num_draft_tokens=3) for each in prompts]
+    drain(engine)
+    with torch.inference_mode():
+        model = tiny.reference_model(names[1])
+        assert [each.ids for each in answers] == [alike.greedy(model, each, 16) for each in prompts]
+    assert all(each.summary.accepted for each in answers)
