@@ -23,7 +23,7 @@ def create(folder: Path, wheels: Path) -> Path:
     if missing := [module for module in _CARRIED_MODULES if find_spec(module) is None]:
         _install(wheels, packages, missing)
     hosts = [site.getusersitepackages()] if site.ENABLE_USER_SITE else []
-    lines = [str(CHECKOUT / source) for source in ("backend", "build_engines")]
+    lines = [str(CHECKOUT / source) for source in ("backend", "build_engines", "loadtest")]
     # Unlike a plain path, addsitedir also follows the host's own .pth files.
     lines += [f"import site; site.addsitedir({host!r})" for host in hosts + site.getsitepackages()]
     (packages / "gpu_check.pth").write_text("\n".join(lines) + "\n")

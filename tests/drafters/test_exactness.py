@@ -49,8 +49,8 @@ def stopping_early(monkeypatch):
     """What the pacer would set, held still so that every path meets the same engine."""
     assign = Pacer.assign
 
-    def with_a_stake(self, batch):
-        assign(self, batch)
+    def with_a_stake(self, batch, stalled):
+        assign(self, batch, stalled)
         for sequence in batch:
             sequence.stakes = [0.55] * sequence.k
 

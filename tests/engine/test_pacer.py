@@ -5,6 +5,7 @@ import time
 import pytest
 
 from draftgate.base.errors import RequestError
+from draftgate.engine.costs import Costs
 from draftgate.runners.protocol import Want
 from tests.support.script import Script, ask, certain, drain, scripted, submit
 
@@ -19,8 +20,8 @@ class Clock:
 
 
 class Timed(Script):
-    def __init__(self, logits, clock, seconds):
-        super().__init__(logits, pages=9999, context=4096, page_size=16)
+    def __init__(self, logits, clock, seconds, pages):
+        super().__init__(logits, pages=pages, context=min(4096, 16 * pages), page_size=16)
         self.clock, self.seconds = clock, seconds
 
     def forward(self, batch, want):
@@ -41,12 +42,12 @@ def following(context):
 def machine(monkeypatch):
     """A target's pass is free up to six tokens, and bound by compute beyond."""
 
-    def make(draft=following, target=counting, **options):
+    def make(draft=following, target=counting, pages=(9999, 9999), **options):
         clock = Clock()
         monkeypatch.setattr(time, "perf_counter", clock)
         engine = scripted(
-            Timed(draft, clock, lambda tokens: max(0.08, tokens * 0.02)),
-            Timed(target, clock, lambda tokens: max(1, tokens / 6)),
+            Timed(draft, clock, lambda tokens: max(0.08, tokens * 0.02), pages[0]),
+            Timed(target, clock, lambda tokens: max(1, tokens / 6), pages[1]),
             **{"prefix_reuse": False, "max_draft_tokens": 6} | options,
         )
         engine.adapt()
@@ -220,3 +221,41 @@ def test_a_drafter_that_raises_fails_its_batch_and_not_the_engine(machine):
     engine.drafters["lookup"].risks = lambda *arguments: 1 / 0
     assert "division by zero" in str(ask(engine, [1])[-1].error)
     assert ask(engine, [1], max_tokens=3, drafter="model").ids == [2, 3, 4]
+
+
+def test_those_who_wait_for_pages_do_not_stop_the_others_drafting(machine):
+    engine = machine(pages=(999, 7))
+    first, *_ = [submit(engine, [start] * 70, max_tokens=30) for start in range(1, 9)]
+    drain(engine)
+    assert first.summary.receipt["rounds"] < 12
+
+
+def test_a_full_draft_cache_stops_drafting_and_preempts_nobody(machine):
+    engine = machine(pages=(5, 999))
+    answers = [submit(engine, [start], max_tokens=70) for start in (1, 2)]
+    drain(engine)
+    assert [each.generation.sequence.preemptions for each in answers] == [0, 0]
+    assert [each.ids for each in answers] == [[*range(at, at + 70)] for at in (2, 3)]
+
+
+def test_the_draft_reads_a_prefix_once_for_all_who_arrive_with_it(machine):
+    engine = machine(prefix_reuse=True, prefill_tokens=64)
+    shared = [1] * 256
+    ask(engine, shared, max_tokens=1, num_draft_tokens=0)
+    settings = {"max_tokens": 8, "num_draft_tokens": 3, "drafter": "model"}
+    answers = [submit(engine, [*shared, last], **settings) for last in (2, 3, 4)]
+    drain(engine)
+    assert sum(sum(counts) for want, counts in engine.pair.draft.passes if want is Want.NONE) < 300
+    assert [each.ids for each in answers] == [[*range(at, at + 8)] for at in (3, 4, 5)]
+
+
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_no_round_is_charged_for_a_prefill_that_a_gpu_was_still_running(
+    machine, monkeypatch, overlaps
+):
+    timed = []
+    monkeypatch.setattr(Costs, "observe", lambda *arguments: timed.append(arguments))
+    engine = machine(prefill_tokens=64)
+    engine.overlaps = overlaps
+    receipt = ask(engine, [1] * 100, max_tokens=20, num_draft_tokens=2).summary.receipt
+    assert len(timed) == receipt["rounds"] - overlaps

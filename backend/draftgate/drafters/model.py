@@ -50,6 +50,9 @@ class DraftModel(Drafter):
 
     def prefill(self, sequences: list[Followed]) -> set[Followed]:
         holdings = [self._holdings[each] for each in sequences]
+        for holding in holdings:
+            if holding.unread > self._step_width:  # another may have read its prefix meanwhile
+                self.cache.adopt_prefix(holding)
         if chunks := self.cache.chunks(holdings, self._prefill_tokens, self._step_width):
             self._runner.forward(Batch.reading(chunks, self._runner.device), Want.NONE)
             self.cache.filled(chunks)
@@ -75,8 +78,7 @@ class DraftModel(Drafter):
                 tokens, inputs["starts"][step], live, inputs["pages"], extent
             )
             if feed:
-                may_skip = self._skips_forced and self._blank is not None
-                batch = feed.next(drafts[:, :step], k + bonus > step, may_skip)
+                batch = feed.next(drafts[:, :step], k + bonus > step, self._widest(referee.brief))
             logits = self._logits(batch, len(rows))
             referee.score_draft(logits, drafts, step, live)
             if step < k.max():
@@ -90,6 +92,13 @@ class DraftModel(Drafter):
         read = feed.read if feed else [len(each.tokens) - 1 for each in holdings] + k + bonus
         self._read |= {row: int(count) for row, count in zip(rows, read, strict=True) if row}
         return Proposal(drafts[:, : k.max()], inputs["k"])
+
+    def _widest(self, brief: Brief) -> int:
+        """The most tokens that skipping forced slots may leave for one step to read."""
+        if not self._skips_forced or self._blank is None:
+            return 0
+        # No runner takes more than a verify pass, and graphs exist for usual steps alone.
+        return self._step_width if self._runner.capturable else brief.slots
 
     def _logits(self, batch: Batch | None, rows: int) -> Tensor:
         """Under a mask that allows one token, any logits will do."""
@@ -149,7 +158,7 @@ class _MaskedFeed:
         self._holdings, self._brief, self._pages, self._extent = holdings, brief, pages, extent
         self.read = np.array([each.computed for each in holdings])
 
-    def next(self, drafts: Tensor, live: NDArray[np.bool_], may_skip: bool) -> Batch | None:
+    def next(self, drafts: Tensor, live: NDArray[np.bool_], widest: int) -> Batch | None:
         """drafts: [rows, slots so far]; live: [rows]."""
         drafted, masks = drafts.tolist(), self._brief.masks
         masks.reach({row: drafted[row] for row in np.flatnonzero(live).tolist()})
@@ -158,12 +167,7 @@ class _MaskedFeed:
             for each, own, read, alive in zip(self._holdings, drafted, self.read, live, strict=True)
         ]
         counts = np.array([len(each) for each in unread])
-        # No runner takes a step that is wider than a verify pass.
-        if (
-            may_skip
-            and masks.host_forced[live, drafts.shape[1]].all()
-            and counts.max() < self._brief.slots
-        ):
+        if counts.max() < widest and masks.host_forced[live, drafts.shape[1]].all():
             return None
         sent = on_device(
             {"tokens": table(unread), "starts": self.read, "counts": counts}, drafts.device

@@ -91,6 +91,8 @@ class Engine:
         # A GPU works apart from the host, which can then do its own work during a round.
         self.overlaps = device.type != "cpu"
         self._unreported: list[Generation] = []
+        self._caches = [pages, *(each.cache for each in self.drafters.values() if each.cache)]
+        self._prefilled = 0  # their tokens, as of the last round
         self._pacer = Pacer(self.drafters, self.terms.largest_k)
         self._server_facts: dict[str, Any] = {"min_strict_tokens": self.terms.floor}
         self._server_facts |= options.quantization
@@ -127,9 +129,8 @@ class Engine:
         scheduler = self._scheduler
         running = len(scheduler.running)
         waiting = max(0, len(self._generations) - running)
-        caches = [each.cache for each in self.drafters.values() if each.cache]
-        use = max(pool.in_use / pool.capacity.pages for pool in (scheduler.target, *caches))
-        drafters_use = sum(pool.in_use for pool in caches)
+        use = max(pool.in_use / pool.capacity.pages for pool in self._caches)
+        drafters_use = sum(pool.in_use for pool in self._caches[1:])
         return Occupancy(running, waiting, scheduler.target.in_use, drafters_use, use)
 
     def submit(
@@ -193,7 +194,7 @@ class Engine:
         batch = {each: self._generations[each].request for each in self._scheduler.foreseen}
         suspects = list(batch)
         try:
-            self._pacer.assign(batch)
+            self._pacer.assign(batch, self._scheduler.stalled)
             plan = self._scheduler.plan()
             suspects = list(self._scheduler.running)  # those who still wait have lost nothing
             for sequence in suspects:
@@ -249,14 +250,18 @@ class Engine:
             self._report_progress()
             self._pacer.look_ahead(batch)
         results = launched.outcomes()
-        seconds = None if chunks else time.perf_counter() - began
+        seconds = time.perf_counter() - began
 
         self.failures_in_a_row = 0
         self.batch_sizes.append(len(generations))
         self._scheduler.target.filled(chunks)
         for generation, outcome in zip(generations, results, strict=True):
             generation.sequence.k = outcome.drafted
-        self._pacer.observe(batch, [len(each.tokens) - 1 for each in results], seconds)
+        # A GPU's round also waits for every prefill that was launched before it.
+        before, self._prefilled = self._prefilled, sum(pool.prefilled for pool in self._caches)
+        alone = self._prefilled == before if self.overlaps else not chunks
+        accepted = [len(each.tokens) - 1 for each in results]
+        self._pacer.observe(batch, accepted, seconds if alone else None)
         for generation, outcome in zip(generations, results, strict=True):
             self._scheduler.committed(generation.sequence, generation.commit(outcome))
             if self.overlaps and not generation.ended:

@@ -6,7 +6,7 @@ tokens a second.
 """
 
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Container, Hashable
 from dataclasses import dataclass
 from itertools import accumulate
 from operator import mul
@@ -86,11 +86,13 @@ class Pacer:
         if padded:
             self._largest_k = min(self._largest_k, _GRAPH_WIDTHS[-1])
 
-    def assign(self, batch: dict[Sequence, Request]) -> None:
-        """Sets each sequence's drafter and k, with the rest of what a drafter reads."""
+    def assign(self, batch: dict[Sequence, Request], stalled: Container[Sequence] = ()) -> None:
+        """Sets each sequence's drafter and k. The stalled take no share of the budget."""
         self._risks = {}
         for sequence, request in batch.items():
+            sequence.optional = request.adaptive
             self._give(sequence, *self._fixed(sequence, request))
+        batch = {each: request for each, request in batch.items() if each not in stalled}
         shares = self._ahead if batch.keys() <= self._ahead.keys() else self._weigh(batch)
         self._ahead = {}
         for sequence in batch:

@@ -32,6 +32,7 @@ class Sequence:
     leader: "Sequence | None" = None  # reads the same prompt first, for this one to reuse
     drafter: "Drafter | None" = None  # this step's; None if k is 0
     k: int = 0
+    optional: bool = False  # the pacer chose that k, and the request did not
     doubt: float = 1
     stakes: list[float] = field(default_factory=list)
     preemptions: int = 0
@@ -62,6 +63,7 @@ class Scheduler:
         self._prefill_tokens = prefill_tokens
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
+        self._short_of_pages = False
 
     @property
     def foreseen(self) -> list[Sequence]:
@@ -69,13 +71,17 @@ class Scheduler:
         free = min(self.max_batch_size, self.target.capacity.pages) - len(self.running)
         return [*self.running, *islice(self.waiting, free)]
 
+    @property
+    def stalled(self) -> set[Sequence]:
+        """Those of the foreseen who last waited for pages, and likely will again."""
+        return {*self.foreseen[len(self.running) :]} if self._short_of_pages else set()
+
     def remove(self, sequence: Sequence) -> None:
         (self.running if sequence in self.running else self.waiting).remove(sequence)
         self._release(sequence)
 
     def plan(self) -> Plan:
-        if self._keep_running():
-            self._admit()
+        self._short_of_pages = not (self._keep_running() and self._admit())
         chunks = self.target.chunks(
             [each.target for each in self.running], self._prefill_tokens, _LAG
         )
@@ -106,7 +112,8 @@ class Scheduler:
             self.waiting.appendleft(victim)
         return served == wanted
 
-    def _admit(self) -> None:
+    def _admit(self) -> bool:
+        """False if it stopped for want of pages."""
         # Stopping at the prefill budget lets later arrivals reuse what this step computes.
         backlog = sum(sequence.target.unread - _LAG for sequence in self.running)
         while (
@@ -117,24 +124,29 @@ class Scheduler:
             sequence = self.waiting[0]
             leader = sequence.leader
             if leader and leader.target.unread > _LAG and leader in self.running:
-                return
+                break
             if not sequence.scoring:
                 self.target.adopt_prefix(sequence.target)
             reused = len(sequence.target.pages)
             if not self._reserve(sequence):
                 self._release(sequence)
-                return
+                return False
             sequence.reused_pages = reused
             if not sequence.preemptions:
                 sequence.cached_tokens = sequence.target.computed
             self.running.append(self.waiting.popleft())
             backlog += sequence.target.unread - _LAG
+        return True
 
     def _reserve(self, sequence: Sequence) -> bool:
-        # k never shrinks for want of pages, so that a seed repeats.
+        # A request's own k never shrinks for want of pages, so that a seed repeats.
         if not self.target.grow(sequence.target, len(sequence.tokens) + sequence.k):
             return False
-        return sequence.drafter is None or sequence.drafter.reserve(sequence)
+        if sequence.drafter is None or sequence.drafter.reserve(sequence):
+            return True
+        if sequence.optional:
+            sequence.drafter, sequence.k = None, 0
+        return sequence.optional
 
     def _release(self, sequence: Sequence) -> None:
         self.target.release(sequence.target)

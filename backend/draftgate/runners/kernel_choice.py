@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 _TOLERANCE = 0.05
 # Chunks of one sequence. They cross pages and blocks of keys, and reach each size of attention's tile.
 _CHUNKS = (70, 2, 3, 6, 13, 24, 40, 1)
+_ROWS = (18, 5, 15), (4, 0, 2)  # two passes over three sequences, one of which sits the second out
 _TIMED_ROWS, _TIMINGS = (1, 16, 32), 10
 
 
@@ -63,7 +64,7 @@ def choose_ops(
 
 def choose_head_ops(head: EagleHead, fallbacks: Fallbacks) -> Ops:
     """A head's one layer has few launches, so there is nothing to race."""
-    chosen: Ops = PlainOps(head.architecture.norm_eps)
+    plain = PlainOps(head.architecture.norm_eps)
     with fallbacks.attempt("gpu_kernels"):
         require_extra("cuda", "triton")
         from draftgate.model.gpu.attention import SplitAttention
@@ -71,11 +72,11 @@ def choose_head_ops(head: EagleHead, fallbacks: Fallbacks) -> Ops:
 
         fused = FusedOps(head.architecture.norm_eps, SplitAttention())
         length, vocab_size = sum(_CHUNKS), len(head.embedding)
-        runners = (TorchRunner(Relay(head, length), ops, length, length) for ops in (fused, chosen))
+        runners = (TorchRunner(Relay(head, length), ops, length, length) for ops in (fused, plain))
         # The ids that it lacks would drown the rest.
         _compare(*(_read_chunks(each, vocab_size)[:, head.ids.cpu()] for each in runners))
-        chosen = fused
-    return chosen
+        return fused
+    return plain
 
 
 def _compare(found: Tensor, expected: Tensor) -> None:
@@ -95,11 +96,22 @@ def _checker(decoder: Decoder) -> Callable[[Ops], None]:
 
 @torch.inference_mode()
 def _exercise(decoder: Decoder, ops: Ops) -> Tensor:
-    """Logits from the probe and from the chunks, over a cache whose unwritten cells hold NaN."""
+    """Logits from the probe, the rows and the chunks, over a cache whose unwritten cells hold NaN."""
     vocab_size, length = len(decoder.embedding), sum(_CHUNKS)
-    runner = TorchRunner(decoder, ops, length, length)
+    runner = TorchRunner(decoder, ops, max(length, 6 * PAGE_SIZE), length)
     runner.cache.fill_(torch.nan)
-    return torch.cat([run_probe(runner, vocab_size).logits, _read_chunks(runner, vocab_size)])
+    probed = run_probe(runner, vocab_size).logits
+    return torch.cat([probed, _read_rows(runner, vocab_size), _read_chunks(runner, vocab_size)])
+
+
+def _read_rows(runner: TorchRunner, vocab_size: int) -> Tensor:
+    counts = torch.tensor(_ROWS, device=runner.device)
+    pages = torch.arange(6, device=runner.device).view(2, 3).T.contiguous()
+    tokens = torch.arange(3 * 18, device=runner.device).view(3, 18) * 5 % vocab_size
+    runner.forward(Batch(tokens, counts[0] * 0, counts[0], pages), Want.NONE)
+    step = Batch(tokens[:, :4].contiguous(), counts[0], counts[1], pages)
+    live = torch.arange(4, device=runner.device) < counts[1, :, None]
+    return runner.forward(step, Want.ALL).logits[live].float().cpu()
 
 
 @torch.inference_mode()

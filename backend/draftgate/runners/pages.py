@@ -62,6 +62,7 @@ class Chunk(NamedTuple):
 class PagePool:
     def __init__(self, capacity: Capacity, reuse: bool) -> None:
         self.capacity = capacity
+        self.prefilled = 0  # tokens, ever
         self._reuse = reuse
         self._warm = capacity.warm_pages or capacity.pages  # those below cost nothing more
         self._users: Counter[int] = Counter()
@@ -76,18 +77,19 @@ class PagePool:
         return self.capacity.pages - len(self._blank) - len(self._idle)
 
     def adopt_prefix(self, holding: Holding) -> None:
-        """Start an empty holding on cached pages. The last token is left: a round must feed it."""
+        """Skip the next pages that are already cached. The last token is left: a round must feed it."""
         size = self.capacity.page_size
-        while self._reuse and size < holding.unread:
+        while self._reuse and (index := len(holding.digests)) < (len(holding.tokens) - 1) // size:
             digest = self._next_digest(holding)
             page = self._page_of.get(digest)
             if page is None:
                 return
             self._idle.pop(page, None)
             self._users[page] += 1
-            holding.pages.append(page)
+            self._drop(holding.pages[index : index + 1])
+            holding.pages[index : index + 1] = [page]
             holding.digests.append(digest)
-            holding.computed += size
+            holding.computed = (index + 1) * size
 
     def reusable(self, tokens: list[int], salt: bytes) -> int:
         """How many of these tokens `adopt_prefix` would find now."""
@@ -130,10 +132,15 @@ class PagePool:
     def filled(self, chunks: list[Chunk]) -> None:
         for holding, start, size in chunks:
             self.advance(holding, start + size)
+            self.prefilled += size
 
     def release(self, holding: Holding) -> None:
+        self._drop(holding.pages)
+        holding.pages, holding.computed, holding.digests = [], 0, []
+
+    def _drop(self, pages: list[int]) -> None:
         # Last page first, so that eviction eats a prefix from its end and the rest stays useful.
-        for page in reversed(holding.pages):
+        for page in reversed(pages):
             self._users[page] -= 1
             if self._users[page]:
                 continue
@@ -141,7 +148,6 @@ class PagePool:
                 self._idle[page] = None
             else:
                 heapq.heappush(self._blank, page)
-        holding.pages, holding.computed, holding.digests = [], 0, []
 
     def _should_evict(self) -> bool:
         return not self._blank or bool(self._idle and self._blank[0] >= self._warm)
