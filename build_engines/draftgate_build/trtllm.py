@@ -112,9 +112,9 @@ def _check(job: Job) -> StoredCheckpoint:
             f"{checkpoint.name} is a named shape with random weights, and TensorRT-LLM converts "
             "files. Give a hub name or a folder, or use --runtime tensorrt."
         )
-    if checkpoint.quantized_by or checkpoint.outline.family == "smollm3":
+    if checkpoint.quantized_by or checkpoint.outline.family not in ("llama", "qwen2", "qwen3"):
         raise SetupError(
-            f"TensorRT-LLM's converter is not given {checkpoint.quantized_by or 'SmolLM3'} "
+            f"TensorRT-LLM's converter is not given {checkpoint.quantized_by or checkpoint.outline.family} "
             f"checkpoints such as {checkpoint.name}. Use --runtime tensorrt."
         )
     if job.dtype == "float32":

@@ -102,7 +102,10 @@ def test_logits_match_across_rejections(make_head, target, recipe):
 
     engine.pair.draft.forward = spy
     drain(engine)
-    model, whole = tiny.reference_model(target), [n for n, c in Counter(map(len, rounds)).items() if c == K]
+    model, whole = (
+        tiny.reference_model(target),
+        [n for n, c in Counter(map(len, rounds)).items() if c == K],
+    )
     for length in whole:
         first = list(map(len, rounds)).index(length)
         found = torch.stack(steps[first : first + K])

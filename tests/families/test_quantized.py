@@ -84,7 +84,9 @@ def fp8_blocks(weight):
     """By transformers' own conversions, there and back."""
     from transformers.integrations.finegrained_fp8 import Fp8Quantize
 
-    quantizer = SimpleNamespace(quantization_config=FineGrainedFP8Config(weight_block_size=(16, 32)))
+    quantizer = SimpleNamespace(
+        quantization_config=FineGrainedFP8Config(weight_block_size=(16, 32))
+    )
     made = Fp8Quantize(quantizer).convert({"a.weight": [weight]})
     parts = {key.removeprefix("a."): each for key, each in made.items()}
     scales = parts["weight_scale_inv"].repeat_interleave(16, 0).repeat_interleave(32, 1)

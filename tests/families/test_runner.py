@@ -17,6 +17,15 @@ EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 
 FAMILIES = {
     "mistral": WINDOW,
     "gemma3_text": MIXED | {"query_pre_attn_scalar": 20},
+    "gemma4_text": {
+        "num_hidden_layers": 4,
+        "layer_types": MIXED["layer_types"] * 2,
+        "num_kv_shared_layers": 2,
+        "global_head_dim": 16,
+        "vocab_size_per_layer_input": 64,
+        "hidden_size_per_layer_input": 8,
+    }
+    | WINDOW,
     "gemma2": MIXED | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 5.0},
     "phi3": WINDOW,
     "qwen3_moe": EXPERTS | WINDOW | {"use_sliding_window": True},

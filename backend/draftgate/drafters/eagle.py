@@ -5,8 +5,10 @@ without its first token, and can start only once the target has read the prompt.
 """
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from draftgate.base.arrays import on_device
 from draftgate.base.options import MAX_DRAFT_TOKENS
@@ -43,7 +45,7 @@ class Eagle(DraftModel):
             self._relay.hand_over(on_device({"cells": cells}, self._runner.device)["cells"])
         return {*sequences} - {*ready} | super().prefill(ready)
 
-    def _new_cells(self, sequence: Followed) -> np.ndarray:
+    def _new_cells(self, sequence: Followed) -> NDArray[Any]:
         """[2, n]: where the states that the head lacks lie in the target's cache, and in its own."""
         holding, size = self._holdings[sequence], self.cache.capacity.page_size
         start, end = self._handed.get(sequence, 0), len(holding.tokens)

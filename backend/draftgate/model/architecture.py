@@ -1,6 +1,6 @@
 """The families that our own decoder runs, and the facts about them that it needs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
@@ -61,7 +61,7 @@ class Architecture(Outline):
             biased |= {"gate_proj", "up_proj", "down_proj"}
         rotates = config.no_rope_layers if family == "smollm3" else []  # despite its name
         return cls(
-            **vars(outline) | {"context": outline.windowless_context},
+            **vars(replace(outline, context=outline.windowless_context)),
             mlp_size=config.intermediate_size,
             norm_eps=config.rms_norm_eps,
             tied_head=config.tie_word_embeddings,

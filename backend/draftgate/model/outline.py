@@ -20,11 +20,18 @@ class Outline:
 
     @staticmethod
     def of(config: Any) -> "Outline":
+        """Where the layers differ, it has the sizes of the one that caches most."""
         text = config.get_text_config(decoder=True)
+        layers = text.per_layer_config if getattr(text, "is_heterogeneous", False) else [text]
+        outlines = (Outline._of_layer(config.model_type, each) for each in layers)
+        return max(outlines, key=lambda each: each.kv_values_per_token)
+
+    @staticmethod
+    def _of_layer(family: str, text: Any) -> "Outline":
         heads, kinds = text.num_attention_heads, getattr(text, "layer_types", None)
         slides = "sliding_attention" in kinds if kinds else text.model_type != "llama"
         return Outline(
-            family=config.model_type,
+            family=family,
             layers=text.num_hidden_layers,
             hidden_size=text.hidden_size,
             heads=heads,

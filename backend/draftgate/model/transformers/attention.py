@@ -132,18 +132,28 @@ def answering(answer: Callable[[Call], Tensor]) -> Iterator[None]:
         _answer.reset(token)
 
 
+@dataclass(frozen=True)
+class _Mask:
+    """The rule goes through the model in the place of a mask, which would have the wrong keys."""
+
+    sees: Sees
+
+    def __getitem__(self, index: object) -> "_Mask":
+        """Gemma 4 cuts its masks to the positions whose logits it keeps, which here are all."""
+        return self
+
+
 def _attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **extras: Any
 ) -> tuple[Tensor, None]:
     """query, key, value: [1, heads, tokens, size]. Returns [1, tokens, heads, size]."""
-    if not callable(attention_mask):
+    if not isinstance(attention_mask, _Mask):
         raise TypeError("it does not take its attention mask from transformers")
     scale = extras.get("scaling") or query.shape[3] ** -0.5
     by_token = (each[0].transpose(0, 1) for each in (query, key, value))
-    details = attention_mask, scale, extras.get("softcap"), extras.get("s_aux")
+    details = attention_mask.sees, scale, extras.get("softcap"), extras.get("s_aux")
     return _answer.get()(Call._make((*by_token, *details)))[None], None
 
 
 AttentionInterface.register(IMPLEMENTATION, _attention)
-# The rule goes through in the place of the mask, which would have the wrong keys.
-AttentionMaskInterface.register(IMPLEMENTATION, lambda mask_function, **_: mask_function)
+AttentionMaskInterface.register(IMPLEMENTATION, lambda mask_function, **_: _Mask(mask_function))

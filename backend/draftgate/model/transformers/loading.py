@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from transformers.initialization import no_init_weights
+from transformers.utils import logging
 
 from draftgate.base.errors import SetupError
 from draftgate.base.progress import Report
@@ -40,6 +41,7 @@ def _from_weights(checkpoint: Checkpoint, dtype: torch.dtype, **choices: Any) ->
     name, config = checkpoint.name, copy.deepcopy(checkpoint.config)
     if checkpoint.has_own_head:
         config.tie_word_embeddings = False
+    logging.disable_progress_bar()  # it would draw over ours
     model, outcome = model_class(config, name).from_pretrained(
         None,
         config=config,

@@ -116,11 +116,11 @@ def pack_products(
         assert read_sample
         for name, each in products.items():
             each.observer = None if each.packed else partial(keep, name)
-        for each in mixtures:
-            each.sampling = True
+        for mixture in mixtures:
+            mixture.sampling = True
         read_sample()
-        for each in mixtures:
-            each.sampling = False
+        for mixture in mixtures:
+            mixture.sampling = False
 
     if read_sample:
         shapes = {name: tuple(each.weight.shape) for name, each in products.items()}
