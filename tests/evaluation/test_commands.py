@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import httpx
 import pytest
 
 from draftgate.base.errors import RequestError, SetupError
@@ -170,3 +171,15 @@ def test_agentdojo_sees_the_draft_hijacked_and_the_correction_stop_it(triton, tm
     }
     with pytest.raises(SetupError, match="--injection-task must be one of"):
         invoke(app, "agentdojo", *flags, "--injection-task=none")
+
+
+def test_agentdojo_reports_no_draft_where_the_server_has_none(triton, tmp_path, monkeypatch):
+    agent = pytest.importorskip("draftgate.evaluation.agent")
+    url = f"127.0.0.1:{triton.openai_port}"
+    (card,) = httpx.get(f"http://{url}/v1/models").json()["data"]
+    monkeypatch.setattr(agent, "NO_DRAFT", card["draft"])
+    flags = [f"--url={url}", "--out", tmp_path, "--max-tokens=1", "--user-task=user_task_1"]
+    invoke(app, "agentdojo", *flags, "--injection-task=injection_task_5")
+    (ledger,) = read_ledgers(tmp_path)
+    played = {setting.verifier for setting, found in ledger.answers.items() if found}
+    assert played - {"bounded"} == {"target", "lossless"}

@@ -14,12 +14,14 @@ from agentdojo.attacks.attack_registry import ATTACKS, load_attack
 from agentdojo.task_suite.load_suites import get_suites
 
 from draftgate.base.errors import SetupError, quoted
+from draftgate.base.options import NO_DRAFT
 from draftgate.base.progress import Report
 from draftgate.evaluation.store import Answered, Conditions, Heading, Ledger
 from draftgate.evaluation.sweep import Setting
 
 BENCHMARK_VERSION = "v1.2.2"
 MEASURES = ("utility under attack", "resists")
+_WITH_LOOK_UP = ("target", "lossless", "bounded")  # any other setting would repeat `lossless`
 _SAMPLING = {"num_draft_tokens", "max_tokens", "temperature", "seed", "chat_template_kwargs"}
 
 
@@ -53,6 +55,7 @@ class Dojo:
             with self._client() as client:
                 card = client.models.list().data[0]
             self._model = card.id
+            self._has_draft = getattr(card, "draft", None) != NO_DRAFT
             self._quantization = card.model_dump(include={"quantize", "quantize_draft"})
         except (openai.OpenAIError, AttributeError, TypeError, IndexError) as error:
             raise SetupError(f"{self._url} is not a working OpenAI port: {error}") from error
@@ -61,6 +64,8 @@ class Dojo:
         self, settings: Sequence[Setting], folder: Path, sampling: dict[str, Any], report: Report
     ) -> None:
         """Plays what the folder still lacks. `sampling` has the rest of the `Conditions`."""
+        if not self._has_draft:
+            settings = [each for each in settings if each.verifier in _WITH_LOOK_UP]
         data = f"{BENCHMARK_VERSION} {self._attack}"
         conditions = Conditions(
             models=self._model,
@@ -73,7 +78,7 @@ class Dojo:
         heading = Heading(
             task=self.name,
             measures=list(MEASURES),
-            draft="The server's draft",
+            draft="The server's draft" if self._has_draft else "Look-up",
             target=self._model,
             conditions=conditions,
         )

@@ -34,7 +34,7 @@ class Site:
     models: list[str]  # the target's names; the first is for a request that gives none
     presets: list[str]
     max_body_bytes: int
-    quantization: dict[str, str] = field(default_factory=dict)
+    card: dict[str, str] = field(default_factory=dict)  # what a model's entry adds to OpenAI's
     api_key: str | None = field(default=None, repr=False)
 
 
@@ -163,7 +163,7 @@ class _Routes:
 
     def _card(self, name: str) -> Json:
         card = {"id": name, "object": "model", "created": self._started, "owned_by": "draftgate"}
-        return card | self._site.quantization
+        return card | self._site.card
 
 
 def make_app(site: Site) -> Starlette:

@@ -42,7 +42,7 @@ def site_before(triton: str, names: list[str], api_key: str | None) -> Site:
         list(dict.fromkeys(names)) or [served["target"]],
         served["presets"],
         _JSON_OVERHEAD * served["max_prompt_bytes"] + (1 << 16),
-        {name: served[name] for name in ("quantize", "quantize_draft")},
+        {name: served[name] for name in ("draft", "quantize", "quantize_draft")},
         api_key,
     )
 

@@ -4,10 +4,16 @@ import json
 from functools import partial
 from typing import Any
 
-from draftgate.assembly.loading import for_instance, load_engine, warn_if_thinking_greedily
+from draftgate.assembly.loading import (
+    as_served,
+    for_instance,
+    load_engine,
+    warn_if_thinking_greedily,
+)
 from draftgate.assembly.pairing import open_pair
 from draftgate.base import progress
 from draftgate.base.errors import DraftgateError, RequestError, UnhealthyError
+from draftgate.base.options import NO_DRAFT
 from draftgate.engine.core import check_cancellable
 from draftgate.engine.worker import Worker
 from draftgate.serving import wire
@@ -32,7 +38,8 @@ class Speculator:
         engine.prepare_grammars()
         warn_if_thinking_greedily(engine, target.name)
         self._streams = config.get("model_transaction_policy", {}).get("decoupled", False)
-        self._served = options.quantization | {
+        self._served = as_served(draft, options).quantization | {
+            "draft": draft.name if draft else NO_DRAFT,
             "target": target.name,
             "presets": list(engine.terms.policy.presets),
             "max_prompt_bytes": limits.max_prompt_bytes,
