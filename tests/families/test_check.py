@@ -29,11 +29,20 @@ def test_it_names_each_runner_and_the_memory(weightless, draft):
 def test_what_will_not_fit_is_refused_with_both_sizes_and_a_remedy(monkeypatch):
     monkeypatch.setattr(sizing, "free_bytes", lambda device, loading: 12 * 10**9)
     flags = "check", "--device=cpu", "--draft=qwen3-8b-eagle3", "--target=qwen3-8b"
-    with pytest.raises(SetupError, match=r"need 17\.\d GB.* has 12\.0 GB free.*--quantize int8"):
+    with pytest.raises(SetupError, match=r"need 18\.\d GB.* has 12\.0 GB free.*--quantize int8"):
         invoke(app, *flags)
     with pytest.raises(SetupError, match="need 1"):
         tiny.engine("none", "qwen3-8b")
     assert "The pair will serve" in invoke(app, *flags, "--quantize=int8")
+
+
+def test_it_knows_the_size_that_the_cache_will_have(monkeypatch):
+    monkeypatch.setattr(sizing, "free_bytes", lambda device, loading: 40 * 10**9)
+    flags = "check", "--device=cpu", "--draft=none", "--target=qwen3-8b"
+    assert f"at most {2**32 // (2 * 36 * 8 * 128 * 4)} tokens" in invoke(app, *flags)
+    assert "at most" not in invoke(app, *flags, "--max-model-len=32768")
+    with pytest.raises(SetupError, match="room for 32 tokens"):
+        invoke(app, *flags, "--kv-cache-tokens=32", "--max-model-len=64")
 
 
 def test_it_says_what_to_change_for_a_runner_that_cannot_be_had(weightless):

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from draftgate.base.errors import SetupError
 from draftgate.base.options import ModelOptions
@@ -69,6 +70,29 @@ def test_int8_is_near_and_not_the_same(make, family):
     alike.assert_same_log_probs(engine, target, tolerance=0.15)
     with pytest.raises(AssertionError):
         alike.assert_same_log_probs(engine, target, tolerance=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("family", "saved", "stated"),
+    [
+        ("ministral", MIXED, {"model_type": "mistral"}),
+        ("phi3", {}, {"dtype": "bfloat16"}),
+        ("laguna", {"num_attention_heads_per_layer": [8, 4]} | EXPERTS, {}),
+    ],
+)
+def test_configs_that_are_not_what_they_seem(tmp_path, family, saved, stated):
+    tiny.change_config(
+        target := tiny.save_model(tmp_path, family, pad_token_id=0, **saved), **stated
+    )
+    alike.assert_same_log_probs(tiny.engine("none", target), target)
+
+
+def test_fp8_with_scales_that_are_not_understood_is_refused(tmp_path):
+    target = tiny.save_model(tmp_path, "phi3", pad_token_id=0)
+    tensors, name = load_file(path := tmp_path / "model.safetensors"), "lm_head.weight"
+    save_file(tensors | {name: tensors[name].to(torch.float8_e4m3fn)}, path)
+    with pytest.raises(SetupError, match=f"{name} in an FP8 layout"):
+        tiny.engine("none", target)
 
 
 def test_pad_reads_the_same_hidden_state_on_both_runners(draft, target, head):

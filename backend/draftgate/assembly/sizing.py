@@ -15,7 +15,7 @@ from draftgate.model.eagle_checkpoint import EagleCheckpoint
 from draftgate.model.families import model_class
 from draftgate.runners.choice import Choice, choose_runner, served_context
 from draftgate.runners.compiled.manifest import Manifest
-from draftgate.runners.memory import free_bytes
+from draftgate.runners.memory import cpu_cache_tokens, free_bytes
 from draftgate.runners.torch_loader import against_cpu_kernels
 
 _SHORTEST_CONTEXT = 256  # with room for fewer tokens than this, a server is of no use
@@ -30,6 +30,7 @@ class Placed(NamedTuple):
     storage: str  # of its matrices
     weight_bytes: int
     token_bytes: int  # of its cache
+    loading_bytes: int  # that it takes beyond its weights, until it has loaded
 
     def __str__(self) -> str:
         name, (runner, _, reason) = self.checkpoint.name, self.choice
@@ -61,16 +62,24 @@ class Sizing:
     def check_fits(self, loading: bool) -> int:
         """Returns the memory that there is. Before `loading`, a GPU counts as empty."""
         options, free = self.options, free_bytes(self.device, loading)
-        tokens = min(self.context, _SHORTEST_CONTEXT)
+        tokens = options.max_model_len or min(self.context, _SHORTEST_CONTEXT)
+        if (options.kv_cache_tokens or math.inf) < (options.max_model_len or 2):
+            raise SetupError(
+                f"the KV cache has room for {options.kv_cache_tokens} tokens, too few for one "
+                "request. Lower --max-model-len, or raise --kv-cache-tokens."
+            )
         if self.device.type == "cuda":  # a CPU's cache costs nothing until it is used
-            tokens = options.kv_cache_tokens or options.max_model_len or tokens
-        needed = self.weight_bytes + tokens * self.token_bytes
+            tokens = options.kv_cache_tokens or tokens
+        passing = max(each.loading_bytes for each in self.models)
+        needed = self.weight_bytes + max(tokens * self.token_bytes, passing)
         if needed <= free:
             return free
         expanded = " once expanded" * any(each.checkpoint.quantized_by for each in self.models)
         remedies = {
-            "lower --max-model-len or --kv-cache-tokens": self.weight_bytes < free,
-            "add --quantize int8": options.quantize != "int8" and not against_cpu_kernels(options),
+            "lower --max-model-len or --kv-cache-tokens": self.weight_bytes + passing < free,
+            "add --quantize int8": options.quantize != "int8"
+            and not against_cpu_kernels(options)
+            and not (expanded and self.models[-1].choice.runner == "transformers"),
             "raise --tensor-parallel": self.device.type == "cuda"
             and options.runtime == "torch"
             and self.models[-1].choice.runner == "native",
@@ -82,6 +91,14 @@ class Sizing:
             f"{self.device} has {spelt(free)} free. You could "
             + ", or ".join(remedy for remedy, helps in remedies.items() if helps)
         )
+
+    def longest_request(self, free: int) -> int:
+        """In tokens, with so much memory. On a GPU it is an upper bound."""
+        left, options = free - self.weight_bytes, self.options
+        room = left // self.token_bytes
+        if self.device.type == "cpu":
+            room = cpu_cache_tokens(options, left, self.token_bytes)
+        return min(self.context, options.kv_cache_tokens or room)
 
     def _ranks(self, placed: Placed) -> int:
         if placed is not self.models[-1]:
@@ -107,33 +124,50 @@ def _place(
     choice = choose_runner(checkpoint, options, role == "draft")
     built = Manifest.read(options.engines / role) if options.engines else None
     matrices = embedding = cache = choose_dtype(built.dtype if built else options.dtype, device)
-    count, embedded, tied = _count(checkpoint, choice)
+    (count, embedded, tied, stacked), passing = _count(checkpoint, choice), 0
     if built and built.fp8:
         matrices = torch.float8_e4m3fn
     elif not against_cpu_kernels(options):
         matrices = checkpoint.stored_dtype
-        embedding = matrices if choice.runner == "native" else embedding
+        embedding = embedding if choice.runner == "transformers" else matrices
         if options.quantization["quantize_draft" if role == "draft" else "quantize"] == "int8":
-            matrices, cache = torch.int8, torch.float16
-        count += embedded * tied  # the head is a packed copy
+            matrices = torch.int8
+            cache = torch.float16 if choice.runner == "native" else cache
+        if choice.runner == "transformers":  # which expands and stacks all before it packs any
+            copied = count if checkpoint.quantized_by else stacked
+            passing = copied * (checkpoint.stored_dtype.itemsize - matrices.itemsize)
+        count += tied  # the head is a packed copy
     cached = checkpoint.outline.kv_values_per_token
     if choice.runner == "EAGLE-3":
         cached += 2 * checkpoint.outline.hidden_size
     weight_bytes = count * matrices.itemsize + embedded * embedding.itemsize
     storage = str(matrices).removeprefix("torch.")
-    return Placed(role, checkpoint, choice, storage, weight_bytes, cached * cache.itemsize)
+    return Placed(role, checkpoint, choice, storage, weight_bytes, cached * cache.itemsize, passing)
 
 
-def _count(checkpoint: Checkpoint, choice: Choice) -> tuple[int, int, bool]:
-    """Its weights outside the embedding, those in it, and whether that serves as the head too."""
-    if isinstance(checkpoint, EagleCheckpoint):
-        return sum(map(math.prod, checkpoint.shapes.values())), 0, False
+class _Count(NamedTuple):
+    matrices: int  # weights outside the embeddings
+    embedded: int
+    tied: int  # those in them that serve as the output head too
+    stacked: int = 0  # those of the first that belong to experts
+
+
+def _count(checkpoint: Checkpoint, choice: Choice) -> _Count:
+    outline = checkpoint.outline
+    if isinstance(checkpoint, EagleCheckpoint):  # which may have an embedding of its own
+        embedded = outline.vocab_size * outline.hidden_size
+        return _Count(sum(map(math.prod, checkpoint.shapes.values())), embedded, 0)
     if choice.runner == "native":
         shapes = Architecture.from_config(checkpoint.config, checkpoint.name).tensor_shapes()
         embedded = math.prod(shapes.pop(EMBEDDING))
-        return sum(map(math.prod, shapes.values())), embedded, HEAD not in shapes
+        return _Count(
+            sum(map(math.prod, shapes.values())), embedded, embedded * (HEAD not in shapes)
+        )
     with torch.device("meta"):
         model = model_class(checkpoint.config, checkpoint.name)(checkpoint.config)
-    embedding = model.get_input_embeddings().weight
-    tied = model.get_output_embeddings().weight is embedding
-    return model.num_parameters() - embedding.numel(), embedding.numel(), tied
+    tables = {each.weight for each in model.modules() if isinstance(each, torch.nn.Embedding)}
+    embedded, head = sum(each.numel() for each in tables), model.get_output_embeddings().weight
+    stacked = sum(each.numel() for each in model.parameters() if each.dim() == 3)
+    return _Count(
+        model.num_parameters() - embedded, embedded, head.numel() * (head in tables), stacked
+    )

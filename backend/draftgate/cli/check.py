@@ -16,11 +16,11 @@ def check(models: ModelOptions) -> None:
     for each in sizing.models:
         out.print(printable(str(each)), soft_wrap=True)
     free, cache = sizing.check_fits(loading=False), sizing.context * sizing.token_bytes
-    held = min(sizing.context, (free - sizing.weight_bytes) // sizing.token_bytes)
+    held = sizing.longest_request(free)
     lines = [
         f"On {sizing.device} the weights take {spelt(sizing.weight_bytes)} of {spelt(free)}. "
         f"A request of the full {sizing.context} tokens takes {spelt(cache)} of cache"
-        + ("." if held == sizing.context else f", so the context will be under {held} tokens."),
+        + ("." if held == sizing.context else f", and the cache will hold at most {held} tokens."),
         f"The dialect of its tool calls: {vocabulary.dialect.name}."
         if target.tokenizer.chat_template
         else "The target has no chat template, so it takes text and not messages.",

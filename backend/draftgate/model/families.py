@@ -13,6 +13,8 @@ _ATTENTION = {"full_attention", "sliding_attention", "chunked_attention"}
 def read_config(written: dict[str, Any], name: str) -> Any:
     """`written` is its config.json. No code of a checkpoint's own is ever run."""
     family = written.get("model_type")
+    if family == "mistral" and "layer_types" in written:  # as AutoConfig reads it
+        return read_config(written | {"model_type": "ministral"}, name)
     if not isinstance(family, str) or family not in CONFIG_MAPPING:
         cause = (
             "needs remote code, which draftgate never runs"

@@ -36,7 +36,9 @@ class Outline:
             hidden_size=text.hidden_size,
             heads=heads,
             kv_heads=getattr(text, "num_key_value_heads", None) or heads,
-            head_size=getattr(text, "head_dim", None) or text.hidden_size // heads,
+            head_size=getattr(text, "qk_head_dim", None)  # DeepSeek's `head_dim` is its rotary part
+            or getattr(text, "head_dim", None)
+            or text.hidden_size // heads,
             vocab_size=text.vocab_size,
             context=_context(text),
             window=getattr(text, "sliding_window", None) if slides else None,

@@ -62,9 +62,9 @@ class StoredCheckpoint(Checkpoint):
     def all_tensors(self) -> dict[str, Tensor]:
         stored = self._files.read_all()
         return {
-            key: self._read(key) if shape is None else stored[key]
+            key: self._read(key) if shape is None else self._unscaled(key, stored[key])
             for key, shape in self._shapes.items()
-            if not key.endswith(UNUSED_SCALES)
+            if key.rpartition(".")[2] not in UNUSED_SCALES
         }
 
     def tensor(self, name: str, device: torch.device, rows: int | None = None) -> Tensor:
@@ -81,7 +81,8 @@ class StoredCheckpoint(Checkpoint):
             tokenizer = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
             # A family's class imposes its own splitting, which is wrong where a checkpoint names
             # one class and has another's vocabulary, as R1's Llama distils do.
-            spaced = tokenizer.decode(tokenizer.encode("a b", add_special_tokens=False))
+            ids = tokenizer.encode("a b", add_special_tokens=False)
+            spaced = tokenizer.decode(ids, clean_up_tokenization_spaces=False)
             if spaced.strip() != "a b" and (self.folder / "tokenizer.json").exists():
                 return PreTrainedTokenizerFast.from_pretrained(self.folder)
         except Exception as error:  # tokenizers raises plain Exception
@@ -124,7 +125,7 @@ class StoredCheckpoint(Checkpoint):
 
     def _read(self, name: str, rows: int | None = None) -> Tensor:
         if self._shapes[name] is not None:
-            return self._files.read(name, rows)
+            return self._unscaled(name, self._files.read(name, rows))
         assert self._expand
         module = name.removesuffix(".weight")
         parts = {each: self._files.read(f"{module}.{each}") for each in self._quantized[module]}
@@ -137,6 +138,14 @@ class StoredCheckpoint(Checkpoint):
             expected = Architecture.from_config(self.config, self.name).tensor_shapes()
             check_tensors(self.name, {name: expected.get(name, weight.shape)}, {name: weight.shape})
         return weight[:rows].to(self.stored_dtype)
+
+    def _unscaled(self, name: str, tensor: Tensor) -> Tensor:
+        """tensor: any shape. Eight-bit floats mean nothing without the scales that we did not find."""
+        if tensor.is_floating_point() and tensor.itemsize == 1:
+            raise SetupError(
+                f"{self.name} stores {name} in an FP8 layout that draftgate does not read"
+            )
+        return tensor
 
 
 def config_of(folder: Path, name: str) -> dict[str, Any]:

@@ -32,12 +32,16 @@ def cache_tokens(job: LoadJob, device: torch.device, token_bytes: int) -> int:
     if job.options.kv_cache_tokens:
         return job.options.kv_cache_tokens
     if device.type == "cpu":
-        room = min(_CPU_CACHE_BYTES, _free_on_host() // 2)
-    else:
-        torch.cuda.empty_cache()
-        free, _ = torch.cuda.mem_get_info(device)
-        room = free - min(working_bytes(job), free * 2 // 3)
-    return room // token_bytes
+        return cpu_cache_tokens(job.options, _free_on_host(), token_bytes)
+    torch.cuda.empty_cache()
+    free, _ = torch.cuda.mem_get_info(device)
+    return (free - min(working_bytes(job), free * 2 // 3)) // token_bytes
+
+
+def cpu_cache_tokens(options: ModelOptions, free: int, token_bytes: int) -> int:
+    """The default, with so many bytes left by the weights. It grows to hold --max-model-len."""
+    usual = min(_CPU_CACHE_BYTES, free // 2) // token_bytes
+    return max(usual, min(options.max_model_len or 0, free // token_bytes))
 
 
 def free_bytes(device: torch.device, ask_driver: bool) -> int:

@@ -30,6 +30,7 @@ class CpuOps(PlainOps):
         super().__init__(norm_eps)
         self._kernels, self._cache_dtype = kernels, cache_dtype
         self._layout: Layout | None = None
+        self._shapes: tuple[torch.Size, ...] = ()
         self._pass, self._held = _Pass(), list[Tensor]()
 
     def new_cache(self, shape: Outline, cells: int, like: Tensor) -> Tensor:
@@ -66,7 +67,7 @@ class CpuOps(PlainOps):
         return None
 
     def attend(self, qkv: Tensor, norms: HeadNorms | None, cache: Tensor, layout: Layout) -> Tensor:
-        if layout is not self._layout:
+        if layout is not self._layout or (qkv.shape, cache.shape) != self._shapes:
             self._describe(qkv, cache, layout)
         described = self._pass
         out = qkv.new_empty(described.tokens, described.heads * described.head_size)
@@ -82,7 +83,8 @@ class CpuOps(PlainOps):
         return out
 
     def _describe(self, qkv: Tensor, cache: Tensor, layout: Layout) -> None:
-        """qkv, cache: as for `attend`. Once for all the layers of a pass."""
+        """qkv, cache: as for `attend`. Once for all the like layers of a pass."""
+        self._shapes = qkv.shape, cache.shape
         tensors = (
             layout.rope.float(),
             layout.cells,

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 from transformers.initialization import no_init_weights
 from transformers.utils import logging
 
@@ -22,14 +23,14 @@ def load_model(
     checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, **choices: Any
 ) -> Any:
     """As transformers would run it, from our own reading of the weights."""
-    return _from_weights(checkpoint, dtype, **choices).to(device)
+    return _from_weights(checkpoint, checkpoint.all_tensors(), dtype, **choices).to(device)
 
 
 def load_packed(
     checkpoint: Checkpoint, kernels: ctypes.CDLL, int8: bool, report: Report
 ) -> tuple[Any, int]:
     """In float32 on our CPU kernels, with the bytes of its matrices. None is ever whole in float32."""
-    model = _from_weights(checkpoint, checkpoint.stored_dtype, attn_implementation="eager")
+    model = _as_stored(checkpoint)
     swap_products(model)
     _widen(model)
     sample = partial(model, sample_tokens(checkpoint)[None], use_cache=False) if int8 else None
@@ -37,7 +38,21 @@ def load_packed(
         return model, pack_products(model, checkpoint, kernels, sample, report)
 
 
-def _from_weights(checkpoint: Checkpoint, dtype: torch.dtype, **choices: Any) -> Any:
+def _as_stored(checkpoint: Checkpoint) -> Any:
+    """Nothing is rounded, whatever type the config names, and though the tensors' types be mixed."""
+    tensors = checkpoint.all_tensors()
+    dtype = max(tensors.values(), key=Tensor.numel).dtype
+    wider = {name: each for name, each in tensors.items() if each.itemsize > dtype.itemsize}
+    model = _from_weights(checkpoint, tensors, dtype, attn_implementation="eager")
+    for name, parameter in model.named_parameters():
+        if name in wider and wider[name].shape == parameter.shape:
+            parameter.data = wider[name]
+    return model
+
+
+def _from_weights(
+    checkpoint: Checkpoint, tensors: dict[str, Tensor], dtype: torch.dtype, **choices: Any
+) -> Any:
     name, config = checkpoint.name, copy.deepcopy(checkpoint.config)
     if checkpoint.has_own_head:
         config.tie_word_embeddings = False
@@ -45,7 +60,7 @@ def _from_weights(checkpoint: Checkpoint, dtype: torch.dtype, **choices: Any) ->
     model, outcome = model_class(config, name).from_pretrained(
         None,
         config=config,
-        state_dict=checkpoint.all_tensors(),
+        state_dict=tensors,
         dtype=dtype,
         output_loading_info=True,
         ignore_mismatched_sizes=True,  # so that the message is ours
