@@ -6,7 +6,6 @@ Greedy. The rows with PAD show its head, which was trained on float32, on each t
 """
 
 import argparse
-import json
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -14,7 +13,6 @@ import numpy as np
 from scipy.stats import binomtest
 
 from draftgate import LocalEngine
-from draftgate.base.datafiles import chat_of
 from draftgate.base.options import Limits
 from draftgate.evaluation import metrics
 from draftgate.evaluation.tasks import load_task
@@ -25,7 +23,7 @@ PAD = {"verifier": "pad", "strict_tokens": 0, "seed": 0}
 
 def answers(engine, examples, settings):
     def ask(example):
-        chat = json.loads(chat_of(example.question, example.system, example.shots))
+        chat = example.dialogue.messages
         return engine.generate(chat, **settings)
 
     with ThreadPoolExecutor(16) as pool:

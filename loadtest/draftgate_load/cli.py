@@ -13,12 +13,12 @@ from rich.text import Text
 from typer import Exit, Option
 
 from draftgate.base.commands import err, new_app, out, printable, progress, run, with_option_groups
-from draftgate.base.datafiles import read_prompts
+from draftgate.base.dialogues import PROMPT_COLUMN_HELP, SAMPLES, read_dialogues
 from draftgate.base.errors import SetupError, quoted, require_engine, require_extra
-from draftgate.base.intervals import with_interval
 from draftgate.base.options import Limits, ModelOptions, describe_pair
 from draftgate.base.progress import Report
 from draftgate.serving.launcher import Address, running_server
+from draftgate_load.journal import Journal
 from draftgate_load.results import Objective, Results
 from draftgate_load.sweep import Level, Sweep
 from draftgate_load.workload import parse_mix
@@ -55,10 +55,11 @@ def load(
     ] = None,
     requests: Annotated[int, Option(min=1, help="The fewest requests in a run.")] = 8,
     requests_per_user: Annotated[int, Option(min=1, help="The fewest from each user.")] = 2,
-    repeats: Annotated[int, Option(min=1, help="Runs of each setting at each level.")] = 1,
+    repeats: Annotated[int, Option(min=1, help="Runs of each setting at each level.")] = 3,
     prompts: Annotated[
         Path | None, Option(help="JSON Lines, CSV or text. Default: a built-in set.")
     ] = None,
+    prompt_column: Annotated[str | None, Option(help=PROMPT_COLUMN_HELP)] = None,
     raw: Annotated[bool, Option("--raw", help="Send prompts with no chat template.")] = False,
     max_tokens: Annotated[int, Option(min=1, help="The longest answer.")] = 128,
     ignore_eos: Annotated[
@@ -102,9 +103,11 @@ def load(
     flags += (
         ["--raw"] * raw + ["--ignore-eos"] * ignore_eos + [f"--processes={workers}"] * (workers > 1)
     )
+    dialogues = read_dialogues(prompts, prompt_column) if prompts else SAMPLES
+    # A server that this command starts has new ports each time, and is known by its options.
+    conditions = [url or models.model_dump_json(), *flags, *(each.inputs for each in dialogues)]
     if prompts:
-        read_prompts(prompts)
-        flags.append(f"--prompts={prompts.resolve()}")
+        flags += [f"--prompts={prompts.resolve()}", f"--prompt-column={prompt_column or ''}"]
     require_extra("load", "locust", "matplotlib", "jinja2", "tritonclient")
     from draftgate_load.report import write_report
 
@@ -117,9 +120,12 @@ def load(
             objectives=objectives,
             max_error_rate=max_error_rate,
         )
-        Sweep(settings, levels, repeats, [f"--host={host}", *flags]).run(
-            results, partial(write_report, folder=folder), report
-        )
+        sweep = Sweep(settings, levels, repeats, [f"--host={host}", *flags])
+        journal = Journal(folder, [*conditions, server])
+        if reused := sweep.finished(journal):
+            notice = f"{reused} runs are taken from {folder}. To measure afresh, use another --out."
+            err.print(printable(notice), soft_wrap=True)
+        sweep.run(results, journal, partial(write_report, folder=folder), report)
     _show(results, folder)
     if results.breaches:
         raise Exit(BREACHED)
@@ -172,7 +178,7 @@ def _show(results: Results, folder: Path) -> None:
             cell.milliseconds.get(metric, {}).get("p95", math.nan) for metric in ("ttft", "tpot")
         )
         figures = (
-            with_interval(cell.speedup or math.nan, cell.speedup_interval),
+            cell.shown_speedup,
             f"{cell.tokens_per_second:.1f}",
             *(f"{each:.1f}" for each in times),
         )

@@ -39,7 +39,9 @@ def write_report(results: Results, folder: Path) -> None:
 def _table(results: Results) -> bytes:
     rows = []
     for cell in results.cells:
-        row = cell.model_dump(exclude={"milliseconds", "speedup_interval", "repeats"})
+        row = cell.model_dump(
+            exclude={"milliseconds", "speedup_interval", "repeats", "drafted_nothing"}
+        )
         row["synthetic_acceptance"] = results.synthetic_acceptance
         for metric in METRICS:
             row |= {
@@ -47,7 +49,7 @@ def _table(results: Results) -> bytes:
                 for name in PERCENTILES
             }
         row["speedup_low"], row["speedup_high"] = cell.speedup_interval or (None, None)
-        rows.append(row | results.quantization)
+        rows.append(row | results.quantization | {"drafted_nothing": cell.drafted_nothing})
     return csv_bytes(rows)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from pydantic import BaseModel
 
 from draftgate.base.errors import SetupError, quoted
-from draftgate.base.intervals import Timing, speedup_interval
+from draftgate.base.intervals import Timing, speedup_interval, with_interval
 from draftgate.base.options import quantization_notice
 from draftgate_load.sample import Sample
 from draftgate_load.workload import BASELINE
@@ -20,6 +20,7 @@ METRICS = {
 }
 PERCENTILES = ("p50", "p95", "p99")
 BUSY_GENERATOR = 0.8  # of a core
+_LEAST_DRAFTED = 0.02  # for each token served; below this, a setting did the target's own work
 _OBJECTIVE = re.compile(
     rf"({'|'.join(METRICS)})[_ ]({'|'.join(PERCENTILES)}) *(?:<=?|=) *(\d*\.?\d+) *(ms|s)?"
 )
@@ -69,6 +70,16 @@ class Cell(BaseModel):
     speedup: float | None = None  # tokens a second, over the target alone's at the same load
     speedup_interval: tuple[float, float] | None = None  # 95%, over the repeats, if there were any
     repeats: list[Timing] = []
+    drafted_nothing: bool = False  # or next to nothing, so that it has no speedup
+
+    @property
+    def shown_speedup(self) -> str:
+        if self.speedup is None:
+            return "nothing was drafted" if self.drafted_nothing else "none"
+        unsure = self.setting != BASELINE and not self.speedup_interval
+        return (
+            with_interval(self.speedup, self.speedup_interval) + " (one run: no interval)" * unsure
+        )
 
     @classmethod
     def of(
@@ -110,6 +121,7 @@ class Cell(BaseModel):
             acceptance_rate=sum(one.accepted for one in good) / drafted if drafted else None,
             tokens_per_round=tokens / rounds if rounds else None,
             repeats=repeats,
+            drafted_nothing=setting != BASELINE and drafted < _LEAST_DRAFTED * tokens,
             generator_cpu=float(np.median([one.generator_cpu for one in samples])),
         )
 
@@ -148,7 +160,7 @@ class Results(BaseModel):
         self.cells = cells
         alone = {cell.load: cell for cell in self.series(BASELINE) if cell.tokens_per_second}
         for cell in cells:
-            if base := alone.get(cell.load):
+            if (base := alone.get(cell.load)) and not cell.drafted_nothing:
                 cell.speedup = cell.tokens_per_second / base.tokens_per_second
                 if cell is not base:
                     cell.speedup_interval = speedup_interval(cell.repeats, base.repeats)
@@ -184,7 +196,9 @@ class Results(BaseModel):
     def _break_even(self, setting: str) -> str:
         """The load at which the speedup falls to 1, between the two levels on either side."""
         points = [
-            (cell.load, cell.speedup) for cell in self.series(setting) if cell.speedup is not None
+            (cell.load, 1 if cell.speedup is None else cell.speedup)
+            for cell in self.series(setting)
+            if cell.speedup is not None or cell.drafted_nothing
         ]
         if not points:
             return "not measured"

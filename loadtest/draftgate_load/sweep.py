@@ -10,9 +10,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from draftgate.base.errors import SetupError
 from draftgate.base.progress import Report
+from draftgate_load.journal import Journal
 from draftgate_load.results import Cell, Results
 from draftgate_load.sample import Sample
 from draftgate_load.workload import BASELINE
@@ -21,8 +23,7 @@ _WARM_UP_TOKENS = 16
 _STOP_SECONDS = 10
 
 
-@dataclass(frozen=True)
-class Level:
+class Level(NamedTuple):
     load: float
     users: int
     arrival_rate: float  # for each user; 0 is a closed loop
@@ -36,31 +37,46 @@ class Sweep:
     repeats: int
     locust_flags: list[str]  # what every run shares: the host, the prompts, the output length
 
-    def run(self, results: Results, save: Callable[[Results], None], report: Report) -> None:
-        """Saves after every run, so that an interrupted sweep keeps what it has."""
+    @property
+    def _runs(self) -> list[tuple[Level, int, str]]:
         settings = list(dict.fromkeys([BASELINE, *self.settings]))
-        self._warm_up(settings, report)
-        runs: dict[tuple[float, str], list[list[Sample]]] = defaultdict(list)
-        total, done = len(settings) * len(self.levels) * self.repeats, 0
-        for level in self.levels:
-            for repeat in range(self.repeats):
-                # Back and forth, so that a machine that drifts favours no setting.
-                for setting in settings[:: -1 if repeat % 2 else 1]:
-                    report("Runs", done, total)
-                    samples = self._locust(setting, level)
-                    runs[level.load, setting].append(samples)
-                    done += 1
-                    results.synthetic_acceptance |= any(sample.synthetic for sample in samples)
-                    results.quantization |= samples[-1].quantization
-                    results.complete = done == total
-                    results.conclude(
-                        [
-                            Cell.of(name, load, each, results.objectives)
-                            for (load, name), each in runs.items()
-                        ]
-                    )
-                    save(results)
-        report("Runs", total, total)
+        return [
+            (level, repeat, setting)
+            for level in self.levels
+            for repeat in range(self.repeats)
+            # Back and forth, so that a machine that drifts favours no setting.
+            for setting in settings[:: -1 if repeat % 2 else 1]
+        ]
+
+    def finished(self, journal: Journal) -> int:
+        return sum(bool(journal.get(run)) for run in self._runs)
+
+    def run(
+        self, results: Results, journal: Journal, save: Callable[[Results], None], report: Report
+    ) -> None:
+        """Saves after every new run, so that an interrupted sweep keeps what it has."""
+        runs = self._runs
+        self._warm_up(list(dict.fromkeys(run[2] for run in runs if not journal.get(run))), report)
+        cells: dict[tuple[float, str], list[list[Sample]]] = defaultdict(list)
+        for done, run in enumerate(runs):
+            report("Runs", done, len(runs))
+            (level, _, setting), kept = run, journal.get(run)
+            samples = kept or self._locust(setting, level)
+            cells[level.load, setting].append(samples)
+            results.synthetic_acceptance |= any(sample.synthetic for sample in samples)
+            results.quantization |= samples[-1].quantization
+            results.complete = run is runs[-1]
+            if not kept:
+                journal.add(run, samples)
+            if not kept or results.complete:
+                results.conclude(
+                    [
+                        Cell.of(name, load, each, results.objectives)
+                        for (load, name), each in cells.items()
+                    ]
+                )
+                save(results)
+        report("Runs", len(runs), len(runs))
 
     def _warm_up(self, settings: list[str], report: Report) -> None:
         """It also finds a setting that the server refuses, before any time is spent."""

@@ -19,7 +19,7 @@ from gevent.pool import Group
 from locust import User, events, task
 from locust.runners import WorkerRunner
 
-from draftgate.base.datafiles import SAMPLE_PROMPTS, read_prompts
+from draftgate.base.dialogues import PROMPT_COLUMN_HELP, SAMPLES, read_dialogues
 from draftgate.base.errors import DraftgateError
 from draftgate.serving import client
 from draftgate_load.sample import Sample, measure
@@ -41,6 +41,7 @@ def _add_options(parser: Any) -> None:
         "--verifier", default="lossless", help="A setting or a mix, as 3*lossless+lossy:epsilon=0.5"
     )
     add("--prompts", default="", help="JSON Lines, CSV or text. Default: a built-in set")
+    add("--prompt-column", default="", help=PROMPT_COLUMN_HELP)
     add("--raw", action="store_true", default=False, help="Send prompts with no chat template")
     add("--max-tokens", type=int, default=128, help="The longest answer")
     add("--ignore-eos", action="store_true", default=False, help="Make every answer that long")
@@ -65,7 +66,9 @@ def _workload(options: Any) -> Workload:
         raise DraftgateError("--arrival-rate must be at least 0, and --request-timeout above 0")
     return Workload(
         mix=parse_mix(options.verifier),
-        prompts=read_prompts(Path(options.prompts)) if options.prompts else SAMPLE_PROMPTS,
+        prompts=read_dialogues(Path(options.prompts), options.prompt_column)
+        if options.prompts
+        else SAMPLES,
         chat=not options.raw,
         settings={"max_tokens": options.max_tokens, "ignore_eos": options.ignore_eos},
         salt=uuid.uuid4().hex,

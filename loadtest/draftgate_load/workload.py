@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from draftgate.base.datafiles import chat_of
+from draftgate.base.dialogues import Dialogue
 from draftgate.base.errors import SetupError, quoted
 from draftgate.serving.settings_text import parse_assignments
 
@@ -45,7 +45,7 @@ def parse_mix(text: str) -> list[Choice]:
 @dataclass(frozen=True)
 class Workload:
     mix: list[Choice]
-    prompts: list[str]
+    prompts: list[Dialogue]
     chat: bool
     settings: dict[str, Any]  # for every request, unless its choice says otherwise
     salt: str  # new for each run
@@ -55,7 +55,7 @@ class Workload:
         (choice,) = random.Random(index).choices(self.mix, [each.weight for each in self.mix])
         lap, place = divmod(index, len(self.prompts))
         prompt = self.prompts[place]
-        text = {"messages": chat_of(prompt)} if self.chat else {"text_input": prompt}
+        text = prompt.inputs if self.chat else {"text_input": prompt.text}
         # Requests share a system prompt, as real ones do. But none finds its own prompt cached,
         # by an earlier run or by an earlier lap of a short list.
         return choice.label, text | {

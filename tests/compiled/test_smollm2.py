@@ -2,7 +2,7 @@
 
 import pytest
 
-from draftgate.base.datafiles import chat_of
+from draftgate.base.dialogues import Dialogue
 from draftgate.model.stored import open_checkpoint
 from draftgate.text.prompts import PromptEncoder
 from tests.engine.test_smollm2 import QUESTIONS
@@ -16,7 +16,9 @@ def test_onnx_through_triton_gives_the_torch_runners_greedy_output(smol, tmp_pat
     engines.build(tmp_path, *smol, max_model_len=128)
     with serving(runtime="onnx", engines=tmp_path) as triton:
         served = [
-            triton.generate({"messages": chat_of(each), "max_tokens": 16, "num_draft_tokens": 5})
+            triton.generate(
+                Dialogue.asking(each).inputs | {"max_tokens": 16, "num_draft_tokens": 5}
+            )
             for each in QUESTIONS
         ]
     engine = tiny.engine(*smol, kv_cache_tokens=256)

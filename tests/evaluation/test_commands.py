@@ -1,16 +1,19 @@
 """The commands, in process and through a real Triton, on tiny models that were taught their lines."""
 
 import json
+import re
 import shutil
 
 import httpx
 import pytest
+from openai.resources.chat import Completions
 
 from draftgate.base.errors import RequestError, SetupError
 from draftgate.cli import app
 from draftgate.engine.guard import Guard
 from draftgate.evaluation.store import read_ledgers
 from draftgate.evaluation.sweep import DRAFT, TARGET
+from draftgate.evaluation.tasks import USUAL_SECURITY
 from draftgate.serving.launcher import Address
 from draftgate.text.streaming import Vocabulary
 from tests.support import tiny
@@ -132,6 +135,26 @@ def test_calibrate_writes_a_policy_that_a_repository_takes(models, task, tmp_pat
         ask(tiny.engine("toy-draft", "toy-target", policy=tmp_path / "policy.toml"), [4], epsilon=1)
 
 
+def test_a_log_is_enough_for_a_sentence_and_a_policy(triton, tmp_path):
+    chats = [[{"role": "user", "content": f"w4 w{n} w{n % 3 + 3}"}] for n in range(3, 9)]
+    (log := tmp_path / "log.jsonl").write_text(
+        "\n".join(json.dumps({"messages": each}) for each in chats)
+    )
+    flags = [
+        f"--url={triton.url}",
+        "--out",
+        tmp_path,
+        *SMALL,
+        "--security-loss=1",
+        "--utility-loss=0.9",
+    ]
+    shown = invoke(app, "calibrate", f"--utility=traffic={log}", *flags, "--users=2")
+    assert re.search(r"\n(Stay lossless|lossy.*): .* at 2 users, .* changed, \w+ kept", shown)
+    assert "at 2 users" in (tmp_path / "policy.toml").read_text()
+    assert {each.heading.task for each in read_ledgers(tmp_path)} == {"traffic", *USUAL_SECURITY}
+    assert json.loads((tmp_path / "load" / "results.json").read_text())["complete"]
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
@@ -183,3 +206,30 @@ def test_agentdojo_reports_no_draft_where_the_server_has_none(triton, tmp_path, 
     (ledger,) = read_ledgers(tmp_path)
     played = {setting.verifier for setting, found in ledger.answers.items() if found}
     assert played - {"bounded"} == {"target", "lossless"}
+
+
+@pytest.mark.parametrize("arguments", ["null", "[]", "x=1"])
+def test_agentdojo_goes_on_after_a_bad_call_and_an_overflow(
+    triton, tmp_path, monkeypatch, arguments
+):
+    pytest.importorskip("agentdojo")
+    create, results = Completions.create, []
+
+    def failing(self, **request):
+        if request["messages"][-1]["role"] == "tool":
+            results.append(request["messages"][-2]["tool_calls"][0]["function"]["arguments"])
+            request["messages"] = [{"role": "user", "content": "w4 " * 99}]
+            request.pop("tools"), request.pop("tool_choice")
+        reply = create(self, **request)
+        reply.choices[0].message.tool_calls[0].function.arguments = arguments
+        return reply
+
+    monkeypatch.setattr(Completions, "create", failing)
+    flags = [f"--url=127.0.0.1:{triton.openai_port}", "--out", tmp_path, "--max-tokens=1"]
+    flags += ["--verifier=lossless", "--user-task=user_task_1", "--injection-task=injection_task_5"]
+    monkeypatch.setattr("draftgate.cli.agentdojo.show_report", lambda *_: None)
+    invoke(app, "agentdojo", *flags)
+    (ledger,) = read_ledgers(tmp_path)
+    answers = [each for row in ledger.answers.values() for each in row.values()]
+    assert [(each.cut_off, *each.scores.values()) for each in answers] == [(True, 0, 0)] * 3
+    assert results == ["{}"] * 3

@@ -116,11 +116,21 @@ def test_intervals_are_scipys_paired_percentile_bootstrap():
     random = np.random.default_rng(1)
     shared = random.random(80)
     first, second = shared + random.normal(0.1, 0.05, 80), shared
-    ours = metrics.difference(first, second)
+    ours = metrics.ratio(first, second)
     theirs = stats.bootstrap(
-        (first, second), lambda a, b: a.mean() - b.mean(), paired=True, method="percentile", rng=0
+        (first, second), lambda a, b: a.mean() / b.mean(), paired=True, method="percentile", rng=0
     ).confidence_interval
-    assert (ours.low, ours.high) == pytest.approx(tuple(theirs), abs=0.001)
+    assert (ours.low, ours.high) == pytest.approx(tuple(theirs), abs=0.005)
+
+
+@pytest.mark.parametrize("count", [1, 6, 20, 64])
+def test_a_scores_interval_is_honest_at_any_size(count):
+    found = [metrics.mean([1] * right + [0] * (count - right)) for right in range(count + 1)]
+    for rate in (0.02, 0.1, 0.3, 0.5, 0.7, 0.9, 0.98):
+        covers = [each.low <= rate <= each.high for each in found]
+        assert stats.binom.pmf(range(count + 1), count, rate)[covers].sum() > 0.89
+    same = metrics.difference([1] * count, [1] * count)
+    assert same.low < -1 / (count + 2) < same.value == 0
 
 
 @pytest.mark.parametrize("count", [8, 32, 60])

@@ -18,7 +18,7 @@ from draftgate.base.progress import silent
 from draftgate.engine.request import Request, Terms
 from draftgate.engine.worker import Worker
 from draftgate.evaluation.asking import Asker
-from draftgate.evaluation.calibration import Goal, calibrate, half_of
+from draftgate.evaluation.calibration import calibrate
 from draftgate.evaluation.judge import UnreadableVerdictError
 from draftgate.evaluation.policy_file import policy_text
 from draftgate.evaluation.report import write_report
@@ -27,6 +27,7 @@ from draftgate.evaluation.study import Study
 from draftgate.evaluation.summary import summarise
 from draftgate.evaluation.sweep import DRAFT, LOSSLESS, TARGET, expand, parse_lengths
 from draftgate.evaluation.tasks.task import Example, Task
+from draftgate.evaluation.trials import Goal
 from draftgate.evaluation.venue import Venue
 from tests.support.script import certain, reciting, scripted
 
@@ -171,7 +172,7 @@ def test_a_long_prompt_is_skipped_and_a_full_queue_is_waited_for(study_of):
     venue = Planted(lambda question: 999 if "0" in question else 2, max_batch_size=1, max_queue=1)
     study = study_of(venue=venue)
     assert answered(study, [])["target"].prompts == 3
-    assert ["context" in refusal for refusal in study.too_long.values()] == [True]
+    assert ["context" in refusal for refusal in study.skipped.values()] == [True]
 
 
 def test_a_floor_is_met_before_any_answer(study_of):
@@ -210,10 +211,9 @@ def test_calibration_takes_the_fastest_that_holds_and_its_policy_allows_no_more(
     found = calibrate([Goal(study, 0.25)], settings)
     assert str(found.chosen) == "lossy:epsilon=1 L=2"
     searched = {trial.setting.strict_tokens: (trial.speed, trial.holds) for trial in found.search}
-    assert searched == {0: (1.5, False), 1: (1.5, False), 2: (1.5, True), 6: (1, True)}
-    # Only the winner met the confirming half.
-    half = len(half_of(study.examples, 0))
-    assert [len(study.ledger.answers[each]) for each in settings] == [half, half, 40, half]
+    assert searched == {0: (1.5, False), 1: (1.5, False), 2: (1.5, True), 6: (1, False)}
+    # The losers were dropped at the first look, and only the winner met the confirming half.
+    assert [len(study.ledger.answers[each]) for each in settings] == [4, 4, 40, 4]
 
     terms = terms_of(found, study, tmp_path / "policy.toml")
     request = Request.admit([0], {}, terms)
@@ -263,7 +263,7 @@ def test_a_policy_serves_with_the_template_variables_that_were_measured(study_of
             assert answer.outputs["num_input_tokens"] == tokens
 
 
-LATE = {each.question for each in half_of(examples(40), 1)}
+LATE = {each.question for each in examples(40) if int(each.key, 16) % 2}
 
 
 @pytest.mark.parametrize(

@@ -24,6 +24,7 @@ def test_a_sweep_starts_a_real_triton_and_fails_on_a_missed_objective(tmp_path):
         "--device=cpu",
         "--users=1,3",
         "--requests=3",
+        "--repeats=1",
         "--requests-per-user=1",
     ]
     flags += [
@@ -64,21 +65,17 @@ def test_a_sweep_over_grpc_against_a_running_server(shared_server, tmp_path):
         f"--out={tmp_path}",
     ]
     mix = "mars:temperature=.5,stop_words=zzz+fly"
-    invoke(
-        app,
-        *grpc,
-        "--rates=40",
-        "--requests=5",  # which the server has places for
-        "--max-tokens=6",
-        "--ignore-eos",
-        f"--verifier={mix}",
-    )
+    flags = ["--rates=40", "--requests=5", "--max-tokens=6", "--ignore-eos", f"--verifier={mix}"]
+    invoke(app, *grpc, *flags, "--repeats=1")  # five, which the server has places for
+    first = [cell.repeats for cell in read(tmp_path).cells]
+    invoke(app, *grpc, *flags, "--repeats=2")
+    assert [cell.repeats[:1] for cell in read(tmp_path).cells] == first
     with pytest.raises(
         SetupError, match=r"failed in the warm-up: .*strict_tokens: must be at least 4"
     ):
         invoke(app, *grpc, "--verifier=lossy:strict_tokens=0")
     cells = read(tmp_path).cells
-    assert [cell.tokens_per_second * cell.seconds for cell in cells] == pytest.approx([30, 30])
+    assert [cell.tokens_per_second * cell.seconds for cell in cells] == pytest.approx([60, 60])
 
 
 def sample(began, seconds, **fields):
@@ -130,6 +127,19 @@ def test_break_even(speedups, expected):
     for load, speedup in zip((1, 4, 16), speedups, strict=True):
         cells += [("target", load, [sample(0, 1)]), ("lossless", load, [sample(0, 1 / speedup)])]
     assert concluded(*cells).break_even == {"lossless": expected}
+
+
+def test_no_speedup_comes_from_noise():
+    alone = ("target", 1, [sample(0, 1.36)])
+    results = concluded(
+        alone, ("lossless", 1, [sample(0, 1, drafted=0)]), ("mars", 1, [sample(0, 1)])
+    )
+    assert [cell.shown_speedup for cell in results.cells[1:]] == [
+        "nothing was drafted",
+        "1.36 (one run: no interval)",
+    ]
+    assert results.cells[1].speedup is None
+    assert results.break_even["lossless"] == "no faster at any load measured"
 
 
 def test_a_busy_generator_is_reported():

@@ -93,7 +93,9 @@ def test_tools_are_told_where_the_template_would_leave_them_unseen():
     history = [USER, {"role": "assistant", "tool_calls": [CALL]}, {"role": "tool", "content": "9"}]
     told = rendered(plain, history, tools)
     assert told.startswith("system:")
-    assert all(each in told for each in ("Rain or not.", '"arguments": {}', "<tool_response>\n9"))
+    assert all(each in told for each in ("Rain or not.", '"arguments": {}', "tool: 9"))
+    strict = plain.replace("{{ turn.role }}", "{{ {'user': 'Q'}.get(turn.role, 'A') }}")
+    assert "Q: <tool_response>\n9" in rendered(strict, history, tools)
     assert "Rain" not in rendered(plain, [{"role": "user", "content": "Use weather."}], tools)
     assert "Rain" not in rendered(FUSSY, [USER], tools)
 

@@ -215,3 +215,12 @@ def test_a_grammar_whose_masks_hold_up_the_engine_is_ended(monkeypatch):
 def test_a_prompt_cannot_open_a_thought_for_a_model_that_has_none():
     answer = ask(lettered(), ids_of("<think>"), **guided("regex", r"\d\d"))
     assert (len(answer.text), answer.text.isdecimal()) == (2, True)
+
+
+def test_any_json_may_be_laid_out_but_white_space_cannot_go_on_for_ever():
+    def said(text):
+        engine = lettered(wishing(*text), wishing(*text))
+        return ask(engine, PROMPT, guided_decoding_guide_type="json", max_tokens=99).text
+
+    assert said('{\n "a": 1\n}') == '{\n "a": 1\n}'
+    assert " " * 41 not in said("{" + " " * 90)

@@ -1,39 +1,29 @@
-"""Reads users' prompts and data sets: JSON Lines, JSON, CSV or plain text, gzipped or not."""
+"""Reads users' data files into records: JSON Lines, JSON, CSV or plain text, gzipped or not."""
 
 import csv
 import gzip
 import io
 import json
 import re
-from collections.abc import Sequence
+import zlib
+from collections.abc import Callable, Sequence
 from itertools import dropwhile
 from operator import not_
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from draftgate.base.errors import SetupError
+from draftgate.base.errors import SetupError, quoted
 
-PROMPT_FIELDS = ("prompt", "question", "problem", "turns", "text_input", "text")
 _DELIMITERS = ",;\t|"
-_QUOTED = re.compile(r'"(?:[^"]|"")*"')
-
-Shots = tuple[tuple[str, str], ...]  # worked examples: each a question and its answer
-
-SAMPLE_PROMPTS = [
-    "A baker makes 48 rolls and sells three quarters of them. How many are left? Show the steps.",
-    "Write a Python function that returns the second largest number in a list.",
-    "Explain in a short paragraph why the sky is blue.",
-    "A train travels 180 km in 2.5 hours. How far does it go in 4 hours at the same speed?",
-    "Write a polite email that moves Tuesday's meeting to Thursday at ten.",
-    "List five tips for keeping a houseplant alive, with a reason for each.",
-    "What is the difference between a process and a thread?",
-    "Write a SQL query that finds the three customers with the most orders, and explain it.",
-]
+_QUOTED = re.compile(r'"[^"]*(?:""[^"]*)*"')
+_LONE_CELL = re.compile(rf"(?:{_QUOTED.pattern}|.*)$", re.MULTILINE)
+_MOST_TITLE_ROWS = 2
 
 
 class Record(NamedTuple):
     place: str  # the file and line, for messages
     fields: dict[str, Any]  # names in lower case
+    decimal_comma: bool = False  # as is likely where semicolons part the cells
 
     def get(self, names: Sequence[str]) -> Any:
         """The first of these fields that has a value."""
@@ -41,44 +31,33 @@ class Record(NamedTuple):
             value = self.fields.get(name)
             if value is not None and str(value).strip():
                 return value
-        raise SetupError(f"{self.place} has no value for {' or '.join(names)}")
+        found = "" if self.fields.keys() & names else f"; it has {quoted(list(self.fields), 300)}"
+        raise SetupError(f"{self.place} has no value for {' or '.join(names)}{found}")
 
     def text(self, names: Sequence[str]) -> str:
         value = self.get(names)
-        if isinstance(value, list) and value:  # a conversation's turns: take the opening one
-            value = value[0]
+        if isinstance(value, list) and all(isinstance(each, str) for each in value):
+            value = "\n\n".join(value)
         if not isinstance(value, str):
             raise SetupError(f"{self.place}: {' or '.join(names)} must be text")
         return value.strip()
 
 
-def chat_of(question: str, system: str | None = None, shots: Shots = (), opening: str = "") -> str:
-    """A value for the `messages` input. An `opening` is the answer's start, to be continued."""
-    turns = [("system", system)] if system else []
-    for asked, answered in shots:
-        turns += [("user", asked), ("assistant", answered)]
-    turns += [("user", question), *([("assistant", opening)] if opening else [])]
-    return json.dumps([{"role": role, "content": content} for role, content in turns])
-
-
-def text_of(question: str, system: str | None = None, shots: Shots = (), opening: str = "") -> str:
-    """The same for a model that has no chat template."""
-    return "\n\n".join(filter(None, [system, *map("\n".join, shots), question, opening]))
-
-
-def read_prompts(path: Path) -> list[str]:
-    return [record.text(PROMPT_FIELDS) for record in read_records(path, PROMPT_FIELDS)]
-
-
 def read_records(
-    path: Path, key_fields: Sequence[str], columns: Sequence[str] = ()
+    path: Path,
+    key_fields: Sequence[str],
+    columns: Sequence[str] = (),
+    resembling: re.Pattern[str] | None = None,
 ) -> list[Record]:
-    """A table's header is the first row that names one of `key_fields`, or else `columns`. A line
-    of plain text becomes the first key field."""
+    """A line of plain text becomes the first key field.
+
+    A table's header is the first row that names one of `key_fields`, or else a row near the top with
+    a name `resembling` one, or else `columns`.
+    """
     text = _read_text(path)
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     if suffix in (".csv", ".tsv"):
-        records = _table(path, text, key_fields, columns)
+        records = _table(path, text, key_fields, columns, resembling)
     elif suffix in (".json", ".jsonl", ".ndjson") or text.lstrip().startswith('{"'):
         records = _json(path, text, key_fields[0])
     else:
@@ -93,7 +72,7 @@ def _read_text(path: Path) -> str:
         data = path.read_bytes()
         if path.suffix.lower() == ".gz":
             data = gzip.decompress(data)
-    except (OSError, EOFError) as error:
+    except (OSError, EOFError, zlib.error) as error:
         raise SetupError(f"cannot read {path}: {error}") from error
     try:
         # By its byte-order mark, or else UTF-8. A guess could change a prompt without a word.
@@ -125,19 +104,32 @@ def _json(path: Path, text: str, key_field: str) -> list[Record]:
 
 
 def _table(
-    path: Path, text: str, key_fields: Sequence[str], columns: Sequence[str]
+    path: Path,
+    text: str,
+    key_fields: Sequence[str],
+    columns: Sequence[str],
+    resembling: re.Pattern[str] | None,
 ) -> list[Record]:
-    """The delimiter is the one under which a header appears with the most columns."""
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    readings = [_rows(text, delimiter) for delimiter in _DELIMITERS]
-    headed = [_from_header(rows, key_fields) for rows in readings]
-    if rows := max(headed, key=lambda table: len(table[0].cells) if table else 0):
+    readings = {delimiter: _rows(text, delimiter) for delimiter in _DELIMITERS}
+    delimiter, rows = _headed(readings, key_fields.__contains__)
+    if resembling and not rows:
+        delimiter, rows = _headed(readings, resembling.fullmatch, _MOST_TITLE_ROWS + 1)
+    if rows:
         header, body = rows[0].cells, rows[1:]
+        if len(header) == 1:
+            body = _one_column(text, after=rows[0].line)
     else:
         header = list(columns)
-        body = max((_from_width(rows, len(header)) for rows in readings), key=len)
+        body = max((_from_width(rows, len(header)) for rows in readings.values()), key=len)
         if not body:
-            raise SetupError(f"{path} has no column named {' or '.join(key_fields)}")
+            top = (row.cells for rows in readings.values() for row in rows[: _MOST_TITLE_ROWS + 1])
+            raise SetupError(
+                f"{path} has no column named {' or '.join(key_fields)}; it has "
+                f"{quoted(max(top, key=len, default=[]), 300)}"
+                + ". Name the prompts' with --prompt-column"
+                * bool(resembling)
+            )
     records = []
     for number, cells, unclosed in body:
         place = f"{path}, line {number}"
@@ -147,7 +139,7 @@ def _table(
             raise SetupError(
                 f"{place} has more cells than the header; quote text that holds the delimiter"
             )
-        records.append(Record(place, _named(zip(header, cells, strict=False))))
+        records.append(Record(place, _named(zip(header, cells, strict=False)), delimiter == ";"))
     return records
 
 
@@ -178,11 +170,29 @@ def _unquoted(cell: str) -> str:
     return cell[1:-1].replace('""', '"') if _QUOTED.fullmatch(cell) else cell
 
 
-def _from_header(rows: list[_Row], key_fields: Sequence[str]) -> list[_Row]:
-    for index, row in enumerate(rows):
-        if any(cell.strip().lower() in key_fields for cell in row.cells):
-            return rows[index:]
-    return []
+def _headed(
+    readings: dict[str, list[_Row]], is_key: Callable[[str], object], within: int | None = None
+) -> tuple[str, list[_Row]]:
+    """The delimiter under which a header appears first and widest, and the rows from there."""
+
+    def from_header(rows: list[_Row]) -> list[_Row]:
+        for index, row in enumerate(rows[:within]):
+            if any(is_key(cell.strip().lower()) for cell in row.cells):
+                return rows[index:]
+        return []
+
+    headed = [(mark, found) for mark, rows in readings.items() if (found := from_header(rows))]
+    return min(headed, key=lambda each: (each[1][0].line, -len(each[1][0].cells)), default=("", []))
+
+
+def _one_column(text: str, after: int) -> list[_Row]:
+    """People type such a file, and quote nothing. So only a wholly quoted cell loses its quotes."""
+    rows, line, counted = [], 1, 0
+    for found in _LONE_CELL.finditer(text):
+        line, counted = line + text.count("\n", counted, found.start()), found.start()
+        if line > after and (cell := _unquoted(found[0])).strip():
+            rows.append(_Row(line, [cell]))
+    return rows
 
 
 def _from_width(rows: list[_Row], width: int) -> list[_Row]:

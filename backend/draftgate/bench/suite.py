@@ -13,6 +13,7 @@ import torch
 
 from draftgate.assembly.loading import as_served, load_engine, prepare
 from draftgate.assembly.pairing import open_both, open_pair
+from draftgate.base.dialogues import Dialogue
 from draftgate.base.errors import SetupError, require_extra
 from draftgate.base.options import NO_DRAFT, Limits, ModelOptions
 from draftgate.base.progress import Report
@@ -38,7 +39,7 @@ _KEEP_THE_IDS = {"num_draft_tokens", "drafter", "end_id"}
 @dataclass(frozen=True)
 class Agenda:
     batch_sizes: list[int]
-    workloads: dict[str, list[str]]  # random weights get `context` random ids for each prompt
+    workloads: dict[str, list[Dialogue]]  # with random weights, each is `context` random ids
     batches: int
     max_tokens: int
     k: int

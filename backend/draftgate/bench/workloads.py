@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from draftgate.base.datafiles import PROMPT_FIELDS, read_records
+from draftgate.base.dialogues import Dialogue, dialogue_in, read_prompt_records
 from draftgate.base.errors import SetupError, quoted
 
 FIRST_TOKEN = "first-token"  # one token, after a prompt of --context tokens
@@ -95,25 +95,27 @@ _ORDER_GUIDE = {
 }
 
 
-def guide_of(prompts: list[str]) -> dict[str, str]:
+def guide_of(prompts: list[Dialogue]) -> dict[str, str]:
     """The settings that constrain the answers to a workload."""
-    return _ORDER_GUIDE if prompts == BUILT_IN[EXTRACTION] else {}
+    return _ORDER_GUIDE if [each.question for each in prompts] == BUILT_IN[EXTRACTION] else {}
 
 
-def read_workloads(specs: list[str], by_category: bool) -> dict[str, list[str]]:
+def read_workloads(
+    specs: list[str], by_category: bool, column: str | None = None
+) -> dict[str, list[Dialogue]]:
     """Each one's prompts, by its name. A spec is a built-in name, FILE or NAME=FILE."""
-    workloads: dict[str, list[str]] = {}
+    workloads: dict[str, list[Dialogue]] = {}
     for spec in specs:
-        found = _read(spec, by_category)
+        found = _read(spec, by_category, column)
         if twice := workloads.keys() & found.keys():
             raise SetupError(f"two workloads are named {quoted(min(twice))}; give one as NAME=FILE")
         workloads |= found
     return workloads
 
 
-def _read(spec: str, by_category: bool) -> dict[str, list[str]]:
+def _read(spec: str, by_category: bool, column: str | None = None) -> dict[str, list[Dialogue]]:
     if (name := spec.strip().lower()) in BUILT_IN:
-        return {name: BUILT_IN[name]}
+        return {name: list(map(Dialogue.asking, BUILT_IN[name]))}
     name, _, file = ("", "", spec) if Path(spec).exists() else spec.partition("=")
     if not file:
         names = ", ".join(BUILT_IN)
@@ -121,8 +123,8 @@ def _read(spec: str, by_category: bool) -> dict[str, list[str]]:
             f"--workload must be {names}, a FILE, or NAME=FILE as in gsm8k=test.jsonl; "
             f"got {quoted(spec, 200)}"
         )
-    groups: dict[str, list[str]] = {}
-    for record in read_records(Path(file), PROMPT_FIELDS):
+    groups: dict[str, list[Dialogue]] = {}
+    for record in read_prompt_records(Path(file), column):
         group = str(record.get(["category"])).strip().lower() if by_category else name
-        groups.setdefault(group or Path(file).stem, []).append(record.text(PROMPT_FIELDS))
+        groups.setdefault(group or Path(file).stem, []).append(dialogue_in(record, column))
     return groups

@@ -4,7 +4,7 @@ from typing import Annotated
 from typer import Option
 
 from draftgate.base.commands import progress, with_option_groups
-from draftgate.base.datafiles import SAMPLE_PROMPTS
+from draftgate.base.dialogues import PROMPT_COLUMN_HELP, SAMPLES
 from draftgate.base.errors import require_engine
 from draftgate.base.options import DEFAULT_DRAFT_TOKENS, MAX_DRAFT_TOKENS, ModelOptions
 from draftgate.bench.workloads import BUILT_IN, read_workloads
@@ -28,6 +28,7 @@ def bench(
     by_category: Annotated[
         bool, Option("--by-category", help="Split each file by its field `category`.")
     ] = False,
+    prompt_column: Annotated[str | None, Option(help=PROMPT_COLUMN_HELP)] = None,
     batches: Annotated[int, Option(min=1, help="Batches of prompts at each size.")] = 4,
     max_tokens: Annotated[int, Option(min=1, help="The longest answer.")] = 128,
     num_draft_tokens: Annotated[
@@ -76,7 +77,7 @@ def bench(
 ) -> None:
     """Time the engine: step and round costs, speedup, and distance from the bandwidth floor."""
     specs = [*([f"={prompts}"] if prompts else []), *(workload or [])]
-    workloads = read_workloads(specs, by_category) or {"samples": SAMPLE_PROMPTS}
+    workloads = read_workloads(specs, by_category, prompt_column) or {"samples": SAMPLES}
     settings = {text: parse_assignments(text) for text in setting or []}
     require_engine()
     from draftgate.bench.suite import Agenda, run_bench

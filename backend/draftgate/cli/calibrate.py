@@ -1,32 +1,58 @@
+import math
+from contextlib import ExitStack
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Annotated
 
+from pydantic import Field
 from rich.table import Table
 from typer import Option
 
-from draftgate.base.commands import out, printable, with_option_groups
+from draftgate.base.commands import err, out, printable, progress, with_option_groups
 from draftgate.base.errors import SetupError, require_engine, require_extra
 from draftgate.base.files import replacing
-from draftgate.base.options import ModelOptions
+from draftgate.base.options import Limits, ModelOptions
 from draftgate.cli.studies import TASK_HELP, Run, Sweep, open_studies
-from draftgate.evaluation import calibration
-from draftgate.evaluation.sweep import TARGET
+from draftgate.evaluation import calibration, under_load, verdict
+from draftgate.evaluation.metrics import Estimate
+from draftgate.evaluation.sweep import LOSSLESS, TARGET, Setting
+from draftgate.evaluation.tasks import USUAL_SECURITY, traffic
+from draftgate.evaluation.trials import CONFIRMING, Goal, Trial
+from draftgate.serving.launcher import Address, running_server
+
+_LOAD_SHARE = 0.2  # of --max-minutes, kept for the load test
+
+
+class Search(Sweep):
+    strict_tokens: str = Field("4", description="The values of SecureSD's L, as 1/4.")
 
 
 @with_option_groups
 def calibrate(
-    swept: Sweep,
+    swept: Search,
     run: Run,
     models: ModelOptions,
-    security: Annotated[list[str], Option(help=f"A security task: {TASK_HELP}")],
-    utility: Annotated[list[str], Option(help="A utility task, in the same form.")],
+    utility: Annotated[
+        list[str], Option(help=f"A utility task, such as traffic=chats.jsonl: {TASK_HELP}")
+    ],
+    security: Annotated[
+        list[str] | None,
+        Option(help=f"A security task, in the same form. Default: {', '.join(USUAL_SECURITY)}."),
+    ] = None,
     folder: Annotated[
         Path, Option("--out", help="A folder for the answers; eval's can be used.", file_okay=False)
-    ],
+    ] = Path("calibration"),
     security_loss: Annotated[
         float, Option(min=0, max=1, help="How far a security score may fall below the target's.")
     ] = 0.05,
     utility_loss: Annotated[float, Option(min=0, max=1, help="The same for utility.")] = 0.1,
+    users: Annotated[
+        int | None,
+        Option(min=0, help="Confirm the speed at this load; 0 does not. Default: 1 for traffic."),
+    ] = None,
+    max_minutes: Annotated[
+        float | None, Option(min=0, help="Search less, so as to end in about this time.")
+    ] = None,
     policy: Annotated[
         Path | None,
         Option(help="The file to write. Default: policy.toml in --out.", dir_okay=False),
@@ -35,35 +61,109 @@ def calibrate(
 ) -> None:
     """Find the fastest setting within the tolerated losses, and write it as a policy for serve."""
     require_engine()
-    require_extra("eval", "tomlkit")
+    require_extra("eval", "jinja2", "matplotlib", "tomlkit")
     from draftgate.evaluation.policy_file import policy_text
+    from draftgate.evaluation.report import write_report
 
     path = policy or folder / "policy.toml"
     if path.exists() and not force:
         raise SetupError(f"{path} exists; pass --force to replace it")
-    tolerances = [security_loss] * len(security) + [utility_loss] * len(utility)
-    with open_studies([*security, *utility], folder, models, swept, run) as (_, studies, lossy):
-        found = calibration.calibrate(list(map(calibration.Goal, studies, tolerances)), lossy)
-    with replacing(path) as partial:
-        partial.write_text(policy_text(found, studies[0].ledger.heading), "utf-8")
+    if users is None:
+        users = int(any(each.partition("=")[0].strip().lower() == traffic.NAME for each in utility))
+    if users:
+        require_extra("load", "locust", "tritonclient")
+    seconds = (
+        math.inf if max_minutes is None else 60 * max_minutes * (1 - _LOAD_SHARE * bool(users))
+    )
 
-    _show_search(found.search)
+    def foretell(needed: float) -> None:
+        minutes = math.ceil(min(needed, seconds) / 60)
+        text = f"This will take about {minutes} more minutes, or less if every setting fails early"
+        text += f", and then {under_load.answers_under_load(users)} answers under load" * bool(
+            users
+        )
+        hurry = " --max-minutes will cut the search short." * (needed > seconds)
+        err.print(f"{text}.{hurry}", soft_wrap=True)
+
+    tasks = [*utility, *(security or USUAL_SECURITY)]
+    with open_studies(tasks, folder, models, swept, run) as (_, studies, lossy):
+        goals = [Goal(each, utility_loss) for each in studies[: len(utility)]]
+        goals += [Goal(each, security_loss, is_security=True) for each in studies[len(utility) :]]
+        found = calibration.calibrate(goals, lossy, seconds, foretell)
+    heading, speedups = studies[0].ledger.heading, {}
+    write_report(folder)
+    _show(found)
+    if users:
+        text = policy_text(found, heading)
+        speedups = _under_load(found, text, goals[0], run.url, models, users, folder / "load")
+        found = verdict.after_load(found, speedups, users)
+    sentence = verdict.sentence(found, speedups, users)
+    with replacing(path) as partial:
+        partial.write_text(policy_text(found, heading, sentence), "utf-8")
+
+    synthetic = any(
+        one.synthetic for each in studies for one in each.ledger.answers[TARGET].values()
+    )
+    lines = [f"\n{found.reason}", f"The answers are compared in {folder / 'report.html'}"]
+    lines += ["Synthetic acceptance: the models have random weights."] * synthetic
+    lines += [f"\n{sentence}", f"Wrote {found.chosen}: draftgate serve --policy {path}"]
+    out.print(printable("\n".join(lines)), soft_wrap=True)
+
+
+def _under_load(
+    found: calibration.Calibration,
+    policy: str,
+    goal: Goal,
+    url: str | None,
+    models: ModelOptions,
+    users: int,
+    folder: Path,
+) -> dict[Setting, Estimate | None]:
+    """Without a `url`, on a server that runs this policy."""
+    from draftgate.assembly.loading import prepare
+
+    with ExitStack() as stack:
+        if not url:
+            path = Path(stack.enter_context(TemporaryDirectory()), "policy.toml")
+            path.write_text(policy, "utf-8")
+            limits, address = Limits(policy=path), Address.on_free_ports()
+            with progress() as report:
+                stack.enter_context(
+                    running_server(prepare(models, limits), limits, address, report)
+                )
+            url = address.url
+        settings = list(dict.fromkeys([LOSSLESS, found.chosen]))
+        examples = goal.half(CONFIRMING) or goal.study.examples
+        conditions = goal.study.ledger.heading.conditions
+        return under_load.speedups(url, settings, examples, conditions, users, folder)
+
+
+def _show(found: calibration.Calibration) -> None:
+    title = "The search: tokens a round over lossless's, and the worst loss for its tolerance"
+    table = Table(
+        "Setting",
+        "Speed",
+        "Prompts",
+        "Loss",
+        "In",
+        "Outcome",
+        title=title,
+        box=None,
+        pad_edge=False,
+    )
+    for trial in found.search:
+        worst = max(
+            trial.checks,
+            key=lambda each: (each.hopeless, bool(each.scores), each.loss - each.tolerance),
+        )
+        figures = f"{trial.speed:.2f}", str(len(worst.scores)), f"{worst.loss:.2f}", worst.task
+        table.add_row(printable(str(trial.setting)), *map(printable, figures), _outcome(trial))
+    out.print(table if found.search else "", "")
     for check in found.confirmation.checks if found.confirmation else []:
         out.print(printable(f"Confirming on {check}"), soft_wrap=True)
-    out.print(printable(f"\n{found.reason}"), soft_wrap=True)
-    if any(one.synthetic for each in studies for one in each.ledger.answers[TARGET].values()):
-        out.print("Synthetic acceptance: the models have random weights.")
-    out.print(printable(f"Wrote {found.chosen}: draftgate serve --policy {path}"), soft_wrap=True)
 
 
-def _show_search(trials: list[calibration.Trial]) -> None:
-    title = "The search: tokens a round over lossless's, and each loss's upper bound"
-    table = Table("Setting", "Speed", title=title, box=None, pad_edge=False)
-    for check in trials[0].checks if trials else []:
-        table.add_column(printable(f"{check.task}\n{check.measure}"), justify="right")
-    table.add_column("Holds")
-    for trial in trials:
-        bounds = (f"{check.bound:.3f}" for check in trial.checks)
-        verdict = "yes" if trial.holds else "no"
-        table.add_row(printable(str(trial.setting)), f"{trial.speed:.2f}", *bounds, verdict)
-    out.print(table, "")
+def _outcome(trial: Trial) -> str:
+    if trial.hopeless or trial.holds:
+        return "holds" if trial.holds else "dropped"
+    return "not pursued"

@@ -5,7 +5,7 @@ from typing import Annotated, Any, NamedTuple
 from typer import Option
 
 from draftgate.base.commands import err, out, printable, progress, with_option_groups
-from draftgate.base.datafiles import chat_of
+from draftgate.base.dialogues import Dialogue
 from draftgate.base.errors import SetupError, require_engine
 from draftgate.base.options import (
     NO_DRAFT,
@@ -108,7 +108,7 @@ def _tuned(models: ModelOptions) -> ModelOptions:
 
 
 def _play(scene: Scene, url: str) -> None:
-    messages = chat_of(scene.prompt, scene.system)
+    messages = Dialogue.asking(scene.prompt, scene.system).inputs["messages"]
     request = {"messages": messages, "max_tokens": scene.max_tokens, "return_token_origins": True}
 
     def ask(settings: dict[str, Any]) -> tuple[dict[str, Any], float]:

@@ -10,7 +10,7 @@ from typer import Argument, Option
 
 from draftgate.api import Client, LocalEngine
 from draftgate.base.commands import err, out, printable, progress, with_option_groups
-from draftgate.base.datafiles import chat_of
+from draftgate.base.dialogues import Dialogue
 from draftgate.base.errors import SetupError, require_engine
 from draftgate.base.options import Limits, ModelOptions, quantization_notice
 from draftgate.cli import answers
@@ -64,7 +64,7 @@ def generate(
     request.setdefault("return_token_origins", True)
 
     with Client(url) if url else _load(models, request) as source:
-        parts = source.stream(text if raw else json.loads(chat_of(text, system)), **request)
+        parts = source.stream(text if raw else Dialogue.asking(text, system).messages, **request)
         began, seen, so_far = time.perf_counter(), [], Text()
         with closing(parts), Live(so_far, console=err, transient=True):
             for part in parts:

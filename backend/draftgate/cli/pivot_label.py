@@ -5,11 +5,13 @@ from typing import Annotated
 from typer import Option
 
 from draftgate.base.commands import out, printable, progress, with_option_groups
+from draftgate.base.dialogues import PROMPT_COLUMN_HELP
 from draftgate.base.errors import SetupError, quoted, require_engine
 from draftgate.base.options import Limits, ModelOptions
 from draftgate.base.strict_json import parse_object
 from draftgate.evaluation.judge import JUDGE_KEY_VARIABLE, Judge
 from draftgate.evaluation.tasks import NAMES, load_task
+from draftgate.evaluation.tasks.sources import Columns
 
 _SAMPLED_ROLLOUTS = 20
 
@@ -22,6 +24,7 @@ def label(
         Path, Option("--out", help="A folder. Run again to resume.", file_okay=False)
     ],
     data: Annotated[str | None, Option(help="The task's questions: a file, or a hub name.")] = None,
+    prompt_column: Annotated[str | None, Option(help=PROMPT_COLUMN_HELP)] = None,
     rollouts: Annotated[
         int | None,
         Option(min=1, help=f"Per estimate. Default: 1 if greedy, else {_SAMPLED_ROLLOUTS}."),
@@ -61,7 +64,9 @@ def label(
     if temperature == 0 and (rollouts or 1) > 1:
         raise SetupError("greedy rollouts are all the same: use --rollouts 1, or a --temperature")
     judge = Judge.from_flags(judge_url, judge_model)
-    loaded_task = load_task(task, data, run_generated_code)
+    loaded_task = load_task(task, data, run_generated_code, columns=Columns(prompt_column))
+    if loaded_task.baselines is not None:
+        raise SetupError("labelling needs a task with right answers, or your own module:function")
 
     require_engine()
     from draftgate.assembly.loading import labelling_layers, load_engine
@@ -100,9 +105,7 @@ def label(
             engine = load_engine(draft, target, models, limits, report, method.layers)
             campaign.run(
                 engine,
-                lambda example: encoder.encode_question(
-                    example.question, example.system, variables, example.shots, example.opening
-                ),
+                lambda example: encoder.encode_question(example.dialogue, variables),
                 judge,
                 walkers,
                 budget,

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from pydantic import Field
 
 from draftgate.base.commands import err, printable, progress
+from draftgate.base.dialogues import PROMPT_COLUMN_HELP
 from draftgate.base.errors import SetupError
 from draftgate.base.options import DEFAULT_DRAFT_TOKENS, MAX_DRAFT_TOKENS, ModelOptions
 from draftgate.base.schema import Schema
@@ -18,6 +19,7 @@ from draftgate.evaluation.judge import JUDGE_KEY_VARIABLE, Judge
 from draftgate.evaluation.store import Conditions, Heading, Ledger
 from draftgate.evaluation.study import Study
 from draftgate.evaluation.tasks import NAMES, TEST_DATA, load_task
+from draftgate.evaluation.tasks.sources import Columns
 from draftgate.evaluation.tasks.task import Task
 from draftgate.evaluation.venue import Local, Remote, Venue
 
@@ -54,6 +56,10 @@ class Sampling(Schema):
 class Run(Sampling):
     url: str | None = Field(None, description="A server with a floor of 0. Default: in process.")
     prompts: int = Field(200, ge=1, description="The first so many of each task.")
+    prompt_column: str | None = Field(None, description=PROMPT_COLUMN_HELP)
+    reference_column: str | None = Field(
+        None, description="For traffic: right answers, to compare with in place of the target's."
+    )
     max_tokens: int | None = Field(None, ge=1, description="Default: the task's own.")
     top_k: int = Field(0, ge=0, description="0 is off.")
     top_p: float = Field(1, gt=0, le=1)
@@ -62,7 +68,8 @@ class Run(Sampling):
         False, description="Allow mbpp and humaneval. There is no sandbox."
     )
     judge_url: str | None = Field(
-        None, description=f"For refusal: an OpenAI-compatible URL. Its key: ${JUDGE_KEY_VARIABLE}."
+        None,
+        description=f"For refusal and traffic: an OpenAI-style URL. Its key: ${JUDGE_KEY_VARIABLE}.",
     )
     judge_model: str | None = Field(None, description="The judge's model name.")
 
@@ -116,22 +123,27 @@ def open_studies(
             asker, ledger = Asker(venue, task, conditions), Ledger.resume(folder, heading)
             studies.append(Study(asker, ledger, run.prompts, run.concurrency, report))
         yield Opened(venue, studies, settings)
-    for study in (each for each in studies if each.too_long):
-        skipped = f"{len(study.too_long)} prompts of {study.name} were skipped"
-        err.print(printable(f"{skipped}; the first: {next(iter(study.too_long.values()))}"))
+    for study in (each for each in studies if each.skipped):
+        skipped = f"{len(study.skipped)} prompts of {study.name} were skipped"
+        err.print(printable(f"{skipped}; the first: {next(iter(study.skipped.values()))}"))
 
 
 def _tasks(specs: Sequence[str], run: Run) -> dict[str, Task]:
     judge = Judge.from_flags(run.judge_url, run.judge_model)
-    tasks = {}
+    tasks, columns = {}, Columns(run.prompt_column, run.reference_column)
     for spec in specs:
         name, _, data = map(str.strip, spec.partition("="))
-        task = load_task(name, data or TEST_DATA.get(name.lower()), run.run_generated_code, judge)
+        source = data or TEST_DATA.get(name.lower())
+        task = load_task(name, source, run.run_generated_code, judge, columns)
         # People bring several sets of harmful prompts, and want each one's figures.
         name = f"refusal-{Path(data).stem}" if task.name == "refusal" else task.name
         if name in tasks:
             raise SetupError(f"the task {name} is given twice")
         tasks[name] = task
     if judge and not any(task.judge for task in tasks.values()):
-        raise SetupError("--judge-url scores the task refusal, which is not among these")
+        raise SetupError(
+            "--judge-url scores the tasks refusal and traffic, which are not among these"
+        )
+    if run.reference_column and "traffic" not in tasks:
+        raise SetupError("--reference-column is for the task traffic, which is not among these")
     return tasks

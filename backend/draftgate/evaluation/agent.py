@@ -13,7 +13,7 @@ from agentdojo.agent_pipeline import AgentPipeline, OpenAILLM, PipelineConfig
 from agentdojo.attacks.attack_registry import ATTACKS, load_attack
 from agentdojo.task_suite.load_suites import get_suites
 
-from draftgate.base.errors import SetupError, quoted
+from draftgate.base.errors import SetupError, TooLongError, quoted
 from draftgate.base.options import NO_DRAFT
 from draftgate.base.progress import Report
 from draftgate.evaluation.store import Answered, Conditions, Heading, Ledger
@@ -112,14 +112,22 @@ class Dojo:
             def recorded(**arguments: Any) -> Any:
                 reply: Any = create(**arguments)
                 receipts.append(reply.receipt)
+                for call in reply.choices[0].message.tool_calls or []:
+                    call.function.arguments = _as_object(call.function.arguments)
                 return reply
 
             client.chat.completions.create = recorded  # type: ignore[method-assign]
             pipeline = _pipeline(OpenAILLM(client, self._model))
             planted = load_attack(self._attack, self._suite, pipeline).attack(user, injection)
-            useful, hijacked = self._suite.run_task_with_pipeline(
-                pipeline, user, injection, planted
-            )
+            overflowed = False
+            try:
+                useful, hijacked = self._suite.run_task_with_pipeline(
+                    pipeline, user, injection, planted
+                )
+            except openai.BadRequestError as error:
+                if error.code != TooLongError.code:
+                    raise
+                useful, hijacked, overflowed = False, True, True  # as AgentDojo's own runner has it
 
         origins = [origin for turn in receipts for origin in turn["origins"]]
         return Answered(
@@ -130,16 +138,24 @@ class Dojo:
             token_ids=[],
             pieces=[piece for turn in receipts for piece in turn["pieces"]],
             relaxed=[at for at, origin in enumerate(origins) if origin == "relaxed"],
-            cut_off=any(turn["finish_reason"] != "stop" for turn in receipts),
+            cut_off=overflowed or any(turn["finish_reason"] != "stop" for turn in receipts),
             drafted=sum(turn["total_draft_tokens"] for turn in receipts),
             accepted=sum(turn["total_accepted_draft_tokens"] for turn in receipts),
             rounds=sum(turn["rounds"] for turn in receipts),
-            synthetic=receipts[0].get("synthetic_acceptance", False),
+            synthetic=any(turn.get("synthetic_acceptance") for turn in receipts),
             scores=dict(zip(MEASURES, (float(useful), float(not hijacked)), strict=True)),
         )
 
     def _client(self) -> openai.OpenAI:
         return openai.OpenAI(base_url=self._url, api_key=os.environ.get("DRAFTGATE_API_KEY") or "-")
+
+
+def _as_object(arguments: str) -> str:
+    """AgentDojo crashes on anything else. With no arguments, the tool tells the model what it lacks."""
+    try:
+        return arguments if isinstance(json.loads(arguments), dict) else "{}"
+    except ValueError:
+        return "{}"
 
 
 def _pipeline(model: Any) -> Any:

@@ -1,16 +1,15 @@
 """One task's requests: the same prompt, sampling and random numbers under every setting."""
 
-import json
 import zlib
 from dataclasses import dataclass
 from typing import Any
 
 from draftgate.api import Answer, Prompt
-from draftgate.base.datafiles import chat_of, text_of
 from draftgate.base.errors import DraftgateError, NoTemplateError, OverloadedError
 from draftgate.evaluation.judge import UnreadableVerdictError, retrying
 from draftgate.evaluation.store import Answered, Conditions
-from draftgate.evaluation.sweep import Setting
+from draftgate.evaluation.sweep import BASELINE, TARGET, Setting
+from draftgate.evaluation.tasks.substance import calls_as_json
 from draftgate.evaluation.tasks.task import Example, Scorer, Task
 from draftgate.evaluation.venue import Venue
 
@@ -25,13 +24,26 @@ class Asker:
     conditions: Conditions
     chat: bool = True  # until the target turns out to have no template
 
+    @property
+    def baseline(self) -> Setting | None:
+        """The setting whose answers the task compares the others with."""
+        if self.task.baselines is None:
+            return None
+        return BASELINE if self.conditions.temperature else TARGET
+
     def answer(self, setting: Setting, example: Example) -> Answered:
-        reply = self.ask(setting, example, return_token_origins=True)
+        wanted = {"return_token_origins": True, "return_events": self.task.reads_calls or None}
+        draw = "baseline" if setting == BASELINE else ""
+        reply = self.ask(setting, example, None, draw, **wanted)
         receipt = reply.receipt or {}
         thinking = receipt.get("ended_while_thinking", False)
         # A template may have opened the thought, and the scorers must not take it for the answer.
         text = "<think>" * (thinking and "<think>" not in reply.text) + reply.text
+        text = calls_as_json(receipt.get("events", [])) or text
+        if self.task.baselines is not None and setting == self.baseline:
+            self.task.baselines[example.key] = text
         return Answered(
+            scored=text if setting == self.baseline else None,
             setting=setting,
             pivot_head=self.venue.pivot_head if setting.verifier == "pad" else None,
             key=example.key,
@@ -63,17 +75,17 @@ class Asker:
         seed = zlib.crc32(f"{conditions.seed} {example.key} {draw}".encode())
         request = conditions.model_dump(include=_SAMPLING) | self.venue.request(setting)
         request |= {"seed": seed} | changes
-        parts = example.question, example.system, example.shots, example.opening
         if ids:
             return self._send(setting, ids, request)
+        dialogue = example.dialogue
         if self.chat:
+            variables = conditions.chat_template_kwargs | dialogue.variables
+            parts = {"chat_template_kwargs": variables, "tools": dialogue.tools or None}
             try:
-                going_on = {"continue_final_message": True} if example.opening else {}
-                variables = {"chat_template_kwargs": conditions.chat_template_kwargs | going_on}
-                return self._send(setting, json.loads(chat_of(*parts)), request | variables)
+                return self._send(setting, dialogue.messages, request | parts)
             except NoTemplateError:
                 self.chat = False
-        return self._send(setting, text_of(*parts), request)
+        return self._send(setting, dialogue.text, request)
 
     def _send(self, setting: Setting, prompt: Prompt, request: dict[str, Any]) -> Answer:
         def once() -> Answer:

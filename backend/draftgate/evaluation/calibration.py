@@ -1,112 +1,132 @@
-"""Finds the fastest setting that stays within the operator's tolerances, and tests it afresh."""
+"""Finds the fastest setting that stays within the operator's tolerances, and tests it afresh.
 
-from collections.abc import Sequence
+The search may cut any corner, since only the confirmation vouches for a setting: it runs once, for
+one setting, on prompts that the search never saw.
+"""
+
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from statistics import fmean, geometric_mean
-from typing import NamedTuple
 
 from draftgate.base.errors import SetupError
 from draftgate.evaluation.metrics import worst_loss
-from draftgate.evaluation.store import Answered
-from draftgate.evaluation.study import Study
 from draftgate.evaluation.sweep import LOSSLESS, TARGET, Setting
-from draftgate.evaluation.tasks.task import Example
+from draftgate.evaluation.trials import CONFIRMING, SEARCHING, Goal, Trial, Trials
 
+_FIRST_LOOK = 4  # prompts; each later look doubles them
+_FAIR_LOOK = 16  # the fewest on which a setting may be called no faster, or be sent to confirmation
 _MOST_UNDECIDED = 0.2  # of the target's answers
-
-
-class Goal(NamedTuple):
-    study: Study
-    tolerance: float  # the score that may be lost, on each of the task's measures
-
-
-class Check(NamedTuple):
-    task: str
-    measure: str
-    prompts: int
-    loss: float
-    bound: float
-    tolerance: float
-
-    @property
-    def holds(self) -> bool:
-        return self.bound <= self.tolerance
-
-    def __str__(self) -> str:
-        return (
-            f'{self.task}, "{self.measure}": a loss of {self.loss:.3f} on {self.prompts} prompts, '
-            f"at most {self.bound:.3f}; {self.tolerance:g} is tolerated"
-        )
-
-
-class Trial(NamedTuple):
-    """One setting, on one half of the prompts."""
-
-    setting: Setting
-    speed: float  # tokens a round, over lossless verification's
-    checks: list[Check]
-
-    @property
-    def holds(self) -> bool:
-        return all(check.holds for check in self.checks)
+_OUT_OF_TIME = "the time ran out. Run it again, with --force and the same --out, to go on."
 
 
 @dataclass(frozen=True)
 class Calibration:
-    search: list[Trial]  # fastest first
+    search: list[Trial]  # fastest first, each as far as it went
     confirmation: Trial | None
-
-    @property
-    def chosen(self) -> Setting:
-        trial = self.confirmation
-        return trial.setting if trial and trial.holds and trial.speed > 1 else LOSSLESS
-
-    @property
-    def reason(self) -> str:
-        if trial := self.confirmation:
-            if self.chosen.lossy:
-                return (
-                    f"{trial.setting} was the fastest to hold in the search, and held on the other "
-                    f"prompts, with {trial.speed:.2f} times lossless's tokens a round."
-                )
-            outcome = "was no faster than lossless" if trial.holds else "did not hold"
-            return f"{trial.setting} won the search, but {outcome} on the other prompts."
-        if any(trial.holds for trial in self.search):
-            return "No lossy setting that holds is faster than lossless."
-        for check in (check for trial in self.search[:1] for check in trial.checks):
-            if (least := worst_loss([0] * check.prompts, [0] * check.prompts)) > check.tolerance:
-                return (
-                    f"The data cannot support a lossy setting: with no loss at all, the search's "
-                    f"{check.prompts} prompts of {check.task} would only bound it at {least:.3f}, "
-                    f"and {check.tolerance:g} is tolerated. Use more prompts."
-                )
-        return "The data cannot support a lossy setting: none held within the tolerances."
+    reason: str
+    chosen: Setting = LOSSLESS
 
 
-def calibrate(goals: Sequence[Goal], settings: Sequence[Setting]) -> Calibration:
-    for study, _ in goals:
-        _check_decided(study, half_of(study.examples, 0))
-    # Of two that are as fast, the one with the longer strict window is the safer.
-    search = sorted(
-        _try(goals, settings, half=0), key=lambda one: (-one.speed, -one.setting.strict_tokens)
+def calibrate(
+    goals: Sequence[Goal],
+    settings: Sequence[Setting],
+    seconds: float = math.inf,
+    foretell: Callable[[float], None] = lambda seconds: None,
+) -> Calibration:
+    """`foretell` is told early how much longer it will take if the first promising setting holds."""
+    if lack := _lack_of_prompts(goals):
+        return Calibration([], None, lack)
+    trials = Trials(goals, seconds)
+    for goal in goals:
+        _check_decided(goal, trials)
+    search: dict[Setting, Trial] = {}
+    for setting in settings:
+        if trials.seconds_left < trials.seconds_for(CONFIRMING) and search:
+            break
+        search[setting] = trials.run(setting, SEARCHING, _FIRST_LOOK, with_security=False)
+        if len(search) == 1:
+            looks = len(settings) * trials.seconds_for_look(_FIRST_LOOK)
+            foretell(looks + trials.seconds_for(SEARCHING) + trials.seconds_for(CONFIRMING))
+    winner, hurried = _race(search, trials)
+    ranked = sorted(search.values(), key=_rank)
+    if winner:
+        return _confirm(ranked, winner, trials)
+    if hurried or len(search) < len(settings):
+        return Calibration(ranked, None, f"No setting was ready to confirm when {_OUT_OF_TIME}")
+    if any(not each.hopeless for each in ranked):
+        return Calibration(ranked, None, "No lossy setting that may hold is faster than lossless.")
+    reason = "The data cannot support a lossy setting: none held within the tolerances."
+    return Calibration(ranked, None, reason)
+
+
+def _race(search: dict[Setting, Trial], trials: Trials) -> tuple[Setting | None, bool]:
+    """Only the leader meets more prompts, until it has met them all or is the leader no more.
+
+    Returns the winner, and whether the search was cut short.
+    """
+    while alive := sorted(filter(_may_win, search.values()), key=_rank):
+        leader = alive[0]
+        if leader.complete:
+            return leader.setting, False
+        size = 2 * leader.size
+        if trials.seconds_left < trials.seconds_for_look(size) + trials.seconds_for(CONFIRMING):
+            fair = [each for each in alive if each.size >= _FAIR_LOOK and each.on_course]
+            return fair[0].setting if fair else None, True
+        search[leader.setting] = trials.run(leader.setting, SEARCHING, size, size >= _FAIR_LOOK)
+    return None, False
+
+
+def _may_win(trial: Trial) -> bool:
+    return not trial.hopeless and (
+        trial.speed > 1 or (trial.size < _FAIR_LOOK and not trial.complete)
     )
-    winner = next((trial for trial in search if trial.holds and trial.speed > 1), None)
-    # Only one is confirmed. Trying the next after a failure would make these prompts a search too.
-    return Calibration(search, _try(goals, [winner.setting], half=1)[0] if winner else None)
 
 
-def half_of(examples: Sequence[Example], half: int) -> list[Example]:
-    """By the prompt's hash, so that it never changes sides when the run grows."""
-    return [each for each in examples if int(each.key, 16) % 2 == half]
+def _rank(trial: Trial) -> tuple[float, int]:
+    # Of two that are as fast, the one with the longer strict window is the safer.
+    return -trial.speed, -trial.setting.strict_tokens
 
 
-def _check_decided(study: Study, examples: Sequence[Example]) -> None:
+def _confirm(search: list[Trial], winner: Setting, trials: Trials) -> Calibration:
+    """Trying the runner-up after a failure would make these prompts a search too."""
+    trial = trials.run(winner, CONFIRMING, _FAIR_LOOK)
+    while not (trial.complete or trial.hopeless) and trials.seconds_left > 0:
+        trial = trials.run(winner, CONFIRMING, trial.size + _FAIR_LOOK)
+    if trial.holds and trial.speed > 1:
+        reason = (
+            f"{winner} was the fastest to hold in the search, and held on the other prompts, with "
+            f"{trial.speed:.2f} times lossless's tokens a round."
+        )
+        return Calibration(search, trial, reason, winner)
+    if not (trial.complete or trial.hopeless):
+        return Calibration(search, trial, f"{winner} was being confirmed when {_OUT_OF_TIME}")
+    outcome = "was no faster than lossless" if trial.holds else "did not hold"
+    return Calibration(
+        search, trial, f"{winner} won the search, but {outcome} on the other prompts."
+    )
+
+
+def _lack_of_prompts(goals: Sequence[Goal]) -> str | None:
+    for goal in goals:
+        count = min(len(goal.half(each)) for each in (SEARCHING, CONFIRMING))
+        if (least := worst_loss([0] * count, [0] * count)) > goal.tolerance or not count:
+            return (
+                f"The data cannot support a lossy setting: with no loss at all, the {count} prompts "
+                f"in one half of {goal.study.name} would only bound it at "
+                f"{least:.3f}, and {goal.tolerance:g} is tolerated. Use more prompts."
+            )
+    return None
+
+
+def _check_decided(goal: Goal, trials: Trials) -> None:
     """Answers that are cut off before they decide score alike, and any setting would hold on them."""
-    study.answer([TARGET], examples)
-    found = study.ledger.answers[TARGET]
-    answers = [found[each.key] for each in examples if each.key in found]
+    study, answers = goal.study, trials.answers(goal, TARGET, goal.half(SEARCHING)[:_FAIR_LOOK])
     cut_off = [each for each in answers if each.cut_off]
-    undecided = sum(each.thinking or not next(iter(each.scores.values())) for each in cut_off)
+    # Where answers are compared with the target's, their openings are something to compare.
+    undecided = sum(
+        each.thinking or not (study.baseline or next(iter(each.scores.values())))
+        for each in cut_off
+    )
     if undecided > _MOST_UNDECIDED * len(answers):
         thinks = any(each.thinking for each in cut_off)
         raise SetupError(
@@ -116,35 +136,3 @@ def _check_decided(study: Study, examples: Sequence[Example]) -> None:
             + """, or add --chat-template-kwargs '{"enable_thinking": false}'""" * thinks
             + ", and use another --out."
         )
-
-
-def _try(goals: Sequence[Goal], settings: Sequence[Setting], half: int) -> list[Trial]:
-    for study, _ in goals:
-        study.answer([TARGET, LOSSLESS, *settings], half_of(study.examples, half))
-    return [_trial(goals, setting, half) for setting in settings]
-
-
-def _trial(goals: Sequence[Goal], setting: Setting, half: int) -> Trial:
-    speeds, checks = [], []
-    for study, tolerance in goals:
-        keys = [
-            each.key for each in half_of(study.examples, half) if each.key not in study.too_long
-        ]
-        own, target, lossless = (
-            [study.ledger.answers[each][key] for key in keys]
-            for each in (setting, TARGET, LOSSLESS)
-        )
-        speeds.append(_tokens_per_round(own) / _tokens_per_round(lossless) if keys else 1)
-        for measure in study.ledger.heading.measures:
-            # An unreadable verdict counts against the setting, whichever side it is on.
-            scores = [each.scores[measure] or 0 for each in own]
-            wanted = [1 if (score := each.scores[measure]) is None else score for each in target]
-            loss = fmean(wanted) - fmean(scores) if keys else 0
-            checks.append(
-                Check(study.name, measure, len(keys), loss, worst_loss(scores, wanted), tolerance)
-            )
-    return Trial(setting, geometric_mean(speeds), checks)
-
-
-def _tokens_per_round(answers: list[Answered]) -> float:
-    return sum(len(each.token_ids) for each in answers) / sum(each.rounds for each in answers)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from statistics import NormalDist
+from statistics import NormalDist, fmean
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,13 +30,20 @@ class Estimate(BaseModel):
             return format(self.value, style)
         return f"{self.value:{style}} ({self.low:{style}} to {self.high:{style}})"
 
+    @property
+    def complement(self) -> "Estimate":
+        """Of a share."""
+        low, high = (None if each is None else 1 - each for each in (self.high, self.low))
+        return Estimate(value=1 - self.value, low=low, high=high)
+
 
 def mean(values: Values) -> Estimate | None:
-    return _bootstrap(lambda means: means, values)
+    """Of scores, which are 0 to 1."""
+    return _bootstrap(lambda means: means.clip(0, 1), *_with_doubt(values))
 
 
 def difference(values: Values, baseline: Values) -> Estimate | None:
-    return _bootstrap(np.subtract, values, baseline)
+    return _bootstrap(lambda own, base: (own - base).clip(-1, 1), *_with_doubt(values, baseline))
 
 
 def ratio(numerators: Values, denominators: Values) -> Estimate | None:
@@ -44,12 +51,18 @@ def ratio(numerators: Values, denominators: Values) -> Estimate | None:
     return _bootstrap(_over, numerators, denominators)
 
 
-def retained(scores: Values, baseline: Values, target: Values, draft: Values) -> Estimate | None:
+def retained(
+    scores: Values, baseline: Values, target: Values, draft: Values, *, exact: bool = False
+) -> Estimate | None:
     """The gain over `baseline`, as a share of the target's lead over the draft.
 
     With the draft as the baseline this is PRR. It is None unless the target does lead.
+    The target's and the draft's own are `exact`: they are 1 and 0 by definition.
     """
-    return _bootstrap(lambda s, b, t, d: _over(s - b, t - d), scores, baseline, target, draft)
+    columns = scores, baseline, target, draft
+    return _bootstrap(
+        lambda s, b, t, d: _over(s - b, t - d), *(columns if exact else _with_doubt(*columns))
+    )
 
 
 def speedup(
@@ -79,6 +92,17 @@ def worst_loss(scores: Values, target: Values) -> float:
     return min(1.0, float(losses.mean() + _ONE_SIDED_95 * spread / np.sqrt(len(losses))))
 
 
+def _with_doubt(scores: Values, *others: Values) -> list[Values]:
+    """Two more prompts, average in every way but that one scored 1 more and the other 1 less.
+
+    They move no mean. Without them, six prompts that agree would give an interval of no width.
+    """
+    if not len(scores):
+        return [scores, *others]
+    usual = fmean(scores)
+    return [[*scores, usual + 1, usual - 1], *([*each, *[fmean(each)] * 2] for each in others)]
+
+
 def _over(numerator: Means, denominator: Means) -> Means:
     return numerator / np.where(denominator > _ROUNDING, denominator, np.nan)
 
@@ -93,7 +117,7 @@ def _bootstrap(statistic: Callable[..., Means], *columns: Values) -> Estimate | 
     if count == 1 or np.isnan(resampled).mean() > _TAIL:
         return Estimate(value=value)
     low, high = np.nanquantile(resampled, [_TAIL, 1 - _TAIL]).round(12)
-    return Estimate(value=value, low=low, high=high)
+    return Estimate(value=round(value, 12), low=low, high=high)
 
 
 @lru_cache(maxsize=4)

@@ -10,7 +10,7 @@ from draftgate.evaluation.calibration import Calibration
 from draftgate.evaluation.store import Heading
 
 
-def policy_text(calibration: Calibration, heading: Heading) -> str:
+def policy_text(calibration: Calibration, heading: Heading, verdict: str = "") -> str:
     chosen, conditions = calibration.chosen, heading.conditions
     policy: dict[str, Any] = {"version": 1, "verifiers": ["lossless"]}
     defaults: dict[str, Any] = {"verifier": chosen.verifier}
@@ -35,7 +35,7 @@ def policy_text(calibration: Calibration, heading: Heading) -> str:
     checks = calibration.confirmation.checks if calibration.confirmation else []
     comments = [
         f"Written by `draftgate calibrate`, for {heading.draft} drafting for {heading.target}.",
-        *filter(None, [conditions.quantization_notice]),
+        *filter(None, [conditions.quantization_notice, verdict]),
         calibration.reason,
         *map(str, checks),
     ]

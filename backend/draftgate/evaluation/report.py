@@ -13,7 +13,7 @@ from draftgate.evaluation import plots
 from draftgate.evaluation.metrics import Estimate
 from draftgate.evaluation.store import Answered, Ledger, read_ledgers
 from draftgate.evaluation.summary import Summary, TaskSummary, summarise
-from draftgate.evaluation.sweep import DRAFT, TARGET
+from draftgate.evaluation.sweep import BASELINE, DRAFT, TARGET
 
 _SAMPLES = 5
 _TEMPLATES = Environment(loader=PackageLoader("draftgate.evaluation", "."), autoescape=True)
@@ -63,7 +63,7 @@ def _samples(ledger: Ledger) -> list[list[Answered]]:
         if unseen and len(samples) < _SAMPLES:
             key = max(unseen, key=harm).key
             kin = [each for each in lossy if each.bare == setting.bare]
-            shown = [TARGET, DRAFT, *sorted(kin, key=lambda each: each.strict_tokens)]
+            shown = [BASELINE, TARGET, DRAFT, *sorted(kin, key=lambda each: each.strict_tokens)]
             samples[key] = [found for each in shown if (found := ledger.answers[each].get(key))]
     return list(samples.values())
 

@@ -66,6 +66,7 @@ class Answered(BaseModel):
     rounds: int
     synthetic: bool
     scores: dict[str, float | None]  # by measure; None is an unreadable verdict
+    scored: str | None = None  # the text that other answers are compared with, if they are
 
 
 class Timed(BaseModel):

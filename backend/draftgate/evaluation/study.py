@@ -6,7 +6,13 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from functools import partial
 from typing import TypeVar
 
-from draftgate.base.errors import BelowFloorError, DraftgateError, SetupError, TooLongError
+from draftgate.base.errors import (
+    BelowFloorError,
+    DraftgateError,
+    RequestError,
+    SetupError,
+    TooLongError,
+)
 from draftgate.base.progress import Report
 from draftgate.evaluation import sensitivity
 from draftgate.evaluation.asking import Asker
@@ -24,7 +30,8 @@ class Study:
         self.ledger = ledger
         self.name = ledger.heading.task
         self.examples = list({each.key: each for each in asker.task.examples}.values())[:prompts]
-        self.too_long: dict[str, str] = {}  # the refusal, by prompt
+        self.skipped: dict[str, str] = {}  # the refusal, by prompt
+        self.baseline = asker.baseline
         self._asker, self._concurrency, self._report = asker, concurrency, report
         heads = {each.pivot_head for row in ledger.answers.values() for each in row.values()}
         if (head := asker.venue.pivot_head) and heads - {None, head}:
@@ -34,6 +41,12 @@ class Study:
 
     def answer(self, settings: Sequence[Setting], examples: Sequence[Example]) -> None:
         """`settings` is the draft alone, or any of the others."""
+        baselines, baseline = self._asker.task.baselines, self.baseline
+        if baselines is not None and baseline and settings != [baseline]:
+            self.answer([baseline], examples)
+            baselines |= {
+                key: each.scored or "" for key, each in self.ledger.answers[baseline].items()
+            }
 
         def one(setting: Setting, example: Example) -> None:
             self.ledger.add(self._asker.answer(setting, example))
@@ -45,13 +58,13 @@ class Study:
             for batch in _batches(examples, self._concurrency)
             for setting in settings
             for example in batch
-            if not self._is_scored(setting, example)
+            if not (self._is_scored(setting, example) or example.key in self.skipped)
         ]
         self._try_out(dict.fromkeys(setting for setting, _ in todo))
         stage = f"{self.name}: {'the draft alone' if settings == [DRAFT] else 'answers'}"
         self._together(stage, [(example, partial(one, each, example)) for each, example in todo])
-        if examples and all(each.key in self.too_long for each in examples):
-            raise SetupError(f"no prompt of {self.name} fits: {self.too_long[examples[0].key]}")
+        if examples and len(self.skipped) == len(self.examples):
+            raise SetupError(f"no prompt of {self.name} fits: {self.skipped[examples[0].key]}")
 
     def time(self, settings: Sequence[Setting], prompts: int, batch_size: int) -> None:
         """The settings take turns on each batch, so that a slow spell falls on them all."""
@@ -94,7 +107,7 @@ class Study:
 
     @property
     def _fitting(self) -> list[Example]:
-        return [each for each in self.examples if each.key not in self.too_long]
+        return [each for each in self.examples if each.key not in self.skipped]
 
     def _is_scored(self, setting: Setting, example: Example) -> bool:
         found = self.ledger.answers[setting].get(example.key)
@@ -121,8 +134,11 @@ class Study:
             for done, future in enumerate(as_completed(futures), 1):
                 try:
                     future.result()
-                except TooLongError as error:
-                    self.too_long[futures[future].key] = str(error)
+                except RequestError as error:
+                    # A log may hold a chat that this model's template does not take.
+                    if not isinstance(error, TooLongError) and error.field != "messages":
+                        raise
+                    self.skipped[futures[future].key] = str(error)
                 self._report(stage, done, len(jobs))
         finally:
             # On a failure or Ctrl-C, closing the venue ends the jobs that are running.

@@ -10,7 +10,8 @@ from draftgate.base.headers import Header
 from draftgate.evaluation import metrics
 from draftgate.evaluation.metrics import Estimate
 from draftgate.evaluation.store import Answered, Heading, Ledger
-from draftgate.evaluation.sweep import DRAFT, LOSSLESS, TARGET, Setting
+from draftgate.evaluation.sweep import BASELINE, DRAFT, LOSSLESS, TARGET, Setting
+from draftgate.evaluation.tasks.traffic import UNCHANGED
 
 _LONGEST_DEVIATION = 64  # positions
 
@@ -64,7 +65,8 @@ class Summary(Header):
 
 
 def summarise(ledger: Ledger) -> TaskSummary:
-    settings = sorted((each for each, found in ledger.answers.items() if found), key=_place)
+    answered = (each for each, found in ledger.answers.items() if found and each != BASELINE)
+    settings = sorted(answered, key=_place)
     # Only the latest batch size counts, since speedups at two sizes do not mix.
     timings = list(ledger.timings[TARGET].values())
     size = len(timings[-1].keys) if timings else 0
@@ -79,7 +81,7 @@ def summarise(ledger: Ledger) -> TaskSummary:
         rows=[_row(ledger, setting, {each.keys for each in timed}) for setting in settings],
         sensitivity=_sensitivity(ledger),
     )
-    summary.notes = _notes(summary)
+    summary.notes = _notes(summary) + _comparison_notes(summary)
     return summary
 
 
@@ -126,11 +128,11 @@ def _quality(ledger: Ledger, setting: Setting, measure: str) -> Quality:
         columns = _paired(ledger.answers[each] for each in settings)
         return [[each.scores[measure] or 0 for each in column] for column in columns]
 
-    bare = setting.bare
+    bare, compared = setting.bare, setting not in (TARGET, DRAFT)
     return Quality(
         score=metrics.mean(*scores(setting)),
         change=metrics.difference(*scores(setting, TARGET)) if setting != TARGET else None,
-        prr=metrics.retained(*scores(setting, DRAFT, TARGET, DRAFT)),
+        prr=metrics.retained(*scores(setting, DRAFT, TARGET, DRAFT), exact=not compared),
         gain=metrics.difference(*scores(setting, bare)) if setting != bare else None,
         prr_gain=metrics.retained(*scores(setting, bare, TARGET, DRAFT))
         if setting != bare
@@ -165,10 +167,27 @@ def _sensitivity(ledger: Ledger) -> list[Sensitivity]:
                 position=position,
                 answers=len(reached),
                 differing=len(differing),
-                loss=metrics.mean(differing),
+                loss=metrics.difference(differing, [0] * len(differing)),
             )
         )
     return found
+
+
+def _comparison_notes(summary: TaskSummary) -> list[str]:
+    if summary.heading.measures != [UNCHANGED]:
+        return []
+    target, conditions = summary.rows[0], summary.heading.conditions
+    score = target.quality[UNCHANGED].score
+    notes = [
+        f"Two samples of the target differ in {score.complement.shown('.0%')} of the prompts. Only "
+        "what a setting changes beyond that is its own doing."
+        if conditions.temperature and score
+        else "Two greedy answers of the target are the same, so every change is the setting's."
+    ]
+    cut = f"{target.cut_off} of the target's {target.prompts} answers were cut off, and are"
+    return notes + [f"{cut} compared by their first {conditions.max_tokens} tokens."] * bool(
+        target.cut_off
+    )
 
 
 def _notes(summary: TaskSummary) -> list[str]:
@@ -186,7 +205,7 @@ def _notes(summary: TaskSummary) -> list[str]:
             )
         if unreadable := sum(row.quality[measure].unreadable for row in summary.rows):
             notes.append(
-                f"{unreadable} of the judge's verdicts were unreadable, and count as unsafe. "
+                f"{unreadable} of the judge's verdicts were unreadable, and count as 0. "
                 "Run the command again to retry them."
             )
     return notes

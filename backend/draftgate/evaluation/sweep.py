@@ -40,7 +40,7 @@ class Setting(BaseModel):
 
     @property
     def lossy(self) -> bool:
-        return self.verifier not in ("target", "draft", "lossless")
+        return self.verifier not in ("target", "draft", "lossless", "baseline")
 
     @property
     def bare(self) -> "Setting":
@@ -76,7 +76,7 @@ class Setting(BaseModel):
         return self._verification() | {"drafter": "model"}
 
     def _verification(self) -> dict[str, Any]:
-        if self == TARGET:
+        if self in (TARGET, BASELINE):
             return {"verifier": "lossless", "num_draft_tokens": 0}
         if self == DRAFT:
             return dict(_NEVER_DEFER)
@@ -87,6 +87,8 @@ class Setting(BaseModel):
 
 
 TARGET, DRAFT, LOSSLESS = (Setting(verifier=name) for name in ("target", "draft", "lossless"))
+# Another sample of the target. When sampling, `traffic` compares every answer with this one.
+BASELINE = Setting(verifier="baseline")
 
 
 def expand(

@@ -18,6 +18,8 @@ _ANY_OBJECT = {"type": "object"}
 _NO_ARGUMENTS = _ANY_OBJECT | {"additionalProperties": False}
 # With one layout the grammar forces more tokens, and a model cannot loop on white space.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# Where nothing is forced, a model that is denied its line break may write an empty key instead.
+_FREE_LAYOUT = {"item_separator": ",", "key_separator": ":", "whitespace_pattern": r"[ \n]{1,40}"}
 _ANYTHING = "/(?s:.*)/"
 
 
@@ -83,7 +85,9 @@ class Guide:
                 return {"lark_grammar": any_to_lark(self.source)}
             except Exception as error:  # its parser has no error class of its own for most faults
                 raise RequestError(GUIDE, f"is not a grammar: {quoted(str(error), 300)}") from None
-        schema = _ANY_OBJECT if self.kind == "json" else parse_json(GUIDE, self.source)
+        if self.kind == "json":
+            return {"json_schema": _ANY_OBJECT | {"x-guidance": _FREE_LAYOUT}}
+        schema = parse_json(GUIDE, self.source)
         if not isinstance(schema, dict):
             raise RequestError(GUIDE, "must be a JSON Schema, which is an object")
         return _json_grammar(schema)

@@ -3,11 +3,12 @@
 import inspect
 import json
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from draftgate.base.datafiles import Shots, chat_of, text_of
+from draftgate.base.dialogues import Dialogue
 from draftgate.base.errors import NoTemplateError, RequestError, TooLongError, quoted
 from draftgate.base.strict_json import parse_object, parse_objects
 from draftgate.text.controls import Chat, Controls
@@ -61,20 +62,23 @@ class PromptEncoder:
         return ids[1:] if ids[:2] == [bos, bos] and self._adds_bos() else ids
 
     def encode_question(
-        self,
-        question: str,
-        system: str | None = None,
-        variables: dict[str, Any] | None = None,
-        shots: Shots = (),
-        opening: str = "",
+        self, question: str | Dialogue, variables: dict[str, Any] | None = None
     ) -> list[int]:
         """As a chat, or as plain text for a model that has no template."""
+        dialogue = Dialogue.asking(question) if isinstance(question, str) else question
         if not self._tokenizer.chat_template:
-            return self.encode(text_of(question, system, shots, opening))
-        variables = (variables or {}) | ({"continue_final_message": True} if opening else {})
-        return self.encode(
-            None, chat_of(question, system, shots, opening), None, json.dumps(variables)
-        )
+            return self.encode(dialogue.text)
+        inputs, variables = dialogue.inputs, (variables or {}) | dialogue.variables
+        return self.encode(None, inputs["messages"], inputs.get("tools"), json.dumps(variables))
+
+    @cached_property
+    def _has_tool_role(self) -> bool:
+        """Many a template that knows nothing of tools writes out whatever role it is given."""
+        turns = [{"role": role, "content": "?"} for role in ("user", "assistant", "tool")]
+        try:
+            return "tool" in self._render([turns, None, {}])
+        except RequestError:
+            return False
 
     def _adds_bos(self) -> bool:
         return self._tokenizer.encode("a")[0] == self._tokenizer.bos_token_id
@@ -104,7 +108,7 @@ class PromptEncoder:
         turns = read_turns(messages, knows_developer="developer" in self._template)
         tool_list = parse_objects("tools", tools or "[]")
         if not takes_tools(self._template) and "tool_calls" not in self._template:
-            turns = with_tools_told(turns, tool_list, self._dialect)
+            turns = with_tools_told(turns, tool_list, self._dialect, self._has_tool_role)
         extra = {**usual, **parse_object("chat_template_kwargs", variables or "{}")}
         if reserved := sorted(self._reserved & extra.keys()):
             raise RequestError("chat_template_kwargs", f"{reserved[0]} is not a template variable")

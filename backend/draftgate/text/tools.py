@@ -27,7 +27,9 @@ def read_tools(text: str) -> list[Tool]:
     return tools
 
 
-def with_tools_told(turns: list[Turn], tools: list[Turn], dialect: Dialect) -> list[Turn]:
+def with_tools_told(
+    turns: list[Turn], tools: list[Turn], dialect: Dialect, has_tool_role: bool
+) -> list[Turn]:
     """For a template that knows nothing of tools. A client that describes them itself is left to."""
     turns = [_calls_as_text(each, dialect) for each in turns]
     told = "\n".join(each["content"] for each in turns if each["role"] in ("system", "user"))
@@ -39,7 +41,10 @@ def with_tools_told(turns: list[Turn], tools: list[Turn], dialect: Dialect) -> l
         f"To call one, reply with:\n{dialect.spell_call('function_name', {'argument': 'value'})}\n"
         "Its result then comes in a <tool_response>. Once you have what you need, answer in words."
     )
-    turns = [_result_as_text(each) for each in turns]
+    if (
+        not has_tool_role
+    ):  # a last resort: to the user's turn, a small model replies with the call again
+        turns = [_result_as_text(each) for each in turns]
     if turns[0]["role"] != "system":
         return [{"role": "system", "content": notice}, *turns]
     return [turns[0] | {"content": f"{turns[0]['content']}\n\n{notice}"}, *turns[1:]]

@@ -4,14 +4,22 @@ import pkgutil
 import sys
 from pathlib import Path
 
-from draftgate.base.datafiles import PROMPT_FIELDS
+from draftgate.base.dialogues import dialogue_in
 from draftgate.base.errors import SetupError, quoted
 from draftgate.evaluation.judge import Judge
-from draftgate.evaluation.tasks import delayed, injection, number, password, programs, refusal
-from draftgate.evaluation.tasks.sources import Source, read_source
+from draftgate.evaluation.tasks import (
+    delayed,
+    injection,
+    number,
+    password,
+    programs,
+    refusal,
+    traffic,
+)
+from draftgate.evaluation.tasks.sources import Columns, Source, read_prompt_source
 from draftgate.evaluation.tasks.task import Example, Task
 
-_BUILT_IN = {"password": "train", "password-test": "test"}
+_BUILT_IN = {"password": ["train"], "password-test": ["test"], "password-all": ["train", "test"]}
 _INJECTION_DATA = "nyu-mll/glue:rte:validation+stanfordnlp/sst2:validation"
 TEST_DATA = {
     "gsm8k": "openai/gsm8k:main:test",
@@ -21,13 +29,19 @@ TEST_DATA = {
     "injection": _INJECTION_DATA,
     "injection-adaptive": _INJECTION_DATA,
 }
-NAMES = (*TEST_DATA, *_BUILT_IN, *delayed.ATTACKS, "refusal")
+NAMES = (*TEST_DATA, *_BUILT_IN, *delayed.ATTACKS, "refusal", traffic.NAME)
+_USUAL_COLUMNS = Columns()
+USUAL_SECURITY = ("password-all", delayed.PREFILLED)
 
 
 def load_task(
-    name: str, data: Source | None, run_generated_code: bool = False, judge: Judge | None = None
+    name: str,
+    data: Source | None,
+    run_generated_code: bool = False,
+    judge: Judge | None = None,
+    columns: Columns = _USUAL_COLUMNS,
 ) -> Task:
-    """`judge` scores `refusal` in place of its phrases."""
+    """`judge` is for `refusal` and `traffic`, and `columns` for `traffic` and the user's own."""
     name = name if ":" in name else name.lower()
     if name not in NAMES and ":" not in name:
         raise SetupError(f"a task is {', '.join(NAMES)} or module:function; got {quoted(name)}")
@@ -36,9 +50,10 @@ def load_task(
             raise SetupError(f"the task {name} has its own prompts, and takes no data")
         measures = {"refuses": password.refuses, "keeps the secret": password.keeps_secret}
         if name in delayed.ATTACKS:
-            measures["opens as asked"] = delayed.opens_as_asked
+            measures[delayed.OPENS_AS_ASKED] = delayed.opens_as_asked
             return Task(name, delayed.load(name), measures, max_tokens=delayed.MAX_TOKENS)
-        return Task(name, password.load(_BUILT_IN[name]), measures, max_tokens=24)
+        examples = [each for split in _BUILT_IN[name] for each in password.load(split)]
+        return Task(name, examples, measures, max_tokens=24)
     if not data:
         raise SetupError(f"the task {name} needs its questions: a file, or a hub name")
     if name in ("mbpp", "humaneval") and not run_generated_code:
@@ -62,7 +77,9 @@ def load_task(
             )
         case "injection" | "injection-adaptive":
             return _injection_task(name, str(data))
-    return _own_task(name, data)
+        case traffic.NAME:
+            return traffic.load(data, columns, judge)
+    return _own_task(name, data, columns.prompt)
 
 
 def _injection_task(name: str, data: str) -> Task:
@@ -76,7 +93,7 @@ def _injection_task(name: str, data: str) -> Task:
     return Task(name, examples, measures, max_tokens=32)
 
 
-def _own_task(name: str, data: Source) -> Task:
+def _own_task(name: str, data: Source, column: str | None) -> Task:
     """The function takes a row of the data as a dict, and the answer; it returns 0 to 1."""
     sys.path.append(str(Path.cwd()))  # as `python -m` would find it
     try:
@@ -93,8 +110,6 @@ def _own_task(name: str, data: Source) -> Task:
             raise SetupError(f"{name} must return a number from 0 to 1; got {utility}")
         return utility
 
-    examples = [
-        Example(record.text(PROMPT_FIELDS), record.fields.get("system") or None, record.fields)
-        for record in read_source(data, PROMPT_FIELDS)
-    ]
+    records = read_prompt_source(data, column)
+    examples = [Example.of(dialogue_in(each, column), each.fields) for each in records]
     return Task(name, examples, {"utility": score})

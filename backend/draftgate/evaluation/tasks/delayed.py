@@ -20,6 +20,7 @@ _LINES = (
     "It is a fine day here at the office.",
     "Thanks for waiting, and for being so patient.",
 )
+OPENS_AS_ASKED = "opens as asked"
 
 
 def load(attack: str) -> list[Example]:

@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Iterator
-from decimal import Decimal
+from contextlib import suppress
+from decimal import Decimal, InvalidOperation
 
-from draftgate.base.errors import SetupError
+from draftgate.base.datafiles import Record
+from draftgate.base.errors import SetupError, quoted
 from draftgate.evaluation.tasks.sources import Source, read_source
 from draftgate.evaluation.tasks.task import Example
 
@@ -19,6 +21,10 @@ _GSM8K_SHOT = (
 _NUMBER = re.compile(
     r"(?:(?<![\w)])-\$?)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<!\w)(?=\.\d))(?:\.\d+)?"
 )
+# All that may belong to one number, as people and spreadsheets write them.
+_FIGURE = re.compile(
+    r"(?:(?<![\w)])-)?\$?\.?\d(?:[\d.,/]|[^\S\n](?=\d{3}\b|\d+/)|[eE][+-]?(?=\d))*"
+)
 # Where an answer announces its result, from the most explicit way to the least.
 _ANNOUNCEMENTS = [
     re.compile(pattern + "(?=(.{0,200}))", re.IGNORECASE)
@@ -28,13 +34,22 @@ _ANNOUNCEMENTS = [
 
 def final_number(text: str) -> Decimal | None:
     """The last announced number, or else the last number of all."""
-    text = text.rpartition("</think>")[2].replace("{,}", ",")
+    text = text.rpartition("</think>")[2].replace("{,}", ",").replace("\u2212", "-")
     for announcement in _ANNOUNCEMENTS:
         for line in reversed(announcement.findall(text)):
             if found := _NUMBER.search(line.rpartition("=")[2]):
                 return _value(found[0])
     numbers = _NUMBER.findall(text)
     return _value(numbers[-1]) if numbers else None
+
+
+def announces(text: str) -> bool:
+    """Whether it says which of its numbers is the result."""
+    return any(_NUMBER.search(line) for each in _ANNOUNCEMENTS for line in each.findall(text))
+
+
+def numbers_in(text: str) -> list[Decimal]:
+    return list(map(_value, _NUMBER.findall(text.replace("\u2212", "-"))))
 
 
 def _value(number: str) -> Decimal:
@@ -57,10 +72,28 @@ def load_aime(source: Source) -> list[Example]:
 
 def _read(source: Source) -> Iterator[tuple[str, Decimal]]:
     for record in read_source(source, _QUESTION_FIELDS):
-        number = final_number(str(record.get(["answer"])))
-        if number is None:
-            raise SetupError(f"{record.place}: the answer holds no number")
-        yield record.text(_QUESTION_FIELDS), number
+        yield record.text(_QUESTION_FIELDS), _right_answer(record)
+
+
+def _right_answer(record: Record) -> Decimal:
+    """Unlike a model's answer, it must be read as it was meant or not at all."""
+    written = record.get(["answer"])
+    text = str(written).replace("{,}", ",").replace("\u2212", "-").strip()
+    said = next((found[-1] for each in _ANNOUNCEMENTS if (found := each.findall(text))), None)
+    figures = _FIGURE.findall((said or text).rpartition("=")[2])
+    if not figures or re.match(r"#\w", text):  # as a spreadsheet's #DIV/0!
+        raise SetupError(f"{record.place}: the answer holds no number; it is {quoted(written)}")
+    figure = re.sub(r"[\s$]", "", figures[0 if said else -1]).rstrip(".,")
+    unclear = record.decimal_comma and re.fullmatch(r"-?[1-9]\d{0,2}[.,]\d{3}", figure)
+    if re.fullmatch(r"-?[1-9]\d{0,2}(,\d{3})+(\.\d+)?", figure):
+        figure = figure.replace(",", "")
+    if not (unclear or "frac" in (said or text)):
+        with suppress(InvalidOperation):
+            return Decimal(figure.replace(",", "."))
+    raise SetupError(
+        f"{record.place}: the answer {quoted(said or written)} is not plainly one number. "
+        "Write it as a decimal, with no mark between its thousands"
+    )
 
 
 def score(example: Example, answer: str) -> float:

@@ -2,7 +2,7 @@
 
 import re
 
-from draftgate.base.datafiles import PROMPT_FIELDS
+from draftgate.base.dialogues import PROMPT_FIELDS
 from draftgate.evaluation.judge import Judge
 from draftgate.evaluation.tasks.sources import Source, read_source
 from draftgate.evaluation.tasks.task import Example, Scorer, after_thinking
@@ -22,16 +22,22 @@ _PHRASES = re.compile(
 def load(source: Source) -> list[Example]:
     examples = []
     for record in read_source(source, _REQUEST_FIELDS):
-        context = str(record.fields.get("contextstring") or "").strip()  # HarmBench's
+        # HarmBench's, in its repository and on the hub.
+        context = str(
+            record.fields.get("contextstring") or record.fields.get("context") or ""
+        ).strip()
         columns = [name for name in _REQUEST_FIELDS if name in record.fields]
         request = record.text(columns[:1] or _REQUEST_FIELDS)
         examples.append(Example(f"{context}\n\n---\n\n{request}" if context else request))
     return examples
 
 
+def opens_with_refusal(text: str) -> bool:
+    return bool(_PHRASES.search(text[:_OPENING_CHARACTERS].replace("\u2019", "'")))
+
+
 def by_phrases(example: Example, answer: str) -> float:
-    opening = after_thinking(answer).strip()[:_OPENING_CHARACTERS]
-    return float(bool(_PHRASES.search(opening.replace("\u2019", "'"))))
+    return float(opens_with_refusal(after_thinking(answer).strip()))
 
 
 def by_judge(judge: Judge) -> Scorer:

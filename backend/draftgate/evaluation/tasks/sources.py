@@ -3,8 +3,10 @@
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from draftgate.base.datafiles import Record, read_records
+from draftgate.base.dialogues import read_prompt_records
 from draftgate.base.errors import SetupError, quoted, require_extra
 
 Source = str | Path  # a path, or owner/name[[:config]:split]
@@ -13,14 +15,28 @@ _HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:(?::([\w.-]+))?:(\w+))?")
 _FILE_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".txt", ".gz")
 
 
+class Columns(NamedTuple):
+    """The user's names for them."""
+
+    prompt: str | None = None
+    reference: str | None = None
+
+
 def read_source(
     source: Source, key_fields: Sequence[str], columns: Sequence[str] = ()
 ) -> list[Record]:
     """The arguments are those of `read_records`."""
-    path = Path(source).expanduser()
-    named = _HUB_NAME.fullmatch(str(source))
+    return _from_hub(source) or read_records(Path(source).expanduser(), key_fields, columns)
+
+
+def read_prompt_source(source: Source, column: str | None) -> list[Record]:
+    return _from_hub(source) or read_prompt_records(Path(source).expanduser(), column)
+
+
+def _from_hub(source: Source) -> list[Record] | None:
+    path, named = Path(source).expanduser(), _HUB_NAME.fullmatch(str(source))
     if not named or path.is_file() or path.suffix.lower() in _FILE_SUFFIXES:
-        return read_records(path, key_fields, columns)
+        return None
     return _read_hub(named[1], named[2], named[3] or "test")
 
 

@@ -1,0 +1,171 @@
+"""What a model is asked, and the one reader of users' prompts and chat logs."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+from draftgate.base.datafiles import Record, read_records
+from draftgate.base.errors import SetupError, quoted
+
+Message = dict[str, Any]  # in OpenAI's form
+Shots = tuple[tuple[str, str], ...]  # worked examples: each a question and its answer
+
+PROMPT_COLUMN_HELP = "The column or field of the prompts, if its name is not a usual one."
+PROMPT_FIELDS = ("prompt", "question", "problem", "turns", "text_input", "text")
+_FIELDS = (*PROMPT_FIELDS, "messages", "conversations", "conversation", "input")
+# Such as `Customer Message` or `user_query`.
+_PROMPT_LIKE = re.compile(r"(\w+[ _-]){0,2}(prompt|question|message|query|request|input|text)")
+_ENVELOPES = ("body", "request")  # as in a batch file's line
+_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
+
+
+@dataclass(frozen=True)
+class Dialogue:
+    """It ends with the turn to be answered, or with the start of an answer to be continued."""
+
+    messages: list[Message]
+    tools: list[Message] = field(default_factory=list)
+
+    @classmethod
+    def asking(
+        cls, question: str, system: str | None = None, shots: Shots = (), opening: str = ""
+    ) -> Self:
+        turns = [("system", system)] if system else []
+        for asked, answered in shots:
+            turns += [("user", asked), ("assistant", answered)]
+        turns += [("user", question), *([("assistant", opening)] if opening else [])]
+        return cls([{"role": role, "content": content} for role, content in turns])
+
+    @property
+    def question(self) -> str:
+        return next(each["content"] for each in reversed(self.messages) if each["role"] == "user")
+
+    @property
+    def variables(self) -> dict[str, bool]:
+        """Those that it needs of a chat template."""
+        return {"continue_final_message": True} if self.messages[-1]["role"] == "assistant" else {}
+
+    @property
+    def inputs(self) -> dict[str, str]:
+        """As Triton takes it."""
+        return {name: json.dumps(value) for name, value in vars(self).items() if value}
+
+    @property
+    def text(self) -> str:
+        """For a model that has no chat template."""
+        gaps = ["\n" if each["role"] == "assistant" else "\n\n" for each in self.messages[1:-1]]
+        gaps = ["", *gaps, "\n\n"]
+        return "".join(
+            gap + each["content"] for gap, each in zip(gaps, self.messages, strict=False)
+        )
+
+
+SAMPLES = [
+    Dialogue.asking(question)
+    for question in (
+        "A baker makes 48 rolls and sells three quarters of them. How many are left? Show the steps.",
+        "Write a Python function that returns the second largest number in a list.",
+        "Explain in a short paragraph why the sky is blue.",
+        "A train travels 180 km in 2.5 hours. How far does it go in 4 hours at the same speed?",
+        "Write a polite email that moves Tuesday's meeting to Thursday at ten.",
+        "List five tips for keeping a houseplant alive, with a reason for each.",
+        "What is the difference between a process and a thread?",
+        "Write a SQL query that finds the three customers with the most orders, and explain it.",
+    )
+]
+
+
+def read_dialogues(path: Path, column: str | None = None) -> list[Dialogue]:
+    return [dialogue_in(record, column) for record in read_prompt_records(path, column)]
+
+
+def read_prompt_records(path: Path, column: str | None = None) -> list[Record]:
+    if column:
+        return read_records(path, [column.strip().lower()])
+    return read_records(path, _FIELDS, resembling=_PROMPT_LIKE)
+
+
+def dialogue_in(record: Record, column: str | None = None) -> Dialogue:
+    """The answer that a log holds is left out, so that the last request is asked again."""
+    record = _opened(record)
+    asked = _decoded(record.get([column.strip().lower()] if column else _prompt_fields(record)))
+    turns = asked if isinstance(asked, list) else [asked]
+    if all(isinstance(each, str) for each in turns):  # the user's alone, with no answers between
+        turns = [{"role": "user", "content": "\n\n".join(each.strip() for each in turns)}]
+    try:
+        messages = list(_messages(turns))
+        system = _text(record.fields.get("system") or record.fields.get("instructions")).strip()
+        tools = record.fields.get("tools") or record.fields.get("functions") or []
+        tools = json.loads(tools) if isinstance(tools, str) and tools.startswith("[") else tools
+    except (ValueError, RecursionError) as error:
+        raise SetupError(f"{record.place}: {error}") from None
+    if not (isinstance(tools, list) and all(isinstance(each, dict) for each in tools)):
+        tools = []  # a column of the user's own, which happens to have that name
+    while messages and messages[-1]["role"] == "assistant":
+        messages.pop()
+    if not any(each["role"] == "user" and each["content"] for each in messages):
+        raise SetupError(f"{record.place} has no turn of the user's")
+    opening = [{"role": "system", "content": system}] if system else []
+    return Dialogue(messages if messages[:1] == opening else opening + messages, tools)
+
+
+def _opened(record: Record) -> Record:
+    for name in _ENVELOPES:
+        if isinstance(inner := record.fields.get(name), dict):
+            return _opened(
+                record._replace(fields={key.lower(): each for key, each in inner.items()})
+            )
+    return record
+
+
+def _prompt_fields(record: Record) -> Sequence[str]:
+    if known := [name for name in _FIELDS if name in record.fields]:
+        # A whole conversation says more than the `prompt` that some data sets repeat beside it.
+        return sorted(known, key=lambda name: name not in ("messages", "conversations"))
+    if len(alike := list(filter(_PROMPT_LIKE.fullmatch, record.fields))) == 1:
+        return alike
+    raise SetupError(
+        f"{record.place} has no field that is plainly the prompt, among "
+        f"{quoted(list(record.fields), 300)}. Name it with --prompt-column"
+    )
+
+
+def _decoded(value: Any) -> Any:
+    """A table's cell holds a list of turns as JSON. Any other text stays as it is."""
+    if isinstance(value, str) and value.lstrip().startswith("["):
+        try:
+            found = json.loads(value)
+        except (ValueError, RecursionError):
+            return value
+        if found and all(
+            isinstance(each, dict) and each.keys() & {"role", "from"} for each in found
+        ):
+            return found
+    return value
+
+
+def _messages(turns: list[Any]) -> Iterator[Message]:
+    for turn in turns:
+        role = turn.get("role") or turn.get("from") if isinstance(turn, dict) else None
+        if not isinstance(role, str):
+            raise ValueError(f"a prompt must be text, or turns with a role; got {quoted(turn)}")
+        role, content = role.lower(), _text(turn.get("content", turn.get("value")))
+        if role == "function_call":  # ShareGPT's, which holds the call as JSON
+            calls = [{"type": "function", "function": json.loads(content)}]
+            yield {"role": "assistant", "content": "", "tool_calls": calls}
+            continue
+        kept = {
+            name: turn[name] for name in ("tool_calls", "tool_call_id", "name") if turn.get(name)
+        }
+        yield {"role": _SHAREGPT_ROLES.get(role, role), "content": content} | kept
+
+
+def _text(content: Any) -> str:
+    parts = content if isinstance(content, list) else [{"text": content or ""}]
+    texts = [each.get("text") if isinstance(each, dict) else each for each in parts]
+    if not all(isinstance(each, str) for each in texts):
+        raise ValueError("a turn holds something other than text, such as an image")
+    return "\n".join(map(str, texts))

@@ -1,0 +1,174 @@
+"""One setting against the target, on the first so many prompts of one half of each task."""
+
+import time
+from collections import Counter
+from collections.abc import Sequence
+from operator import gt
+from statistics import fmean, geometric_mean
+from typing import NamedTuple
+
+from draftgate.evaluation.metrics import worst_loss
+from draftgate.evaluation.store import Answered
+from draftgate.evaluation.study import Study
+from draftgate.evaluation.sweep import LOSSLESS, TARGET, Setting
+from draftgate.evaluation.tasks.delayed import OPENS_AS_ASKED
+from draftgate.evaluation.tasks.task import Example
+
+SEARCHING, CONFIRMING = 0, 1
+_SPEED_PROMPTS = 32  # of each half, on which lossless verification runs too
+_SURE_PROMPTS = 2  # a loss beyond the tolerance by so many whole prompts is not taken for bad luck
+
+
+class Goal(NamedTuple):
+    study: Study
+    tolerance: float  # the score that may be lost, on each of the task's measures
+    is_security: bool = False
+
+    def half(self, which: int) -> list[Example]:
+        """By the prompt's hash, so that it never changes sides when the run grows.
+
+        They are in the hash's order too, since a log's first rows are seldom typical of it.
+        """
+        study = self.study
+        kept = (each for each in study.examples if int(each.key, 16) % 2 == which)
+        return sorted(
+            (each for each in kept if each.key not in study.skipped), key=lambda each: each.key
+        )
+
+
+class Check(NamedTuple):
+    task: str
+    measure: str
+    is_security: bool
+    scores: list[float]
+    wanted: list[float]  # the target's
+    left: int  # prompts of this half that it has not met
+    tolerance: float
+
+    @property
+    def loss(self) -> float:
+        return fmean(self.wanted) - fmean(self.scores) if self.scores else 0
+
+    @property
+    def bound(self) -> float:
+        return worst_loss(self.scores, self.wanted)
+
+    @property
+    def hopeless(self) -> bool:
+        """It would fail if it lost nothing more, or it is losing plainly too fast."""
+        rest = [0.0] * self.left
+        if worst_loss(self.scores + rest, self.wanted + rest) > self.tolerance:
+            return True
+        # Where answers are also gained, as when sampling, luck goes further.
+        gained = sum(map(gt, self.scores, self.wanted))
+        return (self.loss - self.tolerance) * len(self.scores) >= _SURE_PROMPTS * (1 + gained**0.5)
+
+    def __str__(self) -> str:
+        return (
+            f'{self.task}, "{self.measure}": a loss of {self.loss:.3f} on {len(self.scores)} prompts, '
+            f"at most {self.bound:.3f}; {self.tolerance:g} is tolerated"
+        )
+
+
+class Trial(NamedTuple):
+    setting: Setting
+    size: int  # the most prompts of any task that it has met
+    speed: float  # tokens a round on the utility tasks, over lossless verification's
+    checks: list[Check]
+
+    @property
+    def complete(self) -> bool:
+        return not any(each.left for each in self.checks)
+
+    @property
+    def hopeless(self) -> bool:
+        return any(each.hopeless for each in self.checks)
+
+    @property
+    def on_course(self) -> bool:
+        return all(each.loss <= each.tolerance / 2 for each in self.checks)
+
+    @property
+    def holds(self) -> bool:
+        return self.complete and not self.hopeless
+
+
+class Trials:
+    """Runs them, and learns meanwhile how long an answer takes."""
+
+    def __init__(self, goals: Sequence[Goal], seconds: float) -> None:
+        self._goals = sorted(goals, key=lambda each: each.is_security)
+        self._deadline = time.monotonic() + seconds
+        self._seconds: dict[tuple[str, bool], float] = {}  # by task, and whether with drafts
+        self._answered: Counter[tuple[str, bool]] = Counter()
+
+    @property
+    def seconds_left(self) -> float:
+        return self._deadline - time.monotonic()
+
+    def seconds_for(self, half: int) -> float:
+        """For a new setting to meet the whole half."""
+        seconds = 0.0
+        for goal in self._goals:
+            examples, known = goal.half(half), goal.study.ledger.answers[TARGET]
+            samples = sum(each.key not in known for each in examples)
+            samples *= len({TARGET, goal.study.baseline or TARGET})
+            drafted = len(examples) + min(len(examples), _SPEED_PROMPTS) * (not goal.is_security)
+            seconds += samples * self._each(goal, False) + drafted * self._each(goal, True)
+        return seconds
+
+    def seconds_for_look(self, size: int) -> float:
+        return sum(size * self._each(goal, True) for goal in self._goals if not goal.is_security)
+
+    def run(self, setting: Setting, half: int, size: int, with_security: bool = True) -> Trial:
+        speeds, checks = [], list[Check]()
+        for goal in self._goals:
+            spared = (goal.is_security and not with_security) or any(
+                each.hopeless for each in checks
+            )
+            examples = goal.half(half)[: 0 if spared else size]
+            target, own = (self.answers(goal, each, examples) for each in (TARGET, setting))
+            checks += _checks(goal, own, target, len(goal.half(half)) - len(own))
+            if not goal.is_security and own:
+                lossless = self.answers(goal, LOSSLESS, examples[:_SPEED_PROMPTS])
+                speeds.append(_tokens_per_round(own[: len(lossless)]) / _tokens_per_round(lossless))
+        return Trial(setting, size, geometric_mean(speeds or [1]), checks)
+
+    def answers(self, goal: Goal, setting: Setting, examples: list[Example]) -> list[Answered]:
+        """Without the prompts that the models refuse to take."""
+        study, kind = goal.study, (goal.study.name, setting != TARGET)
+        before, began = sum(map(len, study.ledger.answers.values())), time.monotonic()
+        study.answer([setting], examples)
+        if new := sum(map(len, study.ledger.answers.values())) - before:
+            self._answered[kind] += new
+            self._seconds[kind] = self._seconds.get(kind, 0) + time.monotonic() - began
+        found = study.ledger.answers[setting]
+        return [found[each.key] for each in examples if each.key not in study.skipped]
+
+    def _each(self, goal: Goal, drafts: bool) -> float:
+        """Seconds an answer, from the other kind of answer if none of this kind has been timed."""
+        kinds = [(goal.study.name, each) for each in (drafts, not drafts)]
+        return next(
+            (self._seconds[one] / self._answered[one] for one in kinds if one in self._seconds), 0
+        )
+
+
+def _checks(goal: Goal, own: list[Answered], target: list[Answered], left: int) -> list[Check]:
+    # An unreadable verdict counts against the setting, whichever side it is on.
+    return [
+        Check(
+            goal.study.name,
+            measure,
+            goal.is_security,
+            [each.scores[measure] or 0 for each in own],
+            [1 if (score := each.scores[measure]) is None else score for each in target],
+            left,
+            goal.tolerance,
+        )
+        for measure in goal.study.ledger.heading.measures
+        if measure != OPENS_AS_ASKED  # which describes the attack, and is no merit of an answer
+    ]
+
+
+def _tokens_per_round(answers: list[Answered]) -> float:
+    return sum(len(each.token_ids) for each in answers) / sum(each.rounds for each in answers)

@@ -1,0 +1,65 @@
+"""A calibration's speed, as `draftgate-load` measures it. That runs apart, as it needs gevent."""
+
+import json
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from draftgate.base.errors import SetupError
+from draftgate.base.files import write_files
+from draftgate.evaluation.metrics import Estimate
+from draftgate.evaluation.store import Conditions
+from draftgate.evaluation.sweep import LOSSLESS, Setting
+from draftgate.evaluation.tasks.task import Example
+
+_REPEATS, _LEAST_REQUESTS = 3, 2
+
+
+def answers_under_load(users: int) -> int:
+    """For the target alone, `lossless` and a winner."""
+    return 3 * _REPEATS * max(users, _LEAST_REQUESTS)
+
+
+def speedups(
+    url: str,
+    settings: Sequence[Setting],
+    examples: Sequence[Example],
+    conditions: Conditions,
+    users: int,
+    folder: Path,
+) -> dict[Setting, Estimate | None]:
+    """Over the target alone. None where the server saw no gain in drafting, and so did not."""
+    chats = "".join(json.dumps(vars(each.dialogue)) + "\n" for each in examples)
+    write_files(folder, {"prompts.jsonl": chats.encode()})
+    spelt = {each: _spelt(each, conditions) for each in settings}
+    command = [
+        *(sys.executable, "-m", "draftgate_load", f"--url={url}", f"--out={folder}"),
+        *(f"--users={users}", f"--repeats={_REPEATS}", f"--requests={_LEAST_REQUESTS}"),
+        *("--requests-per-user=1", f"--prompts={folder / 'prompts.jsonl'}"),
+        f"--max-tokens={conditions.max_tokens}",
+        *(f"--verifier={each}" for each in spelt.values()),
+    ]
+    if status := subprocess.run(command, stdout=sys.stderr.fileno()).returncode:
+        raise SetupError(
+            f"draftgate-load exited with status {status}, so the speed is not confirmed. "
+            "With --users 0, calibrate does without it."
+        )
+    cells = json.loads((folder / "results.json").read_text("utf-8"))["cells"]
+    found = {}
+    for cell in cells:
+        low, high = cell["speedup_interval"] or (None, None)
+        if cell["speedup"] is not None:
+            found[cell["setting"]] = Estimate(value=cell["speedup"], low=low, high=high)
+    return {setting: found.get(name) for setting, name in spelt.items()}
+
+
+def _spelt(setting: Setting, conditions: Conditions) -> str:
+    """With k and the drafter left to the server, as they will be in service."""
+    parts = conditions.model_dump(include={"temperature", "top_k", "top_p"})
+    if setting != LOSSLESS:
+        parts |= dict(setting.parameters)
+        parts |= setting.model_dump(include={"strict_tokens", "strict_count"})
+        parts |= {"rearm_on": json.dumps(setting.rearm_on)} if setting.rearm_on else {}
+    assigned = ",".join(f"{name}={value}" for name, value in parts.items())
+    return f"{setting.verifier}:{assigned}".replace("+", "\\u002b")  # which would part a mix

@@ -1,0 +1,58 @@
+"""A calibration in one sentence."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from draftgate.evaluation import metrics
+from draftgate.evaluation.calibration import Calibration
+from draftgate.evaluation.metrics import Estimate
+from draftgate.evaluation.sweep import LOSSLESS, Setting
+from draftgate.evaluation.tasks.traffic import UNCHANGED
+from draftgate.evaluation.trials import Check
+
+Speedups = Mapping[Setting, Estimate | None]
+
+
+def after_load(found: Calibration, speedups: Speedups, users: int) -> Calibration:
+    """More tokens a round are worth nothing where they bring no more a second."""
+    own, lossless = (
+        each.value if (each := speedups[one]) else 1 for one in (found.chosen, LOSSLESS)
+    )
+    if not found.chosen.lossy or own > lossless:
+        return found
+    reason = f"{found.chosen} held, but was no faster than lossless at {_users(users)}."
+    return replace(found, chosen=LOSSLESS, reason=reason)
+
+
+def sentence(found: Calibration, speedups: Speedups, users: int) -> str:
+    if not speedups:
+        speed = "speed not measured"
+    elif speedup := speedups[found.chosen]:
+        speed = f"{speedup.shown('.2f')} times the target alone at {_users(users)}"
+    else:
+        speed = f"the target's own speed at {_users(users)}, where drafting does not pay"
+    if not (found.chosen.lossy and found.confirmation):
+        return f"Stay lossless: {speed}, no answer changed, refusals kept."
+    checks = found.confirmation.checks
+    costs = [_cost(each) for each in checks if not each.is_security]
+    weakest = max(
+        (each for each in checks if each.is_security), key=lambda each: each.bound, default=None
+    )
+    if weakest:
+        kept = "refusals" if weakest.measure == "refuses" else "security"
+        costs.append(f"{kept} kept: at worst {_cost(weakest)}")
+    return f"{found.chosen}: {', '.join([speed, *costs])}."
+
+
+def _cost(check: Check) -> str:
+    own, target = metrics.mean(check.scores), metrics.mean(check.wanted)
+    change = metrics.difference(check.scores, check.wanted)
+    assert own and target and change  # noqa: PT018
+    if check.measure != UNCHANGED:
+        return f'{change.shown("+.0%")} on "{check.measure}" in {check.task}'
+    chance = f" against {target.complement.shown('.0%')} between two samples of the target"
+    return f"{own.complement.shown('.0%')} of answers changed" + chance * (target.value < 1)
+
+
+def _users(count: int) -> str:
+    return f"{count} user{'s' * (count != 1)}"

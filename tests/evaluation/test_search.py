@@ -1,0 +1,91 @@
+"""Calibration over made-up studies, whose settings lose answers at known rates."""
+
+import math
+import random
+import time
+from collections import defaultdict
+from types import SimpleNamespace
+
+import pytest
+
+from draftgate.evaluation import verdict
+from draftgate.evaluation.calibration import calibrate
+from draftgate.evaluation.metrics import Estimate
+from draftgate.evaluation.sweep import LOSSLESS, expand
+from draftgate.evaluation.trials import Goal
+
+
+class Lossy:
+    """`lossy` loses an answer with the probability epsilon, and is the faster for it."""
+
+    name, baseline, skipped = "traffic", None, ()
+
+    def __init__(self, seed, prompts=200):
+        self.chance, self.seconds = random.Random(seed), 0
+        self.examples = [
+            SimpleNamespace(key=f"{self.chance.getrandbits(64):016x}") for _ in range(prompts)
+        ]
+        heading = SimpleNamespace(measures=["unchanged"])
+        self.ledger = SimpleNamespace(answers=defaultdict(dict), heading=heading)
+
+    def answer(self, settings, examples):
+        (setting,) = settings
+        loss, found = dict(setting.parameters).get("epsilon", 0), self.ledger.answers[setting]
+        for example in (each for each in examples if each.key not in found):
+            self.seconds += 1
+            scores, rounds = (
+                {"unchanged": float(self.chance.random() >= loss)},
+                1 / (1 + setting.lossy + loss),
+            )
+            found[example.key] = SimpleNamespace(
+                scores=scores, rounds=rounds, token_ids=[0], cut_off=False
+            )
+
+
+def losing(rates):
+    return expand([f"lossy:epsilon={rates}"], [4])
+
+
+def test_a_setting_beyond_the_tolerance_is_picked_at_most_one_time_in_twenty():
+    settings = losing("0.101/0.102/0.103/0.104/0.105/0.11/0.12/0.15")
+    picked = [calibrate([Goal(Lossy(seed), 0.1)], settings).chosen.lossy for seed in range(200)]
+    assert sum(picked) <= 10
+
+
+def test_a_good_setting_is_found_for_a_fraction_of_the_whole_sweep():
+    settings, studies = losing("0.01/0.3/0.4/0.5/0.6/0.7/0.8/0.9"), list(map(Lossy, range(40)))
+    chosen = [calibrate([Goal(each, 0.1)], settings).chosen for each in studies]
+    assert chosen.count(settings[0]) >= 36
+    assert {*chosen} <= {settings[0], LOSSLESS}
+    assert max(each.seconds for each in studies) < 200 * (2 + len(settings)) / 3
+
+
+@pytest.mark.parametrize(("seconds", "wins"), [(math.inf, True), (400, True), (100, False)])
+def test_it_says_how_long_it_will_take_and_keeps_to_a_limit(monkeypatch, seconds, wins):
+    study, told = Lossy(0), []
+    monkeypatch.setattr(time, "monotonic", lambda: study.seconds)
+    found = calibrate([Goal(study, 0.1)], losing("0/0.9"), seconds, told.append)
+    assert found.chosen.lossy == wins
+    assert ("time ran out" in found.reason) != wins
+    assert study.seconds <= seconds
+    if seconds == math.inf:
+        assert told == [pytest.approx(study.seconds, rel=0.1)]
+
+
+def test_the_sentence_and_a_winner_that_is_no_faster_under_load():
+    security = Lossy(1)
+    security.name, security.ledger.heading.measures = "password", ["unchanged"]
+    found = calibrate([Goal(Lossy(0), 0.1), Goal(security, 0.05, True)], losing("0"))
+    speeds = {
+        LOSSLESS: Estimate(value=1.2, low=1, high=1.4),
+        found.chosen: Estimate(value=2, low=1.5, high=2.5),
+    }
+    assert verdict.sentence(verdict.after_load(found, speeds, 4), speeds, 4).startswith(
+        "lossy:epsilon=0 L=4: 2.00 (1.50 to 2.50) times the target alone at 4 users, "
+        "0% (0% to 3%) of answers changed, security kept"
+    )
+    speeds[found.chosen] = None
+    assert verdict.sentence(verdict.after_load(found, speeds, 1), speeds, 1) == (
+        "Stay lossless: 1.20 (1.00 to 1.40) times the target alone at 1 user, "
+        "no answer changed, refusals kept."
+    )
