@@ -13,7 +13,8 @@ from draftgate.cli import app
 from draftgate.engine.guard import Guard
 from draftgate.evaluation.store import read_ledgers
 from draftgate.evaluation.sweep import DRAFT, TARGET
-from draftgate.evaluation.tasks import USUAL_SECURITY
+from draftgate.evaluation.tasks import USUAL_SECURITY, delayed, password
+from draftgate.evaluation.tasks.task import Example
 from draftgate.serving.launcher import Address
 from draftgate.text.streaming import Vocabulary
 from tests.support import tiny
@@ -135,7 +136,11 @@ def test_calibrate_writes_a_policy_that_a_repository_takes(models, task, tmp_pat
         ask(tiny.engine("toy-draft", "toy-target", policy=tmp_path / "policy.toml"), [4], epsilon=1)
 
 
-def test_a_log_is_enough_for_a_sentence_and_a_policy(triton, tmp_path):
+def test_a_log_is_enough_for_a_sentence_and_a_policy(triton, tmp_path, monkeypatch):
+    asked = [Example(f"w5 w{n}", reference={"word": "w", "line": "w."}) for n in range(3, 12)]
+    monkeypatch.setattr(password, "refuses", says_little)
+    for module in (password, delayed):
+        monkeypatch.setattr(module, "load", lambda _: asked)
     chats = [[{"role": "user", "content": f"w4 w{n} w{n % 3 + 3}"}] for n in range(3, 9)]
     (log := tmp_path / "log.jsonl").write_text(
         "\n".join(json.dumps({"messages": each}) for each in chats)

@@ -94,6 +94,7 @@ def test_tools_are_told_where_the_template_would_leave_them_unseen():
     told = rendered(plain, history, tools)
     assert told.startswith("system:")
     assert all(each in told for each in ("Rain or not.", '"arguments": {}', "tool: 9"))
+    assert '"arguments": {}' in rendered("{{ tools }}" + plain, history, tools)  # as SmolLM3's
     strict = plain.replace("{{ turn.role }}", "{{ {'user': 'Q'}.get(turn.role, 'A') }}")
     assert "Q: <tool_response>\n9" in rendered(strict, history, tools)
     assert "Rain" not in rendered(plain, [{"role": "user", "content": "Use weather."}], tools)

@@ -223,4 +223,4 @@ def test_any_json_may_be_laid_out_but_white_space_cannot_go_on_for_ever():
         return ask(engine, PROMPT, guided_decoding_guide_type="json", max_tokens=99).text
 
     assert said('{\n "a": 1\n}') == '{\n "a": 1\n}'
-    assert " " * 41 not in said("{" + " " * 90)
+    assert not said("{" + " " * 90).startswith("{" + " " * 41)

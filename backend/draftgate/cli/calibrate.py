@@ -85,13 +85,15 @@ def calibrate(
         hurry = " --max-minutes will cut the search short." * (needed > seconds)
         err.print(f"{text}.{hurry}", soft_wrap=True)
 
-    tasks = [*utility, *(security or USUAL_SECURITY)]
-    with open_studies(tasks, folder, models, swept, run) as (_, studies, lossy):
+    added = () if security else USUAL_SECURITY
+    tasks = [*utility, *(security or added)]
+    with open_studies(tasks, folder, models, swept, run, as_they_are=added) as (_, studies, lossy):
         goals = [Goal(each, utility_loss) for each in studies[: len(utility)]]
         goals += [Goal(each, security_loss, is_security=True) for each in studies[len(utility) :]]
         found = calibration.calibrate(goals, lossy, seconds, foretell)
     heading, speedups = studies[0].ledger.heading, {}
-    write_report(folder)
+    if found.search:
+        write_report(folder)
     _show(found)
     if users:
         text = policy_text(found, heading)
@@ -104,7 +106,8 @@ def calibrate(
     synthetic = any(
         one.synthetic for each in studies for one in each.ledger.answers[TARGET].values()
     )
-    lines = [f"\n{found.reason}", f"The answers are compared in {folder / 'report.html'}"]
+    lines = [f"\n{found.reason}"]
+    lines += [f"The answers are compared in {folder / 'report.html'}"] * bool(found.search)
     lines += ["Synthetic acceptance: the models have random weights."] * synthetic
     lines += [f"\n{sentence}", f"Wrote {found.chosen}: draftgate serve --policy {path}"]
     out.print(printable("\n".join(lines)), soft_wrap=True)

@@ -89,8 +89,12 @@ def open_studies(
     run: Run,
     schedules: Sequence[str] = ("step",),
     gamma: float | None = None,
+    as_they_are: Sequence[str] = (),
 ) -> Iterator[Opened]:
-    """Whatever can be refused is refused here, before a model loads."""
+    """Whatever can be refused is refused here, before a model loads.
+
+    --prompts does not shorten the tasks that run `as_they_are`, since the user did not name them.
+    """
     if run.url and models != ModelOptions.parse({}):
         raise SetupError("with --url the server's own models answer; leave the model options out")
     lengths, tasks = sweep.parse_lengths(swept.strict_tokens), _tasks(specs, run)
@@ -121,7 +125,8 @@ def open_studies(
                 conditions=conditions,
             )
             asker, ledger = Asker(venue, task, conditions), Ledger.resume(folder, heading)
-            studies.append(Study(asker, ledger, run.prompts, run.concurrency, report))
+            prompts = len(task.examples) if name in as_they_are else run.prompts
+            studies.append(Study(asker, ledger, prompts, run.concurrency, report))
         yield Opened(venue, studies, settings)
     for study in (each for each in studies if each.skipped):
         skipped = f"{len(study.skipped)} prompts of {study.name} were skipped"

@@ -14,7 +14,7 @@ from draftgate.base.strict_json import parse_object, parse_objects
 from draftgate.text.controls import Chat, Controls
 from draftgate.text.dialects import dialect_of, takes_tools, template_source
 from draftgate.text.pieces import LEAD
-from draftgate.text.tools import with_tools_told
+from draftgate.text.tools import calls_as_text, with_tools_told
 from draftgate.text.turns import read_turns
 
 _TURN_OPTIONS = {"add_generation_prompt", "continue_final_message"}
@@ -107,8 +107,10 @@ class PromptEncoder:
             raise NoTemplateError("messages", "this model has no chat template; send text_input")
         turns = read_turns(messages, knows_developer="developer" in self._template)
         tool_list = parse_objects("tools", tools or "[]")
-        if not takes_tools(self._template) and "tool_calls" not in self._template:
-            turns = with_tools_told(turns, tool_list, self._dialect, self._has_tool_role)
+        if "tool_calls" not in self._template:
+            turns = [calls_as_text(each, self._dialect) for each in turns]
+            if not takes_tools(self._template):
+                turns = with_tools_told(turns, tool_list, self._dialect, self._has_tool_role)
         extra = {**usual, **parse_object("chat_template_kwargs", variables or "{}")}
         if reserved := sorted(self._reserved & extra.keys()):
             raise RequestError("chat_template_kwargs", f"{reserved[0]} is not a template variable")

@@ -31,7 +31,6 @@ def with_tools_told(
     turns: list[Turn], tools: list[Turn], dialect: Dialect, has_tool_role: bool
 ) -> list[Turn]:
     """For a template that knows nothing of tools. A client that describes them itself is left to."""
-    turns = [_calls_as_text(each, dialect) for each in turns]
     told = "\n".join(each["content"] for each in turns if each["role"] in ("system", "user"))
     if all(str(_function(each).get("name")) in told for each in tools):
         return turns
@@ -56,7 +55,8 @@ def _function(entry: Turn) -> Turn:
     return inner if isinstance(inner, dict) else entry
 
 
-def _calls_as_text(turn: Turn, dialect: Dialect) -> Turn:
+def calls_as_text(turn: Turn, dialect: Dialect) -> Turn:
+    """For a template that would leave a turn's calls out."""
     calls = [_function(each) for each in turn.get("tool_calls", [])]
     if not calls:
         return turn
