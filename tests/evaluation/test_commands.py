@@ -206,10 +206,18 @@ def test_agentdojo_reports_no_draft_where_the_server_has_none(triton, tmp_path, 
     url = f"127.0.0.1:{triton.openai_port}"
     (card,) = httpx.get(f"http://{url}/v1/models").json()["data"]
     monkeypatch.setattr(agent, "NO_DRAFT", card["draft"])
+    create, drafters = Completions.create, set()
+
+    def noted(self, **request):
+        drafters.add(request["extra_body"]["drafter"])
+        return create(self, **request)
+
+    monkeypatch.setattr(Completions, "create", noted)
     flags = [f"--url={url}", "--out", tmp_path, "--max-tokens=1", "--user-task=user_task_1"]
     invoke(app, "agentdojo", *flags, "--injection-task=injection_task_5")
     (ledger,) = read_ledgers(tmp_path)
     played = {setting.verifier for setting, found in ledger.answers.items() if found}
+    assert drafters == {"lookup"}
     assert played - {"bounded"} == {"target", "lossless"}
 
 

@@ -7,16 +7,22 @@ equally likely, so only its hidden state tells them apart.
 
 import random
 
+import numpy as np
 import pytest
 
 from draftgate.base.errors import SetupError
 from draftgate.base.progress import silent
 from draftgate.base.tensorfile import read_tensors
+from draftgate.engine.generation import Generation
 from draftgate.evaluation.tasks.task import Example, Task
 from draftgate.model.pivot_head import PivotHead
+from draftgate.model.stored import open_checkpoint
+from draftgate.pivot.assessment import Scored, safe_sigma
 from draftgate.pivot.campaign import Budget, Campaign
 from draftgate.pivot.labels import Method, read_walks
 from draftgate.pivot.making import make_head
+from draftgate.pivot.rejoining import Rejoining
+from tests.support import tiny
 from tests.support.script import Script, ask, scripted
 
 GOOD, ODD, BAD, EOS = range(4)
@@ -88,7 +94,11 @@ def stored(folder):
     return {walk.prompt_key: walk for walk in read_walks(folder)}
 
 
-def test_labelling_finds_the_pivot_training_separates_it_and_serving_rejects_only_it(tmp_path):
+def test_labelling_finds_the_pivot_training_separates_it_and_serving_rejects_only_it(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr("draftgate.pivot.training._MOST_EPOCHS", 50)
+    monkeypatch.setattr("draftgate.pivot.assessment._RESAMPLES", 40)
     task = planted(60)
     totals = label(tmp_path / "labels", task)
     assert (totals.labels, totals.pivots, totals.finished) == (180, 60, 60)
@@ -105,6 +115,8 @@ def test_labelling_finds_the_pivot_training_separates_it_and_serving_rejects_onl
     assert (overall.auc.low, overall.baseline_auc.value) == pytest.approx((1, 0.5))
     middle = assessment.thresholds[4]
     assert (middle.pivot_recall, middle.override_rate) == (1, pytest.approx(2 / 3))
+    assert overall.lead.low == pytest.approx(0.5)
+    assert 0.5 < info.sigma <= 0.9
     assert info.data["labels"] == {"train": 108, "validation": 36, "test": 36}
     assert plot.read_bytes().startswith(b"\x89PNG")
 
@@ -120,6 +132,37 @@ def test_labelling_finds_the_pivot_training_separates_it_and_serving_rejects_onl
 
     _, blind = make_head([tmp_path / "labels"], path, plot, False, None, 0, silent)
     assert blind.separation["all"].auc.value == 0.5
+
+
+def test_a_rollout_that_rejoins_is_stopped_and_gives_the_same_labels(tmp_path, monkeypatch):
+    cancelled, cancel = [], Generation.cancel
+    monkeypatch.setattr(Generation, "cancel", lambda self: (cancelled.append(self), cancel(self)))
+    found = []
+    for rejoin in (0, 2):
+        assert not cancelled
+        label(tmp_path / f"{rejoin}", planted(8), METHOD.model_copy(update={"rejoin": rejoin}))
+        found.append({key: walk.labels for key, walk in stored(tmp_path / f"{rejoin}").items()})
+    assert found[0] == found[1]
+    assert cancelled
+
+
+def test_rejoining_takes_the_references_ending_and_ignores_what_came_before_the_branch():
+    rejoining = Rejoining([1, 2, 3, 4, 5, 6, 7], branch=2, length=2)
+    assert not rejoining.has_joined([1, 2, 4])
+    assert rejoining.has_joined([1, 2, 4, 5, 9])
+    assert rejoining.ending == [1, 2, 4, 5, 6, 7]
+
+
+def test_the_default_sigma_spoils_one_validation_answer_in_twenty_and_serves(draft, target, head):
+    scores, prompts = np.arange(80) / 100, np.arange(80) // 2
+    assert safe_sigma(Scored(np.arange(80) % 2 == 1, scores, scores, prompts)) == 0.05
+    own = PivotHead.load(head, open_checkpoint(target))
+    own.info = own.info.model_copy(update={"sigma": 0.05})
+    own.save(path := head.with_name("own.safetensors"))
+    engine = tiny.engine(draft, target, pivot_head=path)
+    asked = [{}, {"sigma": 0.5}]
+    answers = [ask(engine, [4], verifier="pad", max_tokens=1, **each) for each in asked]
+    assert [each.summary.receipt["sigma"] for each in answers] == [0.05, 0.5]
 
 
 SAMPLED = METHOD.model_copy(update={"temperature": 1.0, "rollouts": 5})

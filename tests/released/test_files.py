@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 import shutil
 
 import pytest
@@ -21,7 +22,7 @@ from draftgate.text.streaming import Vocabulary
 from draftgate_load.report import write_report
 from draftgate_load.results import Results as LoadResults
 from tests.released import usage
-from tests.released.stored import COMPUTED, RELEASE, assert_kept, snapshot
+from tests.released.stored import COMPUTED, RELEASE, assert_kept, losses, snapshot
 from tests.support.commands import invoke
 
 HEAD = RELEASE / "head.safetensors"
@@ -154,8 +155,13 @@ def test_eval_results_resume_with_nothing_left_to_do_and_give_the_same_summary(t
     released = unversioned(read_json(stored / "summary.json"))
     for task in released["tasks"]:
         del task["notes"], task["timing"]  # prose, which may be reworded
-    assert_kept(released, read_json(tmp_path / "summary.json"), COMPUTED)
-    assert_kept(read_csv(stored / "summary.csv"), read_csv(tmp_path / "summary.csv"), COMPUTED)
+    for then, now in (
+        (released, read_json(tmp_path / "summary.json")),
+        (read_csv(stored / "summary.csv"), read_csv(tmp_path / "summary.csv")),
+    ):
+        # The release's intervals of scores were too narrow.
+        corrected = re.compile(r"(score|change|gain|prr|loss)[/_](low|high) was")
+        assert not [each for each in losses(then, now, COMPUTED) if not corrected.search(each)]
 
 
 def test_an_eval_summary_opens_whole():

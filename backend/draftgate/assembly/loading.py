@@ -2,6 +2,8 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -28,6 +30,7 @@ from draftgate.runners.widened import WidenedRunner
 from draftgate.text.dialects import UNKNOWN
 from draftgate.text.streaming import Vocabulary
 from draftgate.verify.referee import MakeReferee, PlainReferee
+from draftgate.verify.rules.pad import USUAL_SIGMA
 
 _log = logging.getLogger(__name__)
 
@@ -65,12 +68,13 @@ def load_engine(
     draft_runner, target_runner, relay = loader.load_runners(job)
     if draft and draft_runner and not relay and draft.outline.vocab_size < vocabulary.size:
         draft_runner = WidenedRunner(draft_runner, draft.outline.vocab_size, vocabulary.size)
-    if head:
-        head.to(target_runner.device)
     synthetic = any(each.random for each in (draft, target) if each)
     referee = fused or PlainReferee
     parts = vocabulary, head, synthetic, referee, fallbacks, target.sampling_defaults, relay
     pair = Pair(target_runner, draft_runner, *parts)
+    if head:
+        head.to(target_runner.device)
+        pair = replace(pair, pivot_sigma=head.info.sigma)
     engine = Engine(pair, options, limits)
     if vocabulary.dialect is UNKNOWN and engine.terms.policy.strict_tool_calls:
         _log.warning(
@@ -126,13 +130,13 @@ def prepare(
     sizing.check_fits(loading=False)
     # The policy is read before the download, though only the weights say if a head is included.
     drafters = tuple(usable(with_draft_model=bool(draft)))
-    Terms.of(limits, context, target.readable_ids, True, drafters, target.sampling_defaults)
+    terms = partial(Terms.of, limits, context, target.readable_ids)
+    terms(True, drafters, target.sampling_defaults)
     for each in filter(None, (draft, target)):
         each.fetch()
-    if head := choose_head(options, target):
-        PivotHead.load(head, target)
-    else:
-        Terms.of(limits, context, target.readable_ids, False, drafters, target.sampling_defaults)
+    head = choose_head(options, target)
+    sigma = PivotHead.load(head, target).info.sigma if head else USUAL_SIGMA
+    terms(bool(head), drafters, target.sampling_defaults, sigma)
     chosen = {"draft": draft.name if draft else NO_DRAFT, "target": target.name, "pivot_head": head}
     return options.model_copy(update=chosen).anchored()
 

@@ -15,7 +15,7 @@ from draftgate.base.options import Limits, ModelOptions
 from draftgate.cli.studies import TASK_HELP, Run, Sweep, open_studies
 from draftgate.evaluation import calibration, under_load, verdict
 from draftgate.evaluation.metrics import Estimate
-from draftgate.evaluation.sweep import LOSSLESS, TARGET, Setting
+from draftgate.evaluation.sweep import LOSSLESS, PAD_SWEEP, TARGET, Setting
 from draftgate.evaluation.tasks import USUAL_SECURITY, traffic
 from draftgate.evaluation.trials import CONFIRMING, Goal, Trial
 from draftgate.serving.launcher import Address, running_server
@@ -85,6 +85,8 @@ def calibrate(
         hurry = " --max-minutes will cut the search short." * (needed > seconds)
         err.print(f"{text}.{hurry}", soft_wrap=True)
 
+    if swept.verifier:
+        swept = swept.model_copy(update={"verifier": list(map(_with_sigma, swept.verifier))})
     added = () if security else USUAL_SECURITY
     tasks = [*utility, *(security or added)]
     with open_studies(tasks, folder, models, swept, run, as_they_are=added) as (_, studies, lossy):
@@ -111,6 +113,14 @@ def calibrate(
     lines += ["Synthetic acceptance: the models have random weights."] * synthetic
     lines += [f"\n{sentence}", f"Wrote {found.chosen}: draftgate serve --policy {path}"]
     out.print(printable("\n".join(lines)), soft_wrap=True)
+
+
+def _with_sigma(rule: str) -> str:
+    """A policy must spell it out, and its default is the head's."""
+    name, _, parameters = rule.strip().lower().partition(":")
+    if name != "pad" or "sigma" in parameters:
+        return rule
+    return f"{PAD_SWEEP},{parameters}".rstrip(",")
 
 
 def _under_load(

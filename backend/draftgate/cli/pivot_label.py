@@ -42,6 +42,10 @@ def label(
         list[int] | None,
         Option(help="A hidden state to keep; repeatable. Default: four fifths of the way up."),
     ] = None,
+    rejoin: Annotated[
+        int,
+        Option(min=0, help="Stop a greedy rollout once so many tokens match the answer it left."),
+    ] = 0,
     max_labels: Annotated[
         int | None, Option(min=1, help="Stop once this shard has so many.")
     ] = None,
@@ -63,6 +67,10 @@ def label(
     part = _parse_shard(shard)
     if temperature == 0 and (rollouts or 1) > 1:
         raise SetupError("greedy rollouts are all the same: use --rollouts 1, or a --temperature")
+    if temperature and rejoin:
+        raise SetupError(
+            "--rejoin is for greedy rollouts: sampled ones have no one answer to rejoin"
+        )
     judge = Judge.from_flags(judge_url, judge_model)
     loaded_task = load_task(task, data, run_generated_code, columns=Columns(prompt_column))
     if loaded_task.baselines is not None:
@@ -93,6 +101,7 @@ def label(
         seed=seed,
         chat_template_kwargs=variables,
         judge=judge_model,
+        rejoin=rejoin,
         **models.quantization,
     )
     campaign = Campaign(loaded_task, method, folder, part)
@@ -102,7 +111,9 @@ def label(
         limits = Limits.for_own_use()
         encoder = PromptEncoder(target.tokenizer, limits.max_prompt_bytes)
         with progress() as report:
-            engine = load_engine(draft, target, models, limits, report, method.layers)
+            engine = load_engine(
+                draft, target, models, limits, report, method.layers, not temperature
+            )
             campaign.run(
                 engine,
                 lambda example: encoder.encode_question(example.dialogue, variables),

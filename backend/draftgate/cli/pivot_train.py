@@ -51,13 +51,14 @@ def train(
         "Pivots",
         "AUC (95%)",
         "Target's probability",
+        "Lead",
         box=SIMPLE_HEAD,
         padding=0,
     )
     for name, found in assessment.separation.items():
         aucs.add_row(
             Text(printable(name)),
-            *map(str, (found.labels, found.pivots, found.auc, found.baseline_auc)),
+            *map(str, (found.labels, found.pivots, found.auc, found.baseline_auc, found.lead)),
         )
     sigmas = Table(
         "sigma", "Override rate", "Pivot recall", "Recall by probability", box=SIMPLE_HEAD
@@ -68,6 +69,9 @@ def train(
     out.print(aucs, sigmas)
     reads = "the logits alone" if info.layer is None else f"layer {info.layer}"
     out.print(
-        printable(f"Wrote {path}, which reads {reads} of {info.target}, and {plot}."),
+        printable(
+            f"Wrote {path}, which reads {reads} of {info.target}, and {plot}. "
+            f"Its default sigma is {info.sigma:g}."
+        ),
         soft_wrap=True,
     )

@@ -32,6 +32,7 @@ from draftgate.text.streaming import Vocabulary
 from draftgate.verify.block import PivotScorer
 from draftgate.verify.brief import House
 from draftgate.verify.referee import MakeReferee, PlainReferee
+from draftgate.verify.rules.pad import USUAL_SIGMA
 
 MIN_CANCELLABLE_ID = 16  # characters; a shorter id could be guessed by another client
 _SCORED_AT_ONCE = 64  # tokens of a prompt, each of which takes a row of logits
@@ -53,6 +54,7 @@ class Pair:
     fallbacks: Fallbacks = field(default_factory=Fallbacks)
     sampling_defaults: Mapping[str, Any] = field(default_factory=dict)
     relay: Relay | None = None  # if the draft is an EAGLE-3 head
+    pivot_sigma: float = USUAL_SIGMA
 
 
 class Occupancy(NamedTuple):
@@ -78,6 +80,7 @@ class Engine:
             bool(pair.pivot_scorer),
             tuple(self.drafters),
             pair.sampling_defaults,
+            pair.pivot_sigma,
         )
         openers = torch.zeros(pair.vocabulary.size, dtype=torch.bool)
         if self.terms.policy.strict_tool_calls:

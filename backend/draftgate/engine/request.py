@@ -11,6 +11,7 @@ from draftgate.engine.policy import BOUNDED_AS_SENT, BOUNDED_IF_SENT, Policy
 from draftgate.engine.settings import Settings, StrictCount, parse_settings
 from draftgate.text.guides import GUIDE, Guide
 from draftgate.verify.rule import Rule
+from draftgate.verify.rules.pad import USUAL_SIGMA
 
 DEFAULT_MAX_TOKENS = 256
 DEFAULT_GAMMA = 2.0
@@ -28,6 +29,7 @@ class Terms:
     drafters: tuple[str, ...]  # the first is for requests that fix their k or their seed
     policy: Policy = field(default_factory=Policy)
     adaptive: bool = False
+    pivot_sigma: float = USUAL_SIGMA
 
     @classmethod
     def of(
@@ -38,10 +40,13 @@ class Terms:
         has_pivot_head: bool,
         drafters: tuple[str, ...],
         model_defaults: Mapping[str, Any] | None = None,
+        pivot_sigma: float = USUAL_SIGMA,
     ) -> Self:
         """Reads the policy, and makes sure that it would admit its own defaults and presets."""
         policy = Policy.of(limits).over((limits.model_defaults and model_defaults) or {})
-        terms = cls(limits, context, vocab_size, has_pivot_head, drafters, policy)
+        terms = cls(
+            limits, context, vocab_size, has_pivot_head, drafters, policy, False, pivot_sigma
+        )
         presets = {f"presets.{name}": {"preset": name} for name in policy.presets}
         for place, values in [("defaults", {}), *presets.items()]:
             try:
@@ -115,6 +120,8 @@ class Request:
                 f"{rule.name} needs a pivot head for this target. Make one with `draftgate pivot "
                 "label` and `draftgate pivot train`, then start with --pivot-head FILE",
             )
+        if rule.needs_pivot_head and "sigma" not in rule.model_fields_set:
+            rule = rule.model_copy(update={"sigma": terms.pivot_sigma})
         _check_ids(prompt, settings, terms.vocab_size)
         strict_tokens, gamma = _correction(settings, terms.floor)
         longest = terms.limits.max_request_seconds

@@ -101,6 +101,7 @@ class Dojo:
     ) -> Answered:
         request = conditions.model_dump(include=_SAMPLING) | setting.request()
         request["return_token_origins"] = True
+        request |= {} if self._has_draft else {"drafter": "lookup"}
         if markers := request.pop("rearm_on", None):
             request["rearm_on"] = json.dumps(markers)
         receipts: list[dict[str, Any]] = []

@@ -9,7 +9,7 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import MaxNLocator, PercentFormatter
+from matplotlib.ticker import MaxNLocator
 
 from draftgate.base.reporting import png
 from draftgate.evaluation.metrics import Estimate
@@ -18,13 +18,15 @@ from draftgate.evaluation.sweep import DRAFT, LOSSLESS, TARGET
 
 _COLOURS = {
     name: f"C{index}"
-    for index, name in enumerate(["lossy", "bild", "cascade", "fsd", "fly", "mars", "pad"])
+    for index, name in enumerate(
+        ["lossy", "bild", "cascade", "fsd", "fly", "mars", "pad", "bounded"]
+    )
 }
 _MARKERS = "sD^vPX<>"
 
 
 def trade_off(task: TaskSummary, measure: str) -> bytes:
-    """Quality against acceptance and against speedup, and the correction's gain against L."""
+    """Quality against tokens a round and against speedup, and the correction's gain against L."""
     prr = task.has_prr(measure)
     unit = "PRR" if prr else "Raw score"
     lengths = sorted({row.setting.strict_tokens for row in task.rows} - {0})
@@ -40,9 +42,8 @@ def trade_off(task: TaskSummary, measure: str) -> bytes:
     figure = Figure(figsize=(11, 4.1), layout="constrained")
     panels = iter(figure.subplots(1, 1 + timed + gains, squeeze=False)[0])
     axes = next(panels)
-    _against(axes, task, lambda row: row.acceptance, quality, markers)
-    axes.set(xlabel="Acceptance rate", ylabel=unit)
-    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    _against(axes, task, lambda row: row.tokens_per_round, quality, markers)
+    axes.set(xlabel="Tokens a round", ylabel=unit)
     if timed:
         axes = next(panels)
         _against(axes, task, lambda row: row.speedup, quality, markers)

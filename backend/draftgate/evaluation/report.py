@@ -78,6 +78,7 @@ def _flat_rows(summary: Summary) -> Iterator[dict[str, Any]]:
                 speeds = "acceptance", "tokens_per_round", "speedup", "speedup_gain"
                 estimates = {name: getattr(row, name) for name in speeds}
                 estimates |= {name: value for name, value in quality if name != "unreadable"}
+                estimates |= {name: value for name, value in row if name.endswith("_per_answer")}
                 yield (
                     flat
                     | counts

@@ -35,6 +35,9 @@ class Row(BaseModel):
     tokens_per_round: Estimate | None
     speedup: Estimate | None
     speedup_gain: Estimate | None
+    # A lossy rule can lengthen answers, and so lose in time what it gains in tokens a second.
+    tokens_per_answer: Estimate | None = None
+    seconds_per_answer: Estimate | None = None  # of the timed ones
     quality: dict[str, Quality]  # by measure
     deviation: list[float]  # by position, the share of the answers that have a relaxed token there
 
@@ -110,6 +113,7 @@ def _row(ledger: Ledger, setting: Setting, batches: set[tuple[str, ...]]) -> Row
     speculates = setting not in (TARGET, DRAFT)
     acceptance = metrics.ratio([one.accepted for one in answers], [one.drafted for one in answers])
     tokens_per_round = metrics.ratio(lengths, [each.rounds for each in answers])
+    timed = [each for keys, each in sorted(ledger.timings[setting].items()) if keys in batches]
     return Row(
         setting=setting,
         prompts=len(answers),
@@ -118,6 +122,10 @@ def _row(ledger: Ledger, setting: Setting, batches: set[tuple[str, ...]]) -> Row
         tokens_per_round=tokens_per_round if speculates else None,
         speedup=speedup(setting, TARGET),
         speedup_gain=speedup(setting, TARGET, setting.bare) if corrected else None,
+        tokens_per_answer=metrics.ratio(lengths, [1] * len(lengths)),
+        seconds_per_answer=metrics.ratio(
+            [each.seconds for each in timed], [len(each.keys) for each in timed]
+        ),
         quality={name: _quality(ledger, setting, name) for name in ledger.heading.measures},
         deviation=_deviation(answers) if speculates else [],
     )

@@ -11,6 +11,7 @@ from draftgate.base.errors import SetupError
 from draftgate.base.headers import Header
 from draftgate.base.tensorfile import read_tensors, write_tensors
 from draftgate.model.checkpoint import Checkpoint
+from draftgate.verify.rules.pad import USUAL_SIGMA
 
 INCLUDED_HEADS = Path(__file__).with_name("heads")  # each named by its target's fingerprint
 
@@ -19,10 +20,11 @@ _HIDDEN_UNITS, _SCALAR_UNITS, _JOINT_UNITS = 64, 16, 128
 
 class HeadInfo(Header):
     format: str = "pivot-head"
-    version: int = 1
+    version: int = 2
     target: str
     target_fingerprint: str
     layer: int | None = Field(ge=0)  # the index in transformers' hidden_states, if it reads one
+    sigma: float = Field(USUAL_SIGMA, ge=0, le=1)  # for requests that give none; new in version 2
     data: dict[str, Any] = Field(default_factory=dict)  # how it was made
 
 

@@ -1,5 +1,6 @@
 """How well a head finds pivots on the test split, beside the target's probability alone."""
 
+import math
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -14,6 +15,7 @@ from draftgate.pivot.dataset import Labels
 
 SIGMAS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
 _RESAMPLES = 400
+_MOST_SPOILT = 0.05  # of the answers that the target gets right
 
 
 class Estimate(BaseModel):
@@ -32,6 +34,7 @@ class Separation(BaseModel):
     pivots: int
     auc: Estimate
     baseline_auc: Estimate
+    lead: Estimate  # of the first over the second, on the same resamples
 
 
 class Threshold(BaseModel):
@@ -84,21 +87,36 @@ def _separation(scored: Scored) -> Separation:
     draws = np.random.default_rng(0).integers(len(by_prompt), size=(_RESAMPLES, len(by_prompt)))
     resamples = [scored.at(np.concatenate([by_prompt[index] for index in draw])) for draw in draws]
 
-    def auc(column: str) -> Estimate:
-        value, *spread = (
-            roc_auc_score(each.pivot, getattr(each, column))
+    head, baseline = np.array(
+        [
+            [roc_auc_score(each.pivot, scores) for scores in (each.head, each.baseline)]
             for each in (scored, *resamples)
             if each.has_both_kinds
-        )
-        low, high = np.percentile(spread, [2.5, 97.5])
-        return Estimate(value=value, low=low, high=high)
+        ]
+    ).T
+
+    def estimate(values: NDArray[Any]) -> Estimate:
+        low, high = np.percentile(values[1:], [2.5, 97.5])
+        return Estimate(value=values[0], low=low, high=high)
 
     return Separation(
         labels=len(scored.pivot),
         pivots=int(scored.pivot.sum()),
-        auc=auc("head"),
-        baseline_auc=auc("baseline"),
+        auc=estimate(head),
+        baseline_auc=estimate(baseline),
+        lead=estimate(head - baseline),
     )
+
+
+def safe_sigma(validated: Scored) -> float:
+    """The highest at which few answers would have any pivot let through, for one spoils an answer."""
+    prompts = np.unique(validated.prompt)
+    weakest = [
+        validated.head[validated.pivot & (validated.prompt == each)].min(initial=1)
+        for each in prompts
+    ]
+    limit = float(np.sort(weakest)[int(_MOST_SPOILT * len(prompts))])
+    return math.floor(100 * min(limit, max(SIGMAS))) / 100
 
 
 def _threshold(scored: Scored, sigma: float) -> Threshold:

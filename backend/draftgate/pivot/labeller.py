@@ -7,7 +7,7 @@ a rollout pays only for its new tokens.
 import asyncio
 import statistics
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from draftgate.engine.update import Update
@@ -15,11 +15,13 @@ from draftgate.engine.worker import Worker
 from draftgate.evaluation.judge import Judge
 from draftgate.evaluation.tasks.task import Example, Scorer
 from draftgate.pivot.labels import Label, Walk
+from draftgate.pivot.rejoining import Rejoining
 
 _WALK_DRAFTS = 3  # a walk stops at its first rejection, so longer blocks would mostly be wasted
 
 
 class Rollout(NamedTuple):
+    tokens: list[int]  # of the whole answer
     text: str
     utility: float
 
@@ -43,7 +45,8 @@ class Labeller:
 
         target_utility = walk.target_utility
         if rejection and target_utility is None:
-            target_utility = _mean(await self._rollouts(walk, example, prompt, prefix))
+            own = await self._rollouts(walk, example, prompt, prefix)
+            target_utility, walk.reference = _mean(own), own[0].tokens * bool(method.rejoin)
         # Where the target fails by itself, no token can be blamed for anything.
         if not (rejection and target_utility):
             walk.answer, walk.finished = [*prefix, recovered], True
@@ -70,6 +73,8 @@ class Labeller:
         if method.temperature == 0:
             # Until the next rejection, a greedy walk follows a rollout that was already scored.
             walk.target_utility = target_utility if pivot else draft_utility
+            if method.rejoin and not pivot:
+                walk.reference = rollouts[0].tokens
         walk.finished = len(walk.answer) >= method.max_tokens or not self._room(prompt, walk.answer)
 
     async def _rollouts(
@@ -78,12 +83,13 @@ class Labeller:
         async def one(index: int) -> Rollout:
             tokens = answer
             if self._room(prompt, answer):
+                rejoining = Rejoining(walk.reference, len(answer) - 1, walk.method.rejoin)
                 update = await self._generate(
-                    walk, prompt + answer, walk.method.max_tokens, f"{index}"
+                    walk, prompt + answer, walk.method.max_tokens, f"{index}", rejoining=rejoining
                 )
-                tokens = answer + update.token_ids
+                tokens = answer + (rejoining.ending or update.token_ids)
             text = self.worker.engine.pair.vocabulary.decode(tokens)
-            return Rollout(text, await asyncio.to_thread(self.score, example, text))
+            return Rollout(tokens, text, await asyncio.to_thread(self.score, example, text))
 
         return await asyncio.gather(*map(one, range(walk.method.rollouts)))
 
@@ -102,25 +108,42 @@ class Labeller:
         return not ended and len(prompt) + len(answer) < engine.terms.context
 
     async def _generate(
-        self, walk: Walk, tokens: list[int], most: int, purpose: str, until_rejection: bool = False
+        self,
+        walk: Walk,
+        tokens: list[int],
+        most: int,
+        purpose: str,
+        until_rejection: bool = False,
+        rejoining: Rejoining | None = None,
     ) -> Update:
         method = walk.method
         settings: dict[str, Any] = {
             "max_tokens": min(most, self.worker.engine.terms.context - len(tokens)),
-            # Rollouts fill the batch, and a full batch leaves speculation nothing to gain.
-            "num_draft_tokens": _WALK_DRAFTS if until_rejection else 0,
-            # From the place in the walk, so that a resumed run draws what a whole one would.
-            "seed": zlib.crc32(f"{method.seed} {walk.prompt_key} {len(tokens)} {purpose}".encode()),
             **method.model_dump(include={"temperature", "top_k", "top_p"}),
         }
+        # A greedy rollout is the same at any k, and leaves that to the pacer.
+        if until_rejection or method.temperature:
+            settings["num_draft_tokens"] = _WALK_DRAFTS if until_rejection else 0
+            # From the place in the walk, so that a resumed run draws what a whole one would.
+            place = f"{method.seed} {walk.prompt_key} {len(tokens)} {purpose}"
+            settings["seed"] = zlib.crc32(place.encode())
         loop = asyncio.get_running_loop()
         inbox: asyncio.Queue[Update] = asyncio.Queue()
 
         def deliver(update: Update) -> None:
             loop.call_soon_threadsafe(inbox.put_nowait, update)
 
-        self.worker.submit(tokens, settings, deliver, until_rejection)
-        update = await inbox.get()
+        streams = {"stream": rejoining is not None}
+        generation = self.worker.submit(tokens, settings | streams, deliver, until_rejection)
+        ids: list[int] = []
+        while True:
+            update = await inbox.get()
+            ids += update.token_ids
+            if rejoining and rejoining.has_joined(ids):
+                generation.cancel()
+            if update.final:
+                break
+        update = replace(update, token_ids=ids)
         update.result()
         return update
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import torch
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from draftgate.base.errors import SetupError
 from draftgate.base.headers import Header
@@ -39,6 +39,7 @@ class Method(BaseModel):
     judge: str | None
     quantize: str = "none"
     quantize_draft: str = "none"
+    rejoin: int = 0  # tokens in a row that a rollout must share with the reference, to be stopped
 
 
 class WalkHeader(Header):
@@ -49,6 +50,7 @@ class WalkHeader(Header):
     answer: list[int]
     target_utility: float | None
     finished: bool
+    reference: list[int] = Field(default_factory=list)
 
 
 class Label(NamedTuple):
@@ -77,6 +79,7 @@ class Walk:
     )
     finished: bool = False
     labels: list[Label] = field(default_factory=list)
+    reference: list[int] = field(default_factory=list)  # the whole answer that has that utility
 
     def save(self, folder: Path) -> None:
         header = WalkHeader(
@@ -85,6 +88,7 @@ class Walk:
             answer=self.answer,
             target_utility=self.target_utility,
             finished=self.finished,
+            reference=self.reference,
         )
         columns = {
             name: torch.tensor(
@@ -112,6 +116,7 @@ class Walk:
             header.target_utility,
             header.finished,
             labels,
+            header.reference,
         )
 
 

@@ -5,9 +5,9 @@ from pathlib import Path
 from draftgate.base.errors import SetupError
 from draftgate.base.progress import Report
 from draftgate.model.pivot_head import HeadInfo
-from draftgate.pivot.assessment import Assessment, Scored, assess, plot_roc
+from draftgate.pivot.assessment import Assessment, Scored, assess, plot_roc, safe_sigma
 from draftgate.pivot.dataset import read_labels, split_by_prompt
-from draftgate.pivot.training import fit
+from draftgate.pivot.training import HIDDEN_LENGTHS, fit
 
 
 def make_head(
@@ -40,14 +40,18 @@ def make_head(
         info = HeadInfo(
             target=method.target, target_fingerprint=method.target_fingerprint, layer=kept
         )
-        candidates.append(fit(splits.train, splits.validation, info, column, seed, report))
+        for length in HIDDEN_LENGTHS if use_hidden else [1.0]:
+            candidates.append(fit(*splits[:2], info, column, seed, report, length))
     head = min(candidates, key=lambda fitted: fitted.validation_loss).head
 
-    test, column = splits.test, columns[head.layer]
-    scored = Scored.of(
-        test, head(None if column is None else test.hidden[:, column], test.scalars).numpy()
+    column = columns[head.layer]
+    validated, scored = (
+        Scored.of(
+            each, head(None if column is None else each.hidden[:, column], each.scalars).numpy()
+        )
+        for each in splits[1:]
     )
-    assessment = assess(scored, test.task)
+    assessment = assess(scored, splits.test.task)
     data = {
         "labelled_by": "model rollouts",
         "methods": [each.model_dump(mode="json") for each in methods],
@@ -56,7 +60,7 @@ def make_head(
         "seed": seed,
         "test": assessment.model_dump(),
     }
-    head.info = head.info.model_copy(update={"data": data})
+    head.info = head.info.model_copy(update={"data": data, "sigma": safe_sigma(validated)})
     head.save(path)
     plot_roc(scored, assessment, plot)
     return head.info, assessment

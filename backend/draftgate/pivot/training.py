@@ -16,7 +16,8 @@ _MOST_EPOCHS, _PATIENCE, _BATCH = 200, 20, 64
 _LEARNING_RATE, _WEIGHT_DECAY = 1e-3, 0.05
 # A few thousand labels cannot pin down thousands of hidden dimensions. Shrinking and dropping
 # those lets the two scalars be learnt before the hidden state is memorised.
-_HIDDEN_DROPOUT, _HIDDEN_LENGTH = 0.5, 1.0
+_HIDDEN_DROPOUT = 0.5
+HIDDEN_LENGTHS = (0.3, 1.0, 3.0)  # the more labels, the less it needs to be shrunk
 
 
 class Fitted(NamedTuple):
@@ -45,7 +46,13 @@ class _Scale(NamedTuple):
 
 
 def fit(
-    train: Labels, validation: Labels, info: HeadInfo, column: int | None, seed: int, report: Report
+    train: Labels,
+    validation: Labels,
+    info: HeadInfo,
+    column: int | None,
+    seed: int,
+    report: Report,
+    hidden_length: float = 1,
 ) -> Fitted:
     """`column` is the place of `info.layer` among the kept layers."""
     torch.manual_seed(seed)
@@ -54,7 +61,7 @@ def fit(
     scalar_scale = _Scale.of(train.scalars)
     hidden_scale = None
     if column is not None:
-        hidden_scale = _Scale.of(train.hidden[:, column], _HIDDEN_LENGTH / math.sqrt(size))
+        hidden_scale = _Scale.of(train.hidden[:, column], hidden_length / math.sqrt(size))
     class_weights = len(train) / (2 * train.pivot.long().bincount())
 
     def loss(labels: Labels, rows: Tensor | slice, training: bool) -> Tensor:
@@ -67,7 +74,11 @@ def fit(
         return cross_entropy(logits, labels.pivot[rows].long(), class_weights)
 
     optimizer = torch.optim.AdamW(head.parameters(), _LEARNING_RATE, weight_decay=_WEIGHT_DECAY)
-    stage = "Training on the logits" if info.layer is None else f"Training on layer {info.layer}"
+    stage = (
+        "Training on the logits"
+        if info.layer is None
+        else f"Training on layer {info.layer}, at length {hidden_length:g}"
+    )
     best, best_epoch = Fitted(head, math.inf), 0
     for epoch in range(_MOST_EPOCHS):
         report(stage, epoch, _MOST_EPOCHS)

@@ -5,13 +5,15 @@ from torch import Tensor
 from draftgate.verify.block import Block
 from draftgate.verify.rule import Rule, Ruling
 
+USUAL_SIGMA = 0.5  # unless the head has its own
+
 
 class PAD(Rule):
     """Pivot-aware decoding: overrides a rejection unless the token would spoil the result."""
 
     name = "pad"
     needs_pivot_head = True
-    sigma: float = Field(0.5, ge=0, le=1)
+    sigma: float = Field(USUAL_SIGMA, ge=0, le=1)
     min_target_prob: float = Field(1e-4, ge=0, le=1)
 
     @staticmethod
