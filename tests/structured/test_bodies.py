@@ -97,7 +97,8 @@ def test_tools_are_told_where_the_template_would_leave_them_unseen():
     assert '"arguments": {}' in rendered("{{ tools }}" + plain, history, tools)  # as SmolLM3's
     strict = plain.replace("{{ turn.role }}", "{{ {'user': 'Q'}.get(turn.role, 'A') }}")
     assert "Q: <tool_response>\n9" in rendered(strict, history, tools)
-    assert "Rain" not in rendered(plain, [{"role": "user", "content": "Use weather."}], tools)
+    for said, is_told in (("How is the weather?", True), ('Call {"name": "weather"}.', False)):
+        assert ("Rain" in rendered(plain, [{"role": "user", "content": said}], tools)) == is_told
     assert "Rain" not in rendered(FUSSY, [USER], tools)
 
 

@@ -32,17 +32,15 @@ def with_tools_told(
 ) -> list[Turn]:
     """For a template that knows nothing of tools. A client that describes them itself is left to."""
     told = "\n".join(each["content"] for each in turns if each["role"] in ("system", "user"))
-    if all(str(_function(each).get("name")) in told for each in tools):
+    if all(json.dumps(_function(each).get("name")) in told for each in tools):
         return turns
     listed = "\n".join(json.dumps(_function(each), ensure_ascii=False) for each in tools)
     notice = (
         f"You can call these functions:\n{listed}\n\n"
         f"To call one, reply with:\n{dialect.spell_call('function_name', {'argument': 'value'})}\n"
-        "Its result then comes in a <tool_response>. Once you have what you need, answer in words."
+        "Its result then comes in the next turn. Once you have what you need, answer in words."
     )
-    if (
-        not has_tool_role
-    ):  # a last resort: to the user's turn, a small model replies with the call again
+    if not has_tool_role:
         turns = [_result_as_text(each) for each in turns]
     if turns[0]["role"] != "system":
         return [{"role": "system", "content": notice}, *turns]
