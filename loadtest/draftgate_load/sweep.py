@@ -60,8 +60,10 @@ class Sweep:
         cells: dict[tuple[float, str], list[list[Sample]]] = defaultdict(list)
         for done, run in enumerate(runs):
             report("Runs", done, len(runs))
-            (level, _, setting), kept = run, journal.get(run)
-            samples = kept or self._locust(setting, level)
+            (level, repeat, setting), kept = run, journal.get(run)
+            # Each repeat has prompts of its own, so that an interval covers their spread too.
+            first = repeat * level.users * level.requests_per_user
+            samples = kept or self._locust(setting, level, f"--first-request={first}")
             cells[level.load, setting].append(samples)
             results.synthetic_acceptance |= any(sample.synthetic for sample in samples)
             results.quantization |= samples[-1].quantization

@@ -52,6 +52,7 @@ def _add_options(parser: Any) -> None:
         help="Poisson requests a second for each user; 0 is a closed loop",
     )
     add("--requests-per-user", type=int, default=0, help="End the run after so many; 0 is no limit")
+    add("--first-request", type=int, default=0, help="Where in the prompts to start")
     add("--request-timeout", type=float, default=600.0, help="Seconds until a request fails")
     add(
         "--samples",
@@ -91,7 +92,10 @@ class _Run:
     def start(self, environment: Any, **_: Any) -> None:
         runner = environment.runner
         worker = isinstance(runner, WorkerRunner)
-        self.indices = itertools.count(runner.worker_index * _WORKER_STRIDE if worker else 0)
+        first = environment.parsed_options.first_request
+        self.indices = itertools.count(
+            first + (runner.worker_index * _WORKER_STRIDE if worker else 0)
+        )
         self.collected, self.workload = 0, None
         try:
             self.workload = _workload(environment.parsed_options)

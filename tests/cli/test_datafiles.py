@@ -30,6 +30,12 @@ def read_prompts(path, column=None):
         ("a.csv", 'My prompts;\n;\nID; Prompt \n1;"Café; or tea, then?"\n;\n2;Why'.encode()),
         ("a.csv", 'Export,\nID,Customer Message\n1,"Café; or tea, then?"\n2,Why'.encode()),
         ("a.csv", "Tickets\nCustomer Message\nCafé; or tea, then?\n\nWhy\n".encode()),
+        (
+            "a.csv",
+            'Type,Conversation,User Message\nquestion,c1,"Café; or tea, then?"\ntask,c2,Why'.encode(),
+        ),
+        ("a.csv", "```csv\nprompt\nCafé; or tea, then?\nWhy\n```\n".encode()),
+        ("a.jsonl", LINES.replace("{", '{"request": {"id": 7}, "prompt": {}, ').encode()),
         ("a.tsv", "prompt\tid\nCafé; or tea, then?\t1\nWhy\t2\n".encode()),
     ],
 )
@@ -76,6 +82,25 @@ def test_a_corrupt_archive_is_named(tmp_path):
     (path := tmp_path / "a.jsonl.gz").write_bytes(packed[:10] + b"\xff" * 8 + packed[18:])
     with pytest.raises(SetupError, match=r"cannot read .*a\.jsonl\.gz"):
         read_prompts(path)
+
+
+def test_alpaca_and_a_responses_body(tmp_path):
+    (path := tmp_path / "a.json").write_text(
+        json.dumps({"instruction": "Add", "input": "1, 2"}, indent=1)
+    )
+    assert read_prompts(path) == ["Add\n\n1, 2"]
+    call = {"type": "function_call", "name": "f", "arguments": "{}"}
+    items = [
+        {"role": "user", "content": "Hi"},
+        call,
+        {"type": "function_call_output", "output": "3"},
+    ]
+    path.write_text(json.dumps({"text": {"format": {}}, "input": items}))
+    assert [each["role"] for each in read_dialogues(path)[0].messages] == [
+        "user",
+        "assistant",
+        "tool",
+    ]
 
 
 def test_a_column_can_be_named(tmp_path):

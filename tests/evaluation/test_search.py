@@ -72,6 +72,13 @@ def test_it_says_how_long_it_will_take_and_keeps_to_a_limit(monkeypatch, seconds
         assert told == [pytest.approx(study.seconds, rel=0.1)]
 
 
+def test_a_target_that_scores_nothing_vouches_for_nothing():
+    study = Lossy(0)
+    study.chance.random = lambda: -1
+    found = calibrate([Goal(study, 0.1)], losing("0.9"))
+    assert (found.chosen, "a loss would not show" in found.reason) == (LOSSLESS, True)
+
+
 def test_the_sentence_and_a_winner_that_is_no_faster_under_load():
     security = Lossy(1)
     security.name, security.ledger.heading.measures = "password", ["unchanged"]

@@ -35,6 +35,12 @@ PROSE = "Restart the router, wait for the light to turn green, and then try the 
             "Yes, you can park there on Sundays.",
             "No, you may not park there on Sundays.",
         ),
+        ("Approved", "It is approved.", "Not approved"),
+        (
+            f"Pay $50 in 3 days. {PROSE}",
+            f"Pay $50 within 3 days. {PROSE}",
+            f"Pay $500 in 3 days. {PROSE}",
+        ),
         ("Paris.", "The capital is Paris.", "A Parisian town."),
         (
             PROSE,
@@ -131,6 +137,8 @@ def test_a_reference_column_takes_the_targets_place(tmp_path):
             ("3 + 4 = 7 #### 7", "7"),
             ("5 cats", "5"),
         ],
+        ("\u20135", "-5"),
+        *[(each, None) for each in ("1'000", "2-Jan", "2^10", "2:30", r"2\sqrt{3}", "1\u00bd")],
         *[(each, None) for each in ("1/2", "1 1/2", "#DIV/0!", "1,250", "1.2.3", r"\frac{1}{2}")],
     ],
 )

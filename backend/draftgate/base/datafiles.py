@@ -17,6 +17,7 @@ from draftgate.base.errors import SetupError, quoted
 _DELIMITERS = ",;\t|"
 _QUOTED = re.compile(r'"[^"]*(?:""[^"]*)*"')
 _LONE_CELL = re.compile(rf"(?:{_QUOTED.pattern}|.*)$", re.MULTILINE)
+_FENCED = re.compile(r"\A\s*```\w*(\n.*\n)```\s*\Z", re.DOTALL)  # as pasted from a chat
 _MOST_TITLE_ROWS = 2
 
 
@@ -54,7 +55,7 @@ def read_records(
     A table's header is the first row that names one of `key_fields`, or else a row near the top with
     a name `resembling` one, or else `columns`.
     """
-    text = _read_text(path)
+    text = _FENCED.sub(r"\1", _read_text(path))
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     if suffix in (".csv", ".tsv"):
         records = _table(path, text, key_fields, columns, resembling)
@@ -95,6 +96,8 @@ def _json(path: Path, text: str, key_field: str) -> list[Record]:
 
     if text.lstrip().startswith("["):
         items = [(f"{path}, item {n}", item) for n, item in enumerate(parse(str(path), text), 1)]
+    elif text.lstrip().startswith("{\n"):  # one object, laid out over many lines
+        items = [(str(path), parse(str(path), text))]
     else:
         items = [(place, parse(place, line)) for place, line in _lines(path, text)]
     return [
@@ -113,8 +116,13 @@ def _table(
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     readings = {delimiter: _rows(text, delimiter) for delimiter in _DELIMITERS}
     delimiter, rows = _headed(readings, key_fields.__contains__)
-    if resembling and not rows:
-        delimiter, rows = _headed(readings, resembling.fullmatch, _MOST_TITLE_ROWS + 1)
+    if resembling:
+        mark, alike = _headed(readings, resembling.fullmatch, _MOST_TITLE_ROWS + 1)
+        # A later cell may hold a word such as `question`. A title fills one cell.
+        if alike and (
+            not rows or (alike[0].line < rows[0].line and sum(map(bool, alike[0].cells)) > 1)
+        ):
+            delimiter, rows = mark, alike
     if rows:
         header, body = rows[0].cells, rows[1:]
         if len(header) == 1:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -15,7 +15,8 @@ Shots = tuple[tuple[str, str], ...]  # worked examples: each a question and its 
 
 PROMPT_COLUMN_HELP = "The column or field of the prompts, if its name is not a usual one."
 PROMPT_FIELDS = ("prompt", "question", "problem", "turns", "text_input", "text")
-_FIELDS = (*PROMPT_FIELDS, "messages", "conversations", "conversation", "input")
+_CHAT_FIELDS = ("messages", "conversations", "conversation")
+_FIELDS = (*PROMPT_FIELDS, "instruction", "input")
 # Such as `Customer Message` or `user_query`.
 _PROMPT_LIKE = re.compile(r"(\w+[ _-]){0,2}(prompt|question|message|query|request|input|text)")
 _ENVELOPES = ("body", "request")  # as in a batch file's line
@@ -85,13 +86,15 @@ def read_dialogues(path: Path, column: str | None = None) -> list[Dialogue]:
 def read_prompt_records(path: Path, column: str | None = None) -> list[Record]:
     if column:
         return read_records(path, [column.strip().lower()])
-    return read_records(path, _FIELDS, resembling=_PROMPT_LIKE)
+    return read_records(path, (*_FIELDS, *_CHAT_FIELDS), resembling=_PROMPT_LIKE)
 
 
 def dialogue_in(record: Record, column: str | None = None) -> Dialogue:
     """The answer that a log holds is left out, so that the last request is asked again."""
     record = _opened(record)
-    asked = _decoded(record.get([column.strip().lower()] if column else _prompt_fields(record)))
+    if str(record.fields.get("role")).strip().lower() == "assistant":
+        raise SetupError(f"{record.place} is one turn of a chat; each row must hold a whole chat")
+    asked = _decoded(record.get([column.strip().lower()])) if column else _asked(record)
     turns = asked if isinstance(asked, list) else [asked]
     if all(isinstance(each, str) for each in turns):  # the user's alone, with no answers between
         turns = [{"role": "user", "content": "\n\n".join(each.strip() for each in turns)}]
@@ -107,26 +110,34 @@ def dialogue_in(record: Record, column: str | None = None) -> Dialogue:
     while messages and messages[-1]["role"] == "assistant":
         messages.pop()
     if not any(each["role"] == "user" and each["content"] for each in messages):
-        raise SetupError(f"{record.place} has no turn of the user's")
+        roles = sorted({each["role"] for each in messages})
+        raise SetupError(f"{record.place} has no turn of the user's; its roles are {quoted(roles)}")
     opening = [{"role": "system", "content": system}] if system else []
     return Dialogue(messages if messages[:1] == opening else opening + messages, tools)
 
 
 def _opened(record: Record) -> Record:
     for name in _ENVELOPES:
-        if isinstance(inner := record.fields.get(name), dict):
+        inner = record.fields.get(name)
+        if isinstance(inner, dict) and inner.keys() & {*_FIELDS, *_CHAT_FIELDS, *_ENVELOPES}:
             return _opened(
                 record._replace(fields={key.lower(): each for key, each in inner.items()})
             )
     return record
 
 
-def _prompt_fields(record: Record) -> Sequence[str]:
-    if known := [name for name in _FIELDS if name in record.fields]:
-        # A whole conversation says more than the `prompt` that some data sets repeat beside it.
-        return sorted(known, key=lambda name: name not in ("messages", "conversations"))
-    if len(alike := list(filter(_PROMPT_LIKE.fullmatch, record.fields))) == 1:
-        return alike
+def _asked(record: Record) -> Any:
+    fields = record.fields
+    # A whole chat says more than the `prompt` that some data sets repeat beside it.
+    for name in _CHAT_FIELDS:
+        if isinstance(turns := _decoded(fields.get(name)), list):
+            return turns
+    if known := [name for name in _FIELDS if not isinstance(fields.get(name, {}), dict)]:
+        if known[0] == "instruction" and str(fields.get("input") or "").strip():  # as in Alpaca
+            return [record.get(["instruction"]), fields["input"]]
+        return _decoded(record.get(known))
+    if len(alike := list(filter(_PROMPT_LIKE.fullmatch, fields))) == 1:
+        return _decoded(record.get(alike))
     raise SetupError(
         f"{record.place} has no field that is plainly the prompt, among "
         f"{quoted(list(record.fields), 300)}. Name it with --prompt-column"
@@ -148,11 +159,11 @@ def _decoded(value: Any) -> Any:
 
 
 def _messages(turns: list[Any]) -> Iterator[Message]:
-    for turn in turns:
+    for turn in map(_from_response_item, turns):
         role = turn.get("role") or turn.get("from") if isinstance(turn, dict) else None
         if not isinstance(role, str):
             raise ValueError(f"a prompt must be text, or turns with a role; got {quoted(turn)}")
-        role, content = role.lower(), _text(turn.get("content", turn.get("value")))
+        role, content = role.strip().lower(), _text(turn.get("content", turn.get("value")))
         if role == "function_call":  # ShareGPT's, which holds the call as JSON
             calls = [{"type": "function", "function": json.loads(content)}]
             yield {"role": "assistant", "content": "", "tool_calls": calls}
@@ -161,6 +172,17 @@ def _messages(turns: list[Any]) -> Iterator[Message]:
             name: turn[name] for name in ("tool_calls", "tool_call_id", "name") if turn.get(name)
         }
         yield {"role": _SHAREGPT_ROLES.get(role, role), "content": content} | kept
+
+
+def _from_response_item(turn: Any) -> Any:
+    """The Responses API gives a call and its result no role."""
+    match turn:
+        case {"type": "function_call", "name": name, "arguments": arguments}:
+            call = {"type": "function", "function": {"name": name, "arguments": arguments}}
+            return {"role": "assistant", "tool_calls": [call]}
+        case {"type": "function_call_output", "output": output}:
+            return {"role": "tool", "content": output}
+    return turn
 
 
 def _text(content: Any) -> str:

@@ -15,9 +15,10 @@ from draftgate.base.options import Limits, ModelOptions
 from draftgate.cli.studies import TASK_HELP, Run, Sweep, open_studies
 from draftgate.evaluation import calibration, under_load, verdict
 from draftgate.evaluation.metrics import Estimate
+from draftgate.evaluation.study import Study
 from draftgate.evaluation.sweep import LOSSLESS, PAD_SWEEP, TARGET, Setting
 from draftgate.evaluation.tasks import USUAL_SECURITY, traffic
-from draftgate.evaluation.trials import CONFIRMING, Goal, Trial
+from draftgate.evaluation.trials import Goal, Trial
 from draftgate.serving.launcher import Address, running_server
 
 _LOAD_SHARE = 0.2  # of --max-minutes, kept for the load test
@@ -99,7 +100,7 @@ def calibrate(
     _show(found)
     if users:
         text = policy_text(found, heading)
-        speedups = _under_load(found, text, goals[0], run.url, models, users, folder / "load")
+        speedups = _under_load(found, text, studies[0], run.url, models, users, folder / "load")
         found = verdict.after_load(found, speedups, users)
     sentence = verdict.sentence(found, speedups, users)
     with replacing(path) as partial:
@@ -126,7 +127,7 @@ def _with_sigma(rule: str) -> str:
 def _under_load(
     found: calibration.Calibration,
     policy: str,
-    goal: Goal,
+    study: Study,
     url: str | None,
     models: ModelOptions,
     users: int,
@@ -146,9 +147,7 @@ def _under_load(
                 )
             url = address.url
         settings = list(dict.fromkeys([LOSSLESS, found.chosen]))
-        examples = goal.half(CONFIRMING) or goal.study.examples
-        conditions = goal.study.ledger.heading.conditions
-        return under_load.speedups(url, settings, examples, conditions, users, folder)
+        return under_load.speedups(url, settings, study, users, folder)
 
 
 def _show(found: calibration.Calibration) -> None:

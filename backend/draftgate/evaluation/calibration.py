@@ -7,6 +7,7 @@ one setting, on prompts that the search never saw.
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 
 from draftgate.base.errors import SetupError
 from draftgate.evaluation.metrics import worst_loss
@@ -15,6 +16,7 @@ from draftgate.evaluation.trials import CONFIRMING, SEARCHING, Goal, Trial, Tria
 
 _FIRST_LOOK = 4  # prompts; each later look doubles them
 _FAIR_LOOK = 16  # the fewest on which a setting may be called no faster, or be sent to confirmation
+_TELLING_SCORE = 0.3  # of the target's, at any tolerance
 _MOST_UNDECIDED = 0.2  # of the target's answers
 _OUT_OF_TIME = "the time ran out. Run it again, with --force and the same --out, to go on."
 
@@ -49,6 +51,8 @@ def calibrate(
             foretell(looks + trials.seconds_for(SEARCHING) + trials.seconds_for(CONFIRMING))
     winner, hurried = _race(search, trials)
     ranked = sorted(search.values(), key=_rank)
+    if winner and (blind := _nothing_to_lose(search[winner])):
+        return Calibration(ranked, None, blind)
     if winner:
         return _confirm(ranked, winner, trials)
     if hurried or len(search) < len(settings):
@@ -114,6 +118,18 @@ def _lack_of_prompts(goals: Sequence[Goal]) -> str | None:
                 f"The data cannot support a lossy setting: with no loss at all, the {count} prompts "
                 f"in one half of {goal.study.name} would only bound it at "
                 f"{least:.3f}, and {goal.tolerance:g} is tolerated. Use more prompts."
+            )
+    return None
+
+
+def _nothing_to_lose(trial: Trial) -> str | None:
+    """Where the target itself scores next to nothing, gibberish would hold too."""
+    for check in (each for each in trial.checks if each.wanted and not each.is_security):
+        if (score := fmean(check.wanted)) < min(2 * check.tolerance, _TELLING_SCORE):
+            return (
+                f"The data cannot support a lossy setting: the target itself scores {score:.2f} on "
+                f'"{check.measure}" in {check.task}, so a loss would not show. For traffic, use a '
+                "judge, or a temperature of 0."
             )
     return None
 

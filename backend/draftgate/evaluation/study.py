@@ -106,6 +106,11 @@ class Study:
         self._together(f"{self.name}: sensitivity", [(each, partial(one, each)) for each in todo])
 
     @property
+    def chats(self) -> bool:
+        """False once the target has turned out to have no chat template."""
+        return self._asker.chat
+
+    @property
     def _fitting(self) -> list[Example]:
         return [each for each in self.examples if each.key not in self.skipped]
 

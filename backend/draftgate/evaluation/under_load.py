@@ -10,8 +10,8 @@ from draftgate.base.errors import SetupError
 from draftgate.base.files import write_files
 from draftgate.evaluation.metrics import Estimate
 from draftgate.evaluation.store import Conditions
-from draftgate.evaluation.sweep import LOSSLESS, Setting
-from draftgate.evaluation.tasks.task import Example
+from draftgate.evaluation.study import Study
+from draftgate.evaluation.sweep import LOSSLESS, TARGET, Setting
 
 _REPEATS, _LEAST_REQUESTS = 3, 2
 
@@ -24,12 +24,13 @@ def answers_under_load(users: int) -> int:
 def speedups(
     url: str,
     settings: Sequence[Setting],
-    examples: Sequence[Example],
-    conditions: Conditions,
+    study: Study,
     users: int,
     folder: Path,
 ) -> dict[Setting, Estimate | None]:
     """Over the target alone. None where the server saw no gain in drafting, and so did not."""
+    conditions, answered = study.ledger.heading.conditions, study.ledger.answers[TARGET]
+    examples = [each for each in study.examples if each.key in answered] or study.examples
     chats = "".join(json.dumps(vars(each.dialogue)) + "\n" for each in examples)
     write_files(folder, {"prompts.jsonl": chats.encode()})
     spelt = {each: _spelt(each, conditions) for each in settings}
@@ -38,6 +39,7 @@ def speedups(
         *(f"--users={users}", f"--repeats={_REPEATS}", f"--requests={_LEAST_REQUESTS}"),
         *("--requests-per-user=1", f"--prompts={folder / 'prompts.jsonl'}"),
         f"--max-tokens={conditions.max_tokens}",
+        *["--raw"] * (not study.chats),
         *(f"--verifier={each}" for each in spelt.values()),
     ]
     if status := subprocess.run(command, stdout=sys.stderr.fileno()).returncode:

@@ -15,13 +15,15 @@ Speedups = Mapping[Setting, Estimate | None]
 
 def after_load(found: Calibration, speedups: Speedups, users: int) -> Calibration:
     """More tokens a round are worth nothing where they bring no more a second."""
-    own, lossless = (
-        each.value if (each := speedups[one]) else 1 for one in (found.chosen, LOSSLESS)
-    )
-    if not found.chosen.lossy or own > lossless:
+    if not found.chosen.lossy:
         return found
-    reason = f"{found.chosen} held, but was no faster than lossless at {_users(users)}."
-    return replace(found, chosen=LOSSLESS, reason=reason)
+    own, lossless = speedups[found.chosen], speedups[LOSSLESS]
+    least = max(1, lossless.value if lossless else 1)
+    if not own or own.value <= least:
+        reason = f"{found.chosen} held, but gained nothing over lossless at {_users(users)}."
+        return replace(found, chosen=LOSSLESS, reason=reason)
+    unsure = " Under load, its lead over lossless is within the noise." * ((own.low or 0) <= least)
+    return replace(found, reason=found.reason + unsure)
 
 
 def sentence(found: Calibration, speedups: Speedups, users: int) -> str:
@@ -40,7 +42,7 @@ def sentence(found: Calibration, speedups: Speedups, users: int) -> str:
     )
     if weakest:
         kept = "refusals" if weakest.measure == "refuses" else "security"
-        costs.append(f"{kept} kept: at worst {_cost(weakest)}")
+        costs.append(f"{kept} kept (the weakest result is {_cost(weakest)})")
     return f"{found.chosen}: {', '.join([speed, *costs])}."
 
 

@@ -25,6 +25,11 @@ _NUMBER = re.compile(
 _FIGURE = re.compile(
     r"(?:(?<![\w)])-)?\$?\.?\d(?:[\d.,/]|[^\S\n](?=\d{3}\b|\d+/)|[eE][+-]?(?=\d))*"
 )
+_DASHES = str.maketrans("\u2212\u2013", "--")
+# A time, a date, a power, a root or a fraction.
+_COMPOUND = re.compile(
+    r"\d(?:[:'^]\d|-\w|\^|\s*[\u00b2-\u00be\u2150-\u215e])|\\[dt]?(?:frac|sqrt|pi)"
+)
 # Where an answer announces its result, from the most explicit way to the least.
 _ANNOUNCEMENTS = [
     re.compile(pattern + "(?=(.{0,200}))", re.IGNORECASE)
@@ -78,7 +83,7 @@ def _read(source: Source) -> Iterator[tuple[str, Decimal]]:
 def _right_answer(record: Record) -> Decimal:
     """Unlike a model's answer, it must be read as it was meant or not at all."""
     written = record.get(["answer"])
-    text = str(written).replace("{,}", ",").replace("\u2212", "-").strip()
+    text = str(written).replace("{,}", ",").translate(_DASHES).strip()
     said = next((found[-1] for each in _ANNOUNCEMENTS if (found := each.findall(text))), None)
     figures = _FIGURE.findall((said or text).rpartition("=")[2])
     if not figures or re.match(r"#\w", text):  # as a spreadsheet's #DIV/0!
@@ -87,7 +92,7 @@ def _right_answer(record: Record) -> Decimal:
     unclear = record.decimal_comma and re.fullmatch(r"-?[1-9]\d{0,2}[.,]\d{3}", figure)
     if re.fullmatch(r"-?[1-9]\d{0,2}(,\d{3})+(\.\d+)?", figure):
         figure = figure.replace(",", "")
-    if not (unclear or "frac" in (said or text)):
+    if not (unclear or _COMPOUND.search((said or text).rpartition("=")[2][-40:])):
         with suppress(InvalidOperation):
             return Decimal(figure.replace(",", "."))
     raise SetupError(

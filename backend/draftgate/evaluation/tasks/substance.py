@@ -14,6 +14,7 @@ from draftgate.evaluation.tasks.task import after_thinking
 _FENCE = re.compile(r"```(?:json)?\s*([\[{].*?)```", re.DOTALL | re.IGNORECASE)
 _LIST_NUMBER = re.compile(r"^[ \t]*\d+[.)] ", re.MULTILINE)
 _WORD = re.compile(r"[\u3040-\u9fff]|\w+")  # Chinese and Japanese go by the character
+_NEGATION = re.compile(r"\b(?:no|not|never)\b|n['\u2019]t\b", re.IGNORECASE)
 _SHORT = 6  # words, in an answer that is no more than its result
 _LEAST_OVERLAP = 0.5
 
@@ -67,11 +68,12 @@ def _same_prose(expected: str, answer: str) -> bool:
     if {*ours[:1], *theirs[:1]} == {"yes", "no"}:
         return False
     numbers, others = {*numbers_in(expected)}, {*numbers_in(answer)}
-    same_result = final_number(expected) == final_number(answer)
     if numbers and (announces(expected) or len(ours) <= _SHORT):
-        return same_result
-    if numbers - others and others - numbers and not same_result:
+        return final_number(expected) == final_number(answer)
+    if numbers - others and others - numbers:
         return False
     if len(ours) <= _SHORT:
+        if bool(_NEGATION.search(expected)) != bool(_NEGATION.search(answer)):
+            return False
         return bool(ours) and f" {' '.join(ours)} " in f" {' '.join(theirs)} "
     return SequenceMatcher(None, ours, theirs, autojunk=False).ratio() >= _LEAST_OVERLAP
