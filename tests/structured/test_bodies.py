@@ -95,6 +95,8 @@ def test_tools_are_told_where_the_template_would_leave_them_unseen():
     assert told.startswith("system:")
     assert all(each in told for each in ("Rain or not.", '"arguments": {}', "tool: 9"))
     assert '"arguments": {}' in rendered("{{ tools }}" + plain, history, tools)  # as SmolLM3's
+    thoughtful = [USER, history[1] | {"reasoning_content": "Hm."}]
+    assert "<think>\nHm.\n</think>\n<tool_call>" in rendered(plain, thoughtful, tools)
     strict = plain.replace("{{ turn.role }}", "{{ {'user': 'Q'}.get(turn.role, 'A') }}")
     assert "Q: <tool_response>\n9" in rendered(strict, history, tools)
     for said, is_told in (("How is the weather?", True), ('Call {"name": "weather"}.', False)):

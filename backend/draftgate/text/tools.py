@@ -59,7 +59,13 @@ def calls_as_text(turn: Turn, dialect: Dialect) -> Turn:
     if not calls:
         return turn
     spelt = (dialect.spell_call(each.get("name"), each.get("arguments", {})) for each in calls)
-    return {"role": turn["role"], "content": "\n".join(filter(None, [turn["content"], *spelt]))}
+    # Shown a call that it made without thinking, SmolLM3 takes its next thought for the answer.
+    reasoning = turn.get("reasoning_content")
+    thought = f"\n{reasoning}\n".join(dialect.thinking) if reasoning else ""
+    return {
+        "role": turn["role"],
+        "content": "\n".join(filter(None, [thought, turn["content"], *spelt])),
+    }
 
 
 def _result_as_text(turn: Turn) -> Turn:
