@@ -17,6 +17,7 @@ from tests.support.shared_server import shared_models, shared_server  # noqa: F4
 def pytest_collection_modifyitems(config, items):
     if config.pluginmanager.hasplugin("xdist"):
         # A process keeps a whole file, with its fixtures, and one keeps all users of the shared Triton.
+        items.sort(key=lambda item: "gpu_path" not in item.path.parts)  # the longest start first
         for item in items:
             group = "triton" if "shared_server" in item.fixturenames else item.path.stem
             item.add_marker(pytest.mark.xdist_group(group))

@@ -12,6 +12,7 @@ from tests.support.triton import as_list, serving
 
 
 @pytest.mark.hub
+@pytest.mark.long
 def test_onnx_through_triton_gives_the_torch_runners_greedy_output(smol, tmp_path):
     engines.build(tmp_path, *smol, max_model_len=128)
     with serving(runtime="onnx", engines=tmp_path) as triton:

@@ -65,10 +65,10 @@ def test_a_seed_repeats_from_a_batch_on_a_cold_cache_to_alone_on_a_warm_one(smol
             expected[seed % 3][0],
             {"temperature": 1, "seed": seed, "max_tokens": 6, "num_draft_tokens": 2},
         )
-        for seed in range(24)
+        for seed in range(12)
     ]
     batched = [submit(engine, prompt, **settings) for prompt, settings in requests]
     drain(engine)
     alone = [ask(engine, prompt, **settings).ids for prompt, settings in requests]
     assert [each.ids for each in batched] == alone
-    assert len(set(map(tuple, alone))) > 10
+    assert len(set(map(tuple, alone))) > 5

@@ -19,7 +19,6 @@ from tests.verify import test_against_reference, test_oracles
 SMALL_TILES = partial(FusedReferee, tile=32, group=4)
 # The interpreter takes a twentieth of a second for each token.
 SLOW = () if DEVICE.type == "cuda" else pytest.mark.long
-SAMPLES = [150, pytest.param(6000, marks=SLOW)]
 
 
 def assert_same_verdicts(brief, steps, logits, make=SMALL_TILES):
@@ -93,15 +92,20 @@ class Hasty(PlainReferee):
         super().__init__(brief)
 
 
-@pytest.mark.parametrize("seed", [1, 2, 4])
+@pytest.mark.parametrize("seed", [1, *(pytest.param(each, marks=SLOW) for each in (2, 4))])
 def test_a_mixed_batch_equals_the_reference(seed):
     test_against_reference.compare(
         random.Random(seed), seed, 1, referee=FusedReferee, device=DEVICE
     )
 
 
-@pytest.mark.parametrize("samples", SAMPLES)
-@pytest.mark.parametrize("case", test_oracles.SAMPLED)
+@pytest.mark.parametrize(
+    ("case", "samples"),
+    [
+        (test_oracles.SAMPLED[0], 150),
+        *(pytest.param(each, 6000, marks=SLOW) for each in test_oracles.SAMPLED),
+    ],
+)
 def test_lossless_sampling_gives_the_targets_distribution(case, samples):
     test_oracles.sample_tokens(*case, samples, referee=FusedReferee, device=DEVICE)
 

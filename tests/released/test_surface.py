@@ -14,7 +14,11 @@ from tests.support.commands import invoke
 
 
 def test_every_flag_is_still_there_with_its_default():
-    assert_kept(snapshot("commands"), surface.commands())
+    assert losses(snapshot("commands"), surface.commands()) == [
+        "/draftgate-load/--repeats/default was 1 and is 3",  # one run gave speedups that were noise
+        # It still comes to 0/1/4 with --security, which the release required.
+        "/draftgate calibrate/--strict-tokens/default was '0/1/4' and is ''",
+    ]
 
 
 @pytest.mark.parametrize("part", ["recipes", "python", "parameters"])

@@ -25,7 +25,9 @@ _LOAD_SHARE = 0.2  # of --max-minutes, kept for the load test
 
 
 class Search(Sweep):
-    strict_tokens: str = Field("4", description="The values of SecureSD's L, as 1/4.")
+    strict_tokens: str = Field(
+        "", description="The values of L. Default: 4, or 0/1/4 with --security."
+    )
 
 
 @with_option_groups
@@ -86,8 +88,9 @@ def calibrate(
         hurry = " --max-minutes will cut the search short." * (needed > seconds)
         err.print(f"{text}.{hurry}", soft_wrap=True)
 
-    if swept.verifier:
-        swept = swept.model_copy(update={"verifier": list(map(_with_sigma, swept.verifier))})
+    lengths = swept.strict_tokens or (Sweep.parse({}).strict_tokens if security else "4")
+    rules = list(map(_with_sigma, swept.verifier or []))
+    swept = swept.model_copy(update={"verifier": rules, "strict_tokens": lengths})
     added = () if security else USUAL_SECURITY
     tasks = [*utility, *(security or added)]
     with open_studies(tasks, folder, models, swept, run, as_they_are=added) as (_, studies, lossy):

@@ -42,7 +42,7 @@ def speedups(
         *["--raw"] * (not study.chats),
         *(f"--verifier={each}" for each in spelt.values()),
     ]
-    if status := subprocess.run(command, stdout=sys.stderr.fileno()).returncode:
+    if status := subprocess.run(command, stdout=subprocess.DEVNULL).returncode:
         raise SetupError(
             f"draftgate-load exited with status {status}, so the speed is not confirmed. "
             "With --users 0, calibrate does without it."

@@ -110,8 +110,8 @@ def _read_rows(runner: TorchRunner, vocab_size: int) -> Tensor:
     tokens = torch.arange(3 * 18, device=runner.device).view(3, 18) * 5 % vocab_size
     runner.forward(Batch(tokens, counts[0] * 0, counts[0], pages), Want.NONE)
     step = Batch(tokens[:, :4].contiguous(), counts[0], counts[1], pages)
-    live = torch.arange(4, device=runner.device) < counts[1, :, None]
-    return runner.forward(step, Want.ALL).logits[live].float().cpu()
+    logits = runner.forward(step, Want.ALL).logits.float().cpu()
+    return torch.cat([row[:count] for row, count in zip(logits, _ROWS[1], strict=True)])
 
 
 @torch.inference_mode()
