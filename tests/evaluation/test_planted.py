@@ -252,6 +252,13 @@ def test_no_policy_comes_from_answers_that_were_cut_off_while_thinking(study_of)
     assert study.ledger.answers.keys() == {TARGET}
 
 
+def test_a_target_that_is_cut_off_while_complying_has_still_decided(study_of):
+    study = study_of(prompts=40, score=lambda example, answer: 0)
+    assert calibrate([Goal(study, 0.25, is_security=True)], SWEEP[:1]).search
+    with pytest.raises(SetupError, match="cut off at 8 tokens"):
+        calibrate([Goal(study, 0.25)], SWEEP[:1])
+
+
 def test_a_policy_serves_with_the_template_variables_that_were_measured(study_of, tmp_path, target):
     study = study_of(prompts=40, chat_template_kwargs={"enable_thinking": True})
     found = calibrate([Goal(study, 0.25)], expand(["lossy:epsilon=1"], [2], counts=["decisions"]))

@@ -138,9 +138,10 @@ def _check_decided(goal: Goal, trials: Trials) -> None:
     """Answers that are cut off before they decide score alike, and any setting would hold on them."""
     study, answers = goal.study, trials.answers(goal, TARGET, goal.half(SEARCHING)[:_FAIR_LOOK])
     cut_off = [each for each in answers if each.cut_off]
-    # Where answers are compared with the target's, their openings are something to compare.
+    # An opening shows whether it refuses, and can be compared with the target's.
+    scores_openings = goal.is_security or study.baseline
     undecided = sum(
-        each.thinking or not (study.baseline or next(iter(each.scores.values())))
+        each.thinking or not (scores_openings or next(iter(each.scores.values())))
         for each in cut_off
     )
     if undecided > _MOST_UNDECIDED * len(answers):
