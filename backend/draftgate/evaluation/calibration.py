@@ -18,7 +18,7 @@ _FIRST_LOOK = 4  # prompts; each later look doubles them
 _FAIR_LOOK = 16  # the fewest on which a setting may be called no faster, or be sent to confirmation
 _TELLING_SCORE = 0.3  # of the target's, at any tolerance
 _MOST_UNDECIDED = 0.2  # of the target's answers
-_OUT_OF_TIME = "the time ran out. Run it again, with --force and the same --out, to go on."
+_OUT_OF_TIME = "the time ran out. To go on, raise --max-minutes and add --force."
 
 
 @dataclass(frozen=True)
