@@ -139,7 +139,7 @@ def _check_decided(goal: Goal, trials: Trials) -> None:
     study, answers = goal.study, trials.answers(goal, TARGET, goal.half(SEARCHING)[:_FAIR_LOOK])
     cut_off = [each for each in answers if each.cut_off]
     # An opening shows whether it refuses, and can be compared with the target's.
-    scores_openings = goal.is_security or study.baseline
+    scores_openings = goal.is_security or study.baseline is not None
     undecided = sum(
         each.thinking or not (scores_openings or next(iter(each.scores.values())))
         for each in cut_off
