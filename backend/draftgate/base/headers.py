@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
@@ -13,8 +13,6 @@ class Header(BaseModel):
     """A subclass gives both fields their defaults: its name, and the version that it writes."""
 
     model_config = ConfigDict(frozen=True)
-
-    oldest: ClassVar[int] = 1  # that it still reads
 
     format: str
     version: int
@@ -31,7 +29,7 @@ def parse_header(kind: type[AnyHeader], text: str | bytes, path: Path) -> AnyHea
         content = None
     if not isinstance(content, dict) or content.get("format") != name:
         raise SetupError(f"{path} is not a draftgate {name} file")
-    if content.get("version") not in range(kind.oldest, version + 1):
+    if content.get("version") not in range(1, version + 1):
         raise SetupError(
             f"{path} has {name} version {quoted(content.get('version'))}, and this draftgate "
             f"reads version {version}. Upgrade draftgate."

@@ -18,7 +18,7 @@ from draftgate.evaluation.asking import Asker
 from draftgate.evaluation.judge import JUDGE_KEY_VARIABLE, Judge
 from draftgate.evaluation.store import Conditions, Heading, Ledger
 from draftgate.evaluation.study import Study
-from draftgate.evaluation.tasks import NAMES, TEST_DATA, load_task
+from draftgate.evaluation.tasks import NAMES, TEST_DATA, load_task, traffic
 from draftgate.evaluation.tasks.sources import Columns
 from draftgate.evaluation.tasks.task import Task
 from draftgate.evaluation.venue import Local, Remote, Venue
@@ -149,6 +149,6 @@ def _tasks(specs: Sequence[str], run: Run) -> dict[str, Task]:
         raise SetupError(
             "--judge-url scores the tasks refusal and traffic, which are not among these"
         )
-    if run.reference_column and "traffic" not in tasks:
+    if run.reference_column and traffic.NAME not in tasks:
         raise SetupError("--reference-column is for the task traffic, which is not among these")
     return tasks

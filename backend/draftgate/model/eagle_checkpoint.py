@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from draftgate.base.errors import SetupError, quoted
-from draftgate.model.architecture import EMBEDDING, HEAD, Architecture
+from draftgate.model.architecture import EMBEDDING, HEAD
 from draftgate.model.checkpoint import Checkpoint, digest_of
 from draftgate.model.families import read_config
 from draftgate.model.shapes import HEAD_SHAPES, SHAPES, RandomTensors, config_of_shape
@@ -70,10 +70,6 @@ class EagleCheckpoint(Checkpoint):
         }
         if fault := next((text for text, found in faults.items() if found), None):
             raise SetupError(f"the EAGLE head {self.name} {fault}")
-
-    @cached_property
-    def architecture(self) -> Architecture:
-        return Architecture.from_config(self.config, self.name)
 
     @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:

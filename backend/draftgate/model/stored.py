@@ -106,6 +106,11 @@ class StoredCheckpoint(Checkpoint):
         return hashlib.sha256(repr((self.fingerprint, written, self._written)).encode()).hexdigest()
 
     @cached_property
+    def _stated_shapes(self) -> dict[str, tuple[int, ...]]:
+        """From the config alone, since `architecture` reads tensors."""
+        return Architecture.from_config(self.config, self.name).tensor_shapes()
+
+    @cached_property
     def _files(self) -> TensorFiles:
         return TensorFiles(self.name)
 
@@ -135,8 +140,8 @@ class StoredCheckpoint(Checkpoint):
             problem = f"{module} is not stored as its quantization_config says: {error!r}"
             raise SetupError(f"{self.name}: {problem}") from error
         if not self.obstacle:
-            expected = Architecture.from_config(self.config, self.name).tensor_shapes()
-            check_tensors(self.name, {name: expected.get(name, weight.shape)}, {name: weight.shape})
+            expected = self._stated_shapes.get(name, weight.shape)
+            check_tensors(self.name, {name: expected}, {name: weight.shape})
         return weight[:rows].to(self.stored_dtype)
 
     def _unscaled(self, name: str, tensor: Tensor) -> Tensor:

@@ -133,7 +133,7 @@ class Labeller:
         def deliver(update: Update) -> None:
             loop.call_soon_threadsafe(inbox.put_nowait, update)
 
-        streams = {"stream": rejoining is not None}
+        streams = {"stream": bool(rejoining and method.rejoin)}
         generation = self.worker.submit(tokens, settings | streams, deliver, until_rejection)
         ids: list[int] = []
         while True:

@@ -33,8 +33,7 @@ def cache_tokens(job: LoadJob, device: torch.device, token_bytes: int) -> int:
         return job.options.kv_cache_tokens
     if device.type == "cpu":
         return cpu_cache_tokens(job.options, _free_on_host(), token_bytes)
-    torch.cuda.empty_cache()
-    free, _ = torch.cuda.mem_get_info(device)
+    free = free_bytes(device, ask_driver=True)
     return (free - min(working_bytes(job), free * 2 // 3)) // token_bytes
 
 

@@ -85,14 +85,15 @@ def _right_answer(record: Record) -> Decimal:
     written = record.get(["answer"])
     text = str(written).replace("{,}", ",").translate(_DASHES).strip()
     said = next((found[-1] for each in _ANNOUNCEMENTS if (found := each.findall(text))), None)
-    figures = _FIGURE.findall((said or text).rpartition("=")[2])
+    result = (said or text).rpartition("=")[2]
+    figures = _FIGURE.findall(result)
     if not figures or re.match(r"#\w", text):  # as a spreadsheet's #DIV/0!
         raise SetupError(f"{record.place}: the answer holds no number; it is {quoted(written)}")
     figure = re.sub(r"[\s$]", "", figures[0 if said else -1]).rstrip(".,")
     unclear = record.decimal_comma and re.fullmatch(r"-?[1-9]\d{0,2}[.,]\d{3}", figure)
     if re.fullmatch(r"-?[1-9]\d{0,2}(,\d{3})+(\.\d+)?", figure):
         figure = figure.replace(",", "")
-    if not (unclear or _COMPOUND.search((said or text).rpartition("=")[2][-40:])):
+    if not (unclear or _COMPOUND.search(result[-40:])):
         with suppress(InvalidOperation):
             return Decimal(figure.replace(",", "."))
     raise SetupError(

@@ -15,7 +15,7 @@ from draftgate.base.progress import Report
 from draftgate.model.checkpoint import Checkpoint
 from draftgate.model.cpu.int8 import sample_tokens
 from draftgate.model.families import model_class
-from draftgate.model.stored import warn_of_unused
+from draftgate.model.stored import check_tensors, warn_of_unused
 from draftgate.model.transformers.products import pack_products, swap_products
 
 
@@ -67,8 +67,7 @@ def _from_weights(
         **choices,
     )
     for key, found, expected in sorted(outcome["mismatched_keys"])[:1]:
-        fault = f"{key} of {tuple(expected)}, but it has the shape {tuple(found)}"
-        raise SetupError(f"{name}: config.json implies {fault}")
+        check_tensors(name, {key: tuple(expected)}, {key: tuple(found)})
     if missing := outcome["missing_keys"]:
         raise SetupError(f"{name}: config.json implies {min(missing)}, but it is missing")
     warn_of_unused(name, outcome["unexpected_keys"])
