@@ -130,7 +130,7 @@ INLINE void multiply(Floats (&sums)[ROWS][2], const ByteInputs* inputs, int64_t 
       ByteSums whole[ROWS][2];
       UNROLLED for (int row = 0; row < ROWS; ++row)
         whole[row][0] = whole[row][1] = {Bits(all(run.starts[row]))};
-      _Pragma("GCC unroll 1") for (int at = 0; at < RUN; at += 4) {
+      UNROLLED_IF_VNNI for (int at = 0; at < RUN; at += 4) {
         ahead.step();
         Bits weights[] = {read<Bits>(left), read<Bits>(right)};
         left += 4 * PANEL, right += 4 * PANEL;

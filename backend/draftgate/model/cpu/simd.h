@@ -12,6 +12,11 @@
 
 #define INLINE inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 16")
+#ifdef __AVX512VNNI__
+#define UNROLLED_IF_VNNI UNROLLED
+#else  // GCC would regroup the 16-bit sums, and run out of registers
+#define UNROLLED_IF_VNNI _Pragma("GCC unroll 1")
+#endif
 
 #ifdef __AVX512BW__
 #define SIMD(name) _mm512_##name
@@ -116,7 +121,10 @@ struct ByteSums {
 
 #ifdef __AVX512VNNI__
   INLINE void add(Bits unsigned_bytes, Bits signed_bytes) {
-    bits = _mm512_dpbusd_epi32(bits, unsigned_bytes, signed_bytes);
+    // Around the intrinsic, GCC 12 copies each sum to another register and back at every step.
+    Bits sum = bits;  // a member as the operand would be kept in memory
+    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(unsigned_bytes), "v"(signed_bytes));
+    bits = sum;
   }
   INLINE Floats result() const { return floats(Ints(bits)); }
 #else
