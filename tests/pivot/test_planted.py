@@ -147,10 +147,25 @@ def test_a_rollout_that_rejoins_is_stopped_and_gives_the_same_labels(tmp_path, m
 
 
 def test_rejoining_takes_the_references_ending_and_ignores_what_came_before_the_branch():
-    rejoining = Rejoining([1, 2, 3, 4, 5, 6, 7], branch=2, length=2)
+    rejoining = Rejoining([1, 2, 3, 4, 5, 6, 7], [1, 2, 8], 2, lambda tokens: "x" * len(tokens))
     assert not rejoining.has_joined([1, 2, 4])
     assert rejoining.has_joined([1, 2, 4, 5, 9])
     assert rejoining.ending == [1, 2, 4, 5, 6, 7]
+
+
+@pytest.mark.parametrize(
+    ("start", "rollout", "joins"),
+    [
+        ("She has 12 r", "ed eggs in all", True),
+        ("She has 13", " eggs in all", False),
+        ("She has 120", " eggs in all", False),
+        ("She h.", " 7 or 12 eggs in all", False),
+    ],
+)
+def test_a_rollout_with_other_numbers_has_not_rejoined(start, rollout, joins):
+    reference = list(b"She has 12 eggs in all, so 24")
+    rejoining = Rejoining(reference, list(start.encode()), 6, lambda ids: bytes(ids).decode())
+    assert rejoining.has_joined(list(rollout.encode())) is joins
 
 
 def test_the_default_sigma_spoils_one_validation_answer_in_twenty_and_serves(draft, target, head):

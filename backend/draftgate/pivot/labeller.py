@@ -80,15 +80,17 @@ class Labeller:
     async def _rollouts(
         self, walk: Walk, example: Example, prompt: list[int], answer: list[int]
     ) -> list[Rollout]:
+        decode = self.worker.engine.pair.vocabulary.decode
+
         async def one(index: int) -> Rollout:
             tokens = answer
             if self._room(prompt, answer):
-                rejoining = Rejoining(walk.reference, len(answer) - 1, walk.method.rejoin)
+                rejoining = Rejoining(walk.reference, answer, walk.method.rejoin, decode)
                 update = await self._generate(
                     walk, prompt + answer, walk.method.max_tokens, f"{index}", rejoining=rejoining
                 )
                 tokens = answer + (rejoining.ending or update.token_ids)
-            text = self.worker.engine.pair.vocabulary.decode(tokens)
+            text = decode(tokens)
             return Rollout(tokens, text, await asyncio.to_thread(self.score, example, text))
 
         return await asyncio.gather(*map(one, range(walk.method.rollouts)))

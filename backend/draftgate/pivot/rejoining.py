@@ -1,13 +1,24 @@
 """Notices that a rollout has gone back to the words of the answer that it branched from."""
 
+from collections.abc import Callable
+
+from draftgate.evaluation.tasks.number import numbers_in
+
 
 class Rejoining:
     """From there on it is taken to end as that answer does, which is likely and not certain."""
 
-    def __init__(self, reference: list[int], branch: int, length: int) -> None:
-        """The rollout left `reference` at the index `branch`. So many equal tokens join them."""
-        self._reference, self._length, self._seen = reference, length, 0
-        ends = range(len(reference), branch + length - 1, -1) if length else ()
+    def __init__(
+        self,
+        reference: list[int],
+        start: list[int],
+        length: int,
+        decode: Callable[[list[int]], str],
+    ) -> None:
+        """The rollout follows `start`, whose last token left `reference`. `length` tokens join them."""
+        self._reference, self._start, self._length, self._decode = reference, start, length, decode
+        self._branch, self._seen = len(start) - 1, 0
+        ends = range(len(reference), self._branch + length - 1, -1) if length else ()
         self._ends = {tuple(reference[end - length : end]): end for end in ends}
         self.ending: list[int] | None = None  # the rollout as far as that, and then the rest
 
@@ -15,7 +26,14 @@ class Rejoining:
         """`rollout` only grows. How it is cut into calls makes no difference."""
         while self._ends and self.ending is None and self._seen < len(rollout):
             self._seen += 1
-            last = tuple(rollout[max(0, self._seen - self._length) : self._seen])
-            if last in self._ends:
-                self.ending = rollout[: self._seen] + self._reference[self._ends[last] :]
+            so_far = rollout[: self._seen]
+            end = self._ends.get(tuple(so_far[-self._length :]))
+            # Words soon fall back into step after a wrong figure, but the result does not.
+            if end and self._numbers(self._start + so_far) == self._numbers(self._reference[:end]):
+                self.ending = so_far + self._reference[end:]
         return self.ending is not None
+
+    def _numbers(self, answer: list[int]) -> set[object]:
+        """Those since the branch, which may lie inside one."""
+        before = len(self._decode(answer[: self._branch]).rstrip("0123456789.,"))
+        return set(numbers_in(self._decode(answer)[before:]))
