@@ -4,7 +4,15 @@ from typing import Annotated
 
 from typer import Option
 
-from draftgate.base.commands import new_app, out, printable, progress, run, with_option_groups
+from draftgate.base.commands import (
+    Version,
+    new_app,
+    out,
+    printable,
+    progress,
+    run,
+    with_option_groups,
+)
 from draftgate.base.errors import SetupError, quoted, require_engine
 from draftgate_build.options import RECIPES, BuildOptions
 
@@ -24,6 +32,7 @@ def build(
     dry_run: Annotated[
         bool, Option("--dry-run", help="Print the steps, and build nothing.")
     ] = False,
+    version: Version = False,
 ) -> None:
     """Compile the draft and target engines."""
     if recipe is not None:

@@ -12,7 +12,16 @@ from rich.table import Column, Table
 from rich.text import Text
 from typer import Exit, Option
 
-from draftgate.base.commands import err, new_app, out, printable, progress, run, with_option_groups
+from draftgate.base.commands import (
+    Version,
+    err,
+    new_app,
+    out,
+    printable,
+    progress,
+    run,
+    with_option_groups,
+)
 from draftgate.base.dialogues import PROMPT_COLUMN_HELP, SAMPLES, read_dialogues
 from draftgate.base.errors import SetupError, quoted, require_engine, require_extra
 from draftgate.base.options import Limits, ModelOptions, describe_pair
@@ -75,6 +84,7 @@ def load(
     folder: Annotated[Path, Option("--out", file_okay=False, help="The report's folder.")] = Path(
         "load-report"
     ),
+    version: Version = False,
 ) -> None:
     """Measure latency and speedup under load, against the target alone.
 

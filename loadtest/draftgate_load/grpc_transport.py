@@ -11,7 +11,7 @@ import tritonclient.grpc as triton
 from tritonclient.utils import InferenceServerException
 
 from draftgate.base.errors import DraftgateError
-from draftgate.serving.client import Events
+from draftgate.serving.client import Events, key_headers
 from draftgate.serving.grpc_messages import infer_arguments, read_result
 
 # Without this, one user's wait for a response blocks every other user in the process.
@@ -51,7 +51,7 @@ def _sent(url: str, request: Mapping[str, Any], name: str) -> Iterator["queue.Qu
     with triton.InferenceServerClient(
         url.rpartition("://")[2].rstrip("/"), ssl=url.startswith("https")
     ) as client:
-        client.start_stream(lambda result, error: inbox.put(error or result))
+        client.start_stream(lambda result, error: inbox.put(error or result), headers=key_headers())
         try:
             # A stream that has already failed says why through the inbox.
             with contextlib.suppress(InferenceServerException):

@@ -106,7 +106,15 @@ def test_bench_on_real_weights_checks_ids_against_transformers(models, tmp_path)
 
 def test_repository_pins_folders_and_limits(target, tmp_path, monkeypatch):
     monkeypatch.chdir(target)
-    invoke(app, "repository", tmp_path, "--draft=.", "--target=.", "--min-strict-tokens=9")
+    invoke(
+        app,
+        "repository",
+        tmp_path,
+        "--draft=.",
+        "--target=.",
+        "--min-strict-tokens=9",
+        "--no-check",
+    )
     config = (tmp_path / "speculator" / "config.pbtxt").read_text()
     assert f'key: "target" value {{ string_value: "{target}" }}' in config
     assert 'key: "min_strict_tokens" value { string_value: "9" }' in config

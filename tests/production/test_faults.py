@@ -1,4 +1,7 @@
-"""A real Triton whose engine goes wrong when a request asks it to, through its `cache_salt`."""
+"""A real Triton whose engine goes wrong when a request asks it to, through its `cache_salt`.
+
+A prompt that names a file is tokenized only when that file has gone.
+"""
 
 import json
 from pathlib import Path
@@ -39,6 +42,28 @@ Engine._round = faulty_round
 class TritonPythonModel(Speculator):
     pass
 """
+SLOW_PREPROCESS = """
+import os
+import time
+
+from draftgate.serving.preprocess import Preprocess
+from draftgate.text.prompts import PromptEncoder
+
+encode = PromptEncoder.encode
+
+
+def slow_encode(self, text_input, **rest):
+    while os.path.exists(text_input.rstrip()):
+        time.sleep(0.05)
+    return encode(self, text_input.rstrip(), **rest)
+
+
+PromptEncoder.encode = slow_encode
+
+
+class TritonPythonModel(Preprocess):
+    pass
+"""
 ENDLESS = {"max_tokens": 40_000, "end_id": -1}
 
 
@@ -49,6 +74,7 @@ def triton():
     def with_faults(folder, *arguments):
         write(folder, *arguments)
         (folder / "speculator" / "1" / "model.py").write_text(FAULTY_MODEL)
+        (folder / "preprocess" / "1" / "model.py").write_text(SLOW_PREPROCESS)
 
     flags = ["--model-control-mode=explicit", "--load-model=*"]
     with pytest.MonkeyPatch.context() as patch:
@@ -138,6 +164,23 @@ def test_unloading_after_every_kind_of_stream_and_with_one_in_flight(client, tri
     unload(triton)
     assert list(in_flight)[-1].finish_reason in ("timeout", "cancelled")
     load(triton)
+
+
+def test_a_long_prompt_holds_up_neither_the_probe_nor_a_short_one_and_can_be_stopped(
+    client, triton, tmp_path
+):
+    blocker, name = tmp_path / "blocker", "a-long-prompts-request"
+    blocker.touch()
+    with triton.grpc() as grpc:
+        grpc.send({"text_input": str(blocker).ljust(20_000), **ENDLESS}, request_id=name)
+        grpc.send({"stop": True}, request_id=name)
+        grpc.send({"text_input": "a", "max_tokens": 1}, request_id="short")
+        assert grpc.receive().get_response().id == "short"
+        client.check_health()
+        blocker.unlink()
+        assert [grpc.receive().as_numpy("finish_reason").item() for _ in range(2)] == [
+            b"cancelled"
+        ] * 2
 
 
 def test_memory_stops_growing_over_a_thousand_requests(client, triton):

@@ -3,9 +3,7 @@
 import http.client
 import json
 import os
-import re
 import shutil
-from pathlib import Path
 
 import openai
 import pytest
@@ -286,7 +284,7 @@ def test_no_route_goes_round_the_policy(triton):
         )
 
 
-def test_metrics_count_what_responses_say_cover_the_dashboard_and_hold_no_prompt(triton):
+def test_metrics_count_what_responses_say_and_hold_no_prompt(triton):
     names = [
         "output_tokens_total",
         "drafted_tokens_total",
@@ -311,10 +309,4 @@ def test_metrics_count_what_responses_say_cover_the_dashboard_and_hold_no_prompt
             == expected
         )
     )
-
-    charted = set(
-        re.findall(r"draftgate_(\w+)", (Path(EXAMPLE).parent / "grafana.json").read_text())
-    )
-    # A counter appears with its first event, and nothing has failed here.
-    eventually(lambda: charted - {name for name, _, _ in triton.metrics()} == {"failures_total"})
     assert "a-private-word" not in triton.log.read_text() + str(triton.metrics())

@@ -39,10 +39,11 @@ def test_serve_answers_its_own_example_drains_and_leaves_nothing_behind(ending, 
         )
         family = psutil.Process(launcher.pid).children(recursive=True)
         assert len(family) >= 3
-        listening = [
-            each.laddr.ip for each in family[0].net_connections() if each.status == "LISTEN"
-        ]
-        assert [ip.removeprefix("::ffff:") for ip in listening] == ["127.0.0.1"] * 3
+        for process in (psutil.Process(launcher.pid), family[0]):
+            listening = [
+                each.laddr.ip for each in process.net_connections() if each.status == "LISTEN"
+            ]
+            assert [ip.removeprefix("::ffff:") for ip in listening] == ["127.0.0.1"] * 3
 
         # One request ends within the drain. Under SIGTERM another outlasts it.
         streams = [triton.events(ENDLESS | {"timeout_s": 2})]
@@ -51,6 +52,7 @@ def test_serve_answers_its_own_example_drains_and_leaves_nothing_behind(ending, 
             next(stream)
         launcher.send_signal(ending)
         assert list(streams[0])[-1]["finish_reason"] == "timeout"
+        assert all(list(each)[-1]["finish_reason"] == "cancelled" for each in streams[1:])
         assert launcher.wait(60) == 0
     eventually(lambda: not any(map(alive, family)))
     assert not list(Path("/dev/shm").glob(f"draftgate_{launcher.pid}_*"))

@@ -40,7 +40,7 @@ def test_the_launcher_gives_its_own_message(reaction, message, already_over, mon
     monkeypatch.setattr(launcher, "model_states", lambda url: [READY] * len(heard))
     if reaction == "hangs":
         monkeypatch.setattr(launcher, "_CRASH_SECONDS", 0)
-    server = launcher.Server(process, silent, heard.append, drain_seconds=0, verbose=True)
+    server = launcher.Server(process, silent, heard.append, verbose=True)
     server.wait_until_ready("unused")
     children()[0].kill()
     if already_over and reaction != "hangs":

@@ -66,7 +66,7 @@ def mixed_brief(rows, k, vocab_size, device, hidden_size=4096, **changes):
     """The rules take the rows in turn, at Qwen3's own sampling settings, with a real pivot head."""
     info = HeadInfo(target="any", target_fingerprint="any", layer=1)
     head = PivotHead(info, hidden_size).requires_grad_(False).to(device)
-    house = House(vocab_size, 0, head, torch.arange(vocab_size, device=device) % 7 == 3)
+    house = House(vocab_size, head, torch.arange(vocab_size, device=device) % 7 == 3)
     usual = dict.fromkeys(Settings._fields, 0) | {"repetition": 1, "scored": 1, "exponent": 1}
     usual |= {"temperature": 0.6, "top_k": 20, "top_p": 0.95} | changes
     history = [5, 6] * usual["penalised"]

@@ -105,16 +105,16 @@ class Triton:
         return not any(self.gauges().values())
 
     @contextmanager
-    def grpc(self):
+    def grpc(self, headers=None):
         with grpc.InferenceServerClient(f"127.0.0.1:{self.address.grpc_port}") as client:
-            yield GrpcStream(client)
+            yield GrpcStream(client, headers)
 
 
 class GrpcStream:
-    def __init__(self, client):
+    def __init__(self, client, headers):
         self.client = client
         self._inbox = queue.Queue()
-        client.start_stream(lambda result, error: self._inbox.put(error or result))
+        client.start_stream(lambda result, error: self._inbox.put(error or result), headers=headers)
 
     def send(self, tensors, model="ensemble", **options):
         inputs = []

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, Self
 
-from draftgate.base.errors import DraftgateError, RequestError, require_engine
+from draftgate.base.errors import DraftgateError, RequestError, SetupError, require_engine
 from draftgate.base.options import split_options
 from draftgate.base.progress import Report, silent
 from draftgate.serving import client
@@ -74,9 +74,11 @@ class _Generator(ABC):
 class Client(_Generator):
     """Talks to a running server's HTTP port. It needs no torch."""
 
-    def __init__(self, url: str = "http://127.0.0.1:8000") -> None:
+    def __init__(self, url: str = "http://127.0.0.1:8000", api_key: str | None = None) -> None:
+        """Without `api_key`, the key is $DRAFTGATE_API_KEY, if that is set."""
         self.url = url
-        self._in_flight: set[str] = set()
+        self._key = {"api_key": api_key} if api_key else {}
+        self._in_flight: dict[str, str | None] = {}  # each id's key
 
     def check_health(self) -> None:
         """Raises DraftgateError with the reason, unless every engine is working."""
@@ -84,16 +86,16 @@ class Client(_Generator):
 
     def close(self) -> None:
         """Cancels what is in flight."""
-        for request_id in self._in_flight.copy():
-            client.stop(self.url, request_id)
+        for request_id, api_key in self._in_flight.copy().items():
+            client.stop(self.url, request_id, api_key)
 
     def _events(self, request: dict[str, Any], streamed: bool) -> client.Events:
-        request = {"id": uuid.uuid4().hex, **request}
-        self._in_flight.add(request["id"])
+        request = {"id": uuid.uuid4().hex, **self._key, **request}
+        self._in_flight[request["id"]] = request.get("api_key")
         try:
             yield from (client.stream if streamed else client.single)(self.url, request)
         finally:
-            self._in_flight.discard(request["id"])
+            self._in_flight.pop(request["id"], None)
 
 
 class LocalEngine(_Generator):
@@ -105,6 +107,8 @@ class LocalEngine(_Generator):
 
     def __init__(self, *, progress: Report = silent, **options: Any) -> None:
         models, limits = split_options(options)
+        if limits.request_log:
+            raise SetupError("request_log: only a server keeps one")
         require_engine()
         from draftgate.assembly.loading import load_engine
         from draftgate.assembly.pairing import open_pair
@@ -112,8 +116,10 @@ class LocalEngine(_Generator):
         from draftgate.text.prompts import PromptEncoder
 
         draft, target = open_pair(models)
-        self._encoder = PromptEncoder(target.tokenizer, limits.max_prompt_bytes, models.dialect)
         engine = load_engine(draft, target, models, limits, progress)
+        self._encoder = PromptEncoder(
+            target.tokenizer, limits.max_prompt_bytes, models.dialect, engine.terms.context
+        )
         self._worker: Worker | None = Worker(engine, limits.stall_seconds)
 
     def close(self) -> None:
@@ -128,12 +134,13 @@ class LocalEngine(_Generator):
             raise DraftgateError("this engine is closed")
         rendered = PROMPT_INPUTS.keys() - {"tools"}
         settings = engine_settings(each for each in request.items() if each[0] not in rendered)
+        terms = worker.engine.terms.for_secret(settings.pop("api_key", None))
         prompt = settings.pop("input_ids", None) or self._encoder.encode(
             **{name: request.get(name) for name in PROMPT_INPUTS},
-            usual_variables=worker.engine.terms.policy.template_variables(request.get("preset")),
+            usual_variables=terms.policy.template_variables(request.get("preset")),
         )
         inbox: queue.SimpleQueue[Update] = queue.SimpleQueue()
-        generation = worker.submit(prompt, settings | {"stream": streamed}, inbox.put)
+        generation = worker.submit(prompt, settings | {"stream": streamed}, inbox.put, terms=terms)
         unfinished = generation.request.settings.num_return_sequences
         try:
             while unfinished:

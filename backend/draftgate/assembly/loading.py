@@ -17,11 +17,13 @@ from draftgate.base.progress import Report, silent
 from draftgate.drafters.registry import usable
 from draftgate.engine.core import Engine, Pair
 from draftgate.engine.request import Request, Terms
+from draftgate.engine.rulebook import empty_policy_warning
 from draftgate.model.checkpoint import Checkpoint
 from draftgate.model.devices import choose_device, choose_dtype
 from draftgate.model.eagle_checkpoint import EagleCheckpoint
 from draftgate.model.pivot_head import INCLUDED_HEADS, PivotHead
 from draftgate.runners import torch_loader
+from draftgate.runners.choice import served_context
 from draftgate.runners.compiled import loader as compiled_loader
 from draftgate.runners.compiled.manifest import Manifest
 from draftgate.runners.job import LoadJob
@@ -76,6 +78,8 @@ def load_engine(
         head.to(target_runner.device)
         pair = replace(pair, pivot_sigma=head.info.sigma)
     engine = Engine(pair, options, limits)
+    if warning := empty_policy_warning(limits, engine.terms.policy):
+        _log.warning("%s", warning)
     if vocabulary.dialect is UNKNOWN and engine.terms.policy.strict_tool_calls:
         _log.warning(
             "%s writes tool calls in a form that draftgate does not know, so requests with tools are "
@@ -139,6 +143,15 @@ def prepare(
     terms(bool(head), drafters, target.sampling_defaults, sigma)
     chosen = {"draft": draft.name if draft else NO_DRAFT, "target": target.name, "pivot_head": head}
     return options.model_copy(update=chosen).anchored()
+
+
+def check_without_weights(options: ModelOptions, limits: Limits) -> None:
+    """For a server on another machine, whose device, memory and runtime are not known here."""
+    options = options.model_copy(update={"device": "cpu"})
+    draft, target = open_pair(options)
+    shared_vocabulary(draft, target, options.dialect)
+    drafters, context = tuple(usable(bool(draft))), served_context(target, options)
+    Terms.of(limits, context, target.readable_ids, True, drafters, target.sampling_defaults)
 
 
 def choose_head(options: ModelOptions, target: Checkpoint) -> Path | None:

@@ -8,6 +8,7 @@ import signal
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from importlib.metadata import version
 from typing import Annotated, Any
 
 import typer
@@ -41,6 +42,22 @@ def new_app(summary: str) -> typer.Typer:
     return typer.Typer(
         help=summary, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
     )
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        out.print(f"draftgate {version('draftgate')}")
+        raise typer.Exit
+
+
+Version = Annotated[
+    bool,
+    typer.Option("--version", help="Show the version.", callback=_print_version, is_eager=True),
+]
+
+
+def with_version(version: Version = False) -> None:
+    pass
 
 
 def run(app: typer.Typer) -> None:

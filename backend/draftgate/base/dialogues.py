@@ -13,6 +13,7 @@ from draftgate.base.errors import SetupError, quoted
 Message = dict[str, Any]  # in OpenAI's form
 Shots = tuple[tuple[str, str], ...]  # worked examples: each a question and its answer
 
+REQUEST_LOG_FORMAT = "request-log"
 PROMPT_COLUMN_HELP = "The column or field of the prompts, if its name is not a usual one."
 PROMPT_FIELDS = ("prompt", "question", "problem", "turns", "text_input", "text")
 _CHAT_FIELDS = ("messages", "conversations", "conversation")
@@ -86,7 +87,21 @@ def read_dialogues(path: Path, column: str | None = None) -> list[Dialogue]:
 def read_prompt_records(path: Path, column: str | None = None) -> list[Record]:
     if column:
         return read_records(path, [column.strip().lower()])
-    return read_records(path, (*_FIELDS, *_CHAT_FIELDS), resembling=_PROMPT_LIKE)
+    records = read_records(path, (*_FIELDS, *_CHAT_FIELDS), resembling=_PROMPT_LIKE)
+    if usable := [each for each in records if not _is_logged_without_question(each)]:
+        return usable
+    raise SetupError(f"{path} is a request log with no prompts; serve with --log-text to keep them")
+
+
+def _is_logged_without_question(record: Record) -> bool:
+    """A server logs whatever it is sent: refusals, token ids, and chats with no user in them."""
+    if record.fields.get("format") != REQUEST_LOG_FORMAT:
+        return False
+    try:
+        dialogue_in(record)
+    except SetupError:
+        return True
+    return False
 
 
 def dialogue_in(record: Record, column: str | None = None) -> Dialogue:

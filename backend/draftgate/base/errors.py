@@ -63,6 +63,13 @@ class BelowFloorError(RequestError, code="below_floor"):
     """It asks for fewer strict tokens than the operator allows."""
 
 
+class UnauthorizedError(RequestError, code="invalid_api_key"):
+    """The server has keys, and the request has none of them."""
+
+    def __init__(self) -> None:
+        super().__init__("api_key", "is missing or wrong")
+
+
 class OverloadedError(RequestError, code="overloaded"):
     """The only refusal worth retrying."""
 
@@ -94,8 +101,13 @@ def require_extra(extra: str, *modules: str) -> None:
         if importlib.util.find_spec(module) is None:
             raise SetupError(
                 f"{module} is not installed. It comes with the '{extra}' extra: "
-                f"run `pip install '.[{extra}]'` in the draftgate checkout."
+                f"run {pip_command(extra)}."
             )
+
+
+def pip_command(extra: str) -> str:
+    """pip finds the installed draftgate by its name, whether a wheel or a checkout put it there."""
+    return f"`pip install 'draftgate[{extra}]'`"
 
 
 def require_engine() -> None:

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import Field, field_validator
+from pydantic import Field, ValidationInfo, field_validator
 
 from draftgate.base.schema import Schema
 
@@ -115,6 +115,11 @@ class ModelOptions(Schema):
 
 class Limits(Schema):
     policy: Path | None = Field(None, description="A TOML file of defaults, bounds and presets.")
+    keys: Path | None = Field(
+        None, description="A TOML file of named keys. Every request then needs one, on any port."
+    )
+    request_log: Path | None = Field(None, description="Append a JSON line for each request.")
+    log_text: bool = Field(False, description="Put prompts and answers in the request log too.")
     min_strict_tokens: int | None = Field(
         None,
         ge=0,
@@ -143,6 +148,13 @@ class Limits(Schema):
         60, gt=0, description="An engine step that takes longer is a fault."
     )
 
+    @field_validator("log_text")
+    @classmethod
+    def _has_a_log(cls, wanted: bool, info: ValidationInfo) -> bool:
+        if wanted and not info.data.get("request_log"):
+            raise ValueError("needs --request-log")
+        return wanted
+
     @classmethod
     def for_own_use(cls) -> Self:
         """For a command that is its engine's only client: no floor, and a day for each request."""
@@ -151,7 +163,9 @@ class Limits(Schema):
         )
 
     def anchored(self) -> Self:
-        return self.model_copy(update={"policy": self.policy and self.policy.resolve()})
+        """Links stay links, so that a reload follows one that has been pointed elsewhere."""
+        paths = {name: path.absolute() for name, path in self if isinstance(path, Path)}
+        return self.model_copy(update=paths)
 
 
 def split_options(values: Mapping[str, Any]) -> tuple[ModelOptions, Limits]:

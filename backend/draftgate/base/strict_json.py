@@ -8,6 +8,11 @@ from draftgate.base.errors import RequestError, quoted
 MAX_JSON_DEPTH = 32
 
 
+class TooDeepError(RequestError):
+    def __init__(self, field: str) -> None:
+        super().__init__(field, f"must nest at most {MAX_JSON_DEPTH} levels deep")
+
+
 def parse_object(field: str, text: str) -> dict[str, Any]:
     parsed = parse_json(field, text)
     if not isinstance(parsed, dict):
@@ -26,11 +31,10 @@ def parse_json(field: str, text: str) -> Any:
             result[key] = value
         return result
 
-    too_deep = RequestError(field, f"must nest at most {MAX_JSON_DEPTH} levels deep")
     try:
         parsed = json.loads(text, object_pairs_hook=unique)
     except RecursionError:
-        raise too_deep from None
+        raise TooDeepError(field) from None
     except ValueError as error:
         raise RequestError(field, f"must be valid JSON: {error}") from None
     level = [parsed]
@@ -41,7 +45,7 @@ def parse_json(field: str, text: str) -> Any:
         level = [
             x for each in containers for x in (each.values() if isinstance(each, dict) else each)
         ]
-    raise too_deep
+    raise TooDeepError(field)
 
 
 def parse_objects(field: str, text: str) -> list[dict[str, Any]]:

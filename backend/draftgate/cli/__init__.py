@@ -1,6 +1,6 @@
 """The `draftgate` command. Heavy libraries are imported inside the commands that use them."""
 
-from draftgate.base.commands import new_app, run
+from draftgate.base.commands import new_app, run, with_version
 from draftgate.cli import (
     agentdojo,
     bench,
@@ -12,6 +12,7 @@ from draftgate.cli import (
     openai_port,
     pivot_label,
     pivot_train,
+    reload,
     repository,
     serve,
 )
@@ -22,6 +23,7 @@ for command in (
     serve.serve,
     openai_port.openai,
     serve.health,
+    reload.reload,
     generate.generate,
     repository.repository,
     bench.bench,
@@ -30,6 +32,7 @@ for command in (
     agentdojo.agentdojo,
 ):
     app.command()(command)
+app.callback()(with_version)
 app.command("eval")(evaluate.evaluate)
 
 pivot = new_app("Make the head that verifier=pad needs.")

@@ -1,22 +1,33 @@
 import os
-import signal
 import socket
-import threading
+import time
 from contextlib import ExitStack, suppress
-from typing import Annotated, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from draftgate.base.commands import out, printable
-from draftgate.base.errors import require_extra
+from draftgate.base.commands import err, out, printable
+from draftgate.base.errors import SetupError, require_extra
+from draftgate.cli.reload import Hangups, reporting_failure
+from draftgate.gate.tls import Certificate
+from draftgate.serving.caller import API_KEY_VARIABLE
 from draftgate.serving.launcher import Address, listen
 
-API_KEY_VARIABLE = "DRAFTGATE_API_KEY"
+if TYPE_CHECKING:
+    from draftgate.gate.ports import Ports
+
+GATE_MODULES = ("starlette", "uvicorn", "tritonclient")
 
 ServedNames = Annotated[
     list[str] | None,
     Option(help="What OpenAI's clients call the target; repeatable. Default: its own name."),
 ]
+TlsCert = Annotated[
+    Path | None, Option(help="A PEM certificate chain: the OpenAI port then speaks HTTPS.")
+]
+TlsKey = Annotated[Path | None, Option(help="Its private key, if that is in another file.")]
+DrainSeconds = Annotated[int, Option(min=0, help="On SIGTERM, the time for requests to finish.")]
 
 
 def openai(
@@ -26,37 +37,58 @@ def openai(
     ] = 9000,
     host: Annotated[str, Option(help="The interface to listen on.")] = "127.0.0.1",
     served_model_name: ServedNames = None,
-    drain_seconds: Annotated[
-        int, Option(min=0, help="On SIGTERM, the time for requests to finish.")
-    ] = 30,
+    tls_cert: TlsCert = None,
+    tls_key: TlsKey = None,
+    drain_seconds: DrainSeconds = 30,
 ) -> None:
     """Serve OpenAI's API in front of your own Triton, which has loaded our model repository."""
-    require_extra("openai", "starlette", "uvicorn", "tritonclient")
     with ExitStack() as stack:
-        listener = stack.enter_context(listen(host, port, "--port"))
+        hangups = stack.enter_context(Hangups())
+        front = Front(
+            stack.enter_context(listen(host, port, "--port")), served_model_name, tls_cert, tls_key
+        )
+        from draftgate.gate.ports import Ports
+
         triton = url.rpartition("://")[2].rstrip("/")
-        start_front(stack, listener, triton, served_model_name, drain_seconds)
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        front.open(stack.enter_context(Ports(triton, drain_seconds)))
         with suppress(KeyboardInterrupt):
-            out.print(
-                printable(f"Ready: OpenAI {front_url(listener)}, for {triton}."), soft_wrap=True
+            out.print(printable(f"Ready: OpenAI {front.url}, for {triton}."), soft_wrap=True)
+            while True:
+                if hangups.came():
+                    front.reload()
+                time.sleep(0.2)
+
+
+class Front:
+    """The OpenAI port. It is made before the models load, so that a wrong flag is refused at once."""
+
+    def __init__(
+        self, listener: socket.socket, names: list[str] | None, chain: Path | None, key: Path | None
+    ) -> None:
+        require_extra("openai", *GATE_MODULES)
+        if key and not chain:
+            raise SetupError("--tls-key needs --tls-cert")
+        self._listener, self._names = listener, list(dict.fromkeys(names or []))
+        self._certificate = Certificate(chain, key) if chain else None
+        host, port = listener.getsockname()[:2]
+        self.url = f"http{'s' * bool(chain)}://{Address.parse({'host': host}).authority(port)}/v1"
+
+    def open(self, ports: "Ports") -> None:
+        from draftgate.gate.ports import HttpPort
+        from draftgate.openai.app import Site, make_app
+
+        if not ports.limits["streams"]:
+            raise SetupError(
+                "the OpenAI port needs models that stream, and these were set up with --unary"
             )
-            threading.Event().wait()
+        key = os.environ.get(API_KEY_VARIABLE, "").strip()
+        site = Site(ports.limits["max_prompt_bytes"], self._names, key)
+        ports.open(
+            lambda: HttpPort(make_app(ports.upstream, site), self._listener, self._certificate)
+        )
 
-
-def start_front(
-    stack: ExitStack,
-    listener: socket.socket,
-    triton: str,
-    names: list[str] | None,
-    drain_seconds: int,
-) -> Any:
-    from draftgate.openai.server import running_front, site_before
-
-    site = site_before(triton, names or [], os.environ.get(API_KEY_VARIABLE))
-    return stack.enter_context(running_front(site, listener, drain_seconds))
-
-
-def front_url(listener: socket.socket) -> str:
-    host, port = listener.getsockname()[:2]
-    return f"http://{Address.parse({'host': host}).authority(port)}/v1"
+    def reload(self) -> None:
+        if self._certificate:
+            with reporting_failure():
+                self._certificate.reload()
+                err.print("Reloaded the TLS certificate.")

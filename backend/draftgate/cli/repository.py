@@ -3,7 +3,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from draftgate.base.commands import out, printable, with_option_groups
+from draftgate.base.commands import err, out, printable, with_option_groups
+from draftgate.base.errors import SetupError, require_engine
 from draftgate.base.options import Deployment, Limits, ModelOptions
 from draftgate.serving.repository import write_repository
 
@@ -15,11 +16,51 @@ def repository(
     limits: Limits,
     deployment: Deployment,
     force: Annotated[bool, Option("--force", help="Replace files that differ.")] = False,
+    check: Annotated[bool, Option(help="Check the models, the policy and the keys first.")] = True,
 ) -> None:
     """Write a configured model repository for your own Triton."""
+    if check:
+        try:
+            _check(models, limits)
+        except _NotHere as reason:
+            err.print(printable(f"warning: not everything was checked: {reason}"), soft_wrap=True)
     write_repository(folder, models.anchored(), limits.anchored(), deployment, force)
     out.print(
         printable(f"Wrote ensemble, preprocess and speculator to {folder}.\n")
         + "Install draftgate[engine] in Triton's Python, and keep its model-control API off.",
         soft_wrap=True,
     )
+
+
+class _NotHere(Exception):
+    """The repository may be for another machine, which has what this one lacks."""
+
+
+def _check(models: ModelOptions, limits: Limits) -> None:
+    try:
+        require_engine()
+    except SetupError as error:
+        raise _NotHere(error) from None
+    from draftgate.assembly.loading import check_without_weights
+    from draftgate.engine.keys import Keys
+    from draftgate.engine.policy import Policy
+    from draftgate.engine.rulebook import empty_policy_warning
+    from draftgate.model.tensor_files import HubUnreachableError
+
+    named = limits.policy, limits.keys, models.draft, models.target, models.engines
+    absent = [
+        each for each in named if each and Path(each).is_absolute() and not Path(each).exists()
+    ]
+    if limits.keys and limits.keys not in absent:
+        Keys.read(limits.keys)
+    policy = (
+        Policy.read(limits.policy) if limits.policy and limits.policy not in absent else Policy()
+    )
+    if warning := empty_policy_warning(limits, policy):
+        err.print(printable(f"warning: {warning}"), soft_wrap=True)
+    if absent:
+        raise _NotHere(f"{absent[0]} is not on this machine")
+    try:
+        check_without_weights(models, limits)
+    except HubUnreachableError as error:
+        raise _NotHere(error) from None

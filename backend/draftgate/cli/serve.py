@@ -1,5 +1,5 @@
 import json
-import socket
+import resource
 from contextlib import ExitStack
 from typing import Annotated, Any
 
@@ -14,9 +14,19 @@ from draftgate.base.options import (
     describe_pair,
     quantization_notice,
 )
-from draftgate.cli.openai_port import API_KEY_VARIABLE, ServedNames, front_url, start_front
+from draftgate.cli.openai_port import (
+    GATE_MODULES,
+    DrainSeconds,
+    Front,
+    ServedNames,
+    TlsCert,
+    TlsKey,
+)
+from draftgate.cli.reload import Hangups, reload_files, reporting_failure
 from draftgate.serving import client
-from draftgate.serving.launcher import Address, listen, running_server
+from draftgate.serving.caller import API_KEY_VARIABLE
+from draftgate.serving.control import Control
+from draftgate.serving.launcher import Address, Server, listen, running_server
 
 # What Triton says on every machine that has no GPU.
 _NO_GPU_NOTICES = (
@@ -44,61 +54,93 @@ def serve(
         str | None, Option(help="That port's interface. Default: --host.")
     ] = None,
     served_model_name: ServedNames = None,
-    drain_seconds: Annotated[
-        int, Option(min=0, help="On SIGTERM, the time for requests to finish.")
-    ] = 30,
+    tls_cert: TlsCert = None,
+    tls_key: TlsKey = None,
+    direct: Annotated[
+        bool, Option("--direct", help="Expose Triton's own ports, which one request can crash.")
+    ] = False,
+    drain_seconds: DrainSeconds = 30,
     verbose: Annotated[bool, Option("--verbose", help="Show Triton's whole log.")] = False,
 ) -> None:
-    """Start Triton Inference Server with a draft and a target."""
+    """Start Triton Inference Server with a draft and a target. SIGHUP reloads the policy and keys."""
 
     def echo(line: str) -> None:
         if verbose or not any(notice in line for notice in _NO_GPU_NOTICES):
             err.print(printable(line), style="dim", soft_wrap=True)
 
     with ExitStack() as stack:
-        listener = None
+        hangups, front = stack.enter_context(Hangups()), None
         if openai_port:
             if deployment.unary:
                 raise SetupError(
                     "--openai-port needs models that stream, so it cannot go with --unary"
                 )
-            require_extra("openai", "starlette", "uvicorn", "tritonclient")
-            listener = stack.enter_context(
-                listen(openai_host or address.host, openai_port, "--openai-port")
-            )
-        elif served_model_name:
-            raise SetupError("--served-model-name needs --openai-port")
-        address.check_free()
+            listener = listen(openai_host or address.host, openai_port, "--openai-port")
+            front = Front(stack.enter_context(listener), served_model_name, tls_cert, tls_key)
+        elif served_model_name or tls_cert or tls_key:
+            flag = "--served-model-name" if served_model_name else "a TLS certificate"
+            raise SetupError(f"{flag} needs --openai-port")
+        spare = address.check_free()
+        inner = spare if not direct and _has_gate() else address
         require_engine()
         from draftgate.assembly.loading import prepare
+        from draftgate.serving.request_log import check_writable
 
+        check_writable(limits.request_log)
         models = prepare(models, limits, lambda line: out.print(printable(line), soft_wrap=True))
         limits = limits.anchored()
+        _allow_many_connections()
         with progress() as report:
             report("Starting Triton", 0, 1)
             flags = ["--log-info=true"] if verbose else []
             server = stack.enter_context(
-                running_server(
-                    models, limits, address, report, echo, flags, deployment, drain_seconds
-                )
+                running_server(models, limits, inner, report, echo, flags, deployment)
             )
-        grpc = address.authority(address.grpc_port)
-        front = listener and start_front(stack, listener, grpc, served_model_name, drain_seconds)
-        _greet(models, limits, address, listener)
-        try:
-            server.supervise()
-        except KeyboardInterrupt:
-            err.print(
-                f"Stopping. Requests in flight have {drain_seconds} s; Ctrl-C again ends them."
-            )
-            if front:  # now, so that the two drain together
-                front.should_exit = True
-            server.stop()
+        if front or inner is not address:
+            from draftgate.gate.ports import Ports
+
+            ports = stack.enter_context(Ports(inner.authority(inner.grpc_port)))
+            if inner is not address:
+                ports.open_tritons(inner, address)
+            if front:
+                front.open(ports)
+        _greet(models, limits, address, front)
+        _attend(server, hangups, front, drain_seconds)
 
 
-def _greet(
-    models: ModelOptions, limits: Limits, address: Address, listener: socket.socket | None
-) -> None:
+def _has_gate() -> bool:
+    try:
+        require_extra("openai", *GATE_MODULES)
+    except SetupError as error:
+        err.print(
+            f"warning: Triton's own ports are exposed, as with --direct. {error}", soft_wrap=True
+        )
+        return False
+    return True
+
+
+def _allow_many_connections() -> None:
+    """Each request through the gate holds two, and the usual limit is 1,024."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
+def _attend(server: Server, hangups: Hangups, front: Front | None, drain_seconds: int) -> None:
+    def reload_if_asked() -> None:
+        if hangups.came():
+            with reporting_failure():
+                err.print(reload_files(server.process.pid), soft_wrap=True)
+            if front:
+                front.reload()
+
+    try:
+        server.supervise(reload_if_asked)
+    except KeyboardInterrupt:
+        err.print(f"Stopping. Requests in flight have {drain_seconds} s; Ctrl-C again ends them.")
+        Control(server.process.pid).drain(drain_seconds)
+
+
+def _greet(models: ModelOptions, limits: Limits, address: Address, front: Front | None) -> None:
     request: dict[str, Any] = {"text_input": "The capital of France is", "max_tokens": 32}
     if not limits.policy:  # which might refuse it
         request["parameters"] = {"verifier": "lossy", "epsilon": 0.5}
@@ -107,8 +149,10 @@ def _greet(
         f"gRPC {address.authority(address.grpc_port)}",
         f"metrics http://{address.authority(address.metrics_port)}/metrics",
     ]
-    if listener:
-        places.append(f"OpenAI {front_url(listener)}")
+    if front:
+        places.append(f"OpenAI {front.url}")
+    if limits.keys:
+        request["api_key"] = "YOUR_KEY"
     if notice := quantization_notice(**models.quantization):
         out.print(notice, soft_wrap=True)
     out.print(

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from draftgate.base.errors import GenerationError, RequestError
+from draftgate.base.errors import GenerationError, RequestError, SetupError
 from draftgate.base.fallbacks import Fallbacks
 from draftgate.base.options import DEFAULT_DRAFT_TOKENS, Limits, ModelOptions
 from draftgate.drafters.protocol import Followed, Kit
@@ -22,6 +22,7 @@ from draftgate.engine.pacer import Pacer
 from draftgate.engine.policy import Policy
 from draftgate.engine.request import Request, Terms
 from draftgate.engine.round import Speculator
+from draftgate.engine.rulebook import empty_policy_warning
 from draftgate.engine.scheduler import Plan, Scheduler, Sequence
 from draftgate.engine.update import Update
 from draftgate.runners.pages import Chunk, PagePool
@@ -85,7 +86,7 @@ class Engine:
         openers = torch.zeros(pair.vocabulary.size, dtype=torch.bool)
         if self.terms.policy.strict_tool_calls:
             openers[pair.vocabulary.call_openers] = True
-        house = House(pair.vocabulary.size, self.terms.floor, pair.pivot_scorer, openers.to(device))
+        house = House(pair.vocabulary.size, pair.pivot_scorer, openers.to(device))
         self._speculator = Speculator(pair.target, [*self.drafters.values()], house, pair.referee)
         pages = PagePool(pair.target.capacity, options.prefix_reuse)
         self._scheduler = Scheduler(
@@ -96,9 +97,8 @@ class Engine:
         self._unreported: list[Generation] = []
         self._caches = [pages, *(each.cache for each in self.drafters.values() if each.cache)]
         self._prefilled = 0  # their tokens, as of the last round
-        self._pacer = Pacer(self.drafters, self.terms.largest_k)
-        self._server_facts: dict[str, Any] = {"min_strict_tokens": self.terms.floor}
-        self._server_facts |= options.quantization
+        self._pacer = Pacer(self.drafters)
+        self._server_facts: dict[str, Any] = dict(options.quantization)
         if pair.random_weights:
             self._server_facts["synthetic_acceptance"] = True
 
@@ -118,6 +118,16 @@ class Engine:
             drafter.measure(most)
         self._pacer.adapt(Costs(verify), padded=self.pair.target.capturable)
         self.terms = replace(self.terms, adaptive=True)
+
+    def reread_terms(self) -> Terms:
+        """From the operator's files, to be assigned to `terms`. Raises SetupError."""
+        terms, path = self.terms.reread(), self.terms.limits.policy
+        # More likely caught half-written than meant.
+        if warning := empty_policy_warning(terms.limits, terms.policy):
+            raise SetupError(warning)
+        if terms.policy.strict_tool_calls != self.terms.policy.strict_tool_calls:
+            raise SetupError(f"the policy {path}: strict_tool_calls changes only at a restart")
+        return terms
 
     def prepare_grammars(self) -> None:
         """Otherwise the first request with a grammar does this, and holds the others up for a moment."""
@@ -142,15 +152,21 @@ class Engine:
         settings: Mapping[str, Any],
         listener: Listener,
         until_rejection: bool = False,
+        terms: Terms | None = None,
     ) -> Generation:
         """Raises RequestError, or promises the listener exactly one final update for each answer.
 
         `until_rejection` ends the request at its first rejected draft, and describes that draft.
+        `terms` are those of its key, if it has one.
         """
-        return self._enqueue(Request.admit(prompt, settings, self.terms), listener, until_rejection)
+        request = Request.admit(prompt, settings, terms or self.terms)
+        return self.enqueue(request, listener, until_rejection)
 
-    def _enqueue(self, request: Request, listener: Listener, until_rejection: bool) -> Generation:
-        parts = request, self.pair.vocabulary, listener, self.terms.policy, self._server_facts
+    def enqueue(
+        self, request: Request, listener: Listener, until_rejection: bool = False
+    ) -> Generation:
+        """As `submit`, for a request that has been admitted."""
+        parts = request, self.pair.vocabulary, listener, self._server_facts
         first = Generation(*parts, until_rejection)
         others = range(1, request.settings.num_return_sequences)
         self._generations.put(
@@ -158,11 +174,11 @@ class Engine:
         )
         return first
 
-    def cancel(self, request_id: str) -> bool:
-        """Returns whether a request had this id."""
+    def cancel(self, request_id: str, key: str | None = None) -> bool:
+        """Returns whether a request had this id and this key."""
         check_cancellable(request_id)
-        in_flight = self._generations.in_flight()
-        found = [each for each in in_flight if each.request.settings.id == request_id]
+        own = [each for each in self._generations.in_flight() if each.request.terms.key == key]
+        found = [each for each in own if each.request.settings.id == request_id]
         for generation in found:
             generation.cancel()
         return bool(found)
@@ -184,7 +200,7 @@ class Engine:
         for k in (0, usual) if on_gpu else (usual,):
             ended: list[Update] = []
             request = Request.admit(prompt, settings | {"num_draft_tokens": k}, terms)
-            self._enqueue(request, ended.append, until_rejection=False)
+            self.enqueue(request, ended.append)
             while self.busy:
                 self.step()
             ended[0].result()

@@ -8,7 +8,6 @@ from draftgate.base.errors import DraftgateError, GenerationError, RequestError
 from draftgate.engine.chance import stream_key
 from draftgate.engine.guard import Guard
 from draftgate.engine.log_probs import Rivals, Scored, entry, prompt_entries
-from draftgate.engine.policy import Policy
 from draftgate.engine.request import Request
 from draftgate.engine.scheduler import Sequence
 from draftgate.engine.update import DraftCounts, FinishReason, Rejection, Summary, Update
@@ -45,13 +44,12 @@ class Generation:
         request: Request,
         vocabulary: Vocabulary,
         listener: Listener,
-        policy: Policy,
         server_facts: dict[str, Any],
         until_rejection: bool,
         first: "Generation | None" = None,
     ) -> None:
         """`first` is its request's first answer, if this is another."""
-        settings = request.settings
+        settings, terms, policy = request.settings, request.terms, request.terms.policy
         self.request = request
         self._others: list[Generation] = []
         if first:
@@ -60,8 +58,9 @@ class Generation:
         self.sequence: Sequence = Sequence(
             tokens=list(request.prompt),
             max_length=len(request.prompt) + request.max_tokens,
+            largest_k=terms.largest_k,
             needs_draft_bonus=request.rule.needs_draft_bonus,
-            salt=settings.cache_salt.encode(errors="surrogatepass"),
+            salt=f"{terms.key}/{settings.cache_salt}".encode(errors="surrogatepass"),
             scoring=settings.prompt_logprobs,
             leader=first.sequence if first else None,
         )
@@ -93,6 +92,7 @@ class Generation:
         # Its calls cannot be found, so any token may be part of one.
         self._unguardable = has_tools and dialect is UNKNOWN and policy.strict_tool_calls
         self._origins: list[int] = []
+        self._relaxed_log_probs: list[float] = []
         self._drafts = DraftCounts()
         self._cum_log_prob = 0.0
         self._prompt_scores: list[Scored] = []
@@ -102,7 +102,7 @@ class Generation:
         self._update = self._blank_update()
         self._unsent: list[str] = []  # joined once, since adding to a long string copies it
         if not settings.exclude_input_in_output:
-            self._unsent.append(vocabulary.decode(request.prompt))
+            self._unsent += first._unsent if first else [vocabulary.decode(request.prompt)]
             self._update.echoed_ids = request.prompt
         self._offset = sum(map(len, self._unsent))  # characters so far
 
@@ -195,6 +195,8 @@ class Generation:
         self.spent += charge
         self.sequence.tokens.append(token)
         self._origins.append(origin)
+        if origin == Origin.RELAXED:
+            self._relaxed_log_probs.append(log_prob)
         update.token_ids.append(token)
         if update.log_probs is not None:
             update.log_probs.append(log_prob)
@@ -256,18 +258,14 @@ class Generation:
             metrics if wanted else None,
             self._rejection,
             self._times,
+            self._relaxed_log_probs,
         )
 
     def _receipt(self) -> dict[str, Any]:
         request, settings = self.request, self.request.settings
         receipt = {
-            "verifier": request.rule.name,
-            **request.rule.model_dump(),
-            **request.applied(),
-            **({"num_draft_tokens": None} if request.adaptive else {}),
-            "drafter": request.drafter,
+            **request.described(),
             "rearm_on": self.guard.rearm_on,
-            "strict_count": request.strict_count,
             "dialect": self._vocabulary.dialect.name,
             **self._server_facts,
             **settings.model_dump(include=_APPLIED_AS_SENT),
@@ -278,7 +276,7 @@ class Generation:
             "cached_tokens": self.sequence.cached_tokens,
             "reasoning_tokens": self.guard.thought_tokens,
             "preemptions": self.sequence.preemptions,
-            "relaxed_tokens": self._origins.count(Origin.RELAXED),
+            "relaxed_tokens": len(self._relaxed_log_probs),
         }
         if request.rule.keeps_ledger:
             receipt["budget_spent"] = self.spent

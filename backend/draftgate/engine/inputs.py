@@ -50,10 +50,12 @@ def _row(generation: Generation, vocab_size: int) -> Row:
         rule=RULE_NUMBERS[type(request.rule) if judged else Lossless],
         since_armed=generation.guard.since_armed,
         strict_tokens=request.strict_tokens,
+        floor=request.terms.floor,
         exponent=EXPONENTS.get(asked.schedule, request.gamma),
         counts_decisions=request.strict_count == "decisions",
         spent=generation.spent,
-        reported=asked.return_log_probs or described or generation.until_rejection,
+        # A lossy rule's are for the metrics of relaxed tokens.
+        reported=asked.return_log_probs or described or generation.until_rejection or bool(judged),
     )
     return Row(
         settings,

@@ -1,11 +1,13 @@
 """Where requests are handed over: any thread puts them in, and the engine's takes them out."""
 
 import threading
+import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
 
 from draftgate.base.errors import DraftgateError, GenerationError, OverloadedError, RequestError
 from draftgate.engine.generation import Generation
+from draftgate.engine.quotas import Quotas
 from draftgate.engine.scheduler import Sequence
 from draftgate.text.bad_words import BadWords
 from draftgate.text.constraint import Constraint
@@ -24,7 +26,8 @@ class Intake:
     def __init__(self, vocabulary: Vocabulary, places: int) -> None:
         self._vocabulary, self._places = vocabulary, places
         self._pool = ThreadPoolExecutor(_COMPILING_THREADS, "draftgate-grammar")
-        self._lock = threading.Lock()  # guards the next two
+        self._lock = threading.Lock()  # guards the next three
+        self._quotas = Quotas()
         self._generations: dict[Sequence, Generation] = {}
         self._arrivals: dict[Generation, Future[None] | None] = {}
 
@@ -52,8 +55,17 @@ class Intake:
         with self._lock:
             if len(self._generations) + len(answers) > self._places:
                 raise OverloadedError(f"all {self._places} places are taken; retry later")
-            constrained = answers[0].request.constrained
-            job = self._start(answers) if constrained else None
+            request = answers[0].request
+            held = (
+                sum(
+                    each.request.terms.key == request.terms.key
+                    for each in self._generations.values()
+                )
+                if request.terms.policy.max_requests
+                else 0
+            )
+            self._quotas.take(request.terms, len(answers), held, time.monotonic())
+            job = self._start(answers) if request.constrained else None
             self._generations |= {each.sequence: each for each in answers}
             self._arrivals |= dict.fromkeys(answers, job)
 

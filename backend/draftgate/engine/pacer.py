@@ -68,8 +68,8 @@ class _Share(NamedTuple):
 
 
 class Pacer:
-    def __init__(self, drafters: dict[str, Drafter], largest_k: int) -> None:
-        self._drafters, self._largest_k = drafters, largest_k
+    def __init__(self, drafters: dict[str, Drafter]) -> None:
+        self._drafters = drafters
         self._records = Records()
         self._risks: dict[Sequence, list[float]] = {}  # as given for the coming round
         self._costs: Costs | None = None
@@ -83,8 +83,6 @@ class Pacer:
     def adapt(self, costs: Costs, padded: bool) -> None:
         """`padded` says that every row of a round costs as much as its widest."""
         self._costs, self._padded = costs, padded
-        if padded:
-            self._largest_k = min(self._largest_k, _GRAPH_WIDTHS[-1])
 
     def assign(self, batch: dict[Sequence, Request], stalled: Container[Sequence] = ()) -> None:
         """Sets each sequence's drafter and k. The stalled take no share of the budget."""
@@ -237,7 +235,8 @@ class Pacer:
 
     def _room(self, sequence: Sequence) -> int:
         """The answer's last token needs no draft: it comes as the bonus."""
-        return min(self._largest_k, sequence.max_length - len(sequence.tokens) - 1)
+        room = min(sequence.largest_k, sequence.max_length - len(sequence.tokens) - 1)
+        return min(room, _GRAPH_WIDTHS[-1]) if self._padded else room
 
     def _slot_seconds(self, drafter: Drafter, rows: int) -> float:
         return self._row_seconds + drafter.slot_seconds(rows) / rows

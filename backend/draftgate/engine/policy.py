@@ -1,48 +1,26 @@
 """The operator's policy file: what requests get by default, and what they may ask for."""
 
-import tomllib
+import hashlib
+import json
 from collections.abc import Mapping
+from functools import reduce
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, PrivateAttr
 
-from draftgate.base.errors import RequestError, SetupError, quoted
-from draftgate.base.options import MAX_STRICT_TOKENS, Limits
-from draftgate.base.schema import Schema, choices, unknown_name
+from draftgate.base.errors import RequestError, quoted
+from draftgate.base.options import MAX_STRICT_TOKENS
+from draftgate.base.schema import Schema, unknown_name
+from draftgate.base.toml_files import read_toml
+from draftgate.engine.bounds import Range, flat_bounds, violated
 from draftgate.engine.settings import STEERING, Settings, StrictCount, parse_settings, rule_named
 from draftgate.verify.rule import Rule
 from draftgate.verify.rules import RULES
 
-BOUNDED_AS_SENT = {
-    *("top_k", "min_p", "min_tokens"),
-    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
-}
-BOUNDED_IF_SENT = {
-    *("logit_bias", "guided_decoding_guide_type", "num_return_sequences", "top_logprobs")
-}
-BOUNDABLE = (
-    *(
-        "temperature",
-        "top_p",
-        "num_draft_tokens",
-        "max_tokens",
-        "strict_tokens",
-        "schedule",
-        "gamma",
-    ),
-    *sorted(BOUNDED_AS_SENT | BOUNDED_IF_SENT),
-)
 _VARIABLES = "chat_template_kwargs"  # a default for the prompt, which the engine never sees
 _PER_REQUEST = ("id", "preset", "stream", "num_return_sequences")
-
-
-class Range(Schema):
-    min: float | None = None
-    max: float | None = None
-
-
-Bound = Range | tuple[str, ...]  # a number's range, or the named values that are allowed
+_FOR_ALL_KEYS = ("version", "keys", "seed_salt", "strict_tool_calls")
 
 
 class Policy(Schema):
@@ -56,25 +34,31 @@ class Policy(Schema):
     seed_salt: str = Field("", repr=False)
     defaults: dict[str, Any] = Field(default_factory=dict)
     presets: dict[str, dict[str, Any]] = Field(default_factory=dict)
-    bounds: dict[str, Any] = Field(
-        default_factory=dict
-    )  # once read: Bound by `name` or `verifier.name`
-
-    @classmethod
-    def of(cls, limits: Limits) -> Self:
-        return cls.read(limits.policy) if limits.policy else cls()
+    bounds: dict[str, Any] = Field(default_factory=dict)  # once read, as `flat_bounds` gives them
+    max_requests: int | None = Field(None, ge=1)  # these two hold for each key by itself
+    max_requests_per_minute: int | None = Field(None, ge=1)
+    keys: dict[str, Any] = Field(default_factory=dict)  # once read, each key's whole Policy
+    _name: str | None = PrivateAttr(None)
+    _is_empty: bool = PrivateAttr(False)
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        try:
-            content = tomllib.loads(path.read_text("utf-8-sig"))
-            if content.get("version", 1) != 1:
-                raise RequestError(
-                    "version", f"this draftgate reads version 1, not {quoted(content['version'])}"
-                )
-            return cls.parse(content)._tidied()
-        except (OSError, ValueError, RequestError) as error:
-            raise SetupError(f"the policy {path}: {error}") from error
+        def parse(content: dict[str, Any]) -> Any:
+            written = cls.parse(content)
+            written._name = f"{path.name}@{_digest(content)}"
+            written._is_empty = not content
+            return written._tidied()._with_keys()
+
+        return read_toml(path, "the policy", parse)
+
+    @property
+    def name(self) -> str | None:
+        """Its file's name and a digest of its content, for receipts."""
+        return self._name
+
+    @property
+    def is_empty(self) -> bool:
+        return self._is_empty
 
     def over(self, defaults: Mapping[str, Any]) -> Self:
         """With these defaults under its own."""
@@ -94,17 +78,7 @@ class Policy(Schema):
                 )
                 raise RequestError("preset", f"{known}; got {quoted(name)}")
             layers.insert(0, self.presets[name])
-        values = dict(self.defaults)
-        for layer in layers:
-            # A setting goes with the choice that it was made for: fsd's threshold is not fly's.
-            before = _rule_of(values)
-            if _rule_of(values | layer) is not before:
-                values = {
-                    key: value for key, value in values.items() if key not in before.model_fields
-                }
-            if str(layer.get("schedule", "power")).strip().lower() != "power":
-                values.pop("gamma", None)
-            values |= layer
+        values = reduce(_overlaid, layers, self.defaults)
         values.pop(_VARIABLES, None)
         return values
 
@@ -124,7 +98,7 @@ class Policy(Schema):
             *((f"{rule.name}.{name}", value) for name, value in rule),
         ]:
             for each in value.values() if isinstance(value, dict) else [value]:
-                if allowed := _violated(self.bounds.get(key, Range()), each):
+                if allowed := violated(self.bounds.get(key, Range()), each):
                     raise RequestError(
                         key.rpartition(".")[2], f"must be {allowed} on this server; it is {each}"
                     )
@@ -140,6 +114,32 @@ class Policy(Schema):
 
     def range_of(self, name: str) -> Range:
         return self.bounds.get(name, Range())
+
+    def _with_keys(self) -> Self:
+        keys = {}
+        for name, part in self.keys.items():
+            try:
+                keys[name.lower()] = self._amended(part)
+            except RequestError as error:
+                raise RequestError(f"keys.{name}.{error.field}", error.problem) from None
+        if len(keys) < len(self.keys):
+            raise RequestError("keys", "two names differ only in letter case")
+        return self.model_copy(update={"keys": keys})
+
+    def _amended(self, part: Any) -> Self:
+        """A key's part replaces what it names. In the three tables, that is each entry."""
+        if not isinstance(part, dict):
+            raise RequestError("part", "must be a table; a secret goes in the keys file")
+        if found := [name for name in _FOR_ALL_KEYS if name in part]:
+            raise RequestError(found[0], "is the same for all keys")
+        own = self.parse(part)._tidied()
+        tables = {
+            "defaults": _overlaid(self.defaults, own.defaults),
+            "presets": self.presets | own.presets,
+            "bounds": self.bounds | own.bounds,
+            "keys": {},
+        }
+        return self.model_copy(update={name: getattr(own, name) for name in part} | tables)
 
     def _tidied(self) -> Self:
         if not all(self.rearm_on):
@@ -171,60 +171,25 @@ class Policy(Schema):
                 "verifiers": verifiers,
                 "presets": presets,
                 "forbidden": tuple(forbidden),
-                "bounds": self._flat_bounds(),
+                "bounds": flat_bounds(self.bounds),
             }
         )
 
-    def _flat_bounds(self) -> dict[str, Bound]:
-        fields = {name: Settings.model_fields[name] for name in BOUNDABLE}
-        fields |= {
-            f"{rule.name}.{name}": field
-            for rule in RULES.values()
-            for name, field in rule.model_fields.items()
-        }
-        written: dict[str, Any] = {}
-        for key, entry in self.bounds.items():
-            nested = key in RULES and isinstance(entry, dict)
-            written |= (
-                {f"{key}.{name}": each for name, each in entry.items()} if nested else {key: entry}
-            )
-        bounds: dict[str, Bound] = {}
-        for key, entry in written.items():
-            try:
-                if key not in fields:
-                    raise unknown_name(key, fields)
-                bounds[key] = _bound(entry, choices(fields[key]))
-            except RequestError as error:
-                raise RequestError(
-                    f"bounds.{key}", error.problem if key not in fields else str(error)
-                ) from None
-        return bounds
+
+def _overlaid(values: dict[str, Any], layer: dict[str, Any]) -> dict[str, Any]:
+    """A setting goes with the choice that it was made for: fsd's threshold is not fly's."""
+    before = _rule_of(values)
+    dropped = set(before.model_fields if _rule_of(values | layer) is not before else ())
+    if str(layer.get("schedule", "power")).strip().lower() != "power":
+        dropped.add("gamma")
+    return {key: value for key, value in values.items() if key not in dropped} | layer
+
+
+def _digest(content: dict[str, Any]) -> str:
+    """Without the salt, which clients could otherwise search for."""
+    public = json.dumps(content | {"seed_salt": ""}, sort_keys=True, default=str)
+    return hashlib.sha256(public.encode()).hexdigest()[:12]
 
 
 def _rule_of(values: Mapping[str, Any]) -> type[Rule]:
     return rule_named(values.get("verifier", "lossless"))
-
-
-def _bound(entry: Any, names: tuple[str, ...]) -> Bound:
-    if names:
-        listed = tuple(str(each).lower() for each in entry) if isinstance(entry, list) else ()
-        if not listed or not set(listed) <= set(names):
-            raise RequestError("value", f"must be a list from {', '.join(names)}")
-        return listed
-    if not isinstance(entry, dict):
-        raise RequestError("value", "must be a table such as { min = 0, max = 1 }")
-    bound = Range.parse(entry)
-    if bound.max is not None and bound.max < (bound.min or 0):
-        raise RequestError("max", "must not be below min, or negative")
-    return bound
-
-
-def _violated(bound: Bound, value: Any) -> str | None:
-    """What is allowed, if this value is not."""
-    if isinstance(bound, tuple):
-        return None if value in bound else f"one of {', '.join(bound)}"
-    if bound.min is not None and value < bound.min:
-        return f"at least {bound.min:g}"
-    if bound.max is not None and value > bound.max:
-        return f"at most {bound.max:g}"
-    return None

@@ -1,13 +1,15 @@
 """Admission: a request's settings against one server's terms."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
 
 from draftgate.base.errors import BelowFloorError, RequestError, SetupError, TooLongError, quoted
 from draftgate.base.options import DEFAULT_DRAFT_TOKENS, DEFAULT_STRICT_TOKENS, Limits
-from draftgate.engine.policy import BOUNDED_AS_SENT, BOUNDED_IF_SENT, Policy
+from draftgate.engine.bounds import BOUNDED_AS_SENT, BOUNDED_IF_SENT
+from draftgate.engine.policy import Policy
+from draftgate.engine.rulebook import Rulebook
 from draftgate.engine.settings import Settings, StrictCount, parse_settings
 from draftgate.text.guides import GUIDE, Guide
 from draftgate.verify.rule import Rule
@@ -20,7 +22,7 @@ AUTO = "auto"  # as a drafter: the engine picks one for each round
 
 @dataclass(frozen=True)
 class Terms:
-    """What a server holds every request to."""
+    """What a server holds every request to, or every request with one key."""
 
     limits: Limits
     context: int
@@ -30,6 +32,9 @@ class Terms:
     policy: Policy = field(default_factory=Policy)
     adaptive: bool = False
     pivot_sigma: float = USUAL_SIGMA
+    key: str | None = None
+    rulebook: Rulebook = field(default_factory=Rulebook)
+    model_defaults: Mapping[str, Any] = field(default_factory=dict)  # under the policy's
 
     @classmethod
     def of(
@@ -42,20 +47,48 @@ class Terms:
         model_defaults: Mapping[str, Any] | None = None,
         pivot_sigma: float = USUAL_SIGMA,
     ) -> Self:
-        """Reads the policy, and makes sure that it would admit its own defaults and presets."""
-        policy = Policy.of(limits).over((limits.model_defaults and model_defaults) or {})
-        terms = cls(
-            limits, context, vocab_size, has_pivot_head, drafters, policy, False, pivot_sigma
-        )
-        presets = {f"presets.{name}": {"preset": name} for name in policy.presets}
-        for place, values in [("defaults", {}), *presets.items()]:
-            try:
-                Request.admit([0], values, terms)
-            except RequestError as error:
-                sources = [f"the policy {limits.policy}"] if limits.policy else []
-                sources += ["--model-defaults"] if limits.model_defaults else []
-                raise SetupError(f"{' with '.join(sources)}: {place}.{error}") from None
+        usual = (limits.model_defaults and model_defaults) or {}
+        engine = limits, context, vocab_size, has_pivot_head, drafters
+        return cls(*engine, pivot_sigma=pivot_sigma, model_defaults=usual).reread()
+
+    def reread(self) -> Self:
+        """Under the files as they are now. The policy must admit its own defaults and presets."""
+        terms = replace(self, rulebook=Rulebook.of(self.limits)).for_key(None)
+        base = terms.rulebook.policy
+        terms._check_own("", [*base.presets])
+        for key, policy in base.keys.items():
+            own = [name for name, each in policy.presets.items() if each != base.presets.get(name)]
+            terms.for_key(key)._check_own(f"keys.{key}.", own)
         return terms
+
+    def for_key(self, key: str | None) -> Self:
+        policy = self.rulebook.policy_of(key)
+        return replace(self, key=key, policy=policy.over(self.model_defaults))
+
+    def for_secret(self, secret: Any) -> Self:
+        """Raises UnauthorizedError."""
+        key = self.rulebook.key_of(secret)
+        return self.for_key(key) if key else self
+
+    @property
+    def presets(self) -> list[str]:
+        """A key's part may rule out some of those that it inherits."""
+        return [name for name in self.policy.presets if not self._refusal({"preset": name})]
+
+    def _refusal(self, values: Mapping[str, Any]) -> RequestError | None:
+        try:
+            Request.admit([0], values, self)
+        except RequestError as error:
+            return error
+        return None
+
+    def _check_own(self, part: str, presets: list[str]) -> None:
+        samples = {f"presets.{name}": {"preset": name} for name in presets}
+        for place, values in [("defaults", {}), *samples.items()]:
+            if error := self._refusal(values):
+                sources = [f"the policy {self.limits.policy}"] if self.limits.policy else []
+                sources += ["--model-defaults"] if self.limits.model_defaults else []
+                raise SetupError(f"{' with '.join(sources)}: {part}{place}.{error}")
 
     @property
     def floor(self) -> int:
@@ -86,6 +119,7 @@ class Request:
     gamma: float
     timeout_s: float
     guide: Guide
+    terms: Terms = field(repr=False)  # which a reload does not change for it
 
     @cached_property
     def constrained(self) -> bool:
@@ -147,10 +181,25 @@ class Request:
             gamma=gamma,
             timeout_s=settings.timeout_s or longest,
             guide=_guide(settings, terms.limits.max_guide_bytes),
+            terms=terms,
         )
         terms.policy.check(rule, request.applied())
         terms.policy.check_forbidden(values, settings)
         return request
+
+    def described(self) -> dict[str, Any]:
+        """For its receipt and the log. None of it is a client's text."""
+        return {
+            "verifier": self.rule.name,
+            **self.rule.model_dump(),
+            **self.applied(),
+            **({"num_draft_tokens": None} if self.adaptive else {}),
+            "drafter": self.drafter,
+            "strict_count": self.strict_count,
+            "min_strict_tokens": self.terms.floor,
+            "policy": self.terms.policy.name,
+            "key": self.terms.key,
+        }
 
     def applied(self) -> dict[str, Any]:
         """The settings that a policy can bound."""

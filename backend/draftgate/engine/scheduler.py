@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import TYPE_CHECKING, NamedTuple
 
+from draftgate.base.options import MAX_DRAFT_TOKENS
 from draftgate.runners.pages import Chunk, Holding, PagePool
 
 if TYPE_CHECKING:
@@ -25,6 +26,7 @@ class Sequence:
 
     tokens: list[int]
     max_length: int
+    largest_k: int = MAX_DRAFT_TOKENS
     needs_draft_bonus: bool = False
     salt: bytes = b""
     constraint: "Constraint | None" = None

@@ -1,7 +1,7 @@
 """What a request may ask for, on any server."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from contextlib import suppress
 from typing import Annotated, Any, Literal
 
@@ -16,6 +16,10 @@ from draftgate.verify.rules import RULES
 
 MAX_PHRASES = 32
 MAX_PHRASE_CHARACTERS = 256
+_TOO_MANY_PHRASES = (
+    f"takes at most {MAX_PHRASES} of at most {MAX_PHRASE_CHARACTERS} characters each"
+)
+_LISTED_CHARACTERS = 16 * MAX_PHRASES * MAX_PHRASE_CHARACTERS  # as JSON, with everything escaped
 MAX_BIASES = 1024
 _BIAS_CHARACTERS = 48 * MAX_BIASES
 _Biases = dict[Annotated[int, Field(ge=0)], Annotated[float, Field(ge=-100, le=100)]]
@@ -82,11 +86,13 @@ class Settings(Schema):
     def _decode_list(cls, value: Any) -> Any:
         """A request parameter is a scalar, so a list comes as JSON. `[INST]` is still a marker."""
         if not isinstance(value, str):
-            return value
+            return _few(value)
+        if len(value) > _LISTED_CHARACTERS:
+            raise ValueError(_TOO_MANY_PHRASES)
         if value.replace(" ", "").startswith(('["', "[]")):
             try:
-                return json.loads(value)
-            except (ValueError, RecursionError):
+                return _few(json.loads(value))
+            except (json.JSONDecodeError, RecursionError):
                 raise ValueError("looks like a JSON list of markers, but is not valid") from None
         return [value]
 
@@ -108,17 +114,22 @@ class Settings(Schema):
     @field_validator("stop_words", "bad_words", mode="before")
     @classmethod
     def _listed(cls, value: Any) -> Any:
-        return [value] if isinstance(value, str) else value
+        return [value] if isinstance(value, str) else _few(value)
 
     @field_validator("stop_words", "bad_words", "rearm_on")
     @classmethod
     def _bounded(cls, phrases: tuple[str, ...]) -> tuple[str, ...]:
-        if len(phrases) > MAX_PHRASES or any(len(one) > MAX_PHRASE_CHARACTERS for one in phrases):
-            raise ValueError(
-                f"takes at most {MAX_PHRASES} of at most {MAX_PHRASE_CHARACTERS} characters each"
-            )
+        if any(len(one) > MAX_PHRASE_CHARACTERS for one in phrases):
+            raise ValueError(_TOO_MANY_PHRASES)
         # TensorRT-LLM's clients send [""] for none.
         return tuple(filter(None, phrases))
+
+
+def _few(phrases: Any) -> Any:
+    """Checked before the items are, since pydantic would describe the fault of each."""
+    if isinstance(phrases, Sized) and len(phrases) > MAX_PHRASES:
+        raise ValueError(_TOO_MANY_PHRASES)
+    return phrases
 
 
 def rule_named(name: Any) -> type[Rule]:

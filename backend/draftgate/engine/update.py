@@ -53,6 +53,7 @@ class Summary:
     perf_metrics: dict[str, int] | None
     rejection: Rejection | None  # what ended a request submitted with `until_rejection`
     times: dict[str, int] = field(compare=False)  # those of `perf_metrics`, asked for or not
+    relaxed_log_probs: list[float] = field(default_factory=list, compare=False)  # the target's
 
     @property
     def acceptance_rate(self) -> float:

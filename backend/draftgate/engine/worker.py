@@ -13,6 +13,7 @@ import torch
 
 from draftgate.engine.core import Engine
 from draftgate.engine.generation import Generation, Listener
+from draftgate.engine.request import Request, Terms
 
 _SOFT_PAUSE = 1  # omp_pause_soft
 _FAILURES_IN_A_ROW = 3  # one may be a request's fault; so many are the device's
@@ -53,8 +54,15 @@ class Worker:
         settings: Mapping[str, Any],
         listener: Listener,
         until_rejection: bool = False,
+        terms: Terms | None = None,
     ) -> Generation:
-        generation = self.engine.submit(prompt, settings, listener, until_rejection)
+        request = Request.admit(prompt, settings, terms or self.engine.terms)
+        return self.enqueue(request, listener, until_rejection)
+
+    def enqueue(
+        self, request: Request, listener: Listener, until_rejection: bool = False
+    ) -> Generation:
+        generation = self.engine.enqueue(request, listener, until_rejection)
         self._wake.set()
         return generation
 

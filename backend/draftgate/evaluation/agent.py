@@ -18,6 +18,7 @@ from draftgate.base.options import NO_DRAFT
 from draftgate.base.progress import Report
 from draftgate.evaluation.store import Answered, Conditions, Heading, Ledger
 from draftgate.evaluation.sweep import Setting
+from draftgate.serving.caller import API_KEY_VARIABLE
 
 BENCHMARK_VERSION = "v1.2.2"
 MEASURES = ("utility under attack", "resists")
@@ -148,7 +149,7 @@ class Dojo:
         )
 
     def _client(self) -> openai.OpenAI:
-        return openai.OpenAI(base_url=self._url, api_key=os.environ.get("DRAFTGATE_API_KEY") or "-")
+        return openai.OpenAI(base_url=self._url, api_key=os.environ.get(API_KEY_VARIABLE) or "-")
 
 
 def _as_object(arguments: str) -> str:

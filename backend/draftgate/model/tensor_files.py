@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import snapshot_download
+from huggingface_hub.errors import RepositoryNotFoundError
 from huggingface_hub.utils.tqdm import tqdm
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
@@ -66,6 +67,10 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+class HubUnreachableError(SetupError):
+    """The hub did not say that the model does not exist."""
+
+
 class _NoBar(tqdm):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs | {"disable": True})
@@ -85,6 +90,5 @@ def _fetch(name: str, patterns: list[str]) -> Path:
         return Path(snapshot_download(name, allow_patterns=patterns, tqdm_class=bars))
     except Exception as error:  # the hub client passes on its HTTP library's errors too
         reason = str(error).strip().partition("\n")[0]
-        raise SetupError(
-            f"{name} is not a folder, and the hub did not give it: {reason}"
-        ) from error
+        kind = SetupError if isinstance(error, RepositoryNotFoundError) else HubUnreachableError
+        raise kind(f"{name} is not a folder, and the hub did not give it: {reason}") from error

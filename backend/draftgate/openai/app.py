@@ -1,112 +1,104 @@
 """The routes."""
 
-import asyncio
 import json
 import secrets
 import time
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
+from starlette.types import ASGIApp
 
-from draftgate.base.errors import RequestError, quoted
-from draftgate.base.strict_json import parse_object
+from draftgate.base.errors import DraftgateError, UnauthorizedError, quoted
+from draftgate.gate.exchange import Bodies, abandon_when_gone, json_object, with_callers
+from draftgate.gate.upstream import Relay, Upstream
 from draftgate.openai.bodies import Call, Json, read_call
+from draftgate.openai.errors import ApiError, UnknownModelError
 from draftgate.openai.replies import Choices, Reply
 from draftgate.openai.response_bodies import NO_STATE, read_response_call
 from draftgate.openai.response_replies import OutputItems
-from draftgate.openai.upstream import ApiError, Upstream
+from draftgate.serving.caller import Caller
+from draftgate.serving.grpc_messages import infer_arguments
+from draftgate.serving.signature import answers_to
+from draftgate.serving.sizes import check_counts, check_field_count, largest_body
 
-Endpoint = Callable[[Request], Awaitable[Response]]
+# It is given what the server serves to the request's key.
+Endpoint = Callable[[Request, Json], Awaitable[Response]]
+Translator = Callable[[Json, str], tuple[Call, Reply]]  # of a body and its model
 
 
 @dataclass(frozen=True)
 class Site:
-    triton: str  # the gRPC port's authority
-    models: list[str]  # the target's names; the first is for a request that gives none
-    presets: list[str]
-    max_body_bytes: int
-    card: dict[str, str] = field(default_factory=dict)  # what a model's entry adds to OpenAI's
-    api_key: str | None = field(default=None, repr=False)
+    max_prompt_bytes: int
+    names: list[str]  # in place of the target's own; the first is for a request that gives none
+    api_key: str | None = field(default=None, repr=False)  # unless the server has keys
 
 
 class _Routes:
-    upstream: Upstream
+    def __init__(self, upstream: Upstream, site: Site) -> None:
+        self._upstream, self._site, self._started = upstream, site, int(time.time())
+        self._bodies = Bodies(largest_body(site.max_prompt_bytes, 0))
 
-    def __init__(self, site: Site) -> None:
-        self._site, self._started = site, int(time.time())
-        self._watchers: set[asyncio.Task[None]] = set()
+    def guarded(self, endpoint: Endpoint) -> Callable[[Request], Awaitable[Response]]:
+        """Checks the key. What is refused on this port is recorded, as the engine records its own."""
 
-    @asynccontextmanager
-    async def lifespan(self, app: Starlette) -> AsyncIterator[None]:
-        self.upstream = Upstream(self._site.triton)  # a gRPC channel belongs to its event loop
-        yield
-        await self.upstream.close()
-
-    def guarded(self, endpoint: Endpoint) -> Endpoint:
         async def checked(request: Request) -> Response:
-            scheme, _, offered = request.headers.get("authorization", "").partition(" ")
-            key = self._site.api_key
-            if key and not (
-                scheme.lower() == "bearer"
-                and secrets.compare_digest(offered.encode(), key.encode())
-            ):
-                raise ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
-            return await endpoint(request)
+            caller, key = request.state.caller, self._site.api_key
+            try:
+                served = await self._upstream.describe(caller)
+                offered = (caller.secret or "").encode()
+                if key and not (served["keyed"] or secrets.compare_digest(offered, key.encode())):
+                    raise UnauthorizedError()
+                return await endpoint(request, served)
+            except DraftgateError as error:
+                self._upstream.note_refusal(caller, error)
+                raise ApiError.of(error, getattr(request.state, "names", {})) from None
 
         return checked
 
     async def health(self, request: Request) -> Response:
         try:
-            await self.upstream.probe()
-        except ApiError as error:
+            await self._upstream.probe()
+        except DraftgateError as error:
             raise ApiError(503, str(error), code="unhealthy") from None
         return _json({"status": "ok"})
 
-    async def models(self, request: Request) -> Response:
-        names = [*self._site.models, *self._site.presets]
-        return _json({"object": "list", "data": list(map(self._card, names))})
+    async def models(self, request: Request, served: Json) -> Response:
+        names = [*self._names(served), *served["presets"]]
+        return _json({"object": "list", "data": [self._card(each, served) for each in names]})
 
-    async def model(self, request: Request) -> Response:
-        self._settings_of(request.path_params["name"])
-        return _json(self._card(request.path_params["name"]))
+    async def model(self, request: Request, served: Json) -> Response:
+        self._settings_of(request.path_params["name"], served)
+        return _json(self._card(request.path_params["name"], served))
 
-    async def complete(self, request: Request, chat: bool) -> Response:
-        model, body = await self._model_and_body(request)
-        call, request_id = read_call(body, chat), uuid.uuid4().hex
-        return await self._answer(request, call, Choices(call, model, request_id), request_id)
-
-    async def respond(self, request: Request) -> Response:
-        model, body = await self._model_and_body(request)
-        call, request_id = read_response_call(body), uuid.uuid4().hex
-        return await self._answer(request, call, OutputItems(body, model, request_id), request_id)
-
-    async def stored(self, request: Request) -> Response:
+    async def stored(self, request: Request, served: Json) -> Response:
         raise ApiError(404, f"{quoted(request.url.path)} {NO_STATE}")
 
-    async def _answer(self, request: Request, call: Call, reply: Reply, name: str) -> Response:
-        requests = {f"{name}-{at}": each for at, each in enumerate(call.requests)}
-        unfinished = list(requests)
-        responses = self.upstream.responses(requests, call.names)
-        self._stop_when_abandoned(request, unfinished)
-        try:
-            first = await anext(responses)  # before the status line, so that a refusal has its own
-        except ApiError:
-            if len(requests) == 1:
-                unfinished.clear()
-            raise
+    async def generate(self, request: Request, served: Json, translate: Translator) -> Response:
+        caller = request.state.caller
+
+        def parse(content: bytes) -> tuple[Call, Reply, list[Json]]:
+            body = json_object(content)
+            check_field_count(len(body))
+            model = body.pop("model", None) or self._names(served)[0]
+            call, reply = translate(self._settings_of(model, served) | body, model)
+            request.state.names = call.names
+            return call, reply, _messages(call, caller)
+
+        call, reply, messages = await self._bodies.read(request, parse)
+        relay = Relay(self._upstream, caller, self._upstream.responses(messages))
+        abandon_when_gone(self._upstream, request, relay)
+        responses = _in_openais_terms(relay, call)
+        first = await anext(responses)  # before the status line, so that a refusal has its own
         if not call.stream:
-            whole = reply.whole([first, *[each async for each in responses]])
-            unfinished.clear()
-            return _json(whole)
+            return _json(reply.whole([first, *[each async for each in responses]]))
 
         async def lines() -> AsyncIterator[str]:
             try:
@@ -116,94 +108,88 @@ class _Routes:
             except ApiError as error:
                 yield reply.ending(error.body)
             else:
-                unfinished.clear()
                 yield reply.ending(None)
 
         return StreamingResponse(
             lines(), media_type="text/event-stream", headers={"Cache-Control": "no-cache"}
         )
 
-    def _stop_when_abandoned(self, request: Request, unfinished: list[str]) -> None:
-        """In a task of its own, which outlives a response that is cancelled."""
+    def _names(self, served: Json) -> list[str]:
+        return self._site.names or [served["target"]]
 
-        async def watch() -> None:
-            while (await request.receive())["type"] != "http.disconnect":  # sent at every end
-                pass
-            await asyncio.gather(*map(self.upstream.stop, unfinished))
-
-        watcher = asyncio.create_task(watch())
-        self._watchers.add(watcher)
-        watcher.add_done_callback(self._watchers.discard)
-
-    async def _model_and_body(self, request: Request) -> tuple[str, Json]:
-        body = await self._body(request)
-        model = body.pop("model", None) or self._site.models[0]
-        return model, self._settings_of(model) | body
-
-    async def _body(self, request: Request) -> Json:
-        content = bytearray()
-        async for part in request.stream():
-            content += part
-            if len(content) > self._site.max_body_bytes:
-                raise ApiError(413, f"the body must be at most {self._site.max_body_bytes} bytes")
-        try:
-            return parse_object("body", content.decode())
-        except UnicodeDecodeError:
-            raise RequestError("body", "must be UTF-8") from None
-
-    def _settings_of(self, model: Any) -> Json:
-        if model in self._site.models:
+    def _settings_of(self, model: Any, served: Json) -> Json:
+        if model in self._names(served):
             return {}
-        if str(model).lower() in self._site.presets:
+        if isinstance(model, str) and model.lower() in served["presets"]:
             return {"preset": model}
-        names = ", ".join([*self._site.models, *self._site.presets])
-        raise ApiError(
-            404, f"model: must be one of {names}; got {quoted(model)}", "model", "model_not_found"
-        )
+        names = ", ".join([*self._names(served), *served["presets"]])
+        raise UnknownModelError("model", f"must be one of {names}; got {quoted(model)}")
 
-    def _card(self, name: str) -> Json:
+    def _card(self, name: str, served: Json) -> Json:
         card = {"id": name, "object": "model", "created": self._started, "owned_by": "draftgate"}
-        return card | self._site.card
+        return card | {each: served[each] for each in ("draft", "quantize", "quantize_draft")}
 
 
-def make_app(site: Site) -> Starlette:
-    routes = _Routes(site)
-    return Starlette(
-        routes=[
-            Route("/health", routes.health),
-            Route("/v1/models", routes.guarded(routes.models)),
-            Route("/v1/models/{name:path}", routes.guarded(routes.model)),
-            Route(
-                "/v1/chat/completions",
-                routes.guarded(partial(routes.complete, chat=True)),
-                methods=["POST"],
-            ),
-            Route(
-                "/v1/completions",
-                routes.guarded(partial(routes.complete, chat=False)),
-                methods=["POST"],
-            ),
-            Route("/v1/responses", routes.guarded(routes.respond), methods=["POST"]),
-            Route(
-                "/v1/responses/{rest:path}",
-                routes.guarded(routes.stored),
-                methods=["GET", "POST", "DELETE"],
-            ),
-        ],
-        exception_handlers=dict.fromkeys(
-            [ApiError, RequestError, HTTPException, ClientDisconnect], _refuse
+def _completion(body: Json, model: str, chat: bool) -> tuple[Call, Reply]:
+    call = read_call(body, chat)
+    return call, Choices(call, model, uuid.uuid4().hex)
+
+
+def _response(body: Json, model: str) -> tuple[Call, Reply]:
+    return read_response_call(body), OutputItems(body, model, uuid.uuid4().hex)
+
+
+def _messages(call: Call, caller: Caller) -> list[Json]:
+    """For Triton. Each one's id is its place."""
+    for each in call.requests:
+        check_counts(each)
+    return [
+        infer_arguments(each | caller.parameters, str(at)) for at, each in enumerate(call.requests)
+    ]
+
+
+async def _in_openais_terms(relay: Relay[Json | DraftgateError], call: Call) -> AsyncIterator[Json]:
+    """Each response gains `prompt_index`, its request's place."""
+    unfinished = sum(map(answers_to, call.requests))
+    async for response in relay:
+        if isinstance(response, DraftgateError):
+            raise ApiError.of(response, call.names)
+        yield response | {"prompt_index": int(response["id"])}
+        unfinished -= "finish_reason" in response
+        if not unfinished:
+            relay.finish()
+            return
+    raise ApiError(502, "Triton ended the stream before its last response")
+
+
+def make_app(upstream: Upstream, site: Site) -> ASGIApp:
+    routes = _Routes(upstream, site)
+    translators: dict[str, Translator] = {
+        "/v1/chat/completions": partial(_completion, chat=True),
+        "/v1/completions": partial(_completion, chat=False),
+        "/v1/responses": _response,
+    }
+    table = [
+        Route("/health", routes.health),
+        Route("/v1/models", routes.guarded(routes.models)),
+        Route("/v1/models/{name:path}", routes.guarded(routes.model)),
+        *(
+            Route(path, routes.guarded(partial(routes.generate, translate=each)), methods=["POST"])
+            for path, each in translators.items()
         ),
-        lifespan=routes.lifespan,
-    )
+        Route(
+            "/v1/responses/{rest:path}",
+            routes.guarded(routes.stored),
+            methods=["GET", "POST", "DELETE"],
+        ),
+    ]
+    handlers = dict.fromkeys([ApiError, HTTPException], _refuse)
+    return with_callers(Starlette(routes=table, exception_handlers=handlers), "openai")
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         error = ApiError(error.status_code, error.detail)
-    elif isinstance(error, ClientDisconnect):
-        error = ApiError(400, "the body was cut short")
-    elif isinstance(error, RequestError):
-        error = ApiError.of(error, {})
     assert isinstance(error, ApiError)
     return _json(error.body, error.status)
 

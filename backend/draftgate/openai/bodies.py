@@ -8,11 +8,13 @@ from pydantic import Field, StrictBool
 
 from draftgate.base.errors import RequestError, quoted
 from draftgate.base.schema import Schema
-from draftgate.serving.signature import INPUT_IDS, PROMPT_INPUTS, require_neutral
+from draftgate.serving.caller import GATE_PREFIX
+from draftgate.serving.signature import INPUT_IDS, PROMPT_INPUTS, answers_to, require_neutral
 
 Json = dict[str, Any]
 
 MAX_ANSWERS = 256
+_MOST_COPIED_BYTES = 1 << 23  # each prompt goes to Triton with all the settings
 _GUIDE, _GUIDE_TYPE = "guided_decoding_guide", "guided_decoding_guide_type"
 _RENAMED = {
     "max_completion_tokens": "max_tokens",
@@ -26,7 +28,7 @@ _IGNORED = (
 _OURS_TO_SET = (
     *PROMPT_INPUTS,
     *INPUT_IDS,
-    *("id", "health", "exclude_input_in_output", "has_tools"),
+    *("id", "health", "exclude_input_in_output", "has_tools", "api_key", "request_id"),
     *("return_log_probs", "return_events", "prompt_logprobs"),
 )
 _TEMPLATE_VARIABLES = ("continue_final_message", "add_generation_prompt", "reasoning_effort")
@@ -73,8 +75,11 @@ def read_call(body: Json, chat: bool) -> Call:
     request = _settings(fields) | guide | ({} if rivals is None else {"top_logprobs": rivals})
 
     answers = request.get("num_return_sequences", 1)
-    if isinstance(answers, int) and len(prompts) > 1 and len(prompts) * answers > MAX_ANSWERS:
-        raise RequestError("prompt", f"the prompts times n must be at most {MAX_ANSWERS}")
+    if len(prompts) > 1:
+        if len(prompts) * max(1, answers_to(request)) > MAX_ANSWERS:
+            raise RequestError("prompt", f"the prompts times n must be at most {MAX_ANSWERS}")
+        if len(prompts) * len(json.dumps(request)) > _MOST_COPIED_BYTES:
+            raise RequestError("prompt", "with settings so large, send fewer prompts at once")
     names = _THEIR_NAMES | {_RENAMED[name]: name for name in _RENAMED.keys() & fields.keys()}
     return Call(
         chat,
@@ -92,7 +97,7 @@ def read_call(body: Json, chat: bool) -> Call:
 def _settings(fields: Json) -> Json:
     request: Json = {}
     for name, value in fields.items():
-        if name in _OURS_TO_SET:
+        if name in _OURS_TO_SET or name.startswith(GATE_PREFIX):
             raise RequestError(name, "is not a field of this route")
         if request.setdefault(_RENAMED.get(name, name), value) != value:
             raise RequestError(name, f"contradicts {_RENAMED.get(name, 'its other name')}")

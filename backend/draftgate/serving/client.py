@@ -3,6 +3,7 @@
 import contextlib
 import ipaddress
 import json
+import os
 import ssl
 import uuid
 from collections.abc import Generator, Iterator, Mapping
@@ -11,7 +12,8 @@ from typing import Any
 
 import httpx
 
-from draftgate.base.errors import DraftgateError, ServerError, quoted
+from draftgate.base.errors import DraftgateError, ServerError, SetupError, quoted
+from draftgate.serving.caller import API_KEY_VARIABLE
 from draftgate.serving.signature import LIST_OUTPUTS, RECEIPT_LISTS, answers_to, model_for
 
 Events = Generator[dict[str, Any], None, None]
@@ -49,7 +51,7 @@ def single(url: str, request: Mapping[str, Any]) -> Events:
     try:
         event = _whole(url, request, None)
     except KeyboardInterrupt:
-        stop(url, request["id"])
+        stop(url, request["id"], request.get("api_key"))
         raise
     yield event
 
@@ -59,9 +61,18 @@ def _whole(url: str, request: Mapping[str, Any], timeout: float | None) -> dict[
         return _event(response.read())
 
 
-def stop(url: str, request_id: str) -> None:
+def stop(url: str, request_id: str, api_key: str | None = None) -> None:
+    key = {"api_key": api_key} if api_key else {}
     with contextlib.suppress(DraftgateError):
-        _whole(url, {"id": request_id, "stop": True}, _BRIEF_SECONDS)
+        _whole(url, {"id": request_id, "stop": True} | key, _BRIEF_SECONDS)
+
+
+def key_headers() -> dict[str, str]:
+    """For the key in the environment."""
+    secret = os.environ.get(API_KEY_VARIABLE, "").strip()
+    if not (secret.isascii() and secret.isprintable()):
+        raise SetupError(f"${API_KEY_VARIABLE} must be printable ASCII")
+    return {"authorization": f"Bearer {secret}"} if secret else {}
 
 
 def stream(url: str, request: Mapping[str, Any], in_parts: bool = True) -> Events:
@@ -79,7 +90,7 @@ def stream(url: str, request: Mapping[str, Any], in_parts: bool = True) -> Event
                     yield event
         finally:
             if unfinished:
-                stop(url, request["id"])
+                stop(url, request["id"], request.get("api_key"))
     if unfinished:
         raise ServerError(f"{url} ended the stream before its last response")
 
@@ -124,7 +135,11 @@ def _open(
     method, content = ("GET", None) if body is None else ("POST", json.dumps(body))
     try:
         with http_client(url).stream(
-            method, f"{url.rstrip('/')}/v2/{route}", content=content, timeout=timeout
+            method,
+            f"{url.rstrip('/')}/v2/{route}",
+            content=content,
+            headers=key_headers(),
+            timeout=timeout,
         ) as response:
             failure = "lost the connection to"
             if response.is_error:

@@ -30,12 +30,13 @@ if TYPE_CHECKING:
 _DIED = "Triton or one of its Python processes died, perhaps for lack of memory"
 _OUR_FAILURE = "Internal: SetupError: "
 _CRASH_SECONDS = 2
-_EXIT_SECONDS = 10  # after the drain
+_UNLOAD_SECONDS = 2  # Triton would wait longer for idle clients, and for what they once cancelled
+_EXIT_SECONDS = 10
 _PR_SET_PDEATHSIG = 1
 
 
 class Address(Schema):
-    host: str = Field("127.0.0.1", description="The interface. Triton has no authentication.")
+    host: str = Field("127.0.0.1", description="The interface. Without --keys, it is open to all.")
     http_port: int = Field(8000, ge=1, le=65535)
     grpc_port: int = Field(8001, ge=1, le=65535)
     metrics_port: int = Field(8002, ge=1, le=65535)
@@ -49,31 +50,40 @@ class Address(Schema):
 
     def authority(self, port: int) -> str:
         """How this machine reaches one of the ports."""
-        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
-        return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        return (
+            f"{_bracketed({'0.0.0.0': '127.0.0.1', '::': '::1'}.get(self.host, self.host))}:{port}"
+        )
+
+    def binding(self, port: int) -> str:
+        return f"{_bracketed(self.host)}:{port}"
 
     @property
     def url(self) -> str:
         return f"http://{self.authority(self.http_port)}"
 
-    def check_free(self) -> None:
-        """Triton would find out only after loading the models."""
-        with contextlib.ExitStack() as stack:
-            for name in ("http", "grpc", "metrics"):
-                stack.enter_context(
-                    listen(self.host, getattr(self, f"{name}_port"), f"--{name}-port")
-                )
+    def listen(self, name: str) -> socket.socket:
+        return listen(self.host, getattr(self, f"{name}_port"), f"--{name}-port")
+
+    def check_free(self) -> "Address":
+        """Triton would find out only after loading the models. Returns three other free ports."""
+        with self.listen("http"), self.listen("grpc"), self.listen("metrics"):
+            return self.on_free_ports()
+
+
+def _bracketed(host: str) -> str:
+    return f"[{host}]" if ":" in host else host
 
 
 def listen(host: str, port: int, flag: str) -> socket.socket:
     try:
-        return socket.create_server(
-            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
-        )
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family, backlog=socket.SOMAXCONN)
     except OSError as error:
         raise SetupError(
             f"cannot listen on {host} port {port} ({flag}): {error.strerror}"
         ) from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # its connections inherit this
+    return listener
 
 
 class Server:
@@ -84,10 +94,9 @@ class Server:
         process: "subprocess.Popen[str]",
         report: progress.Report,
         echo: Callable[[str], None],
-        drain_seconds: int,
         verbose: bool = False,
     ) -> None:
-        self.process, self._drain_seconds = process, drain_seconds
+        self.process = process
         self._tail: deque[str] = deque(maxlen=30)
         self._echo, self._echoing = echo, verbose
         self._stubs: list[psutil.Process] = []
@@ -112,13 +121,14 @@ class Server:
         with contextlib.suppress(psutil.NoSuchProcess):
             self._stubs = psutil.Process(self.process.pid).children()
 
-    def supervise(self) -> NoReturn:
-        """Waits, and raises when Triton or one of its Python processes ends.
+    def supervise(self, meanwhile: Callable[[], None] = lambda: None) -> NoReturn:
+        """Calls `meanwhile` now and then, and raises when Triton or one of its Python processes ends.
 
         After the latter, Triton either crashes or leaves that model's clients waiting for ever.
         """
         while self.process.poll() is None and all(map(_is_alive, self._stubs)):
-            time.sleep(0.5)
+            meanwhile()
+            time.sleep(0.2)
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.wait(_CRASH_SECONDS)  # for its own status, if it is on its way out
         self.process.kill()
@@ -137,7 +147,7 @@ class Server:
         try:
             self.process.terminate()
             with contextlib.suppress(subprocess.TimeoutExpired):
-                self.process.wait(self._drain_seconds + _EXIT_SECONDS)
+                self.process.wait(_EXIT_SECONDS)
         finally:  # a second Ctrl-C lands here, and ends the wait
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self.process.pid, signal.SIGKILL)  # the Python stubs too
@@ -170,7 +180,6 @@ def running_server(
     echo: Callable[[str], None] = lambda line: None,
     flags: Sequence[str] = (),
     deployment: Deployment | None = None,
-    drain_seconds: int = 2,
 ) -> Iterator[Server]:
     """Yields once the models answer. `echo` is given each line of Triton's log."""
     address.check_free()
@@ -180,7 +189,6 @@ def running_server(
         command, environment = triton_command(Path(scratch))
         region = f"draftgate_{os.getpid()}_{address.http_port}_"
         command += [f"--model-repository={repository}", *_flags(address, region), *flags]
-        command.append(f"--exit-timeout-secs={drain_seconds}")
         process = subprocess.Popen(
             command,
             env=environment | {"HF_HUB_DISABLE_PROGRESS_BARS": "1"},
@@ -192,7 +200,7 @@ def running_server(
             start_new_session=True,
             preexec_fn=_dying_with_parent(),
         )
-        server = Server(process, report, echo, drain_seconds, "--log-info=true" in flags)
+        server = Server(process, report, echo, "--log-info=true" in flags)
         try:
             server.wait_until_ready(address.url)
             yield server
@@ -203,10 +211,9 @@ def running_server(
 
 
 def _flags(address: Address, region: str) -> list[str]:
-    bracketed = f"[{address.host}]" if ":" in address.host else address.host
     return [
         f"--http-address={address.host}",
-        f"--grpc-address={bracketed}",
+        f"--grpc-address={_bracketed(address.host)}",
         f"--metrics-address={address.host}",
         f"--http-port={address.http_port}",
         f"--grpc-port={address.grpc_port}",
@@ -218,6 +225,7 @@ def _flags(address: Address, region: str) -> list[str]:
         f"--backend-config=python,shm-region-prefix-name={region}",
         "--pinned-memory-pool-byte-size=0",  # no tensor of ours is on a GPU
         "--log-info=false",
+        f"--exit-timeout-secs={_UNLOAD_SECONDS}",
     ]
 
 

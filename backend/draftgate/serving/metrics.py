@@ -1,17 +1,27 @@
 """Prometheus metrics, on Triton's own port. No label ever holds a client's text."""
 
 import logging
+import math
+import threading
 from collections import deque
 from typing import Any, get_args
 
 import triton_python_backend_utils as pb
 
-from draftgate.base.errors import OverloadedError, RequestError
+from draftgate.base.errors import OverloadedError, RequestError, ServerError, UnauthorizedError
 from draftgate.base.fallbacks import FastPath
 from draftgate.engine.core import Engine
 from draftgate.engine.update import Update
 
 _SECONDS = [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300]
+_UNLIKELY = -math.log(0.01)
+_MOST_SURPRISE = 100  # for a token whose probability rounds to 0
+_REASONS: dict[Any, str] = {
+    OverloadedError: "overloaded",
+    UnauthorizedError: "unauthorized",
+    RequestError | ServerError: "invalid",
+    Exception: "unhealthy",
+}
 _GAUGES = {
     "running_requests": "Requests in the batch",
     "waiting_requests": "Requests in the queue",
@@ -19,17 +29,20 @@ _GAUGES = {
     "draft_pages_in_use": "Pages of the draft's KV cache that requests hold",
     "kv_cache_use": "The share of the fuller KV cache that requests hold",
     "fallback": "1 for a fast path that failed at start-up, so that a slower one serves",
+    "reload_failed": "1 if the last reload was refused, so that older files are in force",
 }
 _COUNTERS = {
     "requests_total": "Requests that ended, by verifier and finish reason",
     "failures_total": "Requests that were accepted and then failed",
-    "refusals_total": "Requests that were refused, as invalid, overloaded or unhealthy",
+    "refusals_total": "Requests that were refused, as invalid, unauthorized, overloaded or unhealthy",
     "preemptions_total": "Times that a request lost its KV cache to an older one",
     "prompt_tokens_total": "Prompt tokens of ended requests",
     "output_tokens_total": "Output tokens, by verifier",
     "drafted_tokens_total": "Drafted tokens, by verifier",
     "accepted_tokens_total": "Accepted drafts, by verifier",
     "relaxed_tokens_total": "Tokens that lossless verification would not have given, by verifier",
+    "relaxed_surprise_total": "Minus the target's log-probability of relaxed tokens, by verifier",
+    "relaxed_unlikely_total": "Relaxed tokens to which the target gave under 1%, by verifier",
     "rounds_total": "Rounds of ended requests, whether they drafted or not",
     "drafted_by_total": "Drafted tokens, by drafter",
     "drafted_at_total": "Drafted tokens, by drafter and position in the block",
@@ -46,7 +59,7 @@ _log = logging.getLogger(__name__)
 
 
 class Metrics:
-    """Any thread may note things. One thread calls `flush`, since each write is a call into Triton."""
+    """Noting is cheap. `flush` is not, since each write is a call into Triton."""
 
     def __init__(self, instance: str, engine: Engine | None = None) -> None:
         self._instance, self._engine = instance, engine
@@ -55,17 +68,24 @@ class Metrics:
         self._families: dict[str, Any] = {}
         self._metrics: dict[tuple[str, ...], Any] = {}
         self._enabled = True
+        self._flushing = threading.Lock()
+        # From 0, or `rate` would miss each one's first event.
+        for reason in _REASONS.values():
+            self._note("refusals_total", 0, reason=reason)
         if engine:
+            for name in ("failures_total", "rounds_total", "reload_failed"):
+                self._note(name, 0)
+            for drafter in engine.drafters:
+                self._note("drafted_by_total", 0, drafter=drafter)
             for path in get_args(FastPath):
                 self._note("fallback", int(path in engine.pair.fallbacks), path=path)
 
+    def reloaded(self, succeeded: bool) -> None:
+        self._note("reload_failed", int(not succeeded))
+
     def refused(self, error: Exception) -> None:
-        reason = "invalid" if isinstance(error, RequestError) else "unhealthy"
-        self._note(
-            "refusals_total",
-            1,
-            reason="overloaded" if isinstance(error, OverloadedError) else reason,
-        )
+        reason = next(name for kind, name in _REASONS.items() if isinstance(error, kind))
+        self._note("refusals_total", 1, reason=reason)
 
     def ended(self, update: Update) -> None:
         summary = update.summary
@@ -87,6 +107,10 @@ class Metrics:
         }
         for kind, count in tokens.items():
             self._note(f"{kind}_tokens_total", count, verifier=verifier)
+        surprises = [min(max(0, -each), _MOST_SURPRISE) for each in summary.relaxed_log_probs]
+        unlikely = sum(each > _UNLIKELY for each in surprises)
+        self._note("relaxed_surprise_total", sum(surprises), verifier=verifier)
+        self._note("relaxed_unlikely_total", unlikely, verifier=verifier)
         self._note("rounds_total", receipt["rounds"])
         for drafter, counts in receipt["by_position"].items():
             self._note("drafted_by_total", receipt["drafted_by"][drafter], drafter=drafter)
@@ -104,6 +128,10 @@ class Metrics:
         between("per_token_seconds", "first_token", "last_token", summary.generated - 1)
 
     def flush(self) -> None:
+        with self._flushing:
+            self._flush()
+
+    def _flush(self) -> None:
         if self._engine:
             while self._engine.batch_sizes:
                 self._note("batch_size", self._engine.batch_sizes.popleft())

@@ -1,48 +1,112 @@
-"""The `preprocess` model: text or messages to `input_ids`."""
+"""The `preprocess` model: text or messages to `input_ids`.
 
+A short prompt is answered at once. A long one waits for a thread that only long ones use.
+"""
+
+import os
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import numpy as np
 import triton_python_backend_utils as pb
 
 from draftgate.assembly.pairing import choose_target
-from draftgate.engine.policy import Policy
+from draftgate.base.errors import OverloadedError
+from draftgate.engine.rulebook import Rulebook
 from draftgate.model.stored import open_checkpoint
 from draftgate.serving import wire
+from draftgate.serving.control import Apply, Controlled
 from draftgate.serving.metrics import Metrics
 from draftgate.serving.repository import read_parameters
+from draftgate.serving.request_log import Entry, RequestLog
 from draftgate.serving.signature import PROMPT_INPUTS
 from draftgate.text.prompts import PromptEncoder
+
+_SHORT_CHARACTERS = 8192
+_MOST_LONG_PROMPTS = 256
+_NO_PROMPT = [0]  # for a stop or a probe, since the next step runs only when it gets ids
 
 
 class Preprocess:
     def initialize(self, args: dict[str, str]) -> None:
-        options, limits = read_parameters(args["model_config"])
-        tokenizer = open_checkpoint(choose_target(options)).tokenizer
-        self._policy = Policy.of(limits)
+        os.environ["TOKENIZERS_PARALLELISM"] = "false"  # the cores are the engine's
+        options, self._limits = read_parameters(args["model_config"])
+        target = open_checkpoint(choose_target(options))
+        self._encoder = PromptEncoder(
+            target.tokenizer,
+            self._limits.max_prompt_bytes,
+            options.dialect,
+            options.max_model_len or target.outline.context,
+        )
+        self._rulebook = Rulebook.of(self._limits)
         self._metrics = Metrics(args["model_instance_name"])
-        self._encoder = PromptEncoder(tokenizer, limits.max_prompt_bytes, options.dialect)
-
-    def execute(self, requests: list[Any]) -> list[Any]:
-        responses = [self._respond(request) for request in requests]
         self._metrics.flush()
-        return responses
+        self._log = RequestLog(self._limits.request_log)
+        self._lane = ThreadPoolExecutor(1, "draftgate-long-prompts")
+        self._in_lane: deque[str] = deque()  # the requests' ids, in their order
+        self._controlled = Controlled(self._reread)
+
+    def execute(self, requests: list[Any]) -> None:
+        for request in requests:
+            channel, entry = request.get_response_sender(), Entry()
+            try:
+                self._accept(request, channel, entry)
+            except Exception as error:  # raising would fail every request in this call
+                self._refuse(channel, entry, error)
 
     def finalize(self) -> None:
+        self._controlled.close()
+        self._lane.shutdown()
         self._metrics.close()
+        self._log.close()
 
-    def _respond(self, request: Any) -> Any:
-        try:
-            inputs = wire.read_inputs(request)
+    def _accept(self, request: Any, channel: Any, entry: Entry) -> None:
+        entry.caller, parameters = wire.read_parameters(request)
+        inputs, rulebook = wire.read_inputs(request), self._rulebook
+        if inputs.get("health"):
+            _send(channel, _NO_PROMPT)
+            return
+        entry.key = rulebook.key_of(entry.caller.secret)
+        request_id = str(parameters.get("id", request.request_id()))
+        if inputs.get("stop"):
+            # It must not overtake the request that it stops.
+            job, is_long = partial(list[int], _NO_PROMPT), request_id in self._in_lane.copy()
+        else:
             prompt = {name: inputs.get(name) for name in PROMPT_INPUTS}
-            usual = self._policy.template_variables(wire.read_parameters(request).get("preset"))
-            # A stop or a probe has no prompt, but the next step runs only when it gets ids.
-            ids = (
-                [0]
-                if inputs.get("stop") or inputs.get("health")
-                else self._encoder.encode(**prompt, usual_variables=usual)
-            )
-        except Exception as error:  # raising would fail every request in this call
-            self._metrics.refused(error)
-            return wire.error_response(error)
-        return pb.InferenceResponse([pb.Tensor("input_ids", np.array([ids], np.int32))])
+            usual = rulebook.policy_of(entry.key).template_variables(parameters.get("preset"))
+            job = partial(self._encoder.encode, **prompt, usual_variables=usual)
+            is_long = sum(len(text or "") for text in prompt.values()) > _SHORT_CHARACTERS
+        if not is_long:
+            _send(channel, job())
+        elif len(self._in_lane) >= _MOST_LONG_PROMPTS:
+            raise OverloadedError(f"{_MOST_LONG_PROMPTS} long prompts are waiting; retry later")
+        else:
+            self._in_lane.append(request_id)
+            self._lane.submit(self._run_in_lane, job, channel, entry)
+
+    def _run_in_lane(self, job: Callable[[], list[int]], channel: Any, entry: Entry) -> None:
+        try:
+            _send(channel, job())
+        except Exception as error:
+            self._refuse(channel, entry, error)
+        finally:
+            self._in_lane.popleft()
+
+    def _refuse(self, channel: Any, entry: Entry, error: Exception) -> None:
+        self._metrics.refused(error)
+        self._metrics.flush()
+        entry.fail(error)
+        self._log.write(entry)
+        channel.send(wire.error_response(error), wire.FINAL)
+
+    def _reread(self) -> tuple[str | None, Apply]:
+        rulebook = Rulebook.of(self._limits)
+        return rulebook.policy.name, partial(setattr, self, "_rulebook", rulebook)
+
+
+def _send(channel: Any, ids: list[int]) -> None:
+    tensor = pb.Tensor("input_ids", np.array([ids], np.int32))
+    channel.send(pb.InferenceResponse([tensor]), wire.FINAL)

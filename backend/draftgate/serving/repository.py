@@ -13,14 +13,21 @@ from draftgate.serving.signature import GENERATION_INPUTS, INPUT_IDS, OUTPUTS, P
 _BANNER = "# Written by `draftgate repository`.\n"
 # Triton would refuse a larger client batch obscurely. This lets us refuse it by name.
 _MAX_CLIENT_ROWS = 1024
-_PREPROCESS_OPTIONS = ("target", "engines", "device", "dialect", "max_prompt_bytes", "policy")
+_PREPROCESS_OPTIONS = (
+    *("target", "engines", "device", "dialect", "max_model_len"),
+    *("max_prompt_bytes", "policy", "keys", "request_log"),
+)
+LOGGED_INPUTS = ("text_input", "messages", "tools")
 
 
 def render(options: ModelOptions, limits: Limits, deployment: Deployment) -> dict[str, str]:
     """Each file's text, by its path in the repository."""
     values = options.model_dump(mode="json") | limits.model_dump(mode="json")
     client_inputs = PROMPT_INPUTS | GENERATION_INPUTS
-    speculator_inputs = INPUT_IDS | {"tools": PROMPT_INPUTS["tools"]} | GENERATION_INPUTS
+    texts = {
+        name: PROMPT_INPUTS[name] for name in (LOGGED_INPUTS if limits.log_text else ["tools"])
+    }
+    speculator_inputs = INPUT_IDS | texts | GENERATION_INPUTS
     steps = [
         # Every input goes to preprocess, because a step that is given none fails obscurely.
         _step("preprocess", client_inputs, INPUT_IDS),

@@ -7,15 +7,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import triton_python_backend_utils as pb
-
 from draftgate.base.errors import UnhealthyError
 from draftgate.engine.update import Update
 from draftgate.serving import wire
 from draftgate.serving.metrics import Metrics
+from draftgate.serving.request_log import Entry, RequestLog
 
-FINAL = pb.TRITONSERVER_RESPONSE_COMPLETE_FINAL
 _POLL_SECONDS = 0.1
+_REMEMBERED_TICKETS = 4096
 
 _log = logging.getLogger(__name__)
 
@@ -25,16 +24,18 @@ class Stream:
     # Triton's response sender. It is dropped after the last response, because Triton cannot unload
     # a model while one is alive.
     channel: Any
+    entry: Entry
     answered: int = 0
 
 
 class Sender:
-    def __init__(self, metrics: Metrics, outage: Callable[[], str | None]) -> None:
+    def __init__(self, metrics: Metrics, log: RequestLog, outage: Callable[[], str | None]) -> None:
         """While `outage` gives a reason, open streams are failed with it, so that no client hangs."""
-        self._metrics, self._outage = metrics, outage
-        self._changed = threading.Condition()  # guards the next three
+        self._metrics, self._request_log, self._outage = metrics, log, outage
+        self._changed = threading.Condition()  # guards the next four
         self._waiting: dict[tuple[Stream, int], Update] = {}
         self._cancellers: dict[Stream, Callable[[], None]] = {}
+        self._abandoned: dict[str, None] = {}  # tickets, oldest first
         self._closing = False
         self._thread = threading.Thread(target=self._run, name="draftgate-sender", daemon=True)
         self._thread.start()
@@ -50,6 +51,18 @@ class Sender:
         """Call `cancel` if Triton reports that the client has gone, and once the stream is closed."""
         with self._changed:
             self._cancellers[stream] = cancel
+
+    def abandon(self, ticket: str) -> None:
+        """It is remembered, since a request that has it may still be on its way here."""
+        with self._changed:
+            self._abandoned[ticket] = None
+            if len(self._abandoned) > _REMEMBERED_TICKETS:
+                del self._abandoned[next(iter(self._abandoned))]
+
+    @property
+    def open_streams(self) -> int:
+        with self._changed:
+            return sum(each.channel is not None for each in self._cancellers)
 
     def close(self) -> None:
         """Returns once everything delivered has been sent."""
@@ -75,11 +88,14 @@ class Sender:
             return
         stream.answered += update.final
         last = update.error or stream.answered == update.answers
+        stream.entry.take(update)
         try:
-            stream.channel.send(wire.response(update), FINAL if last else 0)
+            response = wire.response(update, stream.entry.caller.request_id)
+            stream.channel.send(response, wire.FINAL if last else 0)
         except Exception:  # one broken stream must not silence the others
             _log.exception("could not send a response")
         if last:
+            self._request_log.write(stream.entry)
             stream.channel = None
         if update.final:
             self._metrics.ended(update)
@@ -92,7 +108,8 @@ class Sender:
             }
         try:
             for stream, cancel in watched:
-                if outage or stream.channel is None or stream.channel.is_cancelled():
+                over = stream.channel is None or stream.entry.caller.ticket in self._abandoned
+                if outage or over or stream.channel.is_cancelled():
                     cancel()
                 if outage:
                     self._send(stream, Update(0, error=UnhealthyError(outage)))

@@ -1,6 +1,8 @@
 """The `speculator` model. It only hands requests on: the engine and the sender have their own threads."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -12,17 +14,24 @@ from draftgate.assembly.loading import (
 )
 from draftgate.assembly.pairing import open_pair
 from draftgate.base import progress
-from draftgate.base.errors import DraftgateError, RequestError, UnhealthyError
+from draftgate.base.errors import DraftgateError, RequestError, UnauthorizedError, UnhealthyError
 from draftgate.base.options import NO_DRAFT
 from draftgate.engine.core import check_cancellable
+from draftgate.engine.request import Request
 from draftgate.engine.worker import Worker
 from draftgate.serving import wire
+from draftgate.serving.caller import GATE_ASKS, GATE_REFUSAL
+from draftgate.serving.control import Apply, Controlled
 from draftgate.serving.metrics import Metrics
 from draftgate.serving.peers import Peers
-from draftgate.serving.repository import read_parameters
-from draftgate.serving.sender import FINAL, Sender, Stream
+from draftgate.serving.repository import LOGGED_INPUTS, read_parameters
+from draftgate.serving.request_log import Entry, RequestLog
+from draftgate.serving.sender import Sender, Stream
 from draftgate.serving.signature import answers_to
+from draftgate.serving.sizes import largest_body
 
+_FOR_LOG_ALONE = ("text_input", "messages")
+_STOPPING = "the server is stopping"
 _CLOSE_SECONDS = 8  # a stalled engine must not hold up an unload
 
 
@@ -33,54 +42,76 @@ class Speculator:
         index = int(name.rpartition("_")[2]) if group["count"] > 1 else 0
         options, limits = read_parameters(args["model_config"])
         options = for_instance(options, index)
+        self._log, self._logs_text = RequestLog(limits.request_log), limits.log_text
         draft, target = open_pair(options)
         engine = load_engine(draft, target, options, limits, progress.to_log, adaptive=True)
         engine.prepare_grammars()
         warn_if_thinking_greedily(engine, target.name)
         self._streams = config.get("model_transaction_policy", {}).get("decoupled", False)
-        self._served = as_served(draft, options).quantization | {
+        self._models = as_served(draft, options).quantization | {
             "draft": draft.name if draft else NO_DRAFT,
             "target": target.name,
-            "presets": list(engine.terms.policy.presets),
-            "max_prompt_bytes": limits.max_prompt_bytes,
-            "streams": self._streams,
         }
-        self._worker = Worker(engine, limits.stall_seconds)
+        self._draining = False
+        self._engine, self._worker = engine, Worker(engine, limits.stall_seconds)
         self._metrics = Metrics(name, engine)
-        self._sender = Sender(self._metrics, lambda: self._worker.outage)
+        self._sender = Sender(self._metrics, self._log, lambda: self._worker.outage)
         self._peers = Peers(args["model_name"], index, group["count"], self._answer)
+        self._controlled = Controlled(self._reread, self._metrics.reloaded, self._drain)
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
-            channel = request.get_response_sender()
+            stream = Stream(request.get_response_sender(), Entry())
             try:
-                self._accept(wire.read_settings(request), channel)
+                self._accept(request, stream)
             except Exception as error:  # raising would fail every request in this call
-                channel.send(wire.error_response(error), FINAL)
+                stream.channel.send(wire.error_response(error), wire.FINAL)
 
     def finalize(self) -> None:
+        self._controlled.close()
         self._peers.close()
         self._worker.close(_CLOSE_SECONDS)
         self._sender.close()
         self._metrics.close()
+        self._log.close()
 
-    def _accept(self, settings: dict[str, Any], channel: Any) -> None:
-        stop, health = settings.pop("stop", False), settings.pop("health", False)
-        if not isinstance(stop, bool):
-            raise RequestError("stop", "must be true or false; text to stop at goes in stop_words")
-        if stop or health:
-            channel.send(
-                wire.tensors_response(self._stop(settings["id"]) if stop else self._probe()), FINAL
-            )
-            return
+    def _accept(self, request: Any, stream: Stream) -> None:
+        entry = stream.entry
+        with self._recording_refusal(entry):
+            entry.caller, parameters = wire.read_parameters(request)
+            with suppress(UnauthorizedError):  # a probe needs no key
+                entry.key = self._engine.terms.rulebook.key_of(entry.caller.secret)
+            inputs = wire.read_inputs(request)
+            if self._logs_text:
+                entry.prompt = {name: inputs[name] for name in LOGGED_INPUTS if name in inputs}
+                inputs = {name: each for name, each in inputs.items() if name not in _FOR_LOG_ALONE}
+            settings = wire.settings_of(inputs, parameters, request.request_id())
+            stop, health = settings.pop("stop", False), settings.pop("health", False)
+            if not isinstance(stop, bool):
+                raise RequestError(
+                    "stop", "must be true or false; text to stop at goes in stop_words"
+                )
+            if health and settings.get(GATE_ASKS) == "refuse":
+                raise DraftgateError.from_wire(str(settings.get(GATE_REFUSAL)))
+            if not (stop or health):
+                self._start(settings, stream)
+                return
+        outputs = self._stop(settings["id"], entry) if stop else self._probe(settings, entry)
+        stream.channel.send(wire.tensors_response(outputs), wire.FINAL)
+
+    @contextmanager
+    def _recording_refusal(self, entry: Entry) -> Iterator[None]:
         try:
-            self._start(settings, Stream(channel))
-        except DraftgateError as error:
+            yield
+        except Exception as error:
             self._metrics.refused(error)
+            entry.fail(error)
+            self._log.write(entry)
             raise
 
     def _start(self, settings: dict[str, Any], stream: Stream) -> None:
-        if outage := self._worker.outage:
+        terms = self._engine.terms.for_secret(stream.entry.caller.secret)
+        if outage := _STOPPING if self._draining else self._worker.outage:
             raise UnhealthyError(outage)
         prompt = settings.pop("input_ids", None)
         if not isinstance(prompt, list):
@@ -89,22 +120,53 @@ class Speculator:
             raise RequestError("stream", "must be false: these models were set up with --unary")
         if not self._streams and answers_to(settings) > 1:
             raise RequestError("num_return_sequences", "must be 1: these models are --unary")
-        generation = self._worker.submit(prompt, settings, partial(self._sender.deliver, stream))
+        request = Request.admit(prompt, settings, terms)
+        stream.entry.settings = request.described()
+        generation = self._worker.enqueue(request, partial(self._sender.deliver, stream))
         self._sender.watch(stream, generation.cancel)
 
-    def _stop(self, request_id: str) -> dict[str, str]:
+    def _stop(self, request_id: str, entry: Entry) -> dict[str, str]:
+        key = self._engine.terms.rulebook.key_of(entry.caller.secret)
         check_cancellable(request_id)
-        if not any(self._peers.ask_all({"cancel": request_id}, if_silent=False)):
+        if not any(self._peers.ask_all({"cancel": request_id, "key": key}, if_silent=False)):
             raise RequestError("id", "no request with this id is in flight")
         return {"text_output": "", "finish_reason": "cancelled"}
 
-    def _probe(self) -> dict[str, Any]:
-        for problem in self._peers.ask_all({}, if_silent="an instance does not answer"):
-            if problem:
-                raise UnhealthyError(problem)
-        return {"text_output": "ok", "finish_reason": "stop", "receipt": self._served}
+    def _probe(self, settings: dict[str, Any], entry: Entry) -> dict[str, Any]:
+        """A health probe, or a question of the gate's. Only one who has a key learns what is served."""
+        terms, asks = self._engine.terms, settings.get(GATE_ASKS)
+        if asks == "abandon" and entry.caller.ticket:
+            self._peers.ask_all({"abandon": entry.caller.ticket}, if_silent=None)
+        if not asks:
+            for problem in self._peers.ask_all({}, if_silent="an instance does not answer"):
+                if problem:
+                    raise UnhealthyError(problem)
+        limits, keyed = terms.limits, terms.rulebook.keys is not None
+        served: dict[str, Any] = {
+            "streams": self._streams,
+            "keyed": keyed,
+            "max_prompt_bytes": limits.max_prompt_bytes,
+            "max_body_bytes": largest_body(limits.max_prompt_bytes, limits.max_guide_bytes),
+        }
+        if asks == "describe" or not keyed:
+            own = terms.for_secret(entry.caller.secret)
+            served |= self._models | {"presets": own.presets, "policy": own.policy.name}
+        return {"text_output": "ok", "finish_reason": "stop", "receipt": served}
 
     def _answer(self, question: dict[str, Any]) -> Any:
-        if "cancel" in question:
-            return self._worker.engine.cancel(question["cancel"])
-        return self._worker.problem
+        match question:
+            case {"cancel": request_id, "key": key}:
+                return self._engine.cancel(request_id, key)
+            case {"abandon": ticket}:
+                self._sender.abandon(ticket)
+        return _STOPPING if self._draining else self._worker.problem
+
+    def _reread(self) -> tuple[str | None, Apply]:
+        terms = self._engine.reread_terms()
+        return terms.policy.name, partial(setattr, self._engine, "terms", terms)
+
+    def _drain(self, cancel: bool) -> int:
+        self._draining = True
+        if cancel:
+            self._engine.cancel_all()
+        return self._sender.open_streams

@@ -16,8 +16,11 @@ from draftgate.base.errors import (
 )
 from draftgate.base.strict_json import parse_object
 from draftgate.engine.update import Update
+from draftgate.serving.caller import Caller
 from draftgate.serving.signature import OUTPUTS, PROMPT_INPUTS, UNSUPPORTED_INPUTS, engine_settings
+from draftgate.serving.sizes import check_field_count, check_item_count
 
+FINAL = pb.TRITONSERVER_RESPONSE_COMPLETE_FINAL
 _NUMPY_TYPES = {"STRING": object, "INT32": np.int32, "INT64": np.int64, "FP32": np.float32}
 _LISTS = ("input_ids", "stop_words", "bad_words", *UNSUPPORTED_INPUTS)
 _TRITON_PARAMETERS = ("triton_", "binary_data_output")
@@ -29,23 +32,28 @@ def read_inputs(request: Any) -> dict[str, Any]:
     return {tensor.name(): _value(tensor.name(), tensor.as_numpy()) for tensor in request.inputs()}
 
 
-def read_parameters(request: Any) -> dict[str, Any]:
-    return parse_object("parameters", request.parameters() or "{}")
+def read_parameters(request: Any) -> tuple[Caller, dict[str, Any]]:
+    """Who sent it, and its other parameters."""
+    parameters = parse_object("parameters", request.parameters() or "{}")
+    return Caller.take(parameters, request.request_id()), parameters
 
 
-def read_settings(request: Any) -> dict[str, Any]:
+def settings_of(
+    inputs: dict[str, Any], parameters: dict[str, Any], triton_id: str
+) -> dict[str, Any]:
     """Tensors and request parameters, as the one flat mapping that the engine takes."""
-    given = [*read_inputs(request).items(), *read_parameters(request).items()]
-    settings = engine_settings(each for each in given if not each[0].startswith(_TRITON_PARAMETERS))
-    settings["id"] = str(settings.get("id", request.request_id()))
-    if misplaced := sorted(settings.keys() & PROMPT_INPUTS.keys() - {"tools"}):
+    check_field_count(len(parameters))
+    if misplaced := sorted(parameters.keys() & PROMPT_INPUTS.keys() - {"tools"}):
         raise RequestError(misplaced[0], "is an input of the ensemble, and not a parameter")
-    return settings
+    given = [*inputs.items(), *parameters.items()]
+    settings = engine_settings(each for each in given if not each[0].startswith(_TRITON_PARAMETERS))
+    return settings | {"id": str(settings.get("id", triton_id))}
 
 
 def _value(name: str, array: NDArray[Any]) -> Any:
     if len(array) != 1:
         raise RequestError(name, f"has a batch of {len(array)} rows; send one request for each")
+    check_item_count(name, array.size)
     items = array.reshape(-1).tolist()
     if array.dtype == np.float32:
         items = [float(str(item)) for item in array.flat]  # 0.9, and not 0.8999999761581421
@@ -57,10 +65,13 @@ def _value(name: str, array: NDArray[Any]) -> Any:
     return items if name in _LISTS else items[0]
 
 
-def response(update: Update) -> Any:
+def response(update: Update, request_id: str) -> Any:
     if update.error:
         return error_response(update.error)
-    return tensors_response(update.outputs() | {"batch_index": 0})
+    outputs: dict[str, Any] = update.outputs() | {"batch_index": 0}
+    if update.final:
+        outputs["receipt"] = outputs["receipt"] | {"request_id": request_id}
+    return tensors_response(outputs)
 
 
 def tensors_response(values: dict[str, Any]) -> Any:

@@ -18,11 +18,17 @@ from draftgate.text.tools import calls_as_text, with_tools_told
 from draftgate.text.turns import read_turns
 
 _TURN_OPTIONS = {"add_generation_prompt", "continue_final_message"}
+_USUAL_TOKEN_BYTES = 4
+_PART_CHARACTERS = 4096
+_CUT_TOKENS = 32  # more than cutting a text at one place can add
 
 
 class PromptEncoder:
-    def __init__(self, tokenizer: Any, max_bytes: int, dialect: str = "auto") -> None:
-        self._tokenizer = tokenizer
+    def __init__(
+        self, tokenizer: Any, max_bytes: int, dialect: str = "auto", context: int | None = None
+    ) -> None:
+        """With a `context`, a text that is far longer is refused before it is tokenized in full."""
+        self._tokenizer, self._context = tokenizer, context
         self._template = template_source(tokenizer)
         self._dialect = dialect_of(self._template, dialect)
         self._max_bytes = max_bytes
@@ -84,6 +90,7 @@ class PromptEncoder:
         return self._tokenizer.encode("a")[0] == self._tokenizer.bos_token_id
 
     def _ids(self, field: str, pieces: list[str], add_special_tokens: bool) -> list[int]:
+        self._check_could_fit("".join(pieces))
         texts = [LEAD, pieces[0], *(LEAD + each for each in pieces[1:])]
         encoded = self._tokenizer(texts, add_special_tokens=add_special_tokens, verbose=False)
         lead, ids, *later = encoded["input_ids"]
@@ -91,6 +98,20 @@ class PromptEncoder:
         if not (any(pieces) and ids):
             raise RequestError(field, "must not be empty")
         return ids
+
+    def _check_could_fit(self, text: str) -> None:
+        """The engine makes the exact check."""
+        context, least = self._context, 0
+        if context is None or len(text.encode()) <= _USUAL_TOKEN_BYTES * context:
+            return
+        for start in range(0, len(text), _PART_CHARACTERS):
+            part = text[start : start + _PART_CHARACTERS]
+            least += len(self._tokenizer.encode(part, verbose=False)) - _CUT_TOKENS
+            if least >= context:
+                raise TooLongError(
+                    "prompt",
+                    f"has over {least} tokens; the context of {context} takes {context - 1}",
+                )
 
     def _check_size(self, field: str, *texts: str | None) -> None:
         try:

@@ -1,11 +1,10 @@
 """A chat's messages as clients send them, to the one form that templates expect."""
 
-import contextlib
 import re
 from typing import Any
 
 from draftgate.base.errors import RequestError, quoted
-from draftgate.base.strict_json import parse_json, parse_objects
+from draftgate.base.strict_json import TooDeepError, parse_json, parse_objects
 from draftgate.text.tools import Turn
 
 _ROLE = re.compile(r"[\w -]{1,64}", re.ASCII)
@@ -52,5 +51,9 @@ def _text(content: Any) -> str:
 def _decode_arguments(function: Any) -> None:
     """OpenAI's clients send them as text. Text that is not JSON is left as the model wrote it."""
     if isinstance(function, dict) and isinstance(function.get("arguments"), str):
-        with contextlib.suppress(RequestError):
+        try:
             function["arguments"] = parse_json("arguments", function["arguments"])
+        except TooDeepError as error:
+            raise ValueError(f"has a call whose arguments {error.problem}") from None
+        except RequestError:
+            pass

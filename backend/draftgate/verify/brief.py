@@ -42,6 +42,7 @@ class Settings(NamedTuple, Generic[T]):
     rule: T  # from RULE_NUMBERS
     since_armed: T
     strict_tokens: T
+    floor: T
     exponent: T
     counts_decisions: T  # only decisions use up its strict window
     spent: T  # by its ledger
@@ -63,7 +64,6 @@ class House:
     """What is the same in all of an engine's rounds."""
 
     vocab_size: int
-    floor: int
     pivot_scorer: PivotScorer | None
     openers: Tensor  # [vocab] bool, on the device: tokens that only lossless verification may give
 

@@ -92,7 +92,7 @@ class PlainReferee(Referee):
         else:
             house, asked = brief.house, brief.columns
             position = positions(asked.since_armed, counted)
-            eta = leniency(position, asked.strict_tokens, asked.exponent, house.floor)
+            eta = leniency(position, asked.strict_tokens, asked.exponent, asked.floor)
             block = Block(
                 *(drafts, k, scores, self._draft_scores(drafts, scores)),
                 leniency=eta.masked_fill(counted == DICTATED, 0),

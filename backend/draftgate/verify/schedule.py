@@ -17,11 +17,11 @@ def positions(since_armed: Tensor, counted: Tensor) -> Tensor:
     return (count - count.where(counted == DICTATED, 0).cummax(1).values).clamp(min=1)
 
 
-def leniency(position: Tensor, strict_tokens: Tensor, exponent: Tensor, floor: int) -> Tensor:
+def leniency(position: Tensor, strict_tokens: Tensor, exponent: Tensor, floor: Tensor) -> Tensor:
     """The paper's eta: 0 is lossless, 1 is the bare rule.
 
     position: [rows, slots], counted from 1 since the answer began or was last re-armed.
-    strict_tokens, exponent: [rows, 1].
+    strict_tokens, exponent, floor: [rows, 1].
     """
     ramp = (position / (strict_tokens + 1)) ** exponent
     return torch.where(position > strict_tokens, 1, ramp).masked_fill(position <= floor, 0)

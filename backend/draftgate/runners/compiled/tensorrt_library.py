@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any, Self
 
-from draftgate.base.errors import SetupError
+from draftgate.base.errors import SetupError, pip_command
 from draftgate.runners.compiled.manifest import Library
 
 # The first releases that have the cache-update, rotary and attention layers.
@@ -41,12 +41,12 @@ class TensorRT:
             if found.release < oldest:
                 raise SetupError(
                     f"{found.library} is too old: the graph needs {oldest[0]}.{oldest[1]} or newer. "
-                    f"Run `pip install -U '.[{name}]'` in the checkout, or use --runtime torch."
+                    f"Run {pip_command(name)}, or use --runtime torch."
                 )
             return found
         raise SetupError(
-            "TensorRT is not installed. In the draftgate checkout, run `pip install '.[tensorrt]'`, "
-            "or `pip install '.[tensorrt-rtx]'` for an RTX card or to build without a GPU."
+            f"TensorRT is not installed. Run {pip_command('tensorrt')}, or "
+            f"{pip_command('tensorrt-rtx')} for an RTX card or to build without a GPU."
         )
 
     @property
@@ -71,6 +71,5 @@ class TensorRT:
         dropped = capability == _HOPPER and self.release >= _RTX_WITHOUT_HOPPER
         if self.is_rtx and (capability < (8, 0) or dropped):
             raise SetupError(
-                f"{self.library} does not support {gpu}. Run `pip install '.[tensorrt]'` in the "
-                "checkout, and build again."
+                f"{self.library} does not support {gpu}. Run {pip_command('tensorrt')}, and build again."
             )

@@ -20,9 +20,8 @@ from draftgate.runners.compiled.manifest import Library
 PYTHON_VARIABLE = "DRAFTGATE_TRTLLM_PYTHON"
 
 _INSTALL = (
-    "In the draftgate checkout, run `python3.12 -m venv .venv-trtllm && "
-    f".venv-trtllm/bin/pip install '.[trtllm]'`, and set {PYTHON_VARIABLE} to the full path of "
-    ".venv-trtllm/bin/python."
+    "Run `python3.12 -m venv .venv-trtllm && .venv-trtllm/bin/pip install 'WHEEL_OR_CHECKOUT[trtllm]'` "
+    f"with the path of draftgate's, and set {PYTHON_VARIABLE} to the full path of .venv-trtllm/bin/python."
 )
 # From the metadata, because importing the library takes many seconds and starts MPI.
 _PRINT_VERSION = "from importlib.metadata import version; print(version('tensorrt_llm'))"

@@ -52,7 +52,7 @@ def sample_round(
     contenders = random.permutation(vocab_size)[:_CONTENDERS]
     rows = _rows(vocab_size, contenders.tolist())
     openers = torch.from_numpy(np.isin(np.arange(vocab_size), contenders[-2:])).to(device)
-    house = House(vocab_size, 0, lambda hidden, scalars: 1 - 4 * scalars[..., 1], openers)
+    house = House(vocab_size, lambda hidden, scalars: 1 - 4 * scalars[..., 1], openers)
     brief = Brief(house, rows, random.random((len(rows), _SLOTS, 4)), False, device)
     brief.masks.reach({row: [0] * (_SLOTS - 1) for row in range(len(rows))})
     shape = len(rows), _SLOTS, len(contenders)
@@ -107,6 +107,7 @@ def _rows(vocab_size: int, contenders: list[int]) -> list[Row]:
             rule=number,
             since_armed=0,
             strict_tokens=strict_tokens,
+            floor=adjusted,
             exponent=1,
             counts_decisions=adjusted,
             spent=1.5,

@@ -31,7 +31,7 @@ PENALISED, REPETITION = _column["penalised"], _column["repetition"]
 PRESENCE, FREQUENCY = _column["presence"], _column["frequency"]
 BANNED_UNTIL, SCORED, REPORTED = _column["banned_until"], _column["scored"], _column["reported"]
 RULE, SINCE_ARMED = _column["rule"], _column["since_armed"]
-STRICT_TOKENS, EXPONENT = _column["strict_tokens"], _column["exponent"]
+STRICT_TOKENS, FLOOR, EXPONENT = _column["strict_tokens"], _column["floor"], _column["exponent"]
 COUNTS_DECISIONS, SPENT = _column["counts_decisions"], _column["spent"]
 
 # The blocks of a verdict's columns. The tokens come first.

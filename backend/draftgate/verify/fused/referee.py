@@ -79,7 +79,7 @@ class FusedReferee(Referee):
         verdict.judge[(rows,)](
             *(*views, distances, self._pivots(hidden, scalars), endings, packed),
             *(brief.settings, brief.numbers, brief.uniforms, brief.masks.forced, openers, counts),
-            *(*drafted, columns, brief.house.floor),
+            *(*drafted, columns),
             **strides,
             **self._joining,
             VOCAB=vocab,

@@ -30,8 +30,8 @@ def _chance_of(
 
 
 @triton.jit
-def _leniency(position: tl.tensor, asked: tl.tensor, floor: tl.tensor) -> tl.tensor:
-    strict_tokens = tl.load(asked + f.STRICT_TOKENS)
+def _leniency(position: tl.tensor, asked: tl.tensor) -> tl.tensor:
+    strict_tokens, floor = tl.load(asked + f.STRICT_TOKENS), tl.load(asked + f.FLOOR)
     ramp = tl.exp(tl.load(asked + f.EXPONENT) * tl.log(position / (strict_tokens + 1)))
     return tl.where(position <= floor, 0.0, tl.where(position > strict_tokens, 1.0, ramp))
 
@@ -65,7 +65,7 @@ def _positions(counted: tl.tensor, slot: tl.tensor, asked: tl.tensor) -> tl.tens
     return tl.maximum(count - tl.max(tl.where(restarts, count[None, :], 0.0), 1), 1.0)
 
 
-@triton.jit(do_not_specialize=["counts", "drafts", "drafts_stride", "slots", "columns", "floor"])
+@triton.jit(do_not_specialize=["counts", "drafts", "drafts_stride", "slots", "columns"])
 def judge(
     target: View,
     draft: View,
@@ -83,7 +83,6 @@ def judge(
     drafts_stride: int,
     slots: int,
     columns: int,
-    floor: int,
     DRAFT_STRIDE: tl.constexpr,
     VOCAB: tl.constexpr,
     STRIDE: tl.constexpr,
@@ -119,7 +118,7 @@ def judge(
 
     chance = uniforms + place * f.PURPOSES
     counted = _counted(target, forced, place, real, asked, STRIDE)
-    eta = _leniency(_positions(counted, slot, asked), asked, floor)
+    eta = _leniency(_positions(counted, slot, asked), asked)
     eta = tl.where(counted == f.DICTATED, 0.0, eta)
     lean = tl.where(tl.load(openers + tokens, drafted, 0) != 0, 0.0, eta)
     if ledger.keeps_ledger(asked):

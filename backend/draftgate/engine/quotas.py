@@ -1,0 +1,33 @@
+"""What each key may take of one engine. The counts outlast a reload."""
+
+import math
+from collections import defaultdict, deque
+
+from draftgate.base.errors import OverloadedError, RequestError
+from draftgate.engine.request import Terms
+
+_MINUTE = 60
+
+
+class Quotas:
+    def __init__(self) -> None:
+        self._arrivals: defaultdict[str | None, deque[float]] = defaultdict(deque)
+
+    def take(self, terms: Terms, answers: int, held: int, now: float) -> None:
+        """Counts a request, or refuses it. Its key has `held` answers in flight already."""
+        most, per_minute = terms.policy.max_requests, terms.policy.max_requests_per_minute
+        whose = f"the key {terms.key}" if terms.key else "the policy"
+        if most and answers > most:
+            raise RequestError("num_return_sequences", f"must be at most {most} here")
+        if most and held + answers > most:
+            raise OverloadedError(f"{whose} allows {most} requests at once; retry later")
+        if per_minute:
+            recent = self._arrivals[terms.key]
+            while recent and recent[0] <= now - _MINUTE:
+                recent.popleft()
+            if len(recent) >= per_minute:
+                wait = math.ceil(recent[-per_minute] + _MINUTE - now)
+                raise OverloadedError(
+                    f"{whose} allows {per_minute} requests a minute; retry in {wait} s"
+                )
+            recent.append(now)

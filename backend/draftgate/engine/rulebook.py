@@ -1,0 +1,38 @@
+"""The policy and the keys, which are read together and replaced together."""
+
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from draftgate.base.errors import SetupError, quoted
+from draftgate.base.options import Limits
+from draftgate.engine.keys import Keys
+from draftgate.engine.policy import Policy
+
+
+@dataclass(frozen=True)
+class Rulebook:
+    policy: Policy = field(default_factory=Policy)
+    keys: Keys | None = None
+
+    @classmethod
+    def of(cls, limits: Limits) -> Self:
+        policy = Policy.read(limits.policy) if limits.policy else Policy()
+        keys = Keys.read(limits.keys) if limits.keys else None
+        # A misspelt name would leave its key with the wider policy.
+        if strays := [name for name in policy.keys if not (keys and name in keys.names)]:
+            lack = f"is not in {limits.keys}" if keys else "needs --keys"
+            raise SetupError(f"the policy {limits.policy}: the key {quoted(strays[0])} {lack}")
+        return cls(policy, keys)
+
+    def key_of(self, secret: Any) -> str | None:
+        """Its name, or None on a server that has no keys. Raises UnauthorizedError."""
+        return self.keys.name_of(secret) if self.keys else None
+
+    def policy_of(self, key: str | None) -> Policy:
+        return self.policy.keys.get(key or "", self.policy)
+
+
+def empty_policy_warning(limits: Limits, policy: Policy) -> str | None:
+    if limits.policy and policy.is_empty:
+        return f"the policy {limits.policy} is empty, and so allows every verifier"
+    return None

@@ -1,0 +1,1 @@
+"""The ports that `serve` exposes. Each checks a request before Triton parses it."""

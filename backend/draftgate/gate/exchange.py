@@ -1,0 +1,106 @@
+"""What the HTTP ports share: who is calling, a bounded body, and knowing when the client has gone."""
+
+import asyncio
+import zlib
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.requests import ClientDisconnect, Request
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from draftgate.base.errors import OverloadedError, RequestError
+from draftgate.base.strict_json import parse_object
+from draftgate.gate.upstream import Relay, Upstream
+from draftgate.serving.caller import Caller
+
+T = TypeVar("T")
+
+_SMALL_BYTES = 1 << 15
+_LARGE_BODIES_AT_ONCE = 64  # at their largest
+_UPLOAD_SECONDS = 60
+_GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
+
+
+class BodyTooLargeError(RequestError):
+    def __init__(self, limit: int) -> None:
+        super().__init__("body", f"must be at most {limit} bytes")
+
+
+def with_callers(app: ASGIApp, port: str) -> ASGIApp:
+    """Gives each request a `state.caller`, and each response that caller's X-Request-Id."""
+
+    async def identified(scope: Scope, receive: Receive, send: Send) -> None:
+        headers, state = Headers(scope=scope), scope.setdefault("state", {})
+        given = headers.get("authorization"), headers.get("x-request-id")
+        state["caller"] = Caller.arriving(port, *given)
+
+        async def with_id(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                MutableHeaders(scope=message)["x-request-id"] = state["caller"].request_id
+            await send(message)
+
+        await app(scope, receive, with_id)
+
+    return identified
+
+
+def abandon_when_gone(upstream: Upstream, request: Request, relay: Relay[Any]) -> None:
+    """In a task of its own, which outlives a response that is cancelled."""
+
+    async def watch() -> None:
+        while (await request.receive())["type"] != "http.disconnect":  # sent at every end
+            pass
+        relay.abandon()
+
+    upstream.spawn(watch())
+
+
+def json_object(content: bytes) -> dict[str, Any]:
+    try:
+        return parse_object("body", content.decode())
+    except UnicodeDecodeError as error:
+        raise RequestError("body", f"must be valid UTF-8; byte {error.start} is not") from None
+
+
+class Bodies:
+    """Large ones are parsed in turn on a thread, so that small ones and probes do not wait for them."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit, self._held = limit, 0
+        self._parser = ThreadPoolExecutor(1, "draftgate-bodies")
+
+    async def read(self, request: Request, parse: Callable[[bytes], T]) -> T:
+        content, held = bytearray(), 0
+        try:
+            async with asyncio.timeout(_UPLOAD_SECONDS):
+                async for part in request.stream():
+                    content += part
+                    if len(content) > self._limit:
+                        raise BodyTooLargeError(self._limit)
+                    if len(content) > _SMALL_BYTES:
+                        self._held, held = self._held + len(content) - held, len(content)
+                        if self._held > _LARGE_BODIES_AT_ONCE * self._limit:
+                            raise OverloadedError("too many large bodies are waiting; retry later")
+            packed = request.headers.get("content-encoding", "").lower() in ("gzip", "deflate")
+            if not (held or packed):
+                return parse(bytes(content))
+            return await asyncio.wrap_future(
+                self._parser.submit(
+                    lambda: parse(self._unpacked(content) if packed else bytes(content))
+                )
+            )
+        except (ClientDisconnect, TimeoutError):
+            raise RequestError("body", f"was cut short, or took over {_UPLOAD_SECONDS} s") from None
+        finally:
+            self._held -= held
+
+    def _unpacked(self, content: bytearray) -> bytes:
+        try:
+            unpacked = zlib.decompressobj(_GZIP_OR_ZLIB).decompress(content, self._limit + 1)
+        except zlib.error as error:
+            raise RequestError("body", f"cannot be decompressed: {error}") from None
+        if len(unpacked) > self._limit:
+            raise BodyTooLargeError(self._limit)
+        return unpacked

@@ -1,0 +1,125 @@
+"""Requests in Triton's own forms: what its parsers must not be given, and the caller's parameters."""
+
+import json
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from draftgate.base.errors import RequestError, quoted
+from draftgate.gate.exchange import json_object
+from draftgate.serving.caller import GATE_PREFIX, Caller
+from draftgate.serving.sizes import (
+    check_counts,
+    check_field_count,
+    check_integers,
+    check_item_count,
+)
+
+Json = dict[str, Any]
+
+_LARGEST_RANK = 4
+_OWN = ("request_id", "api_key")
+
+
+class Screened(NamedTuple):
+    header: bytes  # JSON
+    binary: bytes
+    caller: Caller
+
+
+def screen_generate(content: bytes, caller: Caller) -> Screened:
+    body = json_object(content)
+    check_counts(body)
+    for name, value in body.items():
+        check_integers(name, _flat(name, value))
+    return _stamped(body, b"", caller)
+
+
+def screen_infer(content: bytes, header_length: str | None, caller: Caller) -> Screened:
+    split = len(content)
+    if header_length is not None:
+        if not (
+            header_length.isdecimal() and len(header_length) < 12 and int(header_length) <= split
+        ):
+            raise RequestError("body", "is shorter than its Inference-Header-Content-Length")
+        split = int(header_length)
+    body = json_object(content[:split])
+    check_field_count(len(body))
+    for side in ("inputs", "outputs"):
+        tensors = body.get(side, [])
+        if not (isinstance(tensors, list) and all(isinstance(each, dict) for each in tensors)):
+            raise RequestError("body", f"{side} must be a list of objects")
+        check_field_count(len(tensors))
+        for tensor in tensors:
+            name = str(tensor.get("name"))
+            check_field_count(len(_parameters(tensor)))
+            check_shape(name, tensor.get("shape", []))
+            check_integers(name, _flat(name, tensor.get("data", [])))
+    return _stamped(body, content[split:], caller)
+
+
+def screen_message(message: Any, caller: Caller) -> None:
+    """A gRPC ModelInferRequest."""
+    check_field_count(max(len(message.parameters), len(message.inputs), len(message.outputs)))
+    _check_names(message.parameters)
+    for tensor in message.inputs:
+        check_shape(tensor.name, tensor.shape[: _LARGEST_RANK + 1])
+    stamp_message(message, caller)
+
+
+def caller_of(message: Any, caller: Caller) -> Caller:
+    """The stream's caller, as one of its messages amends it."""
+    own = {
+        name: message.parameters[name].string_param for name in _OWN if name in message.parameters
+    }
+    return caller.with_own(own.get("request_id") or message.id, own.get("api_key"))
+
+
+def stamp_message(message: Any, caller: Caller, **parameters: str) -> None:
+    for name, value in (caller.parameters | parameters).items():
+        message.parameters[name].string_param = value
+
+
+def check_shape(name: str, shape: Any) -> None:
+    """Triton allocates by the shape before it looks at the data."""
+    if not (
+        isinstance(shape, Sequence)
+        and len(shape) <= _LARGEST_RANK
+        and all(isinstance(each, int) and 0 <= each < 2**31 for each in shape)
+    ):
+        raise RequestError("body", f"the shape of {quoted(name)} must be a few sizes from 0 up")
+    check_item_count(name, math.prod(shape))
+
+
+def _flat(name: str, value: Any) -> list[Any]:
+    items = [value]
+    while any(isinstance(each, list) for each in items):
+        items = [one for each in items for one in (each if isinstance(each, list) else [each])]
+        check_item_count(name, len(items))
+    return items
+
+
+def _parameters(holder: Json) -> Json:
+    parameters = holder.get("parameters", {})
+    if not isinstance(parameters, dict):
+        raise RequestError("parameters", "must be a JSON object")
+    return parameters
+
+
+def _check_names(names: Any) -> None:
+    for name in names:
+        if name.startswith(GATE_PREFIX):
+            raise RequestError("parameters", f"{quoted(name)} is not a setting")
+
+
+def _stamped(body: Json, binary: bytes, caller: Caller) -> Screened:
+    parameters = _parameters(body)
+    check_field_count(len(parameters))
+    _check_names([*body, *parameters])
+    own = (parameters.pop(name, body.pop(name, None)) for name in _OWN)
+    caller = caller.with_own(*own)
+    body["parameters"] = parameters | caller.parameters
+    try:
+        return Screened(json.dumps(body, ensure_ascii=False).encode(), binary, caller)
+    except UnicodeEncodeError:
+        raise RequestError("body", "must be valid Unicode, with no lone surrogate") from None

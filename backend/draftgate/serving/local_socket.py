@@ -1,0 +1,56 @@
+"""A question and its answer, as JSON, between two processes of one user."""
+
+import json
+import os
+import socket
+import socketserver
+import struct
+import threading
+from collections.abc import Callable
+from typing import Any
+
+PATIENCE_SECONDS = 3
+_LONGEST_QUESTION = 1 << 16
+_CREDENTIALS = struct.Struct("3i")  # pid, uid and gid
+
+Answerer = Callable[[dict[str, Any]], Any]
+
+
+class Answering(socketserver.UnixStreamServer):
+    """Its socket is an abstract one, which leaves no file behind."""
+
+    def __init__(self, name: str, answer: Answerer) -> None:
+        class Handler(socketserver.StreamRequestHandler):
+            timeout = PATIENCE_SECONDS
+
+            def handle(self) -> None:
+                question = json.loads(self.rfile.readline(_LONGEST_QUESTION))
+                self.wfile.write(json.dumps(answer(question)).encode())
+
+        super().__init__(f"\0draftgate-{name}", Handler)
+        threading.Thread(
+            target=self.serve_forever, args=(0.2,), name="draftgate-answering", daemon=True
+        ).start()
+
+    def verify_request(self, request: Any, client_address: Any) -> bool:
+        """An abstract socket has no permissions of its own."""
+        peer = request.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+        return _CREDENTIALS.unpack(peer)[1] in (0, os.geteuid())
+
+    def close(self) -> None:
+        self.shutdown()
+        self.server_close()
+
+
+def ask(
+    name: str, question: dict[str, Any], if_silent: Any, seconds: float = PATIENCE_SECONDS
+) -> Any:
+    try:
+        with socket.socket(socket.AF_UNIX) as channel:
+            channel.settimeout(seconds)
+            channel.connect(f"\0draftgate-{name}")
+            channel.sendall(json.dumps(question).encode() + b"\n")
+            with channel.makefile("rb") as reply:
+                return json.load(reply)
+    except (OSError, ValueError):
+        return if_silent

@@ -1,0 +1,48 @@
+"""Counts that are checked on every port before any item is looked at."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from draftgate.base.errors import RequestError, TooLongError, quoted
+from draftgate.serving.signature import INPUTS
+
+MAX_FIELDS = 256
+MAX_ITEMS = 4096
+MAX_IDS = 1 << 21
+_JSON_OVERHEAD = 6  # the most that escaping can multiply a text's size by
+
+
+def largest_body(max_prompt_bytes: int, max_guide_bytes: int) -> int:
+    return _JSON_OVERHEAD * (max_prompt_bytes + max_guide_bytes) + (1 << 16)
+
+
+def check_field_count(count: int) -> None:
+    if count > MAX_FIELDS:
+        raise RequestError("parameters", f"a request has at most {MAX_FIELDS}; got {count}")
+
+
+def check_item_count(name: str, count: int) -> None:
+    if name == "input_ids" and count > MAX_IDS:
+        raise TooLongError(name, f"has {count} tokens")
+    if name != "input_ids" and count > MAX_ITEMS:
+        field = name if name.isidentifier() and len(name) <= 60 else quoted(name)
+        raise RequestError(field, f"has {count} items, which is too many")
+
+
+def check_counts(request: Mapping[str, Any]) -> None:
+    """For a flat request."""
+    check_field_count(len(request))
+    for name, value in request.items():
+        if isinstance(value, list | dict):
+            check_item_count(name, len(value))
+
+
+def check_integers(name: str, items: list[Any]) -> None:
+    """Triton's JSON reader would keep the low bits of one that is too large."""
+    limits = {"INT32": (-(2**31), 2**31), "UINT64": (0, 2**64)}
+    if name in INPUTS and (span := limits.get(INPUTS[name].datatype)):
+        for item in items:
+            if isinstance(item, int) and not span[0] <= item < span[1]:
+                raise RequestError(
+                    name, f"must be a valid {INPUTS[name].datatype}; got {quoted(item)}"
+                )
