@@ -189,7 +189,7 @@ def test_the_log_has_one_line_for_a_request_on_any_port(server):
         ),
         (CHATS, {"messages": CHAT, "a_private_word": 1}, None),  # by the engine
         ("generate", b"a-private-word", "body"),
-        ("generate", {"text_input": "a-private-word", "max_tokens": "x"}, None),  # by Triton
+        ("generate", {"text_input": "a-private-word", "top_k": [1, 2]}, None),  # by Triton
     ],
 )
 def test_whoever_refuses_a_request_it_is_counted_and_logged_without_its_text(
@@ -230,7 +230,7 @@ HOSTILE = {
     "many parameters": ("generate", SMALL | {f"p{at}": 1 for at in range(50_000)}, "at most 256"),
     "many inner ones": (
         "generate",
-        SMALL | {"parameters": {f"p{at}": 1 for at in range(50_000)}},
+        SMALL | {"parameters": {f"p{at}": 1 for at in range(4000)}},
         "at most 256",
     ),
     "many fields": (

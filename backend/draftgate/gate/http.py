@@ -74,9 +74,11 @@ class _Routes:
         if "content-length" not in returned:
             return StreamingResponse(_events(relay), reply.status_code, returned)
         whole = b"".join([part async for part in relay if isinstance(part, bytes)])
+        status = reply.status_code
         if content and reply.is_error and not _OUR_ERROR.search(whole):
+            status = 400 if status == 500 else status  # as Triton calls JSON of the wrong form
             self._upstream.note_refusal(request.state.caller, ServerError("Triton refused it"))
-        return Response(whole, reply.status_code, returned)
+        return Response(whole, status, returned)
 
     async def _exchange(self, outgoing: httpx.Request) -> AsyncIterator[httpx.Response | bytes]:
         """The response, and then the parts of its body."""

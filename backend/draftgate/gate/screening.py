@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 from draftgate.base.errors import RequestError, quoted
 from draftgate.gate.exchange import json_object
 from draftgate.serving.caller import GATE_PREFIX, Caller
+from draftgate.serving.signature import INPUTS, typed_items
 from draftgate.serving.sizes import (
     check_counts,
     check_field_count,
-    check_integers,
     check_item_count,
 )
 
@@ -31,7 +31,7 @@ def screen_generate(content: bytes, caller: Caller) -> Screened:
     body = json_object(content)
     check_counts(body)
     for name, value in body.items():
-        check_integers(name, _flat(name, value))
+        _check_data(name, value)
     return _stamped(body, b"", caller)
 
 
@@ -54,7 +54,7 @@ def screen_infer(content: bytes, header_length: str | None, caller: Caller) -> S
             name = str(tensor.get("name"))
             check_field_count(len(_parameters(tensor)))
             check_shape(name, tensor.get("shape", []))
-            check_integers(name, _flat(name, tensor.get("data", [])))
+            _check_data(name, tensor.get("data", []))
     return _stamped(body, content[split:], caller)
 
 
@@ -91,12 +91,14 @@ def check_shape(name: str, shape: Any) -> None:
     check_item_count(name, math.prod(shape))
 
 
-def _flat(name: str, value: Any) -> list[Any]:
+def _check_data(name: str, value: Any) -> None:
+    """Triton would keep the low bits of too large a number, and not say which input has a wrong type."""
     items = [value]
     while any(isinstance(each, list) for each in items):
         items = [one for each in items for one in (each if isinstance(each, list) else [each])]
         check_item_count(name, len(items))
-    return items
+    if name in INPUTS:
+        typed_items(name, items)
 
 
 def _parameters(holder: Json) -> Json:

@@ -8,7 +8,7 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, NamedTuple
 
-from pydantic import Field, TypeAdapter, ValidationError
+from pydantic import FailFast, Field, TypeAdapter, ValidationError
 
 from draftgate.base.errors import RequestError, quoted
 
@@ -83,12 +83,16 @@ GENERATION_INPUTS = {
     **{name: spec for name, (spec, _) in UNSUPPORTED_INPUTS.items()},
 }
 INPUTS = PROMPT_INPUTS | INPUT_IDS | GENERATION_INPUTS
+_ITEM_TYPES: dict[str, Any] = {
+    "STRING": Annotated[str, Field(min_length=0)],  # bounded, it must be Unicode
+    "BOOL": bool,
+    "INT32": Annotated[int, Field(ge=-(2**31), lt=2**31)],
+    "UINT64": Annotated[int, Field(ge=0, lt=2**64)],
+    **dict.fromkeys(["FP16", "FP32"], float),
+}
 _ITEMS: dict[str, TypeAdapter[list[Any]]] = {
-    "STRING": TypeAdapter(list[Annotated[str, Field(min_length=0)]]),  # bounded, it must be Unicode
-    "BOOL": TypeAdapter(list[bool]),
-    "INT32": TypeAdapter(list[Annotated[int, Field(ge=-(2**31), lt=2**31)]]),
-    "UINT64": TypeAdapter(list[Annotated[int, Field(ge=0, lt=2**64)]]),
-    **dict.fromkeys(["FP16", "FP32"], TypeAdapter(list[float])),
+    name: TypeAdapter(Annotated[list[kind], FailFast()])  # type: ignore[valid-type]
+    for name, kind in _ITEM_TYPES.items()
 }
 
 PERF_OUTPUTS = {
@@ -158,9 +162,14 @@ def require_neutral(name: str, values: list[Any], neutral: tuple[Any, ...]) -> N
 
 def typed(name: str, value: Any, from_text: bool = False) -> list[Any]:
     """An input's items, in its tensor's type. Only text is converted, and only if `from_text`."""
-    datatype, dims = INPUTS[name]
-    items = value if isinstance(value, list) and dims == (-1,) else [value]
+    is_list = isinstance(value, list) and INPUTS[name].dims == (-1,)
+    return typed_items(name, value if is_list else [value], from_text)
+
+
+def typed_items(name: str, items: list[Any], from_text: bool = False) -> list[Any]:
+    datatype = INPUTS[name].datatype
     try:
         return _ITEMS[datatype].validate_python(items, strict=not from_text)
-    except ValidationError:
-        raise RequestError(name, f"must be a valid {datatype}; got {quoted(value)}") from None
+    except ValidationError as error:
+        wrong = quoted(error.errors()[0]["input"])
+        raise RequestError(name, f"must be a valid {datatype}; got {wrong}") from None

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from draftgate.base.errors import RequestError, TooLongError, quoted
-from draftgate.serving.signature import INPUTS
 
 MAX_FIELDS = 256
 MAX_ITEMS = 4096
@@ -35,14 +34,3 @@ def check_counts(request: Mapping[str, Any]) -> None:
     for name, value in request.items():
         if isinstance(value, list | dict):
             check_item_count(name, len(value))
-
-
-def check_integers(name: str, items: list[Any]) -> None:
-    """Triton's JSON reader would keep the low bits of one that is too large."""
-    limits = {"INT32": (-(2**31), 2**31), "UINT64": (0, 2**64)}
-    if name in INPUTS and (span := limits.get(INPUTS[name].datatype)):
-        for item in items:
-            if isinstance(item, int) and not span[0] <= item < span[1]:
-                raise RequestError(
-                    name, f"must be a valid {INPUTS[name].datatype}; got {quoted(item)}"
-                )

@@ -1,0 +1,132 @@
+"""One seeded request at a time, on any port, from a client that may misbehave."""
+
+import json
+import queue
+import socket
+from collections.abc import Generator, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from random import Random
+from typing import Any
+
+import httpx
+import tritonclient.grpc as triton
+
+from draftgate.serving.grpc_messages import infer_arguments, read_result
+from draftgate.serving.launcher import Address
+
+SECRETS = {"public": "public-0123456789abcdef", "tool": "tool-0123456789abcdef"}
+LEFT = "left"  # the client did not stay for the ending
+
+Endings = Generator[str | None, None, None]  # one for each response; None unless it ends
+
+_PATIENCE = 120
+_WORDS = ["red", "green", "blue", "one", "two", "three", "and", "the"]
+_VERIFIERS = ["lossless", "lossless", "lossy", "fsd", "mars", "bounded"]
+_SCHEMA = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
+_CONDUCTS = {"stays": 14, "leaves": 2, "stops": 1, "times out": 1, "is wrong": 1, "has no key": 1}
+
+
+@dataclass(frozen=True)
+class Traffic:
+    address: Address
+    openai_port: int
+    http: httpx.Client
+
+    def send(self, name: str) -> list[str]:
+        """The endings that the client saw: finish reasons, `error`, or LEFT. `name` seeds it."""
+        chance = Random(name)
+        (conduct,) = chance.choices([*_CONDUCTS], [*_CONDUCTS.values()])
+        request = _request(chance, conduct)
+        secret = "none" if conduct == "has no key" else chance.choice([*SECRETS.values()])
+        headers = {"authorization": f"Bearer {secret}", "x-request-id": name}
+        port = chance.choice([self._by_http, self._by_grpc, self._by_openai])
+        if conduct == "leaves" and chance.random() < 0.2:
+            self._send_half(headers)
+            return [LEFT]
+        endings, stopped = [], False
+        with closing(port(request, name, headers)) as responses:
+            for ending in responses:
+                endings += [ending] if ending else []
+                if conduct == "leaves" and not endings:
+                    return [LEFT]
+                if conduct == "stops" and not stopped:
+                    stopped, stop = True, {"id": name, "stop": True}
+                    self.http.post(self._ensemble("generate"), json=stop, headers=headers)
+        return endings
+
+    def _ensemble(self, route: str) -> str:
+        return f"{self.address.url}/v2/models/ensemble/{route}"
+
+    def _by_http(self, request: dict[str, Any], name: str, headers: dict[str, str]) -> Endings:
+        route = self._ensemble("generate_stream" if request["stream"] else "generate")
+        for event in self._events(route, request | {"id": name}, headers):
+            yield "error" if "error" in event else event.get("finish_reason")
+
+    def _by_openai(self, request: dict[str, Any], name: str, headers: dict[str, str]) -> Endings:
+        body = {"prompt" if key == "text_input" else key: each for key, each in request.items()}
+        route = f"http://127.0.0.1:{self.openai_port}/v1/completions"
+        for event in self._events(route, body, headers):
+            yield "error" if "error" in event else event.get("receipt", {}).get("finish_reason")
+
+    def _by_grpc(self, request: dict[str, Any], name: str, headers: dict[str, str]) -> Endings:
+        inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        authority, ended = self.address.authority(self.address.grpc_port), False
+        with triton.InferenceServerClient(authority) as client:
+            client.start_stream(lambda result, error: inbox.put(error or result), headers=headers)
+            client.async_stream_infer(**infer_arguments(request, name))
+            try:
+                while not ended:
+                    ending = _ending_of(inbox.get(timeout=_PATIENCE))
+                    ended = bool(ending)
+                    yield ending
+            finally:
+                client.stop_stream(cancel_requests=not ended)
+        while not inbox.empty():  # anything here is one ending too many
+            yield _ending_of(inbox.get())
+
+    def _events(self, url: str, body: dict[str, Any], headers: dict[str, str]) -> Iterator[Any]:
+        with self.http.stream("POST", url, json=body, headers=headers, timeout=_PATIENCE) as reply:
+            pending = b""
+            for part in reply.iter_bytes():
+                *lines, pending = (pending + part).split(b"\n")
+                yield from (json.loads(each[5:]) for each in lines if each.startswith(b"data: {"))
+            if pending:
+                yield json.loads(pending)
+
+    def _send_half(self, headers: dict[str, str]) -> None:
+        lines = ["POST /v2/models/ensemble/generate HTTP/1.1", "host: soak", "content-length: 99"]
+        lines += [f"{name}: {value}" for name, value in headers.items()]
+        with socket.create_connection(("127.0.0.1", self.address.http_port)) as connection:
+            connection.sendall("\r\n".join([*lines, "", "{"]).encode())
+
+
+def _ending_of(reply: Any) -> str | None:
+    return "error" if isinstance(reply, Exception) else read_result(reply).get("finish_reason")
+
+
+def _request(chance: Random, conduct: str) -> dict[str, Any]:
+    request: dict[str, Any] = {
+        "text_input": " ".join(chance.choices(_WORDS, k=chance.randint(1, 60))),
+        "max_tokens": chance.randint(1, 24),
+        "stream": chance.random() < 0.5,
+        "verifier": chance.choice(_VERIFIERS),
+        "temperature": chance.choice([0, 0.8]),
+    }
+    if drafter := chance.choice([None, "model", "lookup"]):
+        request |= {"drafter": drafter, "num_draft_tokens": chance.randint(0, 5)}
+    if conduct in ("leaves", "stops", "times out"):
+        request |= {"max_tokens": 100, "ignore_eos": True, "stream": True}
+        return request | ({"timeout_s": 0.02} if conduct == "times out" else {})
+    if conduct == "is wrong":
+        return request | chance.choice(
+            [{"top_p": 2}, {"text_input": "long " * 40_000}, {"epsilom": 1}]
+        )
+    guides = [
+        ("regex", f"[a-z]{{1,{chance.randint(2, 500)}}}"),
+        ("json_schema", json.dumps(_SCHEMA)),
+    ]
+    if chance.random() < 0.2:
+        kind, guide = chance.choice(guides)
+        request |= {"guided_decoding_guide_type": kind, "guided_decoding_guide": guide}
+    return request
