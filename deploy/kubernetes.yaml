@@ -1,5 +1,6 @@
 # kubectl create configmap draftgate-policy --from-file=deploy/policy.toml
 # kubectl create secret generic draftgate --from-literal=api-key=...
+# Once a changed policy has reached the pod: kubectl exec deploy/draftgate -- draftgate reload 1
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -83,7 +84,7 @@ spec:
   ports:
     - {name: openai, port: 80, targetPort: openai}
 ---
-# Triton's own ports ask for no key, so other pods may not reach them.
+# Without --keys, only the OpenAI port asks for a key, so other pods may not reach Triton's.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:

@@ -9,7 +9,7 @@ from tritonclient.grpc import InferInput
 from tritonclient.utils import triton_to_np_dtype
 
 from draftgate.base.errors import RequestError, quoted
-from draftgate.serving.signature import INPUTS, LIST_OUTPUTS, model_for, typed
+from draftgate.serving.signature import INPUTS, LIST_OUTPUTS, model_for, require_neutral, typed
 
 
 def infer_arguments(request: Mapping[str, Any], request_id: str) -> dict[str, Any]:
@@ -35,6 +35,8 @@ def read_result(result: Any) -> dict[str, Any]:
 def _input(name: str, value: Any) -> Any:
     wire_type = INPUTS[name].datatype.replace("STRING", "BYTES")
     items = [item.encode() if isinstance(item, str) else item for item in typed(name, value)]
+    if len(INPUTS[name].dims) > 1:  # a table, which no feature of ours takes
+        require_neutral(name, [value], ())
     array = np.array([items], triton_to_np_dtype(wire_type))
     return InferInput(name, array.shape, wire_type).set_data_from_numpy(array)
 

@@ -1,0 +1,128 @@
+"""Named keys, each with its limits and its part of the policy."""
+
+import pytest
+
+from draftgate import DraftgateError, LocalEngine
+from draftgate.base.errors import OverloadedError, SetupError
+from draftgate.base.options import Limits
+from draftgate.engine.quotas import Quotas
+from draftgate.engine.request import Request, Terms
+from tests.support.operated import KEYS, PUBLIC, TOOL
+from tests.support.script import Answer, constant, drain, scripted
+
+
+@pytest.fixture
+def files(tmp_path):
+    def written(policy="version = 1", keys=KEYS):
+        for name, text in (("policy", policy), ("keys", keys)):
+            (tmp_path / name).write_text(text)
+        return {name: tmp_path / name for name in ("policy", "keys")}
+
+    return written
+
+
+def terms(paths):
+    return Terms.of(Limits(**paths), 1000, 10, has_pivot_head=False, drafters=("model",))
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ("", r"a table \[keys\]"),
+        (f'public = "{PUBLIC}"', r"a table \[keys\]"),
+        ('[keys]\na = "short"', "key 1: a secret has 16 to 512"),
+        (KEYS + f'other = "{TOOL}"', "key 3: its secret is another key's"),
+        (KEYS + f'Tool = "{TOOL}x"', "only in letter case"),
+        (f'[keys]\n"{TOOL}!" = "tool"', "key 1: a name has"),
+        (f"[keys]\ntool = {TOOL}", "line 2"),
+    ],
+)
+def test_a_wrong_keys_file_is_refused_without_quoting_a_secret(files, keys, message):
+    with pytest.raises(SetupError, match=message) as refusal:
+        terms(files(keys=keys))
+    assert "0123456789" not in str(refusal.value)
+
+
+def test_a_key_can_have_two_secrets_while_one_replaces_the_other(files):
+    both = terms(files(keys=f'[keys]\nTool = ["{TOOL}", "{PUBLIC}"]'))
+    assert [both.for_secret(each).key for each in (TOOL, PUBLIC)] == ["tool", "tool"]
+
+
+def test_a_keys_part_replaces_only_what_it_names(files):
+    policy = """
+        min_strict_tokens = 8
+        defaults = { verifier = "fsd", threshold = 0.2, temperature = 0.5 }
+        bounds.max_tokens.max = 9
+        [keys.tool]
+        min_strict_tokens = 1
+        defaults.verifier = "lossy"
+    """
+    server = terms(files(policy))
+    public, tool = (
+        Request.admit([1], {}, server.for_secret(each)).described() for each in (PUBLIC, TOOL)
+    )
+    assert (public["verifier"], public["min_strict_tokens"]) == ("fsd", 8)
+    assert (tool["verifier"], tool["min_strict_tokens"]) == ("lossy", 1)
+    assert (tool["temperature"], tool["max_tokens"]) == (0.5, 9)
+
+
+@pytest.mark.parametrize(
+    ("policy", "message"),
+    [
+        ("keys.tol.max_requests = 1", "'tol' is not in"),
+        ("keys.tool.seed_salt = 'a'", "keys.tool.seed_salt: is the same for all keys"),
+        ("keys.tool.verifiers = ['lossy']", "keys.tool.defaults.verifier"),
+    ],
+)
+def test_a_wrong_part_names_its_key(files, policy, message):
+    with pytest.raises(SetupError, match=message):
+        terms(files(policy))
+
+
+def test_one_key_cannot_take_the_places_of_another(files):
+    engine = scripted(constant([0.5, 0.5]), constant([0.5, 0.5]), **files("max_requests = 2"))
+
+    def submit(secret):
+        engine.submit(
+            [0], {"max_tokens": 2}, Answer().append, terms=engine.terms.for_secret(secret)
+        )
+
+    for secret in (PUBLIC, PUBLIC, TOOL):
+        submit(secret)
+    with pytest.raises(OverloadedError, match="the key public allows 2 requests at once"):
+        submit(PUBLIC)
+    drain(engine)
+    submit(PUBLIC)
+
+
+def test_a_rate_counts_the_last_minute(files):
+    public, quotas = terms(files("max_requests_per_minute = 2")).for_secret(PUBLIC), Quotas()
+    for now in (0, 30, 60):
+        quotas.take(public, 1, 0, now)
+    with pytest.raises(OverloadedError, match="retry in 20 s"):
+        quotas.take(public, 1, 0, 70)
+
+
+def test_two_floors_hold_in_one_batch(files):
+    policy = "min_strict_tokens = 40\nkeys.tool.min_strict_tokens = 0"
+    engine = scripted(constant([0.6, 0.4]), constant([0.4, 0.6]), **files(policy))
+    answers = {PUBLIC: Answer(), TOOL: Answer()}
+    settings = {
+        "verifier": "lossy",
+        "epsilon": 1,
+        "schedule": "linear",
+        "strict_tokens": 40,
+        "seed": 0,
+    }
+    for secret, answer in answers.items():
+        own = engine.terms.for_secret(secret)
+        engine.submit([0], settings | {"max_tokens": 40}, answer.append, terms=own)
+    drain(engine)
+    assert (set(answers[PUBLIC].ids), set(answers[TOOL].ids)) == ({1}, {0, 1})
+
+
+def test_the_local_engine_holds_to_keys_too(files, target):
+    with LocalEngine(draft=target, target=target, device="cpu", **files()) as engine:
+        assert engine.generate("w4", max_tokens=1, api_key=TOOL).receipt["key"] == "tool"
+        with pytest.raises(DraftgateError, match="api_key: is missing"):
+            engine.generate("w4")
