@@ -2,6 +2,7 @@
 
 import json
 import urllib.error
+from unittest.mock import ANY
 
 import numpy as np
 import pytest
@@ -65,7 +66,7 @@ def test_every_verifier_is_served(triton, local, verifier):
     expected = ask(local, IDS, **sampling, **parameters)
     response = triton.generate({"text_input": TEXT, **sampling, "parameters": parameters})
     assert response["output_ids"] == expected.ids
-    assert json.loads(response["receipt"]) == expected.summary.receipt
+    assert json.loads(response["receipt"]) == expected.summary.receipt | {"request_id": ANY}
 
 
 def test_parameters_arrive_exactly_over_both_protocols(triton):

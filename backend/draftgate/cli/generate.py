@@ -80,7 +80,7 @@ def _load(models: ModelOptions, request: dict[str, Any]) -> LocalEngine:
     # A typing mistake should not cost a model load.
     parse_settings({name: value for name, value in request.items() if name not in PROMPT_INPUTS})
     with progress() as report:
-        return LocalEngine(progress=report, **dict(models), **dict(Limits.for_own_use()))
+        return LocalEngine(progress=report, **dict(models), **Limits.for_own_use().model_dump())
 
 
 def _show(response: dict[str, Any], seconds: float, as_json: bool) -> None:

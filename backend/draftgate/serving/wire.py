@@ -97,4 +97,5 @@ def error_response(error: Exception) -> Any:
         _log.error("a request failed unexpectedly", exc_info=error)
         error = DraftgateError(str(error))
     message = error.to_wire().encode(errors="backslashreplace").decode()
+    message = message.replace("\0", "\\x00")  # Triton would end it there, before its code
     return pb.InferenceResponse(error=pb.TritonError(message, code))
