@@ -52,7 +52,7 @@ def main():
     models = {"draft": arguments.draft, "target": arguments.target, "device": "cpu"}
     if arguments.target:  # only the default one has a head
         del rows["Refuses under PAD, L = 0"]
-    start = partial(LocalEngine, **models, **dict(Limits.for_own_use()))
+    start = partial(LocalEngine, **models, **Limits.for_own_use().model_dump())
     scores = {}
     for quantize in ("int8", "none"):
         with start(quantize=quantize) as engine:

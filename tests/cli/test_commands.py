@@ -58,6 +58,7 @@ def test_generate_gives_the_same_response_in_process_and_through_a_server(
     assert invoke(app, *flags, *models) == expected.text + "\n"
     remote = json.loads(invoke(app, *flags, f"--url={shared_server.url}", "--json"))
     local["receipt"]["min_strict_tokens"] = 4  # in process there is no floor
+    del remote["receipt"]["request_id"]
     for name, value in local.items():
         assert remote[name] == (value if name == "receipt" else pytest.approx(value, abs=1e-4))
 

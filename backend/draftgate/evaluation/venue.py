@@ -107,7 +107,7 @@ class Local(Venue):
                 }
                 options["quantize"] = self.quantization["quantize_draft"]
             self._engine = LocalEngine(
-                progress=self._report, **options, **dict(Limits.for_own_use())
+                progress=self._report, **options, **Limits.for_own_use().model_dump()
             )
         return self._engine
 
