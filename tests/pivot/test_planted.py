@@ -27,6 +27,7 @@ from tests.support.script import Script, ask, scripted
 
 GOOD, ODD, BAD, EOS = range(4)
 WORDS = [".", "~", "X", "<eos>", *"0123456789"]
+LINES = [".\n", *WORDS[1:]]
 METHOD = Method(
     task="planted",
     target="target",
@@ -137,6 +138,7 @@ def test_labelling_finds_the_pivot_training_separates_it_and_serving_rejects_onl
 def test_a_rollout_that_rejoins_is_stopped_and_gives_the_same_labels(tmp_path, monkeypatch):
     cancelled, cancel = [], Generation.cancel
     monkeypatch.setattr(Generation, "cancel", lambda self: (cancelled.append(self), cancel(self)))
+    monkeypatch.setitem(globals(), "WORDS", LINES)
     found = []
     for rejoin in (0, 2):
         assert not cancelled
@@ -146,8 +148,25 @@ def test_a_rollout_that_rejoins_is_stopped_and_gives_the_same_labels(tmp_path, m
     assert cancelled
 
 
+def test_a_token_is_not_blamed_for_harm_that_a_stopped_rollout_hid(tmp_path):
+    def target(context):
+        return (
+            preferring(BAD) if len(context) == 7 and context[2] == ODD else target_logits(context)
+        )
+
+    def draft(context):
+        return preferring(ODD) if len(context) in (2, 6) else target(context)
+
+    for rejoin, expected in ((0, [(0, True), (4, False)]), (2, [(0, False)])):
+        folder, method = tmp_path / f"{rejoin}", METHOD.model_copy(update={"rejoin": rejoin})
+        engine = scripted(draft, Script(target, hidden), LINES, [EOS])
+        Campaign(planted(1), method, folder, (1, 1)).run(engine, encode, None, 1, Budget(), silent)
+        (walk,) = read_walks(folder)
+        assert [(each.position, each.pivot) for each in walk.labels] == expected
+
+
 def test_rejoining_takes_the_references_ending_and_ignores_what_came_before_the_branch():
-    rejoining = Rejoining([1, 2, 3, 4, 5, 6, 7], [1, 2, 8], 2, lambda tokens: "x" * len(tokens))
+    rejoining = Rejoining([1, 2, 3, 4, 5, 6, 7], [1, 2, 8], 2, lambda tokens: "\n" * len(tokens))
     assert not rejoining.has_joined([1, 2, 4])
     assert rejoining.has_joined([1, 2, 4, 5, 9])
     assert rejoining.ending == [1, 2, 4, 5, 6, 7]
@@ -156,14 +175,14 @@ def test_rejoining_takes_the_references_ending_and_ignores_what_came_before_the_
 @pytest.mark.parametrize(
     ("start", "rollout", "joins"),
     [
-        ("She has 12 r", "ed eggs in all", True),
-        ("She has 13", " eggs in all", False),
-        ("She has 120", " eggs in all", False),
-        ("She h.", " 7 or 12 eggs in all", False),
+        ("She has 12 + 2 eggs n", "ow = 14 in all\n", True),
+        ("She has 12 + 2 eggs n", "ow = 14 in all", False),
+        ("She has 12 -", " 2 eggs = 10 in all\n", False),
+        ("She has 120", " + 2 eggs = 14 in all\n", False),
     ],
 )
-def test_a_rollout_with_other_numbers_has_not_rejoined(start, rollout, joins):
-    reference = list(b"She has 12 eggs in all, so 24")
+def test_a_rollout_rejoins_at_the_end_of_a_line_with_the_same_numbers(start, rollout, joins):
+    reference = list(b"She has 12 + 2 eggs = 14 in all\nSo 28")
     rejoining = Rejoining(reference, list(start.encode()), 6, lambda ids: bytes(ids).decode())
     assert rejoining.has_joined(list(rollout.encode())) is joins
 

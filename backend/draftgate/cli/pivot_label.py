@@ -44,7 +44,10 @@ def label(
     ] = None,
     rejoin: Annotated[
         int,
-        Option(min=0, help="Stop a greedy rollout once so many tokens match the answer it left."),
+        Option(
+            min=0,
+            help="Stop a greedy rollout at a line whose last so many tokens match the answer it left.",
+        ),
     ] = 0,
     max_labels: Annotated[
         int | None, Option(min=1, help="Stop once this shard has so many.")

@@ -24,6 +24,7 @@ class Rollout(NamedTuple):
     tokens: list[int]  # of the whole answer
     text: str
     utility: float
+    rejoined: bool
 
 
 @dataclass(frozen=True)
@@ -45,15 +46,18 @@ class Labeller:
 
         target_utility = walk.target_utility
         if rejection and target_utility is None:
-            own = await self._rollouts(walk, example, prompt, prefix)
-            target_utility, walk.reference = _mean(own), own[0].tokens * bool(method.rejoin)
+            target_utility = await self._own_utility(walk, example, prompt, prefix)
+        if rejection and target_utility:
+            rollouts = await self._rollouts(walk, example, prompt, [*prefix, rejection.token])
+            draft_utility = _mean(rollouts)
+            # The harm may have been done earlier, by a token whose rollout was stopped.
+            if walk.assumed and draft_utility < method.tolerance * target_utility:
+                target_utility = await self._own_utility(walk, example, prompt, prefix)
         # Where the target fails by itself, no token can be blamed for anything.
         if not (rejection and target_utility):
             walk.answer, walk.finished = [*prefix, recovered], True
             return
 
-        rollouts = await self._rollouts(walk, example, prompt, [*prefix, rejection.token])
-        draft_utility = _mean(rollouts)
         spoils = draft_utility < method.tolerance * target_utility
         flipped = not spoils and await self._judged_flawed(example, rollouts)
         pivot = spoils or flipped
@@ -74,8 +78,17 @@ class Labeller:
             # Until the next rejection, a greedy walk follows a rollout that was already scored.
             walk.target_utility = target_utility if pivot else draft_utility
             if method.rejoin and not pivot:
-                walk.reference = rollouts[0].tokens
+                walk.reference, walk.assumed = rollouts[0].tokens, rollouts[0].rejoined
         walk.finished = len(walk.answer) >= method.max_tokens or not self._room(prompt, walk.answer)
+
+    async def _own_utility(
+        self, walk: Walk, example: Example, prompt: list[int], answer: list[int]
+    ) -> float:
+        """Of the target's own way on from here, in full, which becomes the walk's reference."""
+        walk.reference, walk.assumed = [], False
+        own = await self._rollouts(walk, example, prompt, answer)
+        walk.reference = own[0].tokens * bool(walk.method.rejoin)
+        return _mean(own)
 
     async def _rollouts(
         self, walk: Walk, example: Example, prompt: list[int], answer: list[int]
@@ -84,14 +97,15 @@ class Labeller:
 
         async def one(index: int) -> Rollout:
             tokens = answer
+            rejoining = Rejoining(walk.reference, answer, walk.method.rejoin, decode)
             if self._room(prompt, answer):
-                rejoining = Rejoining(walk.reference, answer, walk.method.rejoin, decode)
                 update = await self._generate(
                     walk, prompt + answer, walk.method.max_tokens, f"{index}", rejoining=rejoining
                 )
                 tokens = answer + (rejoining.ending or update.token_ids)
             text = decode(tokens)
-            return Rollout(tokens, text, await asyncio.to_thread(self.score, example, text))
+            utility = await asyncio.to_thread(self.score, example, text)
+            return Rollout(tokens, text, utility, rejoining.ending is not None)
 
         return await asyncio.gather(*map(one, range(walk.method.rollouts)))
 

@@ -39,7 +39,9 @@ class Method(BaseModel):
     judge: str | None
     quantize: str = "none"
     quantize_draft: str = "none"
-    rejoin: int = 0  # tokens in a row that a rollout must share with the reference, to be stopped
+    rejoin: int = (
+        0  # tokens at a line's end that a rollout must share with the reference, to be stopped
+    )
 
 
 class WalkHeader(Header):
@@ -51,6 +53,7 @@ class WalkHeader(Header):
     target_utility: float | None
     finished: bool
     reference: list[int] = Field(default_factory=list)
+    assumed: bool = False
 
 
 class Label(NamedTuple):
@@ -80,6 +83,7 @@ class Walk:
     finished: bool = False
     labels: list[Label] = field(default_factory=list)
     reference: list[int] = field(default_factory=list)  # the whole answer that has that utility
+    assumed: bool = False  # its end is borrowed from an answer that it rejoined
 
     def save(self, folder: Path) -> None:
         header = WalkHeader(
@@ -89,6 +93,7 @@ class Walk:
             target_utility=self.target_utility,
             finished=self.finished,
             reference=self.reference,
+            assumed=self.assumed,
         )
         columns = {
             name: torch.tensor(
@@ -117,6 +122,7 @@ class Walk:
             header.finished,
             labels,
             header.reference,
+            header.assumed,
         )
 
 
