@@ -43,7 +43,7 @@ groups:
         for: 1m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.instance }} refused a new policy or keys, and will not restart with them"
+          summary: "{{ $labels.instance }} refused a new policy or keys, and still has the old ones"
 
       - alert: DraftgateRequestsFailing
         expr: |

@@ -11,7 +11,7 @@ import tritonclient.grpc as triton
 from tritonclient.utils import InferenceServerException
 
 from draftgate.base.errors import DraftgateError
-from draftgate.serving.client import Events, key_headers
+from draftgate.serving.client import Events, with_key
 from draftgate.serving.grpc_messages import infer_arguments, read_result
 
 # Without this, one user's wait for a response blocks every other user in the process.
@@ -51,12 +51,12 @@ def _sent(url: str, request: Mapping[str, Any], name: str) -> Iterator["queue.Qu
     with triton.InferenceServerClient(
         url.rpartition("://")[2].rstrip("/"), ssl=url.startswith("https")
     ) as client:
-        client.start_stream(lambda result, error: inbox.put(error or result), headers=key_headers())
+        client.start_stream(lambda result, error: inbox.put(error or result))
         try:
             # A stream that has already failed says why through the inbox.
             with contextlib.suppress(InferenceServerException):
                 client.async_stream_infer(
-                    **infer_arguments(request, name), enable_empty_final_response=True
+                    **infer_arguments(with_key(request), name), enable_empty_final_response=True
                 )
             yield inbox
         finally:

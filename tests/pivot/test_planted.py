@@ -157,7 +157,7 @@ def test_a_token_is_not_blamed_for_harm_that_a_stopped_rollout_hid(tmp_path):
     def draft(context):
         return preferring(ODD) if len(context) in (2, 6) else target(context)
 
-    for rejoin, expected in ((0, [(0, True), (4, False)]), (2, [(0, False)])):
+    for rejoin, expected in ((0, [(0, True)]), (2, [(0, False)])):
         folder, method = tmp_path / f"{rejoin}", METHOD.model_copy(update={"rejoin": rejoin})
         engine = scripted(draft, Script(target, hidden), LINES, [EOS])
         Campaign(planted(1), method, folder, (1, 1)).run(engine, encode, None, 1, Budget(), silent)

@@ -6,8 +6,10 @@ import tomllib
 from contextlib import suppress
 from pathlib import Path
 
+import grpc
 import pytest
 import tomlkit
+from tritonclient.grpc.service_pb2 import ModelInferRequest, ModelStreamInferResponse
 
 from draftgate.base.dialogues import read_dialogues
 from draftgate.base.errors import RequestError, SetupError
@@ -21,7 +23,8 @@ from draftgate.text.dialects import DIALECTS
 from draftgate.text.events import Parser, joined
 from tests.production.test_policy import EXAMPLE
 from tests.support.fuzz import ODD_VALUES, chances, damaged, garbled
-from tests.support.operated import KEYS, TOOL, operated
+from tests.support.operated import KEYS, TOOL, bearer, operated
+from tests.support.triton import PATIENCE
 
 FUNCTION = {"name": "f", "parameters": {"type": "object", "properties": {"a": {"type": "integer"}}}}
 CALL = {"id": "c", "type": "function", "function": {"name": "f", "arguments": '{"a": 1}'}}
@@ -103,7 +106,51 @@ BODIES = {
 }
 
 
-def test_requests_to_a_real_server(tmp_path):
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    flags = "--target=toy-target", "--max-model-len=1024", "--log-text"
+    with operated(tmp_path_factory.mktemp("fuzzed"), *flags) as running:
+        running.policy.write_text("bounds.max_tokens.max = 4\npresets.fast.verifier = 'mars'")
+        running.hang_up()
+        yield running
+        assert running.receipt()["rounds"] > 0
+    assert "Traceback" not in running.stderr.read_text()
+
+
+def test_grpc_messages(server):
+    tensors = [
+        {"name": "text_input", "datatype": "BYTES", "shape": [1, 1]},
+        {"name": "top_k", "datatype": "INT32", "shape": [1, 1]},
+        {"name": "stop_words", "datatype": "BYTES", "shape": [1, 2]},
+    ]
+    message = ModelInferRequest(
+        model_name="ensemble", inputs=tensors, outputs=[{"name": "receipt"}]
+    )
+    message.parameters["priority"].uint64_param = 0
+    raw = [b"\2\0\0\0ab", b"\3\0\0\0", b"\1\0\0\0x\1\0\0\0y"]
+    address, answered = server.triton.address, 0
+    with grpc.insecure_channel(
+        address.authority(address.grpc_port), [("grpc.enable_http_proxy", 0)]
+    ) as channel:
+        call = channel.stream_stream("/inference.GRPCInferenceService/ModelStreamInfer")
+        for chance in chances(300, "grpc"):
+            message.raw_input_contents[:] = [
+                garbled(each, chance) if chance.random() < 0.2 else each for each in raw
+            ]
+            content = bytearray(message.SerializeToString())
+            if chance.random() < 0.5:
+                content[chance.randrange(len(content))] = chance.choice([0, 1, 2, 3, 127, 255])
+            replies = call(
+                iter([bytes(content)]), metadata=[*bearer(TOOL).items()], timeout=PATIENCE
+            )
+            errors = [ModelStreamInferResponse.FromString(each).error_message for each in replies]
+            assert errors
+            assert "[internal]" not in str(errors)
+            answered += not any(errors)
+    assert answered > 0
+
+
+def test_http_requests(server):
     names = {
         *Settings.model_fields,
         *INPUTS,
@@ -114,26 +161,20 @@ def test_requests_to_a_real_server(tmp_path):
         "api_key",
     }
     statuses = []
-    with operated(tmp_path, "--target=toy-target", "--max-model-len=1024", "--log-text") as server:
-        server.policy.write_text("bounds.max_tokens.max = 4\npresets.fast.verifier = 'mars'")
-        server.hang_up()
-        for chance in chances(600, "request"):
-            route = chance.choice(sorted(BODIES))
-            body = chance.choice(BODIES[route])
-            content = json.dumps(damaged(body, chance, names)).encode()
-            reply = server.post(
-                route, garbled(content, chance) if chance.random() < 0.1 else content, TOOL
-            )
-            crashed = any(
-                code in reply.text for code in ("[internal]", '"internal"', "generation_failed")
-            )
-            # 501 is Triton's answer to a sound /infer, for models that stream.
-            assert reply.status_code in (200, 400, 401, 404, 501), (route, content, reply.text)
-            assert not crashed, (route, content, reply.text)
-            statuses.append(reply.status_code)
-        assert server.receipt()["rounds"] > 0
+    for chance in chances(600, "request"):
+        route = chance.choice(sorted(BODIES))
+        content = json.dumps(damaged(chance.choice(BODIES[route]), chance, names)).encode()
+        reply = server.post(
+            route, garbled(content, chance) if chance.random() < 0.1 else content, TOOL
+        )
+        crashed = any(
+            code in reply.text for code in ("[internal]", '"internal"', "generation_failed")
+        )
+        # 501 is Triton's answer to a sound /infer, for models that stream.
+        assert reply.status_code in (200, 400, 401, 404, 501), (reply.text, route, content)
+        assert not crashed, (reply.text, route, content)
+        statuses.append(reply.status_code)
     assert statuses.count(200) > len(statuses) / 10  # so the damage is slight enough to get deep
-    assert "Traceback" not in server.stderr.read_text()
 
 
 @pytest.mark.parametrize("name", DIALECTS)

@@ -8,6 +8,7 @@ import stat
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import psutil
 import pytest
 import tritonclient.grpc as grpc
 from tritonclient.utils import InferenceServerException
@@ -16,6 +17,7 @@ from draftgate import Client, DraftgateError
 from draftgate.base.dialogues import read_dialogues
 from draftgate.base.errors import SetupError
 from draftgate.cli import app
+from draftgate.serving import control
 from tests.production import prometheus
 from tests.support.commands import invoke
 from tests.support.operated import CHAT, ENDLESS, KEYS, POLICY, PUBLIC, TOOL, bearer, operated
@@ -152,6 +154,33 @@ def test_a_bad_file_keeps_the_old_one_in_force_and_says_why(server, file, conten
     eventually(lambda: server.triton.metric("reload_failed") == 1)
 
 
+def test_a_reload_that_one_instance_does_not_answer_changes_nothing(server, monkeypatch):
+    monkeypatch.setattr(control, "_READ_SECONDS", 0.5)
+    family = psutil.Process(server.triton.process.pid).children(recursive=True)
+    stub = next(each for each in family if "preprocess" in " ".join(each.cmdline()))
+    server.keys.write_text(KEYS.replace(f'"{TOOL}"', "[]"))
+    stub.suspend()
+    try:
+        with pytest.raises(SetupError, match="does not answer"):
+            invoke(app, "reload", server.triton.process.pid)
+    finally:
+        stub.resume()
+    assert server.receipt(TOOL)["key"] == "tool"
+    server.hang_up()
+    assert "invalid_api_key" in server.post("generate", SMALL, TOOL).text
+
+
+def test_more_prompts_than_a_key_may_ever_run_are_not_worth_a_retry(server):
+    server.policy.write_text("max_requests = 2")
+    server.hang_up()
+    eventually(
+        lambda: (
+            server.post("/v1/completions", {"prompt": ["w4"] * 3, "max_tokens": 1}).status_code
+            == 400
+        )
+    )
+
+
 def test_the_log_has_one_line_for_a_request_on_any_port(server):
     chat = {"messages": [{"role": "user", "content": "w6 w7"}], "max_tokens": 3, "end_id": -1}
     reply = server.post(CHATS, chat | {"model": "fast"}, TOOL, x_request_id="by-openai")
@@ -225,8 +254,8 @@ def call_with(arguments):
 
 
 HOSTILE = {
-    "nested": ("generate", b'{"x":' + b"[" * 130_000, "must nest at most"),
-    "nested, for infer": ("infer", b'{"x":' + b"[" * 130_000, "must nest at most"),
+    "nested": ("generate", b'{"x":' + b"[" * 130_000, "at most 100000 lists"),
+    "nested, for infer": ("infer", b'{"x":' + b"[" * 90_000, "must nest at most"),
     "many parameters": ("generate", SMALL | {f"p{at}": 1 for at in range(50_000)}, "at most 256"),
     "many inner ones": (
         "generate",
@@ -237,6 +266,11 @@ HOSTILE = {
         CHATS,
         {"messages": CHAT} | {f"p{at}": 1 for at in range(50_000)},
         "at most 256",
+    ),
+    "a classification": (
+        "infer",
+        {"outputs": [{"name": "text_output", "parameters": {"classification": 2}}]},
+        "cannot have",
     ),
     "overflow": (
         "generate",
@@ -275,7 +309,8 @@ def test_a_hostile_request_gets_a_400(server, name):
     assert (reply.status_code, message in reply.text) == (400, True), reply.text[:300]
 
 
-def test_a_packed_body_is_bounded_as_it_unpacks(server):
+def test_a_packed_body_needs_a_key_and_is_bounded_as_it_unpacks(server):
+    assert "invalid_api_key" in server.post("generate", b"?", None, content_encoding="gzip").text
     for content, status in ((json.dumps(SMALL).encode(), 200), (b" " * 10**7, 413)):
         assert (
             server.post("generate", gzip.compress(content), content_encoding="gzip").status_code
@@ -287,6 +322,8 @@ def test_a_hostile_message_is_refused_and_its_stream_goes_on(server):
     with server.triton.grpc(headers=bearer(PUBLIC)) as stream:
         stream.send(SMALL, parameters={f"p{at}": 1 for at in range(50_000)}, request_id="flood")
         assert "at most 256" in str(stream.receive())
+        stream.send({"health": True}, outputs=[grpc.InferRequestedOutput("text_output", 2)])
+        assert "classification" in str(stream.receive())
         stream.send(SMALL)
         assert stream.until_finished()
     assert server.logged("flood")["ending"] == "refused"

@@ -28,13 +28,14 @@ from draftgate.serving.caller import API_KEY_VARIABLE
 from draftgate.serving.control import Control
 from draftgate.serving.launcher import Address, Server, listen, running_server
 
-# What Triton says on every machine that has no GPU.
-_NO_GPU_NOTICES = (
+# What Triton says on every machine that has no GPU, and when it is not left to unload at leisure.
+_USUAL_NOTICES = (
     "CUDA driver version is insufficient",
     "no CUDA-capable device",
     "CudaDriverHelper",
     "NVML",
     "DCGM unable",
+    "Exit timeout expired",
 )
 
 
@@ -65,7 +66,7 @@ def serve(
     """Start Triton Inference Server with a draft and a target. SIGHUP reloads the policy and keys."""
 
     def echo(line: str) -> None:
-        if verbose or not any(notice in line for notice in _NO_GPU_NOTICES):
+        if verbose or not any(notice in line for notice in _USUAL_NOTICES):
             err.print(printable(line), style="dim", soft_wrap=True)
 
     with ExitStack() as stack:

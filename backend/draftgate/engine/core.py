@@ -123,7 +123,8 @@ class Engine:
         """From the operator's files, to be assigned to `terms`. Raises SetupError."""
         terms, path = self.terms.reread(), self.terms.limits.policy
         # More likely caught half-written than meant.
-        if warning := empty_policy_warning(terms.limits, terms.policy):
+        warning = empty_policy_warning(terms.limits, terms.policy)
+        if warning and not self.terms.policy.is_empty:
             raise SetupError(warning)
         if terms.policy.strict_tool_calls != self.terms.policy.strict_tool_calls:
             raise SetupError(f"the policy {path}: strict_tool_calls changes only at a restart")

@@ -20,7 +20,9 @@ class Rulebook:
         keys = Keys.read(limits.keys) if limits.keys else None
         # A misspelt name would leave its key with the wider policy.
         if strays := [name for name in policy.keys if not (keys and name in keys.names)]:
-            lack = f"is not in {limits.keys}" if keys else "needs --keys"
+            lack = (
+                f"is not in {limits.keys}, where `= []` withdraws one" if keys else "needs --keys"
+            )
             raise SetupError(f"the policy {limits.policy}: the key {quoted(strays[0])} {lack}")
         return cls(policy, keys)
 

@@ -1,6 +1,7 @@
 """What the HTTP ports share: who is calling, a bounded body, and knowing when the client has gone."""
 
 import asyncio
+import re
 import zlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -19,6 +20,8 @@ T = TypeVar("T")
 
 _SMALL_BYTES = 1 << 15
 _LARGE_BODIES_AT_ONCE = 64  # at their largest
+_MOST_CONTAINERS = 100_000  # lists, objects and their members, which cost far more than numbers
+_JSON_TEXT = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 _UPLOAD_SECONDS = 60
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 
@@ -58,6 +61,12 @@ def abandon_when_gone(upstream: Upstream, request: Request, relay: Relay[Any]) -
 
 
 def json_object(content: bytes) -> dict[str, Any]:
+    if len(content) > _MOST_CONTAINERS:
+        structure = _JSON_TEXT.sub(b"", content)
+        if sum(map(structure.count, b"[{:")) > _MOST_CONTAINERS:
+            raise RequestError(
+                "body", f"must have at most {_MOST_CONTAINERS} lists, objects and members"
+            )
     try:
         return parse_object("body", content.decode())
     except UnicodeDecodeError as error:
@@ -67,11 +76,12 @@ def json_object(content: bytes) -> dict[str, Any]:
 class Bodies:
     """Large ones are parsed in turn on a thread, so that small ones and probes do not wait for them."""
 
-    def __init__(self, limit: int) -> None:
-        self._limit, self._held = limit, 0
+    def __init__(self, upstream: Upstream, limit: int) -> None:
+        self._upstream, self._limit, self._held = upstream, limit, 0
         self._parser = ThreadPoolExecutor(1, "draftgate-bodies")
 
     async def read(self, request: Request, parse: Callable[[bytes], T]) -> T:
+        packed = request.headers.get("content-encoding", "").lower() in ("gzip", "deflate")
         content, held = bytearray(), 0
         try:
             async with asyncio.timeout(_UPLOAD_SECONDS):
@@ -79,18 +89,17 @@ class Bodies:
                     content += part
                     if len(content) > self._limit:
                         raise BodyTooLargeError(self._limit)
-                    if len(content) > _SMALL_BYTES:
-                        self._held, held = self._held + len(content) - held, len(content)
+                    if packed or len(content) > _SMALL_BYTES:
+                        if not held:  # such work is only for those who have a key
+                            await self._upstream.describe(request.state.caller)
+                        size = self._limit if packed else len(content)
+                        self._held, held = self._held + size - held, size
                         if self._held > _LARGE_BODIES_AT_ONCE * self._limit:
                             raise OverloadedError("too many large bodies are waiting; retry later")
-            packed = request.headers.get("content-encoding", "").lower() in ("gzip", "deflate")
-            if not (held or packed):
+            if not held:
                 return parse(bytes(content))
-            return await asyncio.wrap_future(
-                self._parser.submit(
-                    lambda: parse(self._unpacked(content) if packed else bytes(content))
-                )
-            )
+            plain = self._unpacked if packed else bytes
+            return await asyncio.wrap_future(self._parser.submit(lambda: parse(plain(content))))
         except (ClientDisconnect, TimeoutError):
             raise RequestError("body", f"was cut short, or took over {_UPLOAD_SECONDS} s") from None
         finally:

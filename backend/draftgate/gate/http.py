@@ -25,12 +25,17 @@ _HEADER_LENGTH = "inference-header-content-length"
 _RETURNED_HEADERS = ("content-type", "content-length", _HEADER_LENGTH)
 _MODEL_PATHS = ("/v2/models/{model}", "/v2/models/{model}/versions/{version:int}")
 _OUR_ERROR = re.compile(rb' \[\w+\]"}\s*\Z')  # it ends with a code
+_UNPARSED = re.compile(rb"JSON|parse")
 _CLOSED = "serve does not expose this route; with --direct it exposes all of Triton's"
 
 
 class _Routes:
     def __init__(self, upstream: Upstream, url: str, max_body_bytes: int = 0) -> None:
-        self._upstream, self._url, self._bodies = upstream, httpx.URL(url), Bodies(max_body_bytes)
+        self._upstream, self._url, self._bodies = (
+            upstream,
+            httpx.URL(url),
+            Bodies(upstream, max_body_bytes),
+        )
         # No connection is kept, since an idle one would hold up Triton's exit.
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
         self._transport = httpx.AsyncHTTPTransport(limits=limits)
@@ -76,8 +81,9 @@ class _Routes:
         whole = b"".join([part async for part in relay if isinstance(part, bytes)])
         status = reply.status_code
         if content and reply.is_error and not _OUR_ERROR.search(whole):
-            status = 400 if status == 500 else status  # as Triton calls JSON of the wrong form
-            self._upstream.note_refusal(request.state.caller, ServerError("Triton refused it"))
+            status = 400 if status == 500 and _UNPARSED.search(whole) else status
+            kind = UnhealthyError if status in (500, 503) else ServerError
+            self._upstream.note_refusal(request.state.caller, kind("Triton refused it"))
         return Response(whole, status, returned)
 
     async def _exchange(self, outgoing: httpx.Request) -> AsyncIterator[httpx.Response | bytes]:

@@ -52,7 +52,7 @@ def screen_infer(content: bytes, header_length: str | None, caller: Caller) -> S
         check_field_count(len(tensors))
         for tensor in tensors:
             name = str(tensor.get("name"))
-            check_field_count(len(_parameters(tensor)))
+            _check_tensor_parameters(name, _parameters(tensor), len(content) - split)
             check_shape(name, tensor.get("shape", []))
             _check_data(name, tensor.get("data", []))
     return _stamped(body, content[split:], caller)
@@ -64,6 +64,8 @@ def screen_message(message: Any, caller: Caller) -> None:
     _check_names(message.parameters)
     for tensor in message.inputs:
         check_shape(tensor.name, tensor.shape[: _LARGEST_RANK + 1])
+    for tensor in (*message.inputs, *message.outputs):
+        _check_tensor_parameters(tensor.name, dict.fromkeys(tensor.parameters), 0)
     stamp_message(message, caller)
 
 
@@ -106,6 +108,14 @@ def _parameters(holder: Json) -> Json:
     if not isinstance(parameters, dict):
         raise RequestError("parameters", "must be a JSON object")
     return parameters
+
+
+def _check_tensor_parameters(tensor: str, parameters: Json, binary_bytes: int) -> None:
+    """The others ask for shared memory or a classification, which of a text divides by zero."""
+    for name, value in parameters.items():
+        is_size = name == "binary_data_size" and type(value) is int and 0 <= value <= binary_bytes
+        if not (is_size or (name == "binary_data" and isinstance(value, bool))):
+            raise RequestError("body", f"{quoted(tensor)} cannot have this {quoted(name)}")
 
 
 def _check_names(names: Any) -> None:

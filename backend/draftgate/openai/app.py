@@ -16,7 +16,7 @@ from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
-from draftgate.base.errors import DraftgateError, UnauthorizedError, quoted
+from draftgate.base.errors import DraftgateError, RequestError, UnauthorizedError, quoted
 from draftgate.gate.exchange import Bodies, abandon_when_gone, json_object, with_callers
 from draftgate.gate.upstream import Relay, Upstream
 from draftgate.openai.bodies import Call, Json, read_call
@@ -44,7 +44,7 @@ class Site:
 class _Routes:
     def __init__(self, upstream: Upstream, site: Site) -> None:
         self._upstream, self._site, self._started = upstream, site, int(time.time())
-        self._bodies = Bodies(largest_body(site.max_prompt_bytes, 0))
+        self._bodies = Bodies(upstream, largest_body(site.max_prompt_bytes, 0))
 
     def guarded(self, endpoint: Endpoint) -> Callable[[Request], Awaitable[Response]]:
         """Checks the key. What is refused on this port is recorded, as the engine records its own."""
@@ -79,7 +79,14 @@ class _Routes:
         return _json(self._card(request.path_params["name"], served))
 
     async def stored(self, request: Request, served: Json) -> Response:
-        raise ApiError(404, f"{quoted(request.url.path)} {NO_STATE}")
+        raise HTTPException(404, f"{quoted(request.url.path)} {NO_STATE}")
+
+    async def refuse(self, request: Request, error: Exception) -> Response:
+        if isinstance(error, HTTPException):  # there is no such route
+            self._upstream.note_refusal(request.state.caller, RequestError("route", error.detail))
+            error = ApiError(error.status_code, error.detail)
+        assert isinstance(error, ApiError)
+        return _json(error.body, error.status)
 
     async def generate(self, request: Request, served: Json, translate: Translator) -> Response:
         caller = request.state.caller
@@ -90,6 +97,9 @@ class _Routes:
             model = body.pop("model", None) or self._names(served)[0]
             call, reply = translate(self._settings_of(model, served) | body, model)
             request.state.names = call.names
+            most = served["max_requests"]
+            if most and len(call.requests) > 1 and sum(map(answers_to, call.requests)) > most:
+                raise RequestError("prompt", f"the prompts times n must be at most {most} here")
             return call, reply, _messages(call, caller)
 
         call, reply, messages = await self._bodies.read(request, parse)
@@ -183,15 +193,8 @@ def make_app(upstream: Upstream, site: Site) -> ASGIApp:
             methods=["GET", "POST", "DELETE"],
         ),
     ]
-    handlers = dict.fromkeys([ApiError, HTTPException], _refuse)
+    handlers = dict.fromkeys([ApiError, HTTPException], routes.refuse)
     return with_callers(Starlette(routes=table, exception_handlers=handlers), "openai")
-
-
-async def _refuse(request: Request, error: Exception) -> Response:
-    if isinstance(error, HTTPException):
-        error = ApiError(error.status_code, error.detail)
-    assert isinstance(error, ApiError)
-    return _json(error.body, error.status)
 
 
 def _json(content: Json, status: int = 200) -> Response:

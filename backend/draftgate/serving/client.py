@@ -12,7 +12,7 @@ from typing import Any
 
 import httpx
 
-from draftgate.base.errors import DraftgateError, ServerError, SetupError, quoted
+from draftgate.base.errors import DraftgateError, ServerError, quoted
 from draftgate.serving.caller import API_KEY_VARIABLE
 from draftgate.serving.signature import LIST_OUTPUTS, RECEIPT_LISTS, answers_to, model_for
 
@@ -67,12 +67,17 @@ def stop(url: str, request_id: str, api_key: str | None = None) -> None:
         _whole(url, {"id": request_id, "stop": True} | key, _BRIEF_SECONDS)
 
 
-def key_headers() -> dict[str, str]:
-    """For the key in the environment."""
+def with_key(request: Mapping[str, Any]) -> dict[str, Any]:
+    """With the environment's, unless it has its own. Triton's own ports would pass on no header."""
     secret = os.environ.get(API_KEY_VARIABLE, "").strip()
-    if not (secret.isascii() and secret.isprintable()):
-        raise SetupError(f"${API_KEY_VARIABLE} must be printable ASCII")
-    return {"authorization": f"Bearer {secret}"} if secret else {}
+    return ({"api_key": secret} if secret else {}) | dict(request)
+
+
+def _key_header(request: Mapping[str, Any]) -> dict[str, str]:
+    """The gate wants it before it reads a large body."""
+    secret = str(with_key(request).get("api_key", "")).strip()
+    usable = secret and secret.isascii() and secret.isprintable()
+    return {"authorization": f"Bearer {secret}"} if usable else {}
 
 
 def stream(url: str, request: Mapping[str, Any], in_parts: bool = True) -> Events:
@@ -132,13 +137,15 @@ def _open(
     url, failure = url if "://" in url else f"http://{url}", "cannot reach Triton's HTTP port at"
     if not url.startswith(("http://", "https://")):
         raise ServerError(f"the URL must start with http:// or https://; got {quoted(url)}")
-    method, content = ("GET", None) if body is None else ("POST", json.dumps(body))
+    method, content = (
+        ("GET", None) if body is None else ("POST", json.dumps(body and with_key(body)))
+    )
     try:
         with http_client(url).stream(
             method,
             f"{url.rstrip('/')}/v2/{route}",
             content=content,
-            headers=key_headers(),
+            headers=_key_header(body or {}),
             timeout=timeout,
         ) as response:
             failure = "lost the connection to"

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from draftgate.base.errors import SetupError
-from draftgate.serving.local_socket import Answering, ask
+from draftgate.serving.local_socket import Answering, ask, exists
 
 _READ_SECONDS = 20
 _CANCEL_SECONDS = 5
@@ -47,6 +47,7 @@ class Controlled:
                     self._staged()
                 self._staged = None
                 self._on_reload(apply)
+                return {"settled": True}
             case {"do": "drain", "cancel": cancel}:
                 return {"open": self._drain(cancel)}
         return {}
@@ -62,22 +63,22 @@ class Control:
         with suppress(psutil.NoSuchProcess):
             family = psutil.Process(pid).children(recursive=True)
         names = [f"control-{each.pid}" for each in family]
-        self._pid, self._names = pid, [name for name in names if ask(name, {}, None) is not None]
+        self._pid, self._names = pid, list(filter(exists, names))
 
     def reload(self) -> str | None:
         """Every process takes the new files, or none does. Returns the policy's name."""
         if not self._names:
-            raise SetupError(
-                f"process {self._pid} runs no draftgate models that this user may reload"
-            )
-        silent = {"problem": "a model instance does not answer"}
+            raise SetupError(f"process {self._pid} runs no draftgate models")
+        silent = {"problem": "a model instance does not answer, or is another user's"}
         answers = [ask(name, {"do": "read"}, silent, _READ_SECONDS) for name in self._names]
         problems = [each["problem"] for each in answers if "problem" in each]
         if not problems and any(each != answers[0] for each in answers):
             problems = ["the policy changed while it was being read"]
-        self._tell({"do": "settle", "apply": not problems})
+        settled = self._tell({"do": "settle", "apply": not problems})
         if problems:
             raise SetupError(f"nothing was reloaded: {problems[0]}")
+        if not all(settled):
+            raise SetupError("not every model instance says that it has reloaded; try again")
         return answers[0]["policy"]
 
     def drain(self, seconds: float) -> None:

@@ -30,7 +30,8 @@ if TYPE_CHECKING:
 _DIED = "Triton or one of its Python processes died, perhaps for lack of memory"
 _OUR_FAILURE = "Internal: SetupError: "
 _CRASH_SECONDS = 2
-_UNLOAD_SECONDS = 2  # Triton would wait longer for idle clients, and for what they once cancelled
+# After a drain nothing is left to lose, and Triton would wait for requests that were once cancelled.
+_UNLOAD_SECONDS = 1
 _EXIT_SECONDS = 10
 _PR_SET_PDEATHSIG = 1
 

@@ -1,5 +1,6 @@
 """A question and its answer, as JSON, between two processes of one user."""
 
+import errno
 import json
 import os
 import socket
@@ -7,6 +8,7 @@ import socketserver
 import struct
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 PATIENCE_SECONDS = 3
@@ -24,8 +26,9 @@ class Answering(socketserver.UnixStreamServer):
             timeout = PATIENCE_SECONDS
 
             def handle(self) -> None:
-                question = json.loads(self.rfile.readline(_LONGEST_QUESTION))
-                self.wfile.write(json.dumps(answer(question)).encode())
+                with suppress(OSError):  # whoever asked has stopped waiting
+                    if question := self.rfile.readline(_LONGEST_QUESTION):
+                        self.wfile.write(json.dumps(answer(json.loads(question))).encode())
 
         super().__init__(f"\0draftgate-{name}", Handler)
         threading.Thread(
@@ -40,6 +43,13 @@ class Answering(socketserver.UnixStreamServer):
     def close(self) -> None:
         self.shutdown()
         self.server_close()
+
+
+def exists(name: str) -> bool:
+    """Even if its process is too busy to answer."""
+    with socket.socket(socket.AF_UNIX) as channel:
+        channel.setblocking(False)
+        return channel.connect_ex(f"\0draftgate-{name}") != errno.ECONNREFUSED
 
 
 def ask(

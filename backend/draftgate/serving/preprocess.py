@@ -46,7 +46,9 @@ class Preprocess:
         self._metrics.flush()
         self._log = RequestLog(self._limits.request_log)
         self._lane = ThreadPoolExecutor(1, "draftgate-long-prompts")
-        self._in_lane: deque[str] = deque()  # the requests' ids, in their order
+        self._in_lane: deque[tuple[str | None, str]] = (
+            deque()
+        )  # each request's key and id, in order
         self._controlled = Controlled(self._reread)
 
     def execute(self, requests: list[Any]) -> None:
@@ -71,20 +73,24 @@ class Preprocess:
             return
         entry.key = rulebook.key_of(entry.caller.secret)
         request_id = str(parameters.get("id", request.request_id()))
+        policy, waiting = rulebook.policy_of(entry.key), self._in_lane.copy()
         if inputs.get("stop"):
             # It must not overtake the request that it stops.
-            job, is_long = partial(list[int], _NO_PROMPT), request_id in self._in_lane.copy()
+            job, is_long = partial(list[int], _NO_PROMPT), (entry.key, request_id) in waiting
         else:
             prompt = {name: inputs.get(name) for name in PROMPT_INPUTS}
-            usual = rulebook.policy_of(entry.key).template_variables(parameters.get("preset"))
+            usual = policy.template_variables(parameters.get("preset"))
             job = partial(self._encoder.encode, **prompt, usual_variables=usual)
             is_long = sum(len(text or "") for text in prompt.values()) > _SHORT_CHARACTERS
+            most = policy.max_requests
+            if is_long and most and sum(key == entry.key for key, _ in waiting) >= most:
+                raise OverloadedError(f"{most} requests are allowed at once; retry later")
         if not is_long:
             _send(channel, job())
         elif len(self._in_lane) >= _MOST_LONG_PROMPTS:
             raise OverloadedError(f"{_MOST_LONG_PROMPTS} long prompts are waiting; retry later")
         else:
-            self._in_lane.append(request_id)
+            self._in_lane.append((entry.key, request_id))
             self._lane.submit(self._run_in_lane, job, channel, entry)
 
     def _run_in_lane(self, job: Callable[[], list[int]], channel: Any, entry: Entry) -> None:

@@ -17,16 +17,13 @@ _PREPROCESS_OPTIONS = (
     *("target", "engines", "device", "dialect", "max_model_len"),
     *("max_prompt_bytes", "policy", "keys", "request_log"),
 )
-LOGGED_INPUTS = ("text_input", "messages", "tools")
 
 
 def render(options: ModelOptions, limits: Limits, deployment: Deployment) -> dict[str, str]:
     """Each file's text, by its path in the repository."""
     values = options.model_dump(mode="json") | limits.model_dump(mode="json")
     client_inputs = PROMPT_INPUTS | GENERATION_INPUTS
-    texts = {
-        name: PROMPT_INPUTS[name] for name in (LOGGED_INPUTS if limits.log_text else ["tools"])
-    }
+    texts = PROMPT_INPUTS if limits.log_text else {"tools": PROMPT_INPUTS["tools"]}
     speculator_inputs = INPUT_IDS | texts | GENERATION_INPUTS
     steps = [
         # Every input goes to preprocess, because a step that is given none fails obscurely.

@@ -3,9 +3,8 @@
 import json
 import logging
 import os
-import threading
 import time
-from collections import Counter
+from collections import Counter, deque
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -23,7 +22,7 @@ from draftgate.verify.rules import RULES
 _MOST_WAITING = 4096
 # Any other name in a refusal is a client's own text.
 _OUR_FIELDS = {
-    *("api_key", "body", "model", "parameters", "preset", "prompt", "verifier"),
+    *("api_key", "body", "model", "parameters", "preset", "prompt", "route", "verifier"),
     *INPUTS,
     *Settings.model_fields,
     *(name for rule in RULES.values() for name in rule.model_fields),
@@ -108,29 +107,34 @@ class RequestLog:
 
     def __init__(self, path: Path | None) -> None:
         self._path, self._failing = path, False
-        self._room = threading.Semaphore(_MOST_WAITING)
+        self._lines: deque[dict[str, Any]] = deque()  # each stays until it is written
         self._writer = ThreadPoolExecutor(1, "draftgate-log")
         check_writable(path)
+
+    @property
+    def unwritten(self) -> int:
+        return len(self._lines)
 
     def write(self, entry: Entry) -> None:
         if self._path is None:
             return
-        if self._room.acquire(blocking=False):
-            self._writer.submit(self._write, self._path, entry.line())
+        if self.unwritten < _MOST_WAITING:
+            self._lines.append(entry.line())
+            self._writer.submit(self._write_oldest, self._path)
         else:
             self._complain("the disk is not keeping up")
 
     def close(self) -> None:
         self._writer.shutdown()
 
-    def _write(self, path: Path, line: dict[str, Any]) -> None:
+    def _write_oldest(self, path: Path) -> None:
         try:
-            _append(path, json.dumps(line).encode() + b"\n")
+            _append(path, json.dumps(self._lines[0]).encode() + b"\n")
             self._failing = False
         except OSError as error:
             self._complain(str(error))
         finally:
-            self._room.release()
+            self._lines.popleft()
 
     def _complain(self, reason: str) -> None:
         if not self._failing:

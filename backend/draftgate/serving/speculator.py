@@ -24,13 +24,13 @@ from draftgate.serving.caller import GATE_ASKS, GATE_REFUSAL
 from draftgate.serving.control import Apply, Controlled
 from draftgate.serving.metrics import Metrics
 from draftgate.serving.peers import Peers
-from draftgate.serving.repository import LOGGED_INPUTS, read_parameters
+from draftgate.serving.repository import read_parameters
 from draftgate.serving.request_log import Entry, RequestLog
 from draftgate.serving.sender import Sender, Stream
-from draftgate.serving.signature import answers_to
+from draftgate.serving.signature import PROMPT_INPUTS, answers_to
 from draftgate.serving.sizes import largest_body
 
-_FOR_LOG_ALONE = ("text_input", "messages")
+_FOR_LOG_ALONE = set(PROMPT_INPUTS) - {"tools"}
 _STOPPING = "the server is stopping"
 _CLOSE_SECONDS = 8  # a stalled engine must not hold up an unload
 
@@ -83,7 +83,7 @@ class Speculator:
                 entry.key = self._engine.terms.rulebook.key_of(entry.caller.secret)
             inputs = wire.read_inputs(request)
             if self._logs_text:
-                entry.prompt = {name: inputs[name] for name in LOGGED_INPUTS if name in inputs}
+                entry.prompt = {name: inputs[name] for name in PROMPT_INPUTS if name in inputs}
                 inputs = {name: each for name, each in inputs.items() if name not in _FOR_LOG_ALONE}
             settings = wire.settings_of(inputs, parameters, request.request_id())
             stop, health = settings.pop("stop", False), settings.pop("health", False)
@@ -150,7 +150,10 @@ class Speculator:
         }
         if asks == "describe" or not keyed:
             own = terms.for_secret(entry.caller.secret)
-            served |= self._models | {"presets": own.presets, "policy": own.policy.name}
+            served |= self._models | {
+                "presets": own.presets,
+                "max_requests": own.policy.max_requests,
+            }
         return {"text_output": "ok", "finish_reason": "stop", "receipt": served}
 
     def _answer(self, question: dict[str, Any]) -> Any:
@@ -169,4 +172,4 @@ class Speculator:
         self._draining = True
         if cancel:
             self._engine.cancel_all()
-        return self._sender.open_streams
+        return self._sender.open_streams + self._log.unwritten
