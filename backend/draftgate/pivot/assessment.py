@@ -15,7 +15,8 @@ from draftgate.pivot.dataset import Labels
 
 SIGMAS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
 _RESAMPLES = 400
-_MOST_SPOILT = 0.05  # of the answers that the target gets right
+# Not all: some labelled pivots are chance, since any rewording can tip an answer, either way.
+_CAUGHT_PIVOTS = 0.85
 
 
 class Estimate(BaseModel):
@@ -109,13 +110,8 @@ def _separation(scored: Scored) -> Separation:
 
 
 def safe_sigma(validated: Scored) -> float:
-    """The highest at which few answers would have any pivot let through, for one spoils an answer."""
-    prompts = np.unique(validated.prompt)
-    weakest = [
-        validated.head[validated.pivot & (validated.prompt == each)].min(initial=1)
-        for each in prompts
-    ]
-    limit = float(np.sort(weakest)[int(_MOST_SPOILT * len(prompts))])
+    """The highest at which most pivots are still rejected."""
+    limit = float(np.quantile(validated.head[validated.pivot], 1 - _CAUGHT_PIVOTS, method="lower"))
     return math.floor(100 * min(limit, max(SIGMAS))) / 100
 
 
