@@ -6,11 +6,13 @@ is not declared before we can say anything useful about it.
 
 import json
 from collections.abc import Iterable, Mapping
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, TypeVar
 
 from pydantic import FailFast, Field, TypeAdapter, ValidationError
 
 from draftgate.base.errors import RequestError, quoted
+
+T = TypeVar("T")
 
 
 class Spec(NamedTuple):
@@ -83,16 +85,15 @@ GENERATION_INPUTS = {
     **{name: spec for name, (spec, _) in UNSUPPORTED_INPUTS.items()},
 }
 INPUTS = PROMPT_INPUTS | INPUT_IDS | GENERATION_INPUTS
-_ITEM_TYPES: dict[str, Any] = {
-    "STRING": Annotated[str, Field(min_length=0)],  # bounded, it must be Unicode
-    "BOOL": bool,
-    "INT32": Annotated[int, Field(ge=-(2**31), lt=2**31)],
-    "UINT64": Annotated[int, Field(ge=0, lt=2**64)],
-    **dict.fromkeys(["FP16", "FP32"], float),
-}
+_Items = Annotated[list[T], FailFast()]  # or pydantic would describe the fault of each
 _ITEMS: dict[str, TypeAdapter[list[Any]]] = {
-    name: TypeAdapter(Annotated[list[kind], FailFast()])  # type: ignore[valid-type]
-    for name, kind in _ITEM_TYPES.items()
+    "STRING": TypeAdapter(
+        _Items[Annotated[str, Field(min_length=0)]]
+    ),  # bounded, it must be Unicode
+    "BOOL": TypeAdapter(_Items[bool]),
+    "INT32": TypeAdapter(_Items[Annotated[int, Field(ge=-(2**31), lt=2**31)]]),
+    "UINT64": TypeAdapter(_Items[Annotated[int, Field(ge=0, lt=2**64)]]),
+    **dict.fromkeys(["FP16", "FP32"], TypeAdapter(_Items[float])),
 }
 
 PERF_OUTPUTS = {
