@@ -11,7 +11,7 @@ from tests.engine.test_correction import ANYTHING, D, T, engine_with
 from tests.structured.letters import WORDS
 from tests.support.script import ask, certain, constant, scripted
 
-EXAMPLE = Path(__file__).parents[2] / "deploy" / "policy.toml"
+EXAMPLE = Path(__file__).with_name("policy.toml")
 
 
 @pytest.fixture
@@ -45,6 +45,13 @@ def terms(path, **limits):
 def test_a_request_outside_the_policy_is_refused(values, message):
     with pytest.raises(RequestError, match=f"^{message}"):
         Request.admit([1], values, terms(EXAMPLE))
+
+
+def test_the_shipped_example_allows_only_what_has_a_guarantee():
+    shipped = terms(Path(__file__).parents[2] / "deploy" / "policy.toml")
+    assert Request.admit([1], {"preset": "fast"}, shipped).rule.name == "bounded"
+    with pytest.raises(RequestError, match=r"^verifier: must be one of lossless, bounded"):
+        Request.admit([1], {"verifier": "lossy"}, shipped)
 
 
 def test_bounds_hold_for_values_that_were_not_sent(write):

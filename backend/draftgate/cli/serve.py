@@ -144,7 +144,7 @@ def _attend(server: Server, hangups: Hangups, front: Front | None, drain_seconds
 def _greet(models: ModelOptions, limits: Limits, address: Address, front: Front | None) -> None:
     request: dict[str, Any] = {"text_input": "The capital of France is", "max_tokens": 32}
     if not limits.policy:  # which might refuse it
-        request["parameters"] = {"verifier": "lossy", "epsilon": 0.5}
+        request |= {"temperature": 0.8, "parameters": {"verifier": "bounded"}}
     places = [
         f"HTTP {address.url}",
         f"gRPC {address.authority(address.grpc_port)}",
