@@ -14,7 +14,7 @@
 #define UNROLLED _Pragma("GCC unroll 16")
 #ifdef __AVX512VNNI__
 #define UNROLLED_IF_VNNI UNROLLED
-#else  // GCC would regroup the 16-bit sums, and run out of registers
+#else  // at two instructions a step, the loop is faster left rolled
 #define UNROLLED_IF_VNNI _Pragma("GCC unroll 1")
 #endif
 
@@ -129,7 +129,12 @@ struct ByteSums {
   INLINE Floats result() const { return floats(Ints(bits)); }
 #else
   INLINE void add(Bits unsigned_bytes, Bits signed_bytes) {
-    bits = SIMD(add_epi16)(bits, SIMD(maddubs_epi16)(unsigned_bytes, signed_bytes));
+    // Given intrinsics, GCC 12 does all of a tile's products first, and keeps the sums in memory.
+    Bits sum = bits, pairs;
+    asm("vpmaddubsw %3, %2, %1; vpaddw %1, %0, %0"
+        : "+v"(sum), "=&v"(pairs)
+        : "v"(unsigned_bytes), "v"(signed_bytes));
+    bits = sum;
   }
   INLINE Floats result() const { return floats(Ints(SIMD(madd_epi16)(bits, SIMD(set1_epi16)(1)))); }
 #endif
