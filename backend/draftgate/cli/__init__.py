@@ -11,6 +11,7 @@ from draftgate.cli import (
     generate,
     openai_port,
     pivot_label,
+    pivot_retap,
     pivot_train,
     reload,
     repository,
@@ -37,6 +38,7 @@ app.command("eval")(evaluate.evaluate)
 
 pivot = new_app("Make the head that verifier=pad needs.")
 pivot.command()(pivot_label.label)
+pivot.command()(pivot_retap.retap)
 pivot.command()(pivot_train.train)
 app.add_typer(pivot, name="pivot")
 

@@ -13,6 +13,7 @@ from draftgate.evaluation.judge import JUDGE_KEY_VARIABLE, Judge
 from draftgate.evaluation.tasks import NAMES, load_task
 from draftgate.evaluation.tasks.sources import Columns
 
+SHARD_HELP = "i/n: every nth prompt, from the ith."
 _SAMPLED_ROLLOUTS = 20
 
 
@@ -53,7 +54,7 @@ def label(
         int | None, Option(min=1, help="Stop once this shard has so many.")
     ] = None,
     max_minutes: Annotated[float | None, Option(min=0, help="Stop after so long.")] = None,
-    shard: Annotated[str, Option(help="i/n: every nth prompt, from the ith.")] = "1/1",
+    shard: Annotated[str, Option(help=SHARD_HELP)] = "1/1",
     seed: int = 0,
     chat_template_kwargs: Annotated[
         str, Option(help='JSON, as {"enable_thinking": false}.')
@@ -67,7 +68,7 @@ def label(
     judge_model: Annotated[str | None, Option(help="The judge's model name.")] = None,
 ) -> None:
     """Label the draft tokens that lossless verification rejects: pivot, or harmless."""
-    part = _parse_shard(shard)
+    part = parse_shard(shard)
     if temperature == 0 and (rollouts or 1) > 1:
         raise SetupError("greedy rollouts are all the same: use --rollouts 1, or a --temperature")
     if temperature and rejoin:
@@ -135,7 +136,7 @@ def label(
         out.print(f"{totals.too_long} prompts were skipped: they fill the context.")
 
 
-def _parse_shard(shard: str) -> tuple[int, int]:
+def parse_shard(shard: str) -> tuple[int, int]:
     parts = re.fullmatch(r"(\d{1,9})/(\d{1,9})", shard.strip())
     if not parts or not 1 <= int(parts[1]) <= int(parts[2]):
         raise SetupError(

@@ -1,0 +1,91 @@
+"""Gives labels other hidden states, or none. Their verdicts, which cost the rollouts, are kept."""
+
+from collections.abc import Callable, Container
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from draftgate.base.errors import SetupError
+from draftgate.base.progress import Report
+from draftgate.model.checkpoint import Checkpoint
+from draftgate.pivot.labels import Method, Walk, check_same_method, read_walks
+from draftgate.runners.protocol import Batch, Runner, Want
+
+
+class Reader:
+    """Runs the target over one sequence after another, paying only for where they differ."""
+
+    def __init__(self, target: Runner, width: int) -> None:
+        self._target, self._width = target, width
+        self._cached: list[int] = []
+
+    @torch.inference_mode()
+    def hidden_at_end(self, tokens: list[int]) -> list[float]:
+        """The tapped layers at the last token, side by side."""
+        capacity = self._target.capacity
+        if len(tokens) > capacity.context:
+            raise SetupError(
+                f"a label follows {len(tokens)} tokens, and the context is {capacity.context}"
+            )
+        pages = torch.arange(-(-len(tokens) // capacity.page_size), device=self._target.device)
+        same = [old == new for old, new in zip(self._cached, tokens[:-1], strict=False)]
+        for start in range([*same, False].index(False), len(tokens), self._width):
+            chunk = tokens[start : start + self._width]
+            batch = Batch(*map(pages.new_tensor, ([chunk], [start], [len(chunk)])), pages[None])
+            last = start + len(chunk) == len(tokens)
+            hidden = self._target.forward(batch, Want.ALL if last else Want.NONE).hidden
+        self._cached = tokens
+        assert hidden is not None, "the runner was loaded with taps"
+        return hidden[0, -1].float().tolist()
+
+
+class Retapping:
+    """Built before the target loads, so that a wrong folder is refused at once."""
+
+    def __init__(
+        self, source: Path, folder: Path, layers: tuple[int, ...], shard: tuple[int, int]
+    ) -> None:
+        if source.resolve() == folder.resolve():
+            raise SetupError("--out must be another folder than the labels'")
+        self._folder = folder
+        index, shards = shard
+        walks = [_without_states(walk, layers) for walk in read_walks(source)]
+        if not walks:
+            raise SetupError(f"{source} holds no labels; `draftgate pivot label --out` makes them")
+        self.method: Method = walks[0].method
+        for walk in walks:
+            check_same_method(source, walk.method, self.method)
+        done = set()
+        for walk in read_walks(folder):
+            check_same_method(folder, walk.method, self.method)
+            done.add(walk.prompt_key)
+        walks = walks[index - 1 :: shards]
+        self.labels = sum(len(walk.labels) for walk in walks)
+        self._pending = [walk for walk in walks if walk.prompt_key not in done]
+
+    def check(self, target: Checkpoint, prompt_keys: Container[str]) -> None:
+        """That these are the target and the prompts that were labelled."""
+        if target.fingerprint != self.method.target_fingerprint:
+            raise SetupError(f"the labels are for {self.method.target}, not for {target.name}")
+        if absent := sum(walk.prompt_key not in prompt_keys for walk in self._pending):
+            raise SetupError(
+                f"{absent} of the labelled prompts are not in this task. Give the --task "
+                f"({self.method.task}) and the --data that were labelled."
+            )
+
+    def run(self, read: Callable[[str, list[int]], list[float]] | None, report: Report) -> None:
+        """`read` takes a prompt's key and the start of its answer. Without it no state is kept."""
+        for count, walk in enumerate(self._pending):
+            report("Prompts", count, len(self._pending))
+            labels = []
+            for label in walk.labels:
+                answer = [*walk.answer[: label.position], label.token]
+                labels.append(label._replace(hidden=read(walk.prompt_key, answer) if read else []))
+            replace(walk, labels=labels).save(self._folder)
+        report("Prompts", len(self._pending), len(self._pending))
+
+
+def _without_states(walk: Walk, layers: tuple[int, ...]) -> Walk:
+    labels = [label._replace(hidden=[]) for label in walk.labels]
+    return replace(walk, method=walk.method.model_copy(update={"layers": layers}), labels=labels)
