@@ -32,7 +32,8 @@ class Reader:
         same = [old == new for old, new in zip(self._cached, tokens[:-1], strict=False)]
         for start in range([*same, False].index(False), len(tokens), self._width):
             chunk = tokens[start : start + self._width]
-            batch = Batch(*map(pages.new_tensor, ([chunk], [start], [len(chunk)])), pages[None])
+            fed, starts, counts = map(pages.new_tensor, ([chunk], [start], [len(chunk)]))
+            batch = Batch(fed, starts, counts, pages[None])
             last = start + len(chunk) == len(tokens)
             hidden = self._target.forward(batch, Want.ALL if last else Want.NONE).hidden
         self._cached = tokens
