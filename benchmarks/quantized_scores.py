@@ -2,7 +2,7 @@
 
     python benchmarks/quantized_scores.py GSM8K_FILE [--prompts 64]
 
-Greedy. The rows with PAD show its head, which was trained on float32, on each target.
+Greedy. The rows with PAD show the included head on each target.
 """
 
 import argparse

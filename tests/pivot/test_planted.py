@@ -187,11 +187,11 @@ def test_a_rollout_rejoins_at_the_end_of_a_line_with_the_same_numbers(start, rol
     assert rejoining.has_joined(list(rollout.encode())) is joins
 
 
-def test_the_default_sigma_lets_few_validation_pivots_through_and_serves(draft, target, head):
-    scores, prompts = np.arange(80) / 100, np.arange(80) // 2
-    assert (
-        safe_sigma(Scored(np.arange(80) % 2 == 1, scores, scores, prompts)) == 0.11
-    )  # the sixth of 40
+def test_the_default_sigma_spoils_few_validation_answers_and_serves(draft, target, head):
+    # Each of 50 answers has a harmless token and three pivots. The third answer's lowest decides.
+    rows = np.arange(200)
+    scores = rows / 256
+    assert safe_sigma(Scored(rows % 4 > 0, scores, scores, rows // 4)) == 0.03  # 9 / 256
     own = PivotHead.load(head, open_checkpoint(target))
     own.info = own.info.model_copy(update={"sigma": 0.05})
     own.save(path := head.with_name("own.safetensors"))

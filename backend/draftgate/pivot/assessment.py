@@ -15,8 +15,8 @@ from draftgate.pivot.dataset import Labels
 
 SIGMAS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
 _RESAMPLES = 400
-# Not all: some labelled pivots are chance, since any rewording can tip an answer, either way.
-_CAUGHT_PIVOTS = 0.85
+# Not none: some labelled pivots are chance, since any rewording can tip an answer, either way.
+_SPOILT_ANSWERS = 0.05
 
 
 class Estimate(BaseModel):
@@ -110,8 +110,14 @@ def _separation(scored: Scored) -> Separation:
 
 
 def safe_sigma(validated: Scored) -> float:
-    """The highest at which most pivots are still rejected."""
-    limit = float(np.quantile(validated.head[validated.pivot], 1 - _CAUGHT_PIVOTS, method="lower"))
+    """The highest at which few answers have a pivot let through.
+
+    An answer holds several pivots and one spoils it, so the share of pivots caught would flatter.
+    """
+    prompts, owner = np.unique(validated.prompt, return_inverse=True)
+    least = np.ones(len(prompts))  # the score of each answer's best-hidden pivot
+    np.minimum.at(least, owner[validated.pivot], validated.head[validated.pivot])
+    limit = float(np.quantile(least, _SPOILT_ANSWERS, method="lower"))
     return math.floor(100 * min(limit, max(SIGMAS))) / 100
 
 
