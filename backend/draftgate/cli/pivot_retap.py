@@ -37,6 +37,7 @@ def retap(
     from draftgate.assembly.loading import labelling_layers, load_engine
     from draftgate.assembly.pairing import choose_models
     from draftgate.model.stored import open_checkpoint
+    from draftgate.pivot.labels import Label, Walk
     from draftgate.pivot.retapping import Reader, Retapping
     from draftgate.text.prompts import PromptEncoder
 
@@ -57,9 +58,10 @@ def retap(
             engine = load_engine(None, target, models, limits, report, method.layers)
             reader = Reader(engine.pair.target, limits.max_draft_tokens + 1)
 
-            def read(key: str, answer: list[int]) -> list[float]:
-                prompt = encoder.encode_question(dialogues[key], method.chat_template_kwargs)
-                return reader.hidden_at_end(prompt + answer)
+            def read(walk: Walk) -> list[Label]:
+                dialogue = dialogues[walk.prompt_key]
+                prompt = encoder.encode_question(dialogue, method.chat_template_kwargs)
+                return reader.labels_with_states(prompt, walk)
 
             retapping.run(read, report)
     out.print(f"{retapping.labels} labels are in {printable(str(folder))}.", soft_wrap=True)

@@ -13,7 +13,7 @@ from draftgate.engine.worker import Worker
 from draftgate.evaluation.judge import Judge
 from draftgate.evaluation.tasks.task import Example, Task
 from draftgate.pivot.labeller import Labeller
-from draftgate.pivot.labels import Method, Walk, check_same_method, read_walks
+from draftgate.pivot.labels import Method, Walk, resumed_walks
 
 
 @dataclass(frozen=True)
@@ -45,8 +45,7 @@ class Campaign:
         self._pending = dict(list(unique.items())[index - 1 :: shards])
         self._begun: dict[str, Walk] = {}
         self.totals = Totals(len(self._pending))
-        for walk in read_walks(folder):
-            check_same_method(folder, walk.method, method)
+        for walk in resumed_walks(folder, method):
             if walk.prompt_key not in self._pending:
                 continue
             self.totals.labels += len(walk.labels)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from draftgate.base.errors import SetupError
-from draftgate.pivot.labels import Method, read_walks
+from draftgate.pivot.labels import Method, required_walks
 
 _HELD_OUT = 0.2  # of each task's prompts, for validation and again for the test
 
@@ -51,9 +51,7 @@ def read_labels(folders: list[Path]) -> tuple[Labels, list[Method]]:
     methods: list[Method] = []
     seen, hidden, scalars, pivots, prompts, tasks = set(), [], [], [], [], []
     for folder in folders:
-        walks = 0
-        for walk in read_walks(folder):
-            walks += 1
+        for walk in required_walks(folder):
             method = walk.method
             if method not in methods:
                 methods.append(method)
@@ -66,8 +64,6 @@ def read_labels(folders: list[Path]) -> tuple[Labels, list[Method]]:
             pivots += [label.pivot for label in walk.labels]
             prompts += [walk.prompt_key] * len(walk.labels)
             tasks += [method.task] * len(walk.labels)
-        if not walks:
-            raise SetupError(f"{folder} holds no labels; `draftgate pivot label --out` makes them")
     if not pivots:
         raise SetupError(
             "no prompt gave a label: the draft always agreed, or the target always failed"

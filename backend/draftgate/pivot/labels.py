@@ -6,6 +6,7 @@ So a killed run loses no label, repeats none, and shards never write the same fi
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -129,6 +130,21 @@ class Walk:
 def read_walks(folder: Path) -> Iterator[Walk]:
     """One at a time: a walk is large in memory, and a folder may hold thousands."""
     return map(Walk.load, sorted(folder.glob("[!.]*.safetensors")))
+
+
+def required_walks(folder: Path) -> Iterator[Walk]:
+    """For a folder that is input, where finding none is a mistake."""
+    walks = read_walks(folder)
+    if (first := next(walks, None)) is None:
+        raise SetupError(f"{folder} holds no labels; `draftgate pivot label --out` makes them")
+    return chain([first], walks)
+
+
+def resumed_walks(folder: Path, method: Method) -> Iterator[Walk]:
+    """Those that an earlier run left, which must have had this method."""
+    for walk in read_walks(folder):
+        check_same_method(folder, walk.method, method)
+        yield walk
 
 
 def check_same_method(folder: Path, found: Method, wanted: Method) -> None:

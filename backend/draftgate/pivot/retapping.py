@@ -9,7 +9,14 @@ import torch
 from draftgate.base.errors import SetupError
 from draftgate.base.progress import Report
 from draftgate.model.checkpoint import Checkpoint
-from draftgate.pivot.labels import Method, Walk, check_same_method, read_walks
+from draftgate.pivot.labels import (
+    Label,
+    Method,
+    Walk,
+    check_same_method,
+    required_walks,
+    resumed_walks,
+)
 from draftgate.runners.protocol import Batch, Runner, Want
 
 
@@ -19,6 +26,13 @@ class Reader:
     def __init__(self, target: Runner, width: int) -> None:
         self._target, self._width = target, width
         self._cached: list[int] = []
+
+    def labels_with_states(self, prompt: list[int], walk: Walk) -> list[Label]:
+        labels = []
+        for label in walk.labels:
+            tokens = [*prompt, *walk.answer[: label.position], label.token]
+            labels.append(label._replace(hidden=self.hidden_at_end(tokens)))
+        return labels
 
     @torch.inference_mode()
     def hidden_at_end(self, tokens: list[int]) -> list[float]:
@@ -51,16 +65,11 @@ class Retapping:
             raise SetupError("--out must be another folder than the labels'")
         self._folder = folder
         index, shards = shard
-        walks = [_without_states(walk, layers) for walk in read_walks(source)]
-        if not walks:
-            raise SetupError(f"{source} holds no labels; `draftgate pivot label --out` makes them")
+        walks = [_without_states(walk, layers) for walk in required_walks(source)]
         self.method: Method = walks[0].method
         for walk in walks:
             check_same_method(source, walk.method, self.method)
-        done = set()
-        for walk in read_walks(folder):
-            check_same_method(folder, walk.method, self.method)
-            done.add(walk.prompt_key)
+        done = {walk.prompt_key for walk in resumed_walks(folder, self.method)}
         walks = walks[index - 1 :: shards]
         self.labels = sum(len(walk.labels) for walk in walks)
         self._pending = [walk for walk in walks if walk.prompt_key not in done]
@@ -75,15 +84,13 @@ class Retapping:
                 f"({self.method.task}) and the --data that were labelled."
             )
 
-    def run(self, read: Callable[[str, list[int]], list[float]] | None, report: Report) -> None:
-        """`read` takes a prompt's key and the start of its answer. Without it no state is kept."""
+    def run(self, read: Callable[[Walk], list[Label]] | None, report: Report) -> None:
+        """`read` gives a walk's labels with their states. Without it no state is kept."""
         for count, walk in enumerate(self._pending):
             report("Prompts", count, len(self._pending))
-            labels = []
-            for label in walk.labels:
-                answer = [*walk.answer[: label.position], label.token]
-                labels.append(label._replace(hidden=read(walk.prompt_key, answer) if read else []))
-            replace(walk, labels=labels).save(self._folder)
+            if read and walk.labels:
+                walk = replace(walk, labels=read(walk))
+            walk.save(self._folder)
         report("Prompts", len(self._pending), len(self._pending))
 
 
