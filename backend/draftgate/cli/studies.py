@@ -32,7 +32,7 @@ TASK_HELP = (
 class Sweep(Schema):
     verifier: list[str] | None = Field(
         None,
-        description="As lossy:epsilon=0.3/0.7; repeatable. Default: three values for each verifier.",
+        description="As lossy:epsilon=0.3/0.7; repeatable. Default: a few values for each verifier.",
     )
     strict_tokens: str = Field("0/1/4", description="The values of SecureSD's L.")
     strict_count: str = Field("tokens", description="What uses L up: tokens/decisions for both.")

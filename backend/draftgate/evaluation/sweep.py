@@ -18,7 +18,7 @@ USUAL_SWEEP = (
     "fly:threshold=0.2/0.1/0.05",
     "mars:threshold=0.98/0.945/0.9",
 )
-PAD_SWEEP = "pad:sigma=0.3/0.5/0.7"
+PAD_SWEEP = "pad:sigma=0.1/0.3/0.5/0.7"  # wider, since each head has its own default
 SAMPLED_SWEEP = "bounded:budget=1/2/4"  # which is lossless when greedy
 
 # With a threshold of 1 a cascade never defers, and draws its bonus from the draft as well.
