@@ -17,6 +17,7 @@ from draftgate.base.options import Limits
 from draftgate.base.progress import silent
 from draftgate.engine.request import Request, Terms
 from draftgate.engine.worker import Worker
+from draftgate.evaluation import plots
 from draftgate.evaluation.asking import Asker
 from draftgate.evaluation.calibration import calibrate
 from draftgate.evaluation.judge import UnreadableVerdictError
@@ -196,6 +197,20 @@ def test_the_report_is_whole_and_keeps_model_text_as_text(study_of, tmp_path):
     assert not any(markup in page for markup in ("<script", "<b>", 'src="http'))
     assert page.count('src="data:image/png') == 2
     assert len((tmp_path / "summary.csv").read_text().splitlines()) == 1 + len(task.rows)
+
+
+def test_the_plot_gives_the_score_that_a_prr_stands_for(study_of, monkeypatch):
+    study = study_of()
+    rows = answered(study)
+    measure, task = study.ledger.heading.measures[0], summarise(study.ledger)
+    for row, score in zip(task.rows, (0.8, 0.2), strict=False):  # the target's and the draft's
+        row.quality[measure].score.value = score
+    monkeypatch.setattr(plots, "png", lambda figure: figure)
+    figure = plots.trade_off(task, measure)
+    figure.axes[0].set_ylim(0, 1)
+    figure.draw_without_rendering()
+    assert figure.axes[0].child_axes[0].get_ylim() == pytest.approx((0.2, 0.8))
+    assert len(figure.axes[0].collections) == len(rows) - 2  # an interval for each point
 
 
 def terms_of(calibration, study, path):

@@ -44,6 +44,8 @@ def trade_off(task: TaskSummary, measure: str) -> bytes:
     axes = next(panels)
     _against(axes, task, lambda row: row.tokens_per_round, quality, markers)
     axes.set(xlabel="Tokens a round", ylabel=unit)
+    if prr:
+        _score_scale(axes, task, measure)
     if timed:
         axes = next(panels)
         _against(axes, task, lambda row: row.speedup, quality, markers)
@@ -111,15 +113,32 @@ def _against(
             axes.text(1, up.value, str(row.setting), ha="right", color="grey", size=8, **place)
         elif across and up:
             points[row.setting] = across.value, up.value
+            if up.low is not None and up.high is not None:
+                axes.vlines(across.value, up.low, up.high, _colour(row.setting.verifier), alpha=0.2)
+    named = set()
     for setting, point in points.items():
         colour, length = _colour(setting.verifier), setting.strict_tokens
         if setting == LOSSLESS:
             axes.plot(*point, "k*", markersize=10)
             continue
         axes.plot(*point, **_point(colour, markers[length], length))
+        if setting.bare not in named:
+            named.add(setting.bare)
+            values = ", ".join(str(value) for _, value in setting.parameters)
+            axes.annotate(values, point, (5, 3), textcoords="offset points", color=colour, size=7)
         if length and setting.bare in points:
             ends = zip(points[setting.bare], point, strict=True)
             axes.plot(*ends, color=colour, linewidth=0.8, alpha=0.5)
+
+
+def _score_scale(axes: Axes, task: TaskSummary, measure: str) -> None:
+    """On the right, the score that each PRR stands for."""
+    scores = {row.setting: each.value for row in task.rows if (each := row.quality[measure].score)}
+    floor, lead = scores[DRAFT], scores[TARGET] - scores[DRAFT]
+    # PRR is over the prompts that both answered, so on all of them the lead can be gone.
+    if lead > 0:
+        ways = (lambda prr: floor + lead * prr), (lambda score: (score - floor) / lead)
+        axes.secondary_yaxis("right", ways, ylabel=f"Score: {measure}")
 
 
 def _gains(axes: Axes, task: TaskSummary, gain: Callable[[Row], Estimate | None]) -> None:
@@ -150,7 +169,7 @@ def _point(colour: str, marker: str, length: int) -> dict[str, Any]:
 
 
 def _colour(verifier: str) -> str:
-    return _COLOURS.get(verifier, "C7")
+    return _COLOURS.get(verifier, "black")
 
 
 def _verifiers(task: TaskSummary) -> list[str]:
