@@ -1,3 +1,4 @@
+from functools import cache
 from pathlib import Path
 from typing import Annotated
 
@@ -55,13 +56,16 @@ def retap(
         method, limits = retapping.method, Limits.for_own_use()
         encoder = PromptEncoder(target.tokenizer, limits.max_prompt_bytes)
         with progress() as report:
-            engine = load_engine(None, target, models, limits, report, method.layers)
-            reader = Reader(engine.pair.target, limits.max_draft_tokens + 1)
+
+            @cache  # so that a run with nothing left to read loads no model
+            def reader() -> Reader:
+                engine = load_engine(None, target, models, limits, report, method.layers)
+                return Reader(engine.pair.target, limits.max_draft_tokens + 1)
 
             def read(walk: Walk) -> list[Label]:
                 dialogue = dialogues[walk.prompt_key]
                 prompt = encoder.encode_question(dialogue, method.chat_template_kwargs)
-                return reader.labels_with_states(prompt, walk)
+                return reader().labels_with_states(prompt, walk)
 
             retapping.run(read, report)
     out.print(f"{retapping.labels} labels are in {printable(str(folder))}.", soft_wrap=True)
