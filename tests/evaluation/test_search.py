@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from draftgate.evaluation import verdict
+from draftgate.evaluation import under_load, verdict
 from draftgate.evaluation.calibration import calibrate
 from draftgate.evaluation.metrics import Estimate
 from draftgate.evaluation.sweep import LOSSLESS, expand
@@ -96,3 +96,28 @@ def test_the_sentence_and_a_winner_that_is_no_faster_under_load():
         "Stay lossless: 1.20 (1.00 to 1.40) times the target alone at 1 user, "
         "no answer changed, refusals kept."
     )
+
+
+@pytest.mark.parametrize(
+    ("noise", "seconds", "expected"),
+    [
+        (0.2, math.inf, [3]),
+        (0.5, math.inf, [3, 6]),
+        (3, math.inf, [3, 6, 12]),
+        (3, 119, [3, 6]),
+        (3, 0, [3]),
+    ],
+)
+def test_the_load_test_runs_on_while_it_is_unsure_and_has_time(
+    monkeypatch, noise, seconds, expected
+):
+    asked = [0]
+    monkeypatch.setattr(under_load, "time", SimpleNamespace(monotonic=lambda: 10 * asked[-1]))
+
+    def measure(repeats):
+        asked.append(repeats)
+        reach = noise / repeats
+        return {LOSSLESS: Estimate(value=repeats, low=1 / (1 + reach), high=1 + reach)}
+
+    assert under_load.until_narrow(measure, seconds)[LOSSLESS].value == expected[-1]
+    assert asked[1:] == expected

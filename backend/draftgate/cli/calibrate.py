@@ -1,4 +1,5 @@
 import math
+import time
 from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -14,9 +15,8 @@ from draftgate.base.files import replacing
 from draftgate.base.options import Limits, ModelOptions
 from draftgate.cli.studies import TASK_HELP, Run, Sweep, open_studies
 from draftgate.evaluation import calibration, under_load, verdict
-from draftgate.evaluation.metrics import Estimate
 from draftgate.evaluation.study import Study
-from draftgate.evaluation.sweep import LOSSLESS, PAD_SWEEP, TARGET, Setting
+from draftgate.evaluation.sweep import LOSSLESS, PAD_SWEEP, TARGET
 from draftgate.evaluation.tasks import USUAL_SECURITY, traffic
 from draftgate.evaluation.trials import Goal, Trial
 from draftgate.serving.launcher import Address, running_server
@@ -75,6 +75,7 @@ def calibrate(
         users = int(any(each.partition("=")[0].strip().lower() == traffic.NAME for each in utility))
     if users:
         require_extra("load", "locust", "tritonclient")
+    began = time.monotonic()
     seconds = (
         math.inf if max_minutes is None else 60 * max_minutes * (1 - _LOAD_SHARE * bool(users))
     )
@@ -82,9 +83,8 @@ def calibrate(
     def foretell(needed: float) -> None:
         minutes = math.ceil(min(needed, seconds) / 60)
         text = f"This will take about {minutes} more minutes, or less if every setting fails early"
-        text += f", and then {under_load.answers_under_load(users)} answers under load" * bool(
-            users
-        )
+        if users:
+            text += f", and then {under_load.answers_under_load(users)} or more answers under load"
         hurry = " --max-minutes will cut the search short." * (needed > seconds)
         err.print(f"{text}.{hurry}", soft_wrap=True)
 
@@ -103,7 +103,10 @@ def calibrate(
     _show(found)
     if users:
         text = policy_text(found, heading)
-        speedups = _under_load(found, text, studies[0], run.url, models, users, folder / "load")
+        # With no limit, narrowing the speed's interval may take as long as the search did.
+        deadline = began + (60 * max_minutes if max_minutes else 2 * (time.monotonic() - began))
+        load = folder / "load"
+        speedups = _under_load(found, text, studies[0], run.url, models, users, load, deadline)
         found = verdict.after_load(found, speedups, users)
     sentence = verdict.sentence(found, speedups, users)
     with replacing(path) as partial:
@@ -135,7 +138,8 @@ def _under_load(
     models: ModelOptions,
     users: int,
     folder: Path,
-) -> dict[Setting, Estimate | None]:
+    deadline: float,
+) -> under_load.Speedups:
     """Without a `url`, on a server that runs this policy."""
     from draftgate.assembly.loading import prepare
 
@@ -150,7 +154,7 @@ def _under_load(
                 )
             url = address.url
         settings = list(dict.fromkeys([LOSSLESS, found.chosen]))
-        return under_load.speedups(url, settings, study, users, folder)
+        return under_load.speedups(url, settings, study, users, folder, deadline)
 
 
 def _show(found: calibration.Calibration) -> None:

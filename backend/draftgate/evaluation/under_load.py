@@ -3,7 +3,8 @@
 import json
 import subprocess
 import sys
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from draftgate.base.errors import SetupError
@@ -13,12 +14,15 @@ from draftgate.evaluation.store import Conditions
 from draftgate.evaluation.study import Study
 from draftgate.evaluation.sweep import LOSSLESS, TARGET, Setting
 
-_REPEATS, _LEAST_REQUESTS = 3, 2
+_REPEATS, _REQUESTS_PER_USER = (3, 6, 12), 2
+_NARROW = 1.2  # an interval's upper end over its lower
+
+Speedups = dict[Setting, Estimate | None]
 
 
 def answers_under_load(users: int) -> int:
-    """For the target alone, `lossless` and a winner."""
-    return 3 * _REPEATS * max(users, _LEAST_REQUESTS)
+    """The fewest, for the target alone, `lossless` and a winner."""
+    return 3 * _REPEATS[0] * _REQUESTS_PER_USER * users
 
 
 def speedups(
@@ -27,7 +31,8 @@ def speedups(
     study: Study,
     users: int,
     folder: Path,
-) -> dict[Setting, Estimate | None]:
+    deadline: float,
+) -> Speedups:
     """Over the target alone. None where the server saw no gain in drafting, and so did not."""
     conditions, answered = study.ledger.heading.conditions, study.ledger.answers[TARGET]
     examples = [each for each in study.examples if each.key in answered] or study.examples
@@ -36,12 +41,39 @@ def speedups(
     spelt = {each: _spelt(each, conditions) for each in settings}
     command = [
         *(sys.executable, "-m", "draftgate_load", f"--url={url}", f"--out={folder}"),
-        *(f"--users={users}", f"--repeats={_REPEATS}", f"--requests={_LEAST_REQUESTS}"),
-        *("--requests-per-user=1", f"--prompts={folder / 'prompts.jsonl'}"),
+        *(f"--users={users}", "--requests=1", f"--requests-per-user={_REQUESTS_PER_USER}"),
+        f"--prompts={folder / 'prompts.jsonl'}",
         f"--max-tokens={conditions.max_tokens}",
         *["--raw"] * (not study.chats),
         *(f"--verifier={each}" for each in spelt.values()),
     ]
+
+    def measure(repeats: int) -> Speedups:
+        found = _sweep([*command, f"--repeats={repeats}"], folder)
+        return {setting: found.get(name) for setting, name in spelt.items()}
+
+    return until_narrow(measure, deadline)
+
+
+def until_narrow(measure: Callable[[int], Speedups], deadline: float) -> Speedups:
+    """Doubles the repeats while an interval is wide, and time.monotonic() stays within the deadline.
+
+    A sweep resumes, so doubling takes about as long as all that has run so far.
+    """
+    began = time.monotonic()
+    for repeats in _REPEATS:
+        found, now = measure(repeats), time.monotonic()
+        wide = any(
+            each.high > _NARROW * each.low
+            for each in found.values()
+            if each and each.low and each.high
+        )
+        if not wide or now + (now - began) > deadline:
+            break
+    return found
+
+
+def _sweep(command: list[str], folder: Path) -> dict[str, Estimate]:
     if status := subprocess.run(command, stdout=subprocess.DEVNULL).returncode:
         raise SetupError(
             f"draftgate-load exited with status {status}, so the speed is not confirmed. "
@@ -53,7 +85,7 @@ def speedups(
         low, high = cell["speedup_interval"] or (None, None)
         if cell["speedup"] is not None:
             found[cell["setting"]] = Estimate(value=cell["speedup"], low=low, high=high)
-    return {setting: found.get(name) for setting, name in spelt.items()}
+    return found
 
 
 def _spelt(setting: Setting, conditions: Conditions) -> str:

@@ -1,16 +1,13 @@
 """A calibration in one sentence."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 
 from draftgate.evaluation import metrics
 from draftgate.evaluation.calibration import Calibration
-from draftgate.evaluation.metrics import Estimate
-from draftgate.evaluation.sweep import LOSSLESS, Setting
+from draftgate.evaluation.sweep import LOSSLESS
 from draftgate.evaluation.tasks.traffic import UNCHANGED
 from draftgate.evaluation.trials import Check
-
-Speedups = Mapping[Setting, Estimate | None]
+from draftgate.evaluation.under_load import Speedups
 
 
 def after_load(found: Calibration, speedups: Speedups, users: int) -> Calibration:
