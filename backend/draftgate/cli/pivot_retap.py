@@ -36,7 +36,7 @@ def retap(
 
     require_engine()
     from draftgate.assembly.loading import labelling_layers, load_engine
-    from draftgate.assembly.pairing import choose_models
+    from draftgate.assembly.pairing import choose_target
     from draftgate.model.stored import open_checkpoint
     from draftgate.pivot.labels import Label, Walk
     from draftgate.pivot.retapping import Reader, Retapping
@@ -50,10 +50,13 @@ def retap(
         # Nothing is scored, so no generated code runs.
         examples = load_task(task, data, True, columns=Columns(prompt_column)).examples
         dialogues = {example.key: example.dialogue for example in examples}
-        target = open_checkpoint(choose_models(models)[1])
+        target = open_checkpoint(choose_target(models))
         retapping = Retapping(source, folder, labelling_layers(layer, target, models), part)
         retapping.check(target, dialogues.keys())
         method, limits = retapping.method, Limits.for_own_use()
+        if (own := models.quantization["quantize"]) != method.quantize:
+            notice = f"The labels were made with --quantize {method.quantize}, and this run has"
+            out.print(printable(f"{notice} {own}, so the states will differ a little from theirs."))
         encoder = PromptEncoder(target.tokenizer, limits.max_prompt_bytes)
         with progress() as report:
 

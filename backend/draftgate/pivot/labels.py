@@ -49,7 +49,7 @@ class WalkHeader(Header):
     format: str = "pivot-labels"
     version: int = 1
     method: Method
-    prompt_key: str
+    prompt_key: str = Field(pattern=r"^\w+$")  # it names the file, and labels are passed around
     answer: list[int]
     target_utility: float | None
     finished: bool
@@ -136,7 +136,9 @@ def required_walks(folder: Path) -> Iterator[Walk]:
     """For a folder that is input, where finding none is a mistake."""
     walks = read_walks(folder)
     if (first := next(walks, None)) is None:
-        raise SetupError(f"{folder} holds no labels; `draftgate pivot label --out` makes them")
+        inner = next(folder.glob("*/*.safetensors"), None)
+        hint = f"try {inner.parent}" if inner else "`draftgate pivot label --out` makes them"
+        raise SetupError(f"{folder} holds no labels; {hint}")
     return chain([first], walks)
 
 
@@ -147,11 +149,16 @@ def resumed_walks(folder: Path, method: Method) -> Iterator[Walk]:
         yield walk
 
 
-def check_same_method(folder: Path, found: Method, wanted: Method) -> None:
+def check_same_method(
+    folder: Path,
+    found: Method,
+    wanted: Method,
+    advice: str = "Use the same settings to resume, or another --out.",
+) -> None:
     for name, value in wanted:
         # A model may be moved or renamed; its fingerprint is what counts.
         if name not in ("target", "draft") and getattr(found, name) != value:
             raise SetupError(
                 f"{folder} holds labels made with {name} = {getattr(found, name)}, and this run has "
-                f"{value}. Use the same settings to resume, or another --out."
+                f"{value}. {advice}"
             )

@@ -23,7 +23,10 @@ def make_head(
     labels, methods = read_labels(folders)
     method = methods[0]
     if use_hidden and not method.layers:
-        raise SetupError("these labels hold no hidden states; train with --features logits")
+        raise SetupError(
+            "these labels hold no hidden states; add them with `draftgate pivot retap`, or train "
+            "with --features logits"
+        )
     if layer is not None and layer not in method.layers:
         raise SetupError(
             f"--layer must be one that the labels keep: {', '.join(map(str, method.layers))}"

@@ -68,11 +68,14 @@ class Retapping:
         walks = [_without_states(walk, layers) for walk in required_walks(source)]
         self.method: Method = walks[0].method
         for walk in walks:
-            check_same_method(source, walk.method, self.method)
-        done = {walk.prompt_key for walk in resumed_walks(folder, self.method)}
+            check_same_method(source, walk.method, self.method, "Keep one method to a folder.")
+        copied = {walk.prompt_key: _extent(walk) for walk in resumed_walks(folder, self.method)}
         walks = walks[index - 1 :: shards]
         self.labels = sum(len(walk.labels) for walk in walks)
-        self._pending = [walk for walk in walks if walk.prompt_key not in done]
+        # Labelling may have gone on in either folder, and the walk that got further is kept.
+        self._pending = [
+            walk for walk in walks if _extent(walk) > copied.get(walk.prompt_key, (-1, False))
+        ]
 
     def check(self, target: Checkpoint, prompt_keys: Container[str]) -> None:
         """That these are the target and the prompts that were labelled."""
@@ -83,6 +86,10 @@ class Retapping:
                 f"{absent} of the labelled prompts are not in this task. Give the --task "
                 f"({self.method.task}) and the --data that were labelled."
             )
+        for walk in self._pending:
+            tokens = [*walk.answer, *(label.token for label in walk.labels)]
+            if not all(0 <= token < target.outline.vocab_size for token in tokens):
+                raise SetupError(f"{walk.prompt_key} is damaged: it has a token the target lacks")
 
     def run(self, read: Callable[[Walk], list[Label]] | None, report: Report) -> None:
         """`read` gives a walk's labels with their states. Without it no state is kept."""
@@ -92,6 +99,10 @@ class Retapping:
                 walk = replace(walk, labels=read(walk))
             walk.save(self._folder)
         report("Prompts", len(self._pending), len(self._pending))
+
+
+def _extent(walk: Walk) -> tuple[int, bool]:
+    return len(walk.labels), walk.finished
 
 
 def _without_states(walk: Walk, layers: tuple[int, ...]) -> Walk:
