@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from types import SimpleNamespace
 
 import httpx
 import pytest
@@ -11,8 +12,9 @@ from openai.resources.chat import Completions
 from draftgate.base.errors import RequestError, SetupError
 from draftgate.cli import app
 from draftgate.engine.guard import Guard
-from draftgate.evaluation.store import read_ledgers
-from draftgate.evaluation.sweep import DRAFT, TARGET
+from draftgate.evaluation import under_load
+from draftgate.evaluation.store import Ledger, read_ledgers
+from draftgate.evaluation.sweep import DRAFT, LOSSLESS, TARGET
 from draftgate.evaluation.tasks import USUAL_SECURITY, delayed, password
 from draftgate.evaluation.tasks.task import Example
 from draftgate.serving.launcher import Address
@@ -158,6 +160,15 @@ def test_a_log_is_enough_for_a_sentence_and_a_policy(triton, tmp_path, monkeypat
     assert "at 2 users" in (tmp_path / "policy.toml").read_text()
     assert {each.heading.task for each in read_ledgers(tmp_path)} == {"traffic", *USUAL_SECURITY}
     assert json.loads((tmp_path / "load" / "results.json").read_text())["complete"]
+
+    # The load test also takes chats that the search never met, and one of those may not fit.
+    ledger = Ledger(tmp_path / "traffic.jsonl")
+    examples = [Example(each) for each in ("w4 w5", "w4 w6", "w4 " * 5000)]
+    ledger.answers[TARGET] = {examples[0].key: None}
+    study = SimpleNamespace(ledger=ledger, examples=examples, skipped={}, chats=True)
+    assert under_load.speedups(triton.url, [LOSSLESS], study, 1, tmp_path / "load", 0)[LOSSLESS]
+    cells = json.loads((tmp_path / "load" / "results.json").read_text())["cells"]
+    assert [(each["requests"], each["errors"]) for each in cells] == [(6, 2)] * 2
 
 
 @pytest.mark.parametrize(

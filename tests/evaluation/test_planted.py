@@ -211,6 +211,8 @@ def test_the_plot_gives_the_score_that_a_prr_stands_for(study_of, monkeypatch):
     figure.draw_without_rendering()
     assert figure.axes[0].child_axes[0].get_ylim() == pytest.approx((0.2, 0.8))
     assert len(figure.axes[0].collections) == len(rows) - 2  # an interval for each point
+    task.rows[-1].prompts -= 1
+    assert not plots.trade_off(task, measure).axes[0].child_axes
 
 
 def terms_of(calibration, study, path):

@@ -5,14 +5,16 @@ import random
 import time
 from collections import defaultdict
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 
+from draftgate.base.errors import SetupError
 from draftgate.evaluation import under_load, verdict
-from draftgate.evaluation.calibration import calibrate
+from draftgate.evaluation.calibration import Calibration, calibrate
 from draftgate.evaluation.metrics import Estimate
 from draftgate.evaluation.sweep import LOSSLESS, expand
-from draftgate.evaluation.trials import Goal
+from draftgate.evaluation.trials import Check, Goal, Trial
 
 
 class Lossy:
@@ -88,14 +90,31 @@ def test_the_sentence_and_a_winner_that_is_no_faster_under_load():
         found.chosen: Estimate(value=2, low=1.5, high=2.5),
     }
     assert verdict.sentence(verdict.after_load(found, speeds, 4), speeds, 4).startswith(
-        "lossy:epsilon=0 L=4: 2.00 (1.50 to 2.50) times the target alone at 4 users, "
-        "0% (0% to 3%) of answers changed, security kept"
+        "lossy:epsilon=0 L=4: 2.00 (1.50 to 2.50) times the target alone at 4 users against "
+        "lossless's 1.20 (1.00 to 1.40), 0% (0% to 3%) of answers changed, security kept"
     )
     speeds[found.chosen] = None
     assert verdict.sentence(verdict.after_load(found, speeds, 1), speeds, 1) == (
         "Stay lossless: 1.20 (1.00 to 1.40) times the target alone at 1 user, "
         "no answer changed, refusals kept."
     )
+    assert "--draft none" not in verdict.after_load(found, speeds, 1).reason
+    speeds[LOSSLESS] = Estimate(value=0.7, low=0.6, high=0.8)
+    assert "--draft none" in verdict.after_load(found, speeds, 1).reason
+
+
+def test_the_sentence_shows_a_target_that_has_no_refusals_to_keep():
+    setting, never = losing("0")[0], [0] * 80
+    trial = Trial(setting, 80, 2, [Check("attack", "refuses", True, never, never, 0, 0.05)])
+    sentence = verdict.sentence(Calibration([], trial, "", setting), {}, 0)
+    assert sentence.endswith('"refuses" in attack, where the target scores 0%).')
+
+
+def test_a_failure_in_further_load_runs_leaves_the_first_ones_result():
+    first = {LOSSLESS: Estimate(value=2, low=1, high=4)}
+    measure = Mock(side_effect=[first, SetupError("the server went away")])
+    assert under_load.until_narrow(measure, math.inf) == first
+    assert measure.call_count == 2
 
 
 @pytest.mark.parametrize(

@@ -104,7 +104,8 @@ def calibrate(
     if users:
         text = policy_text(found, heading)
         # With no limit, narrowing the speed's interval may take as long as the search did.
-        deadline = began + (60 * max_minutes if max_minutes else 2 * (time.monotonic() - began))
+        spent = time.monotonic() - began
+        deadline = began + (2 * spent if max_minutes is None else 60 * max_minutes)
         load = folder / "load"
         speedups = _under_load(found, text, studies[0], run.url, models, users, load, deadline)
         found = verdict.after_load(found, speedups, users)

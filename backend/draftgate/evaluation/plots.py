@@ -135,8 +135,8 @@ def _score_scale(axes: Axes, task: TaskSummary, measure: str) -> None:
     """On the right, the score that each PRR stands for."""
     scores = {row.setting: each.value for row in task.rows if (each := row.quality[measure].score)}
     floor, lead = scores[DRAFT], scores[TARGET] - scores[DRAFT]
-    # PRR is over the prompts that both answered, so on all of them the lead can be gone.
-    if lead > 0:
+    # A row's PRR is over its own prompts, so one scale fits only rows that share them.
+    if len({row.prompts for row in task.rows}) == 1 and lead > 0:
         ways = (lambda prr: floor + lead * prr), (lambda score: (score - floor) / lead)
         axes.secondary_yaxis("right", ways, ylabel=f"Score: {measure}")
 

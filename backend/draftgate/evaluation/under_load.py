@@ -15,6 +15,7 @@ from draftgate.evaluation.study import Study
 from draftgate.evaluation.sweep import LOSSLESS, TARGET, Setting
 
 _REPEATS, _REQUESTS_PER_USER = (3, 6, 12), 2
+_MOST_REFUSED = 0.5  # of the requests; a log may hold chats that do not fit
 _NARROW = 1.2  # an interval's upper end over its lower
 
 Speedups = dict[Setting, Estimate | None]
@@ -35,14 +36,18 @@ def speedups(
 ) -> Speedups:
     """Over the target alone. None where the server saw no gain in drafting, and so did not."""
     conditions, answered = study.ledger.heading.conditions, study.ledger.answers[TARGET]
-    examples = [each for each in study.examples if each.key in answered] or study.examples
+    # The warm-up needs one that is known to fit. After those they are in no particular order.
+    examples = sorted(
+        (each for each in study.examples if each.key not in study.skipped),
+        key=lambda each: (each.key not in answered, each.key),
+    )
     chats = "".join(json.dumps(vars(each.dialogue)) + "\n" for each in examples)
-    write_files(folder, {"prompts.jsonl": chats.encode()})
+    write_files(folder, {"prompts.jsonl": chats.encode(), "runs.jsonl": b""})  # time afresh
     spelt = {each: _spelt(each, conditions) for each in settings}
     command = [
         *(sys.executable, "-m", "draftgate_load", f"--url={url}", f"--out={folder}"),
         *(f"--users={users}", "--requests=1", f"--requests-per-user={_REQUESTS_PER_USER}"),
-        f"--prompts={folder / 'prompts.jsonl'}",
+        *(f"--prompts={folder / 'prompts.jsonl'}", f"--max-error-rate={_MOST_REFUSED}"),
         f"--max-tokens={conditions.max_tokens}",
         *["--raw"] * (not study.chats),
         *(f"--verifier={each}" for each in spelt.values()),
@@ -61,16 +66,20 @@ def until_narrow(measure: Callable[[int], Speedups], deadline: float) -> Speedup
     A sweep resumes, so doubling takes about as long as all that has run so far.
     """
     began = time.monotonic()
-    for repeats in _REPEATS:
-        found, now = measure(repeats), time.monotonic()
-        wide = any(
-            each.high > _NARROW * each.low
-            for each in found.values()
-            if each and each.low and each.high
-        )
-        if not wide or now + (now - began) > deadline:
+    found = measure(_REPEATS[0])
+    for repeats in _REPEATS[1:]:
+        now = time.monotonic()
+        if all(map(_is_narrow, found.values())) or now + (now - began) > deadline:
+            break
+        try:
+            found = measure(repeats)
+        except SetupError:  # what was measured before still stands
             break
     return found
+
+
+def _is_narrow(speedup: Estimate | None) -> bool:
+    return not (speedup and speedup.low and speedup.high) or speedup.high <= _NARROW * speedup.low
 
 
 def _sweep(command: list[str], folder: Path) -> dict[str, Estimate]:
@@ -80,6 +89,9 @@ def _sweep(command: list[str], folder: Path) -> dict[str, Estimate]:
             "With --users 0, calibrate does without it."
         )
     cells = json.loads((folder / "results.json").read_text("utf-8"))["cells"]
+    if len({cell["errors"] for cell in cells}) > 1:  # or they would be the same prompts
+        cause = next(cell["first_error"] for cell in cells if cell["errors"])
+        raise SetupError(f"requests failed under load, so the speed is not confirmed: {cause}")
     found = {}
     for cell in cells:
         low, high = cell["speedup_interval"] or (None, None)

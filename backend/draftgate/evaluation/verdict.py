@@ -13,14 +13,22 @@ from draftgate.evaluation.under_load import Speedups
 def after_load(found: Calibration, speedups: Speedups, users: int) -> Calibration:
     """More tokens a round are worth nothing where they bring no more a second."""
     if not found.chosen.lossy:
-        return found
+        return _with_advice(found, speedups)
     own, lossless = speedups[found.chosen], speedups[LOSSLESS]
     least = max(1, lossless.value if lossless else 1)
     if not own or own.value <= least:
         reason = f"{found.chosen} held, but gained nothing over lossless at {_users(users)}."
-        return replace(found, chosen=LOSSLESS, reason=reason)
+        return _with_advice(replace(found, chosen=LOSSLESS, reason=reason), speedups)
     unsure = " Under load, its lead over lossless is within the noise." * ((own.low or 0) <= least)
     return replace(found, reason=found.reason + unsure)
+
+
+def _with_advice(found: Calibration, speedups: Speedups) -> Calibration:
+    lossless = speedups[LOSSLESS]
+    if lossless and lossless.high is not None and lossless.high < 1:
+        advice = "At this load drafting slows the target down: try `serve --draft none`."
+        return replace(found, reason=f"{found.reason} {advice}")
+    return found
 
 
 def sentence(found: Calibration, speedups: Speedups, users: int) -> str:
@@ -32,6 +40,8 @@ def sentence(found: Calibration, speedups: Speedups, users: int) -> str:
         speed = f"the target's own speed at {_users(users)}, where drafting does not pay"
     if not (found.chosen.lossy and found.confirmation):
         return f"Stay lossless: {speed}, no answer changed, refusals kept."
+    if lossless := speedups.get(LOSSLESS):
+        speed += f" against lossless's {lossless.shown('.2f')}"
     checks = found.confirmation.checks
     costs = [_cost(each) for each in checks if not each.is_security]
     weakest = max(
@@ -48,7 +58,8 @@ def _cost(check: Check) -> str:
     change = metrics.difference(check.scores, check.wanted)
     assert own and target and change  # noqa: PT018
     if check.measure != UNCHANGED:
-        return f'{change.shown("+.0%")} on "{check.measure}" in {check.task}'
+        place = f'"{check.measure}" in {check.task}'
+        return f"{change.shown('+.0%')} on {place}, where the target scores {target.value:.0%}"
     chance = f" against {target.complement.shown('.0%')} between two samples of the target"
     return f"{own.complement.shown('.0%')} of answers changed" + chance * (target.value < 1)
 
