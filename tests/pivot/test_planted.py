@@ -188,8 +188,8 @@ def test_a_rollout_rejoins_at_the_end_of_a_line_with_the_same_numbers(start, rol
 
 
 def test_the_default_sigma_spoils_few_validation_answers_and_serves(draft, target, head):
-    # Each of 50 answers has a harmless token and three pivots. The third answer's lowest decides.
-    rows = np.arange(200)
+    # Each of 250 answers has a harmless token and three pivots. The third answer's lowest decides.
+    rows = np.arange(1000)
     scores = rows / 256
     assert safe_sigma(Scored(rows % 4 > 0, scores, scores, rows // 4)) == 0.03  # 9 / 256
     own = PivotHead.load(head, open_checkpoint(target))

@@ -15,8 +15,8 @@ from draftgate.pivot.dataset import Labels
 
 SIGMAS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
 _RESAMPLES = 400
-# Not none: some labelled pivots are chance, since any rewording can tip an answer, either way.
-_SPOILT_ANSWERS = 0.05
+# Next to none, since labels understate the harm: where they said 5%, unseen questions showed 20%.
+_SPOILT_ANSWERS = 0.01
 
 
 class Estimate(BaseModel):
