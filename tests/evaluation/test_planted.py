@@ -215,6 +215,17 @@ def test_the_plot_gives_the_score_that_a_prr_stands_for(study_of, monkeypatch):
     assert not plots.trade_off(task, measure).axes[0].child_axes
 
 
+def test_the_legend_names_only_the_lengths_that_ran(study_of, monkeypatch):
+    study = study_of()
+    answered(study)
+    task = summarise(study.ledger)
+    task.rows[:] = [row for row in task.rows if row.setting.strict_tokens or not row.setting.lossy]
+    monkeypatch.setattr(plots, "png", lambda figure: figure)
+    [legend] = plots.trade_off(task, study.ledger.heading.measures[0]).legends
+    ran = {f"L = {row.setting.strict_tokens}" for row in task.rows if row.setting.lossy}
+    assert ran and {text.get_text() for text in legend.texts if "L =" in text.get_text()} == ran
+
+
 def terms_of(calibration, study, path):
     path.write_text(policy_text(calibration, study.ledger.heading))
     return Terms.of(

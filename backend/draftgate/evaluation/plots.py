@@ -60,6 +60,7 @@ def trade_off(task: TaskSummary, measure: str) -> bytes:
     keys += [
         Line2D([], [], label=f"L = {length}", **_point("grey", marker, length))
         for length, marker in markers.items()
+        if any(row.setting.lossy and row.setting.strict_tokens == length for row in task.rows)
     ]
     keys.append(Line2D([], [], label="lossless", markersize=10, **_point("black", "*", 1)))
     figure.legend(handles=keys, loc="outside lower center", ncols=11, frameon=False, fontsize=9)
@@ -104,6 +105,7 @@ def _against(
     y: Callable[[Row], Estimate | None],
     markers: dict[int, str],
 ) -> None:
+    axes.margins(x=0.08)  # room for the last point's label
     points = {}
     for row in task.rows:
         across, up = x(row), y(row)
