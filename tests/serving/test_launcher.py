@@ -125,3 +125,11 @@ def test_an_edited_repository_is_not_overwritten_unasked(tmp_path):
     with pytest.raises(SetupError, match="--force"):
         write_repository(tmp_path, ModelOptions(), Limits(), Deployment())
     assert config.read_text() == "edited"
+
+
+def test_a_free_port_is_kept_for_the_server_that_names_it():
+    address = Address.on_free_ports()
+    with socket.socket() as stranger, pytest.raises(OSError, match="in use"):
+        stranger.bind((address.host, address.metrics_port))
+    with address.listen("metrics") as listener:
+        assert listener.getsockname()[1] == address.metrics_port

@@ -44,9 +44,7 @@ class Address(Schema):
 
     @classmethod
     def on_free_ports(cls) -> Self:
-        with contextlib.ExitStack() as stack:
-            held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(3)]
-            http, grpc, metrics = (each.getsockname()[1] for each in held)
+        http, grpc, metrics = (_reserved_port() for _ in range(3))
         return cls.parse({"http_port": http, "grpc_port": grpc, "metrics_port": metrics})
 
     def authority(self, port: int) -> str:
@@ -69,6 +67,20 @@ class Address(Schema):
         """Triton would find out only after loading the models. Returns three other free ports."""
         with self.listen("http"), self.listen("grpc"), self.listen("metrics"):
             return self.on_free_ports()
+
+
+def _reserved_port() -> int:
+    """One that a server can take by its number, and that nothing gets by chance for a minute.
+
+    A port that is merely closed can be given away while the models load. One whose listener closed
+    a connection first stays in TIME_WAIT, where only SO_REUSEADDR binds it, as servers do.
+    """
+    with (
+        socket.create_server(("127.0.0.1", 0)) as listener,
+        socket.create_connection(listener.getsockname()),
+    ):
+        listener.accept()[0].close()
+        return int(listener.getsockname()[1])
 
 
 def _bracketed(host: str) -> str:
