@@ -223,7 +223,8 @@ def test_the_legend_names_only_the_lengths_that_ran(study_of, monkeypatch):
     monkeypatch.setattr(plots, "png", lambda figure: figure)
     [legend] = plots.trade_off(task, study.ledger.heading.measures[0]).legends
     ran = {f"L = {row.setting.strict_tokens}" for row in task.rows if row.setting.lossy}
-    assert ran and {text.get_text() for text in legend.texts if "L =" in text.get_text()} == ran
+    assert ran
+    assert {text.get_text() for text in legend.texts if "L =" in text.get_text()} == ran
 
 
 def terms_of(calibration, study, path):
