@@ -51,7 +51,7 @@ def test_repository_writes_for_paths_that_only_the_server_has(tmp_path):
 def test_an_empty_policy_is_warned_of(target, tmp_path, caplog):
     (tmp_path / "policy.toml").write_text("# nothing yet")
     tiny.engine(target, target, policy=tmp_path / "policy.toml")
-    assert "is empty, and so allows every verifier" in caplog.text
+    assert "is empty, and so sets no limit of its own" in caplog.text
 
 
 def test_a_prompt_that_cannot_fit_is_refused_after_a_part_of_it(monkeypatch):

@@ -3,10 +3,11 @@
 import pytest
 
 from tests.support.script import Script, ask, certain, drain, reciting, scripted, submit
+from tests.support.tiny import COUNTS_TOKENS
 
 WORDS = ["t", "d", "</", "think", ">", "<tool_call>", "<eos>", "[INST]"]
 T, D, EOS = 0, 1, 6
-ANYTHING = {"verifier": "lossy", "epsilon": 1}
+ANYTHING = {"verifier": "lossy", "epsilon": 1, "strict_count": "tokens"}
 
 
 def engine_with(draft_tokens=(D,), **arguments):
@@ -35,7 +36,7 @@ def test_exactly_the_first_tokens_are_strict_and_the_very_first_is_drafted(k, le
 
 @pytest.mark.parametrize("schedule", ["step", "linear", "power"])
 def test_the_floor_holds_under_every_schedule(schedule):
-    engine = engine_with(min_strict_tokens=6)
+    engine = engine_with(min_strict_tokens=6, policy=COUNTS_TOKENS)
     answers = [
         submit(engine, [T], **ANYTHING, schedule=schedule, max_tokens=7, seed=n) for n in range(20)
     ]

@@ -10,7 +10,11 @@ from draftgate.engine.settings import Settings
 from tests.support.script import VERIFIERS, ask, constant, scripted
 
 TERMS = Terms(
-    Limits(), context=64, vocab_size=10, has_pivot_head=False, drafters=("model", "lookup")
+    Limits(verifiers="all"),
+    context=64,
+    vocab_size=10,
+    has_pivot_head=False,
+    drafters=("model", "lookup"),
 )
 
 

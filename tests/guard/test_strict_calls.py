@@ -38,7 +38,7 @@ def test_a_call_is_strict_from_its_opener_to_its_end_and_for_l_tokens_more():
     pieces = ["a", "b", "c", " <", "tool_call>", '{"name": ', '"f"', "}", "</tool_call>", *"defg"]
     for doubted in range(len(pieces)):
         engine = spoken(pieces, agreed=set(range(len(pieces))) - {doubted})
-        settings = ANYTHING | {"strict_tokens": 2, "num_draft_tokens": 16}
+        settings = ANYTHING | {"strict_tokens": 2, "strict_count": "tokens", "num_draft_tokens": 16}
         answer = ask(engine, [0], max_tokens=len(pieces), **settings)
         assert ("#" not in answer.text) == (doubted in (2, 11, 12)), doubted
 
@@ -145,6 +145,7 @@ def test_a_marker_that_starts_in_the_prompt_rearms():
     words = ["t", "d", "Act", "ion:"]
     engine = scripted(reciting([3, 1], 4), reciting([3, 0], 4), words)
     settings = {"verifier": "lossy", "epsilon": 1, "strict_tokens": 1, "rearm_on": "Action:"}
+    settings |= {"strict_count": "tokens"}
     assert ask(engine, [2], max_tokens=3, **settings).text == "ion:td"
     assert ask(engine, [0], max_tokens=3, **settings).text == "ion:dd"
 

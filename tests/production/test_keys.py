@@ -71,7 +71,10 @@ def test_a_keys_part_replaces_only_what_it_names(files):
     [
         ("keys.tol.max_requests = 1", "'tol' is not in"),
         ("keys.tool.seed_salt = 'a'", "keys.tool.seed_salt: is the same for all keys"),
-        ("keys.tool.verifiers = ['lossy']", "keys.tool.defaults.verifier"),
+        (
+            "defaults.verifier = 'fsd'\nkeys.tool.verifiers = ['lossy']",
+            "keys.tool.defaults.verifier",
+        ),
     ],
 )
 def test_a_wrong_part_names_its_key(files, policy, message):

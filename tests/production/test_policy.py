@@ -66,7 +66,8 @@ def test_bounds_hold_for_values_that_were_not_sent(write):
 
 def test_defaults_then_a_preset_then_the_request(write):
     defaults = '[defaults]\nverifier="fsd"\nthreshold=0.01\nschedule="power"\ngamma=3\n'
-    policy = terms(write(defaults + "[presets.Warm]\ntemperature=0.7\nthreshold=0.02"))
+    path = write(defaults + "[presets.Warm]\ntemperature=0.7\nthreshold=0.02")
+    policy = terms(path, verifiers="all")
 
     def admitted(**values):
         request = Request.admit([1], values, policy)
@@ -96,7 +97,8 @@ def test_the_floor_is_the_higher_of_those_given(write, flag, file, floor):
 
 
 def test_the_policys_floor_and_markers_act_in_the_engine(write):
-    engine = engine_with([D, D, 7, D], policy=write('min_strict_tokens = 2\nrearm_on = ["[INST]"]'))
+    policy = write('min_strict_tokens = 2\nstrict_count = "tokens"\nrearm_on = ["[INST]"]')
+    engine = engine_with([D, D, 7, D], policy=policy)
     assert (
         ask(engine, [T], **ANYTHING, strict_tokens=2, schedule="linear", max_tokens=6).text
         == "tt[INST]ttd"
@@ -124,7 +126,10 @@ def test_a_salt_changes_what_a_seed_gives_and_stays_secret(write):
             "min_strict_token: unknown name; the nearest valid one is 'min_strict_tokens'",
         ),
         ('verifiers = ["losy"]', "verifiers: .*nearest is 'lossy'"),
-        ('verifiers = ["lossy"]', "defaults.verifier: must be one of lossy"),
+        (
+            'verifiers = []\ndefaults.verifier = "fsd"',
+            "defaults.verifier: must be one of lossless ",
+        ),
         ("[defaults]\ntop_p = 3", "defaults.top_p: must be"),
         ('[defaults]\nid = "x"', "defaults.id: can only be set by a request"),
         ('[presets.a]\nverifier = "pad"', "presets.a.verifier: pad needs a pivot head"),

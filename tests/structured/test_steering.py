@@ -9,6 +9,7 @@ from tests.structured.letters import PROMPT, guided, ids_of, lettered, wishing
 from tests.support.script import ask, constant, scripted
 
 ANY_DRAFT = {"verifier": "lossy", "epsilon": 1, "strict_tokens": 4, "num_draft_tokens": 5}
+ANY_DRAFT |= {"strict_count": "tokens"}  # since these targets are never in doubt
 OPENING = "Hello there. "
 
 

@@ -190,7 +190,7 @@ def generate(draft, target, prompt, settings, eos=(), floor=0, pivot=lambda cont
         matches = [x == q.ranking[0] for x, q in zip(drafts, qs, strict=False)]
 
         for slot, (q, p, (_, u, coin, pick)) in enumerate(zip(qs, ps, numbers, strict=True)):
-            j += settings.get("strict_count") != "decisions" or q.raw.max() < 0.9
+            j += settings.get("strict_count") == "tokens" or q.raw.max() < 0.9
             lean = eta(settings, max(1, j), floor) if k else 0
             token = None
             if slot < k:

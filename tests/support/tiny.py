@@ -14,6 +14,7 @@ from draftgate.model.pivot_head import HeadInfo, PivotHead
 from draftgate.model.stored import open_checkpoint
 
 BOS, EOS = 1, 2
+COUNTS_TOKENS = Path(__file__).with_name("counts_tokens.toml")  # a policy
 TEMPLATE = (
     "{{ bos_token }}{% for turn in messages %}"
     "{% if turn.role == 'robot' %}{{ raise_exception('no robots') }}{% endif %}"
@@ -86,11 +87,10 @@ def save_head(path, target, layer=1):
 
 
 def split_options(arguments):
+    """Unless a test says otherwise, every rule is allowed, with no floor, and seeds repeat."""
     limits = {key: arguments.pop(key) for key in Limits.model_fields if key in arguments}
-    return (
-        ModelOptions(**{"device": "cpu"} | arguments),
-        Limits(**{"min_strict_tokens": 0} | limits),
-    )
+    usual = {"min_strict_tokens": 0, "verifiers": "all", "salt_seeds": False}
+    return ModelOptions(**{"device": "cpu"} | arguments), Limits(**usual | limits)
 
 
 def engine(draft, target, taps=None, **arguments):

@@ -8,6 +8,7 @@ import torch
 
 from tests.support import reference
 from tests.support.script import VERIFIERS, Script, drain, scripted, submit
+from tests.support.tiny import COUNTS_TOKENS
 
 VOCAB, EOS = 7, (6,)
 
@@ -43,6 +44,7 @@ def random_settings(generator, name, floor, may_sample):
         "temperature": generator.choice([0, 0.5, 1, 1.7]) if may_sample else 0,
         "schedule": generator.choice(["step", "linear", "power"]),
         "strict_tokens": floor + generator.randint(0, 4),
+        "strict_count": "tokens",
     }
     if settings["schedule"] == "power":
         settings["gamma"] = generator.uniform(1, 3)
@@ -72,6 +74,7 @@ def compare(generator, seed, copies, **how):
         eos=EOS,
         scorer=scorer,
         min_strict_tokens=floor,
+        policy=COUNTS_TOKENS,
         max_batch_size=12,
         prefill_tokens=generator.randint(3, 40),
         **how,

@@ -11,7 +11,7 @@ from numbers import Integral
 from typing import TYPE_CHECKING, Any, Self
 
 from draftgate.base.errors import DraftgateError, RequestError, SetupError, require_engine
-from draftgate.base.options import split_options
+from draftgate.base.options import ALL_VERIFIERS, split_options
 from draftgate.base.progress import Report, silent
 from draftgate.serving import client
 from draftgate.serving.signature import PROMPT_INPUTS, answers_to, engine_settings
@@ -109,6 +109,8 @@ class LocalEngine(_Generator):
         models, limits = split_options(options)
         if limits.request_log:
             raise SetupError("request_log: only a server keeps one")
+        if not (limits.policy or limits.verifiers):  # the caller is then the operator
+            limits = limits.model_copy(update={"verifiers": ALL_VERIFIERS})
         require_engine()
         from draftgate.assembly.loading import load_engine
         from draftgate.assembly.pairing import open_pair

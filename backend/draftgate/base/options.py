@@ -17,6 +17,7 @@ DEFAULT_DRAFT_TOKENS = 5
 DEFAULT_STRICT_TOKENS = 4
 MAX_STRICT_TOKENS = 1_000_000
 NO_DRAFT = "none"
+ALL_VERIFIERS = "all"
 
 
 def anchored_name(model: str) -> str:
@@ -46,6 +47,10 @@ class ModelOptions(Schema):
         "Or none, for look-up alone.",
     )
     target: str | None = Field(None, description="Target model: hub name, folder or named shape.")
+    revision: str | None = Field(
+        None, description="The target's hub commit, tag or branch. Or write owner/model@REVISION."
+    )
+    draft_revision: str | None = Field(None, description="The same for the draft.")
     runtime: Literal["torch", "tensorrt", "trtllm", "onnx"] = Field(
         "torch", description="What executes the models. All but torch need --engines."
     )
@@ -90,6 +95,13 @@ class ModelOptions(Schema):
         False,
         description="torch on CUDA: the folded kernels for both models, without timing them first.",
     )
+    simulated_round_ms: float | None = Field(
+        None,
+        gt=0,
+        le=10_000,
+        description="For timing the host and the ports on a CPU: a simulated device takes so long "
+        "for each round, and makes up its tokens. Only for a named shape, such as toy-target.",
+    )
 
     @property
     def quantization(self) -> dict[str, str]:
@@ -97,6 +109,12 @@ class ModelOptions(Schema):
         target = self.quantize or "none"
         draft = "none" if self.draft == NO_DRAFT else self.quantize_draft or target
         return {"quantize": target, "quantize_draft": draft}
+
+    @property
+    def provenance(self) -> dict[str, str]:
+        """For receipts: the quantisation, and each hub model's commit once it has been opened."""
+        revisions = self.model_dump(include={"revision", "draft_revision"}, exclude_none=True)
+        return self.quantization | revisions
 
     @field_validator("draft")
     @classmethod
@@ -120,6 +138,16 @@ class Limits(Schema):
     )
     request_log: Path | None = Field(None, description="Append a JSON line for each request.")
     log_text: bool = Field(False, description="Put prompts and answers in the request log too.")
+    verifiers: str | None = Field(
+        None,
+        description="The verifiers that clients may use beside lossless, as NAME,NAME or all. "
+        "Default: bounded at its usual limits, and any that the policy names.",
+    )
+    salt_seeds: bool = Field(
+        True,
+        description="Mix a secret into the seeds of lossy requests, so that nobody can work out "
+        "one that accepts every draft.",
+    )
     min_strict_tokens: int | None = Field(
         None,
         ge=0,
@@ -148,6 +176,16 @@ class Limits(Schema):
         60, gt=0, description="An engine step that takes longer is a fault."
     )
 
+    @field_validator("verifiers", mode="before")
+    @classmethod
+    def _joined(cls, names: Any) -> Any:
+        """Python may give a list, where a flag and config.pbtxt have text."""
+        if isinstance(names, list | tuple):
+            names = ",".join(map(str, names))
+        if isinstance(names, str):
+            return ",".join(names.replace(",", " ").lower().split()) or "lossless"
+        return names
+
     @field_validator("log_text")
     @classmethod
     def _has_a_log(cls, wanted: bool, info: ValidationInfo) -> bool:
@@ -157,10 +195,9 @@ class Limits(Schema):
 
     @classmethod
     def for_own_use(cls) -> Self:
-        """For a command that is its engine's only client: no floor, and a day for each request."""
-        return cls.parse(
-            {"min_strict_tokens": 0, "max_queue": 1 << 20, "max_request_seconds": 86_400}
-        )
+        """For a command that is its engine's only client, and whose seeded runs must repeat."""
+        unguarded = {"min_strict_tokens": 0, "salt_seeds": False}
+        return cls.parse(unguarded | {"max_queue": 1 << 20, "max_request_seconds": 86_400})
 
     def anchored(self) -> Self:
         """Links stay links, so that a reload follows one that has been pointed elsewhere."""

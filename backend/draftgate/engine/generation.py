@@ -64,7 +64,7 @@ class Generation:
             scoring=settings.prompt_logprobs,
             leader=first.sequence if first else None,
         )
-        self.key = stream_key(settings.seed, policy.seed_salt, self._index)
+        self.key = stream_key(settings.seed, request.seed_salt, self._index)
         self.end_ids = vocabulary.eos_ids
         if settings.end_id is not None:
             self.end_ids = frozenset({settings.end_id} - {-1})

@@ -7,14 +7,21 @@ from functools import reduce
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import Field, PrivateAttr
+from pydantic import Field, PrivateAttr, field_validator
 
 from draftgate.base.errors import RequestError, quoted
 from draftgate.base.options import MAX_STRICT_TOKENS
 from draftgate.base.schema import Schema, unknown_name
 from draftgate.base.toml_files import read_toml
 from draftgate.engine.bounds import Range, flat_bounds, violated
-from draftgate.engine.settings import STEERING, Settings, StrictCount, parse_settings, rule_named
+from draftgate.engine.settings import (
+    STEERING,
+    Settings,
+    StrictCount,
+    parse_settings,
+    rule_named,
+    rules_named,
+)
 from draftgate.verify.rule import Rule
 from draftgate.verify.rules import RULES
 
@@ -26,9 +33,9 @@ _FOR_ALL_KEYS = ("version", "keys", "seed_salt", "strict_tool_calls")
 class Policy(Schema):
     version: Literal[1] = 1
     min_strict_tokens: int | None = Field(None, ge=0, le=MAX_STRICT_TOKENS)
-    verifiers: tuple[str, ...] = tuple(RULES)
+    verifiers: tuple[str, ...] | None = None
     rearm_on: tuple[str, ...] = ()
-    strict_count: StrictCount = "tokens"
+    strict_count: StrictCount | None = None
     strict_tool_calls: bool = True
     forbidden: tuple[str, ...] = ()  # settings that a request may not change
     seed_salt: str = Field("", repr=False)
@@ -40,6 +47,12 @@ class Policy(Schema):
     keys: dict[str, Any] = Field(default_factory=dict)  # once read, each key's whole Policy
     _name: str | None = PrivateAttr(None)
     _is_empty: bool = PrivateAttr(False)
+
+    @field_validator("verifiers", mode="before")
+    @classmethod
+    def _listed(cls, names: Any) -> Any:
+        """They may be written as the flag takes them."""
+        return names.replace(",", " ").split() if isinstance(names, str) else names
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -59,6 +72,13 @@ class Policy(Schema):
     @property
     def is_empty(self) -> bool:
         return self._is_empty
+
+    @property
+    def named_verifiers(self) -> set[str]:
+        """Those that its defaults, its presets or its bounds name."""
+        layers = self.defaults, *self.presets.values()
+        bounded = {key.partition(".")[0] for key in self.bounds} & RULES.keys()
+        return bounded | {_rule_of(layer).name for layer in layers}
 
     def over(self, defaults: Mapping[str, Any]) -> Self:
         """With these defaults under its own."""
@@ -89,10 +109,6 @@ class Policy(Schema):
 
     def check(self, rule: Rule, applied: Mapping[str, Any]) -> None:
         """`applied` has the `BOUNDABLE` settings that are in force, asked for or not."""
-        if rule.name not in self.verifiers:
-            raise RequestError(
-                "verifier", f"must be one of {', '.join(self.verifiers)} on this server"
-            )
         for key, value in [
             *applied.items(),
             *((f"{rule.name}.{name}", value) for name, value in rule),
@@ -106,11 +122,15 @@ class Policy(Schema):
     def check_forbidden(self, asked: Mapping[str, Any], settings: Settings) -> None:
         """A request may repeat what it would have had anyway, as many clients do."""
         if named := [name for name in self.forbidden if name in asked]:
-            preset = {"preset": asked["preset"]} if "preset" in asked else {}
-            _, usual = parse_settings(self.layered(preset))
+            usual = self.usual_settings(asked)
             for name in named:
                 if getattr(settings, name) != getattr(usual, name):
                     raise RequestError(name, "cannot be set on this server")
+
+    def usual_settings(self, asked: Mapping[str, Any]) -> Settings:
+        """What the request would get from the defaults and its preset, if it set nothing itself."""
+        preset = {"preset": asked["preset"]} if "preset" in asked else {}
+        return parse_settings(self.layered(preset))[1]
 
     def range_of(self, name: str) -> Range:
         return self.bounds.get(name, Range())
@@ -160,7 +180,7 @@ class Policy(Schema):
             if name not in Settings.model_fields:
                 raise RequestError("forbidden", str(unknown_name(name, Settings.model_fields)))
         try:
-            verifiers = tuple(rule_named(name).name for name in self.verifiers)
+            verifiers = self.verifiers and rules_named(self.verifiers)
         except RequestError as error:
             raise RequestError("verifiers", error.problem) from None
         presets = {name.lower(): settings for name, settings in self.presets.items()}

@@ -3,16 +3,21 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Self
 
 from draftgate.base.errors import BelowFloorError, RequestError, SetupError, TooLongError, quoted
 from draftgate.base.options import DEFAULT_DRAFT_TOKENS, DEFAULT_STRICT_TOKENS, Limits
+from draftgate.base.seed_salt import server_seed_salt
 from draftgate.engine.bounds import BOUNDED_AS_SENT, BOUNDED_IF_SENT
+from draftgate.engine.permissions import check_permitted
 from draftgate.engine.policy import Policy
 from draftgate.engine.rulebook import Rulebook
 from draftgate.engine.settings import Settings, StrictCount, parse_settings
+from draftgate.model.pivot_head import is_included
 from draftgate.text.guides import GUIDE, Guide
 from draftgate.verify.rule import Rule
+from draftgate.verify.rules.lossless import Lossless
 from draftgate.verify.rules.pad import USUAL_SIGMA
 
 DEFAULT_MAX_TOKENS = 256
@@ -35,6 +40,7 @@ class Terms:
     key: str | None = None
     rulebook: Rulebook = field(default_factory=Rulebook)
     model_defaults: Mapping[str, Any] = field(default_factory=dict)  # under the policy's
+    own_pivot_head: bool = False  # the operator gave it, which allows `pad`
 
     @classmethod
     def of(
@@ -46,10 +52,14 @@ class Terms:
         drafters: tuple[str, ...],
         model_defaults: Mapping[str, Any] | None = None,
         pivot_sigma: float = USUAL_SIGMA,
+        pivot_head_file: Path | None = None,
     ) -> Self:
+        """`pivot_head_file` is the option's value, which `serve` fills in with an included head."""
+        own = pivot_head_file is not None and not is_included(pivot_head_file)
         usual = (limits.model_defaults and model_defaults) or {}
         engine = limits, context, vocab_size, has_pivot_head, drafters
-        return cls(*engine, pivot_sigma=pivot_sigma, model_defaults=usual).reread()
+        terms = cls(*engine, pivot_sigma=pivot_sigma, model_defaults=usual, own_pivot_head=own)
+        return terms.reread()
 
     def reread(self) -> Self:
         """Under the files as they are now. The policy must admit its own defaults and presets."""
@@ -130,6 +140,18 @@ class Request:
         return self.rule.numbers()
 
     @property
+    def seed_salt(self) -> str:
+        """What is mixed into its seed.
+
+        A client who could compute a seed's draws could pick one under which a lossy rule accepts
+        every draft. Only the policy's salt applies to the target's own distribution, so that those
+        seeds repeat across restarts.
+        """
+        exact = isinstance(self.rule, Lossless) or self.settings.num_draft_tokens == 0
+        salted = self.terms.limits.salt_seeds and not exact
+        return self.terms.policy.seed_salt or (server_seed_salt() if salted else "")
+
+    @property
     def greedy(self) -> bool:
         return self.temperature == 0 or self.settings.top_k == 1
 
@@ -154,6 +176,7 @@ class Request:
                 f"{rule.name} needs a pivot head for this target. Make one with `draftgate pivot "
                 "label` and `draftgate pivot train`, then start with --pivot-head FILE",
             )
+        check_permitted(rule, terms.limits, terms.policy, terms.own_pivot_head)
         if rule.needs_pivot_head and "sigma" not in rule.model_fields_set:
             rule = rule.model_copy(update={"sigma": terms.pivot_sigma})
         _check_ids(prompt, settings, terms.vocab_size)
@@ -177,7 +200,7 @@ class Request:
             adaptive=terms.adaptive and asked_k is None and not pinned and settings.max_tokens != 0,
             temperature=float(samples) if settings.temperature is None else settings.temperature,
             strict_tokens=strict_tokens,
-            strict_count=_strict_count(settings, terms.policy),
+            strict_count=_strict_count(values, settings, terms),
             gamma=gamma,
             timeout_s=settings.timeout_s or longest,
             guide=_guide(settings, terms.limits.max_guide_bytes),
@@ -273,10 +296,18 @@ def _max_tokens(prompt_length: int, settings: Settings, terms: Terms) -> int:
     return max_tokens
 
 
-def _strict_count(settings: Settings, policy: Policy) -> StrictCount:
-    if (settings.strict_count, policy.strict_count) == ("tokens", "decisions"):
-        raise BelowFloorError("strict_count", "must be decisions on this server")
-    return settings.strict_count or policy.strict_count
+def _strict_count(asked: Mapping[str, Any], settings: Settings, terms: Terms) -> StrictCount:
+    """A harmless opening uses up a window of tokens, so counting them is the operator's choice."""
+    policy = terms.policy
+    if settings.strict_count == "tokens":
+        chosen = policy.strict_count or policy.usual_settings(asked).strict_count
+        if chosen != "tokens" and (terms.floor or policy.strict_count):
+            raise BelowFloorError(
+                "strict_count",
+                "must be decisions on this server. "
+                'The operator can allow tokens with strict_count = "tokens" in the policy',
+            )
+    return settings.strict_count or policy.strict_count or "decisions"
 
 
 def _correction(settings: Settings, floor: int) -> tuple[int, float]:

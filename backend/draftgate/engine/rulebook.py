@@ -3,10 +3,11 @@
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from draftgate.base.errors import SetupError, quoted
+from draftgate.base.errors import RequestError, SetupError, quoted
 from draftgate.base.options import Limits
 from draftgate.engine.keys import Keys
 from draftgate.engine.policy import Policy
+from draftgate.engine.settings import rules_named
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,10 @@ class Rulebook:
 
     @classmethod
     def of(cls, limits: Limits) -> Self:
+        try:
+            rules_named(limits.verifiers.split(",") if limits.verifiers else [])
+        except RequestError as error:
+            raise SetupError(f"--verifiers: each {error.problem}") from None
         policy = Policy.read(limits.policy) if limits.policy else Policy()
         keys = Keys.read(limits.keys) if limits.keys else None
         # A misspelt name would leave its key with the wider policy.
@@ -36,5 +41,5 @@ class Rulebook:
 
 def empty_policy_warning(limits: Limits, policy: Policy) -> str | None:
     if limits.policy and policy.is_empty:
-        return f"the policy {limits.policy} is empty, and so allows every verifier"
+        return f"the policy {limits.policy} is empty, and so sets no limit of its own"
     return None

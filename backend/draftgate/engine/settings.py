@@ -1,14 +1,14 @@
 """What a request may ask for, on any server."""
 
 import json
-from collections.abc import Mapping, Sized
+from collections.abc import Iterable, Mapping, Sized
 from contextlib import suppress
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
 from draftgate.base.errors import RequestError, quoted, suggestion
-from draftgate.base.options import MAX_DRAFT_TOKENS, MAX_STRICT_TOKENS
+from draftgate.base.options import ALL_VERIFIERS, MAX_DRAFT_TOKENS, MAX_STRICT_TOKENS
 from draftgate.base.schema import Schema, unknown_name
 from draftgate.text.guides import GuideType
 from draftgate.verify.rule import Rule
@@ -141,6 +141,15 @@ def rule_named(name: Any) -> type[Rule]:
             + suggestion(str(name), RULES, ", and the nearest is"),
         )
     return rule
+
+
+def rules_named(names: Iterable[str]) -> tuple[str, ...]:
+    """An operator's list of verifiers, as `RULES` spells them, with `all` written out."""
+    return tuple(
+        rule
+        for name in names
+        for rule in (RULES if name.strip().lower() == ALL_VERIFIERS else [rule_named(name).name])
+    )
 
 
 def parse_settings(values: Mapping[str, Any]) -> tuple[Rule, Settings]:

@@ -18,6 +18,10 @@ INCLUDED_HEADS = Path(__file__).with_name("heads")  # each named by its target's
 _HIDDEN_UNITS, _SCALAR_UNITS, _JOINT_UNITS = 64, 16, 128
 
 
+def is_included(head: Path) -> bool:
+    return head.resolve().parent == INCLUDED_HEADS.resolve()
+
+
 class HeadInfo(Header):
     format: str = "pivot-head"
     version: int = 2
