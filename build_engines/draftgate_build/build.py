@@ -10,7 +10,7 @@ import torch
 
 from draftgate.assembly.pairing import open_pair, shared_vocabulary
 from draftgate.base.errors import SetupError
-from draftgate.base.options import MAX_DRAFT_TOKENS, NO_DRAFT, ModelOptions, anchored_name
+from draftgate.base.options import MAX_DRAFT_TOKENS, NO_DRAFT, ModelOptions
 from draftgate.base.progress import Report
 from draftgate.model.checkpoint import Checkpoint
 from draftgate.model.devices import choose_device, choose_dtype
@@ -34,17 +34,15 @@ class Build:
         if self._runtime == "trtllm" and options.hidden_layer is not None:
             raise SetupError("--hidden-layer does not apply: TensorRT-LLM returns no hidden states")
         self._device = choose_device(options.device)
-        draft, target = open_pair(
-            ModelOptions.parse(options.model_dump(include={"draft", "target", "device"}))
-        )
+        shared = {"draft", "target", "revision", "draft_revision", "device"}
+        draft, target = open_pair(ModelOptions.parse(options.model_dump(include=shared)))
         for each in filter(None, (draft, target)):
             choose_runner(each, ModelOptions(runtime=self._runtime), each is draft)
         shared_vocabulary(draft, target)
-        names = {
-            "draft": anchored_name(draft.name) if draft else NO_DRAFT,
-            "target": anchored_name(target.name),
-        }
-        self._options = options.model_copy(update=names)
+        names = {"draft": draft.source if draft else NO_DRAFT, "target": target.source}
+        self._options = options.model_copy(
+            update=names | {"revision": None, "draft_revision": None}
+        )
         self._toolchain = self._choose_toolchain()
         self.jobs = self._plan(draft, target)
 
@@ -80,7 +78,7 @@ class Build:
 
     def _origin(self, job: Job) -> dict[str, object]:
         return {
-            "checkpoint": anchored_name(job.checkpoint.name),
+            "checkpoint": job.checkpoint.source,
             "build_arguments": self._options.arguments(),
         }
 

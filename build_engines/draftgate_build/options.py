@@ -12,6 +12,8 @@ class BuildOptions(Schema):
         None, description="Draft model: hub name, folder or named shape; or none."
     )
     target: str | None = Field(None, description="Target model: hub name, folder or named shape.")
+    revision: str | None = Field(None, description="The target's hub commit, tag or branch.")
+    draft_revision: str | None = Field(None, description="The same for the draft.")
     runtime: Literal["tensorrt", "trtllm", "onnx"] | None = Field(
         None, description="Default: tensorrt. onnx writes the graphs and compiles nothing."
     )

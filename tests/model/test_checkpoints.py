@@ -73,6 +73,27 @@ def test_a_weight_with_no_place_is_not_ignored_in_silence(copy, caplog):
     assert "such as model.extra.weight" in caplog.text
 
 
+@pytest.mark.parametrize("runner", ["auto", "transformers"])
+@pytest.mark.parametrize(
+    ("key", "neutral"),
+    [
+        ("model.layers.0.self_attn.q_proj.bias", 0.0),
+        ("model.layers.1.mlp.act.scales", 1.0),
+        ("lm_head.bias", 0.0),
+    ],
+)
+def test_a_weight_that_a_running_layer_would_leave_out_is_refused(copy, key, neutral, runner):
+    def loaded(value):
+        weights = load_file(copy / "model.safetensors") | {key: torch.full((32,), value)}
+        save_file(weights, copy / "changed")
+        (copy / "changed").replace(copy / "model.safetensors")
+        return tiny.engine("none", str(copy), runner=runner)
+
+    alike.assert_same_log_probs(loaded(neutral), copy)
+    with pytest.raises(SetupError, match=f"stores {key}, for which"):
+        loaded(0.5)
+
+
 @pytest.mark.parametrize("drafts_own", [[], ["<other>"]])
 def test_added_tokens_that_the_draft_lacks_or_spells_otherwise(tmp_path, caplog, drafts_own):
     folders = []

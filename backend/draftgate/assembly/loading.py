@@ -8,11 +8,11 @@ from pathlib import Path
 
 import torch
 
-from draftgate.assembly.pairing import open_pair, shared_vocabulary
+from draftgate.assembly.pairing import open_pair, pinned, shared_vocabulary
 from draftgate.assembly.sizing import Sizing, size_up
 from draftgate.base.errors import SetupError, require_extra
 from draftgate.base.fallbacks import Fallbacks
-from draftgate.base.options import NO_DRAFT, Limits, ModelOptions
+from draftgate.base.options import Limits, ModelOptions
 from draftgate.base.progress import Report, silent
 from draftgate.drafters.registry import usable
 from draftgate.engine.core import Engine, Pair
@@ -51,7 +51,7 @@ def load_engine(
     `adaptive` spends a few seconds on measuring the passes, so that k can follow the load.
     """
     sizing, vocabulary = survey(draft, target, options, report)
-    options = sizing.options
+    options = pinned(sizing.options, draft, target)
     for placed in sizing.models:
         notable = placed.choice.reason or placed.checkpoint.quantized_by
         _log.log(logging.WARNING if notable else logging.INFO, "%s", placed)
@@ -141,8 +141,7 @@ def prepare(
     head = choose_head(options, target)
     sigma = PivotHead.load(head, target).info.sigma if head else USUAL_SIGMA
     terms(bool(head), drafters, target.sampling_defaults, sigma)
-    chosen = {"draft": draft.name if draft else NO_DRAFT, "target": target.name, "pivot_head": head}
-    return options.model_copy(update=chosen).anchored()
+    return pinned(options, draft, target).model_copy(update={"pivot_head": head}).anchored()
 
 
 def check_without_weights(options: ModelOptions, limits: Limits) -> None:

@@ -7,10 +7,11 @@ from pathlib import Path
 import torch
 
 from draftgate.base.errors import SetupError, quoted
-from draftgate.base.options import NO_DRAFT, ModelOptions
+from draftgate.base.options import NO_DRAFT, ModelOptions, split_revision
 from draftgate.model.checkpoint import Checkpoint
 from draftgate.model.devices import choose_device
 from draftgate.model.eagle_checkpoint import open_draft
+from draftgate.model.shapes import HEAD_SHAPES, SHAPES
 from draftgate.model.stored import open_checkpoint
 from draftgate.runners.compiled.manifest import Manifest
 from draftgate.text.dialects import dialect_of, handover_of, template_source
@@ -31,10 +32,13 @@ _log = logging.getLogger(__name__)
 
 
 def choose_target(options: ModelOptions) -> str:
-    if options.target:
-        return options.target
+    """Its name, with its revision if it has one."""
+    return _at_revision(options.target or _usual_target(options), options.revision, "--revision")
+
+
+def _usual_target(options: ModelOptions) -> str:
     if options.engines:
-        return Manifest.read(options.engines / "target").checkpoint
+        return _built_from(options.engines / "target", options.revision)
     if options.draft not in (None, NO_DRAFT):
         raise SetupError("--draft needs --target as well")
     device = choose_device(options.device)
@@ -46,26 +50,52 @@ def choose_models(options: ModelOptions) -> tuple[str, str]:
     """The draft's name and the target's, with the defaults filled in."""
     target = choose_target(options)
     draft = options.draft or (
-        _built_draft(options.engines) if options.engines else USUAL_DRAFTS.get(target)
+        _built_draft(options.engines, options.draft_revision)
+        if options.engines
+        else USUAL_DRAFTS.get(split_revision(target)[0])
     )
     if draft is None:
         raise SetupError(
             f"--target {target} needs --draft: a smaller model with the same tokenizer, "
             "an EAGLE-3 head, or none, for look-up alone"
         )
-    return draft, target
+    return _at_revision(draft, options.draft_revision, "--draft-revision"), target
 
 
-def _built_draft(engines: Path) -> str:
+def _at_revision(model: str, revision: str | None, flag: str) -> str:
+    if not revision:
+        return model
+    name, written = split_revision(model)
+    if name in (NO_DRAFT, *SHAPES, *HEAD_SHAPES) or Path(name).expanduser().is_dir():
+        raise SetupError(f"{flag} is for a model on the hub, and {name} is not one")
+    if written not in (None, revision):
+        raise SetupError(f"{flag} is {quoted(revision)}, but {model} names another revision")
+    return f"{name}@{revision}"
+
+
+def _built_draft(engines: Path, revision: str | None) -> str:
     if f"--draft={NO_DRAFT}" in Manifest.read(engines / "target").build_arguments:
         return NO_DRAFT
-    return Manifest.read(engines / "draft").checkpoint
+    return _built_from(engines / "draft", revision)
+
+
+def _built_from(engine: Path, revision: str | None) -> str:
+    """A revision replaces the commit that the engine records. Loading then compares the weights."""
+    source = Manifest.read(engine).checkpoint
+    return split_revision(source)[0] if revision else source
 
 
 def open_pair(options: ModelOptions) -> tuple[Checkpoint | None, Checkpoint]:
     draft, name = choose_models(options)
     target = open_checkpoint(name)
     return None if draft == NO_DRAFT else open_draft(draft, target), target
+
+
+def pinned(options: ModelOptions, draft: Checkpoint | None, target: Checkpoint) -> ModelOptions:
+    """With the models that were opened, at their commits, since a branch may move."""
+    names = {"draft": draft.name if draft else NO_DRAFT, "target": target.name}
+    commits = {"draft_revision": draft.commit if draft else None, "revision": target.commit}
+    return options.model_copy(update=names | commits)
 
 
 def open_both(options: ModelOptions, purpose: str) -> tuple[Checkpoint, Checkpoint]:
@@ -98,8 +128,7 @@ def _check_same_tokens(draft: Checkpoint, target: Checkpoint) -> None:
         raise SetupError(f"the tokenizers differ at {described(ordinary[0])}")
     if differing:
         _log.warning(
-            "The tokenizers differ in %d added tokens, such as %s. Lossless answers stay exact; "
-            "a lossy verifier may accept such an id where the draft meant another token.",
+            "The tokenizers differ in %d added tokens, such as %s. The draft will guess them badly.",
             *(len(differing), described(differing[0])),
         )
 

@@ -34,6 +34,7 @@ class Placed(NamedTuple):
 
     def __str__(self) -> str:
         name, (runner, _, reason) = self.checkpoint.name, self.choice
+        name += f" at commit {self.checkpoint.commit}" if self.checkpoint.commit else ""
         text = f"The {self.role}, {name}, runs on the {runner} runner"
         text += f", since {reason}. " if reason else ". "
         if method := self.checkpoint.quantized_by:

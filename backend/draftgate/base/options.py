@@ -26,6 +26,12 @@ def anchored_name(model: str) -> str:
     return str(folder.resolve()) if folder.is_dir() and model != NO_DRAFT else model
 
 
+def split_revision(model: str) -> tuple[str, str | None]:
+    """owner/model@REVISION as its two parts. A folder's name is never cut."""
+    name, _, revision = model.partition("@")
+    return (model, None) if Path(model).expanduser().is_dir() else (name, revision or None)
+
+
 def quantization_notice(quantize: str, quantize_draft: str) -> str:
     """A sentence for people, or nothing if both models are exact."""
     if quantize != "none":

@@ -72,7 +72,7 @@ class Local(Venue):
     def __init__(self, models: ModelOptions, report: Report) -> None:
         require_engine()
         from draftgate.assembly.loading import as_served, choose_head
-        from draftgate.assembly.pairing import open_both
+        from draftgate.assembly.pairing import open_both, pinned
         from draftgate.model.devices import choose_device, describe_hardware
         from draftgate.model.eagle_checkpoint import EagleCheckpoint
 
@@ -87,7 +87,7 @@ class Local(Venue):
             raise SetupError(f"cannot read {head}: {error}") from error
         self.quantization = models.quantization
         self.hardware = describe_hardware(choose_device(models.device))
-        self._models, self._report = models, report
+        self._models, self._report = pinned(models, draft, target), report
         self._engine: LocalEngine | None = None
         self._draft_alone = False
 
@@ -99,6 +99,7 @@ class Local(Venue):
             options = dict(self._models)
             if self._draft_alone:
                 options |= {"draft": self.draft, "target": self.draft, "pivot_head": None}
+                options["revision"] = self._models.draft_revision
                 options |= {
                     "runtime": "torch",
                     "engines": None,

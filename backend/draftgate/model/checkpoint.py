@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from draftgate.base.options import anchored_name
 from draftgate.model.architecture import Architecture, native_obstacle
 from draftgate.model.outline import Outline
 
@@ -19,11 +20,17 @@ class Checkpoint(ABC):
     random = False
     quantized_by: str | None = None  # the method, if its tensors are expanded as they are read
 
-    def __init__(self, name: str, config: Any) -> None:
+    def __init__(self, name: str, config: Any, commit: str | None = None) -> None:
         self.name = name
+        self.commit = commit  # if it came from the hub
         self.config = config
         self.outline = Outline.of(config)
         self.obstacle = native_obstacle(config)
+
+    @property
+    def source(self) -> str:
+        """A name by which another process, in any folder and at any time, opens these files."""
+        return f"{self.name}@{self.commit}" if self.commit else anchored_name(self.name)
 
     @cached_property
     def architecture(self) -> Architecture:

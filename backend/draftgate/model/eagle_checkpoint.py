@@ -13,8 +13,9 @@ from draftgate.model.architecture import EMBEDDING, HEAD
 from draftgate.model.checkpoint import Checkpoint, digest_of
 from draftgate.model.families import read_config
 from draftgate.model.shapes import HEAD_SHAPES, SHAPES, RandomTensors, config_of_shape
-from draftgate.model.stored import check_tensors, config_of, is_eagle_config, open_checkpoint
-from draftgate.model.tensor_files import TensorFiles, small_files
+from draftgate.model.stored import StoredCheckpoint, config_of, is_eagle_config, open_checkpoint
+from draftgate.model.stored_tensors import check_tensors, check_unused
+from draftgate.model.tensor_files import TensorFiles, locate
 
 _LAYER = "model.layers.0."
 HIDDEN_NORM = f"{_LAYER}hidden_norm.weight"
@@ -37,11 +38,13 @@ class Recipe:
 class EagleCheckpoint(Checkpoint):
     """Its tensors go by the names of a one-layer Llama. Its tokenizer is the target's."""
 
-    def __init__(self, name: str, written: dict[str, Any], target: Checkpoint) -> None:
+    def __init__(
+        self, name: str, written: dict[str, Any], target: Checkpoint, commit: str | None = None
+    ) -> None:
         layer = dict(written.get("transformer_layer_config") or written)
         # A head's own length is that of its training samples, and a poor draft does no harm.
         layer |= {"max_position_embeddings": target.outline.context, "tie_word_embeddings": False}
-        super().__init__(name, read_config({"model_type": "llama"} | layer, name))
+        super().__init__(name, read_config({"model_type": "llama"} | layer, name), commit)
         self.target = target
         self.recipe = Recipe(
             _taps(written, target.outline.layers),
@@ -117,7 +120,7 @@ class EagleCheckpoint(Checkpoint):
 
     @cached_property
     def _files(self) -> TensorFiles | RandomTensors:
-        return TensorFiles(self.name)
+        return TensorFiles(self.source)
 
     @cached_property
     def _keys(self) -> dict[str, str]:
@@ -131,6 +134,8 @@ class EagleCheckpoint(Checkpoint):
         if EMBEDDING in found or outline.hidden_size != self.target.outline.hidden_size:
             expected[EMBEDDING] = self.target.outline.vocab_size, outline.hidden_size
         check_tensors(self.name, expected, found)
+        unused = found.keys() - expected.keys()
+        check_unused(self.name, unused, expected, lambda ours: self._files.read(keys[ours]))
         return keys
 
 
@@ -152,10 +157,11 @@ def open_draft(name: str, target: Checkpoint) -> Checkpoint:
     """A head is told from a model by its config."""
     if not Path(name).is_dir() and name in (*SHAPES, *HEAD_SHAPES):
         return RandomEagle(name, target) if name in HEAD_SHAPES else open_checkpoint(name)
-    written = config_of(small_files(name), name)
+    location = locate(name)
+    written = config_of(location.folder, location.name)
     if is_eagle_config(written):
-        return EagleCheckpoint(name, written, target)
-    return open_checkpoint(name)
+        return EagleCheckpoint(location.name, written, target, location.commit)
+    return StoredCheckpoint(location)
 
 
 def _taps(written: dict[str, Any], layers: int) -> tuple[int, ...]:

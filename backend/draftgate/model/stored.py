@@ -1,8 +1,6 @@
 """Checkpoints in Hugging Face's format."""
 
 import hashlib
-import logging
-from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -18,18 +16,15 @@ from draftgate.model.checkpoint import Checkpoint, digest_of
 from draftgate.model.expansion import UNUSED_SCALES, expander, quantized_modules
 from draftgate.model.families import model_class, read_config
 from draftgate.model.shapes import HEAD_SHAPES, SHAPES, RandomCheckpoint
-from draftgate.model.tensor_files import TensorFiles, read_json, small_files
-
-_NO_WEIGHTS = (*UNUSED_SCALES, "inv_freq")
-
-_log = logging.getLogger(__name__)
+from draftgate.model.stored_tensors import check_tensors, check_unused
+from draftgate.model.tensor_files import Location, TensorFiles, locate, read_json
 
 
 class StoredCheckpoint(Checkpoint):
     """Weights are fetched on first use, so that a wrong model is refused before its download."""
 
-    def __init__(self, name: str) -> None:
-        self.folder = small_files(name)
+    def __init__(self, location: Location) -> None:
+        name, self.folder = location.name, location.folder
         self._written = config_of(self.folder, name)
         if is_eagle_config(self._written):
             raise SetupError(f"{name} is an EAGLE head, which can only be the --draft")
@@ -40,7 +35,7 @@ class StoredCheckpoint(Checkpoint):
         config = read_config(plain, name)
         if config.model_type not in FAMILIES:
             model_class(config, name)
-        super().__init__(name, config)
+        super().__init__(name, config, location.commit)
 
     @cached_property
     def architecture(self) -> Architecture:
@@ -51,6 +46,7 @@ class StoredCheckpoint(Checkpoint):
         if shape.tied_head:
             found = {EMBEDDING if key == HEAD else key: each for key, each in found.items()}
         check_tensors(self.name, expected, found)
+        check_unused(self.name, found.keys() - expected.keys(), expected, self._read)
         return shape
 
     @cached_property
@@ -112,7 +108,7 @@ class StoredCheckpoint(Checkpoint):
 
     @cached_property
     def _files(self) -> TensorFiles:
-        return TensorFiles(self.name)
+        return TensorFiles(self.source)
 
     @cached_property
     def _quantized(self) -> dict[str, list[str]]:
@@ -167,29 +163,10 @@ def is_eagle_config(written: dict[str, Any]) -> bool:
     return "eagle" in named.lower() or "draft_vocab_size" in written
 
 
-def check_tensors(
-    name: str, expected: Mapping[str, tuple[int, ...]], found: Mapping[str, tuple[int, ...] | None]
-) -> None:
-    for key, shape in expected.items():
-        if found.get(key, ()) not in (shape, None):
-            fault = (
-                f"it has the shape {tuple(found[key] or ())}" if key in found else "it is missing"
-            )
-            raise SetupError(f"{name}: config.json implies {key} of {shape}, but {fault}")
-    warn_of_unused(name, found.keys() - expected.keys())
-
-
-def warn_of_unused(name: str, keys: Iterable[str]) -> None:
-    if unused := sorted(key for key in keys if not key.endswith(_NO_WEIGHTS)):
-        _log.warning(
-            "%s stores %d tensors that its config.json gives no place, such as %s. They are not used.",
-            *(name, len(unused), unused[0]),
-        )
-
-
 def open_checkpoint(name: str) -> Checkpoint:
+    """`name` is a named shape, a folder, or owner/model with or without @REVISION."""
     if name in SHAPES and not Path(name).is_dir():
         return RandomCheckpoint(name)
     if name in HEAD_SHAPES and not Path(name).is_dir():
         raise SetupError(f"{name} is an EAGLE head, which can only be the --draft")
-    return StoredCheckpoint(name)
+    return StoredCheckpoint(locate(name))

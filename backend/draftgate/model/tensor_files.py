@@ -2,16 +2,17 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from huggingface_hub import snapshot_download
-from huggingface_hub.errors import RepositoryNotFoundError
+from huggingface_hub.errors import RepositoryNotFoundError, RevisionNotFoundError
 from huggingface_hub.utils.tqdm import tqdm
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 from torch import Tensor
 
 from draftgate.base.errors import SetupError, quoted
+from draftgate.base.options import split_revision
 
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 _WEIGHTS = "model*.safetensors"
@@ -52,9 +53,18 @@ class TensorFiles:
         return {key: each for path in self.paths for key, each in load_file(path).items()}
 
 
-def small_files(name: str) -> Path:
-    """The folder that holds a model's configs and tokenizer."""
-    return _fetch(name, _SMALL_FILES)
+class Location(NamedTuple):
+    name: str  # without its revision
+    folder: Path  # which holds the configs and the tokenizer
+    commit: str | None  # if they came from the hub
+
+
+def locate(name: str) -> Location:
+    """Downloads everything but the weights."""
+    folder = _fetch(name, _SMALL_FILES)
+    # The hub's cache names each snapshot's folder by its commit.
+    commit = None if Path(name).expanduser().is_dir() else folder.name
+    return Location(split_revision(name)[0], folder, commit)
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -80,14 +90,21 @@ def _fetch(name: str, patterns: list[str]) -> Path:
     folder = Path(name).expanduser()
     if folder.is_dir():
         return folder
-    if name.startswith(("/", ".", "~")) or name.count("/") != 1:
+    repository, revision = split_revision(name)
+    if name.startswith(("/", ".", "~")) or repository.count("/") != 1:
         raise SetupError(
             f"{quoted(name, 200)} is not a folder, a named shape, or a hub name like owner/model"
         )
     try:
         # Only weights take long enough to deserve a progress bar.
         bars = None if _WEIGHTS in patterns else _NoBar
-        return Path(snapshot_download(name, allow_patterns=patterns, tqdm_class=bars))
+        return Path(
+            snapshot_download(
+                repository, revision=revision, allow_patterns=patterns, tqdm_class=bars
+            )
+        )
+    except RevisionNotFoundError as error:
+        raise SetupError(f"{repository} has no commit, tag or branch {quoted(revision)}") from error
     except Exception as error:  # the hub client passes on its HTTP library's errors too
         reason = str(error).strip().partition("\n")[0]
         kind = SetupError if isinstance(error, RepositoryNotFoundError) else HubUnreachableError

@@ -15,7 +15,7 @@ from draftgate.base.progress import Report
 from draftgate.model.checkpoint import Checkpoint
 from draftgate.model.cpu.int8 import sample_tokens
 from draftgate.model.families import model_class
-from draftgate.model.stored import check_tensors, warn_of_unused
+from draftgate.model.stored_tensors import check_tensors, check_unused
 from draftgate.model.transformers.products import pack_products, swap_products
 
 
@@ -70,7 +70,7 @@ def _from_weights(
         check_tensors(name, {key: tuple(expected)}, {key: tuple(found)})
     if missing := outcome["missing_keys"]:
         raise SetupError(f"{name}: config.json implies {min(missing)}, but it is missing")
-    warn_of_unused(name, outcome["unexpected_keys"])
+    check_unused(name, outcome["unexpected_keys"], model.state_dict(), tensors.get)
     return model.requires_grad_(False)
 
 
