@@ -125,3 +125,13 @@ def test_any_value_is_either_refused_cleanly_or_served():
         # A grammar is compiled after admission, so its refusal is the request's ending.
         assert answer[-1].error is None or type(answer[-1].error) is RequestError, settings
     assert served > 100
+
+
+def test_a_reply_describes_a_limited_number_of_tokens():
+    terms = Terms(Limits(), 200_000, 10, has_pivot_head=False, drafters=("model",))
+    many = {"top_logprobs": 19, "num_return_sequences": 100}
+    assert Request.admit([1], many | {"fill_context": True}, terms).max_tokens == 1000
+    assert Request.admit([1] * 5000, many | {"max_tokens": 1000}, terms).max_tokens == 1000
+    for prompt, more in [([1], {"max_tokens": 1001}), ([1] * 1000, {"prompt_logprobs": True})]:
+        with pytest.raises(RequestError, match=r"^top_logprobs: .* at most 2000000 log-prob"):
+            Request.admit(prompt, many | more, terms)

@@ -1,5 +1,6 @@
 """Admission: a request's settings against one server's terms."""
 
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -22,6 +23,7 @@ from draftgate.verify.rules.pad import USUAL_SIGMA
 
 DEFAULT_MAX_TOKENS = 256
 DEFAULT_GAMMA = 2.0
+MAX_LOG_PROBS = 2_000_000  # tokens and alternatives that one reply describes, at 400 bytes each
 AUTO = "auto"  # as a drafter: the engine picks one for each round
 
 
@@ -283,17 +285,31 @@ def _max_tokens(prompt_length: int, settings: Settings, terms: Terms) -> int:
         raise RequestError("max_tokens", "must be at least 1, unless prompt_logprobs is set")
     usual = room if settings.fill_context else max(DEFAULT_MAX_TOKENS, settings.min_tokens)
     allowed = int(terms.policy.range_of("max_tokens").max or room)
-    asked = settings.max_tokens
-    max_tokens = max(1, min(usual, room, allowed)) if asked is None else asked
+    asked, describable = settings.max_tokens, _describable_tokens(prompt_length, settings)
+    max_tokens = max(1, min(usual, room, allowed, describable)) if asked is None else asked
     if max_tokens > room:
         raise TooLongError(
             "max_tokens",
             f"must be at most {room}: the prompt takes {prompt_length} of the context's {context} "
             f"tokens; got {quoted(max_tokens)}",
         )
+    if max_tokens > describable:
+        raise RequestError(
+            "prompt_logprobs" if settings.top_logprobs is None else "top_logprobs",
+            f"a reply holds at most {MAX_LOG_PROBS} log-probabilities, over all its answers, tokens "
+            "and alternatives. Ask for fewer of one of them",
+        )
     if settings.min_tokens > max_tokens:
         raise RequestError("min_tokens", f"must be at most max_tokens, which is {max_tokens}")
     return max_tokens
+
+
+def _describable_tokens(prompt_length: int, settings: Settings) -> int:
+    """How long each answer may be, if the reply is to stay within MAX_LOG_PROBS."""
+    if settings.top_logprobs is None and not settings.prompt_logprobs:
+        return sys.maxsize
+    per_token = settings.num_return_sequences * (1 + (settings.top_logprobs or 0))
+    return MAX_LOG_PROBS // per_token - prompt_length * settings.prompt_logprobs
 
 
 def _strict_count(asked: Mapping[str, Any], settings: Settings, terms: Terms) -> StrictCount:

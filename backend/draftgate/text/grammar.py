@@ -10,7 +10,23 @@ from draftgate.text.pieces import LEAD
 from draftgate.text.streaming import Vocabulary
 
 _ERROR_CHARACTERS = 300
-_CAUSES = {"NoExtensionBias": "no text fits it"}
+_MAX_BRANCHES = 4096  # the parser's items at one place; an optional property takes four
+_MAX_FORCED_BYTES = 200_000  # over all of a request's answers, each of which parses them
+# A lexer state takes about 2 kB. A request's answers share them, down to what a usual schema needs.
+_LEXER_STATES, _LEAST_LEXER_STATES = 250_000, 8192
+# llguidance's words for each of its limits, and ours.
+_CAUSES = {
+    "NoExtensionBias": "no text fits it",
+    "Current row has": f"more than {_MAX_BRANCHES} alternatives could come next at one place",
+    "Too many items": "one token takes more than the limit of 50000 parser steps",
+    "symbols.len()": "it expands to more than the limit of 65000 rules",
+    "too many states": f"its patterns take more than the limit of {_LEXER_STATES} states, "
+    "which a request's answers share",
+    "too many expressions": "one token takes more than the limit of 200000 steps of its patterns",
+    "fuel exhausted": "its patterns take more than the limit of 1000000 steps to compile",
+    "lexer configuration": "its patterns take more than the limit of 1000000 steps to compile",
+    "schema too large": "it expands to more than the limit of 50000 subschemas",
+}
 
 
 class GrammarCompiler:
@@ -25,18 +41,31 @@ class GrammarCompiler:
             llguidance.TokenizerWrapper(tokens), eos_token=tokens.end_ids
         )
 
-    def compile(self, source: str, field: str) -> "Grammar":
-        """`source` is in llguidance's own format. Raises RequestError, which blames `field`."""
+    def compile(self, source: str, field: str, answers: int = 1) -> "Grammar":
+        """`source` is in llguidance's own format. Raises RequestError, which blames `field`.
+
+        Each of the request's `answers` will hold a copy, so they share its limits.
+        """
         from llguidance import LLMatcher, LLParserLimits
 
-        limits = LLParserLimits(verbose_errors=False)
+        limits = LLParserLimits(
+            max_items_in_row=_MAX_BRANCHES,
+            max_lexer_states=max(_LEXER_STATES // answers, _LEAST_LEXER_STATES),
+            verbose_errors=False,
+        )
         matcher = LLMatcher(self._tokenizer, source, log_level=0, limits=limits)
         # Some faults show only in use, such as a rule that cannot be rolled back.
         matcher.compute_bitmask()
+        forced = len(matcher.compute_ff_bytes())
         matcher.rollback(0)
         grammar = Grammar(matcher, self._vocabulary, field)
         if matcher.is_error():
             raise grammar.failure()
+        if forced * answers > _MAX_FORCED_BYTES:
+            raise grammar.refusal(
+                f"it dictates {forced} bytes of each answer, and the limit is "
+                f"{_MAX_FORCED_BYTES} for a request's answers together"
+            )
         return grammar
 
 
@@ -97,9 +126,11 @@ class Grammar:
         # The rest quotes the source, but for a regex one line of it has the reason.
         reasons = [each.removeprefix("error:") for each in rest if each.startswith("error:")]
         cause = "".join([first, *reasons]) or "NoExtensionBias"
+        if known := next((ours for theirs, ours in _CAUSES.items() if theirs in cause), None):
+            return self.refusal(known)
         if len(cause) > _ERROR_CHARACTERS:  # it quotes the source first, and gives the reason last
             cause = f"{cause[: _ERROR_CHARACTERS // 2]}...{cause[-_ERROR_CHARACTERS // 2 :]}"
-        return self.refusal(_CAUSES.get(cause, cause))
+        return self.refusal(cause)
 
     def refusal(self, cause: str) -> RequestError:
         return RequestError(self._field, f"cannot be enforced: {cause}")

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from draftgate.base.errors import RequestError, TooLongError, quoted
 from draftgate.base.strict_json import parse_json
+from draftgate.text.guide_limits import check_gbnf, check_lark, check_schemas
 from draftgate.text.streaming import Vocabulary
 from draftgate.text.tools import Tool, read_tools
 
@@ -53,6 +54,9 @@ class Guide:
         optional = self.tool_choice == "auto"
         bodies = [lark.embedded("answer", self._answer())] if self.kind and optional else []
         if tools:
+            check_schemas(
+                "tools", [each.parameters for each in tools if each.strict or not optional]
+            )
             schemas = {each.name: _arguments(each, optional) for each in tools}
             several = self.parallel_calls and self.tool_choice in ("auto", "required")
             bodies.append(lark.calls(schemas, several, after_text=optional and not self.kind))
@@ -76,31 +80,44 @@ class Guide:
 
     def _answer(self) -> dict[str, Any]:
         from llguidance import regex_to_lark
-        from llguidance.gbnf_to_lark import any_to_lark
 
         if self.kind == "regex":
             return {"lark_grammar": f"start: /{regex_to_lark(self.source)}/"}
         if self.kind == "ebnf_grammar":
-            try:
-                return {"lark_grammar": any_to_lark(self.source)}
-            except Exception as error:  # its parser has no error class of its own for most faults
-                raise RequestError(GUIDE, f"is not a grammar: {quoted(str(error), 300)}") from None
+            return {"lark_grammar": _as_lark(self.source)}
         if self.kind == "json":
             return {"json_schema": _ANY_OBJECT | {"x-guidance": _FREE_LAYOUT}}
         schema = parse_json(GUIDE, self.source)
         if not isinstance(schema, dict):
             raise RequestError(GUIDE, "must be a JSON Schema, which is an object")
+        check_schemas(GUIDE, [schema])
         return _json_grammar(schema)
+
+
+def _as_lark(source: str) -> str:
+    from llguidance.gbnf_to_lark import gbnf_to_lark, is_lark_syntax
+
+    # Its search takes quadratic time over blank lines, and holds up every other thread.
+    if is_lark_syntax("\n".join(filter(str.strip, source.split("\n")))):
+        check_lark(GUIDE, source)
+        return source
+    check_gbnf(GUIDE, source)
+    try:
+        return gbnf_to_lark(source)
+    except Exception as error:  # its parser has no error class of its own for most faults
+        raise RequestError(GUIDE, f"is not a grammar: {quoted(str(error), 300)}") from None
 
 
 def _arguments(tool: Tool, optional: bool) -> dict[str, Any]:
     """A tool that is not strict is never refused for a keyword that cannot be enforced."""
     from llguidance import LLMatcher
 
+    if optional and not tool.strict:
+        return _json_grammar(_ANY_OBJECT)
     own = _json_grammar(_ANY_OBJECT | (tool.parameters or _NO_ARGUMENTS), lenient=not tool.strict)
     if tool.strict:
         return own
-    unfit = optional or LLMatcher.validate_grammar(json.dumps({"grammars": [own]}))
+    unfit = LLMatcher.validate_grammar(json.dumps({"grammars": [own]}))
     return _json_grammar(_ANY_OBJECT) if unfit else own
 
 

@@ -10,11 +10,11 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from draftgate.base.dialogues import Dialogue
 from draftgate.base.errors import NoTemplateError, RequestError, TooLongError, quoted
-from draftgate.base.strict_json import parse_object, parse_objects
+from draftgate.base.strict_json import parse_object
 from draftgate.text.controls import Chat, Controls
 from draftgate.text.dialects import dialect_of, takes_tools, template_source
 from draftgate.text.pieces import LEAD
-from draftgate.text.tools import calls_as_text, with_tools_told
+from draftgate.text.tools import calls_as_text, parse_tools, with_tools_told
 from draftgate.text.turns import read_turns
 
 _TURN_OPTIONS = {"add_generation_prompt", "continue_final_message"}
@@ -127,7 +127,7 @@ class PromptEncoder:
         if not self._tokenizer.chat_template:
             raise NoTemplateError("messages", "this model has no chat template; send text_input")
         turns = read_turns(messages, knows_developer="developer" in self._template)
-        tool_list = parse_objects("tools", tools or "[]")
+        tool_list = parse_tools(tools)
         if "tool_calls" not in self._template:
             turns = [calls_as_text(each, self._dialect) for each in turns]
             if not takes_tools(self._template):

@@ -8,6 +8,7 @@ from draftgate.base.strict_json import parse_objects
 from draftgate.text.dialects import Dialect
 
 Turn = dict[str, Any]
+MAX_TOOLS = 1024
 
 
 class Tool(NamedTuple):
@@ -16,9 +17,17 @@ class Tool(NamedTuple):
     strict: bool
 
 
+def parse_tools(text: str | None) -> list[Turn]:
+    """As the client wrote them, for a chat template."""
+    entries = parse_objects("tools", text or "[]")
+    if len(entries) > MAX_TOOLS:
+        raise RequestError("tools", f"must be at most {MAX_TOOLS} tools; got {len(entries)}")
+    return entries
+
+
 def read_tools(text: str) -> list[Tool]:
     tools = []
-    for at, entry in enumerate(parse_objects("tools", text or "[]")):
+    for at, entry in enumerate(parse_tools(text)):
         function = _function(entry)
         name, parameters = function.get("name"), function.get("parameters")
         if not (name and isinstance(name, str) and isinstance(parameters, dict | None)):
