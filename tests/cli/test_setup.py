@@ -25,7 +25,7 @@ def test_a_missing_extra_is_named_as_pip_would_find_it():
 
 def test_repository_checks_before_it_writes(target, make_model, tmp_path):
     folder, policy = tmp_path / "models", tmp_path / "policy.toml"
-    policy.write_text("verifiers = ['lossy']")
+    policy.write_text("verifiers = ['lossy']\ndefaults.verifier = 'fsd'")
     for flags, message in [
         ([f"--draft={target}", f"--policy={policy}"], "defaults.verifier"),
         ([f"--draft={make_model(swap=(5, 6))}"], "the tokenizers differ"),

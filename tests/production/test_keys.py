@@ -43,6 +43,71 @@ def test_a_wrong_keys_file_is_refused_without_quoting_a_secret(files, keys, mess
     assert "0123456789" not in str(refusal.value)
 
 
+SECTION = "\n[keys.tool]\nmax_requests = 1\n"
+
+
+@pytest.mark.parametrize(
+    ("file", "text", "cause", "line"),
+    [
+        (
+            "policy",
+            '[defaults]\nverifier = "losless"' + SECTION,
+            "policy: defaults.verifier: must be one of",
+            '2: verifier = "losless"',
+        ),
+        (
+            "policy",
+            "verifiers = [\n'fly',\n]\n[presets.Fast]\nverifier = 'fli'" + SECTION,
+            "policy: presets.Fast.verifier: must be one of",
+            "5: verifier = 'fli'",
+        ),
+        (
+            "policy",
+            SECTION + "defaults.verifier = 'losless'",
+            "keys.tool.defaults.verifier: must be one of",
+            "4: defaults.verifier = 'losless'",
+        ),
+        ("policy", "[defaults]\ntop_p = 3" + SECTION, "policy: defaults.top_p", "2: top_p = 3"),
+        ("policy", "\nverifiers = [\n'losy',\n]", "nearest is 'lossy'", "2: verifiers = ["),
+        ("policy", "[defaults]\nmax_requests = 4", "above this table", "2: max_requests = 4"),
+        ("policy", "temperature = 1", "belongs in the defaults", "1: temperature = 1"),
+        ("policy", "[keys.team.a]\nmax_requests = 1", '[keys."team.a"]', "1: [keys.team.a]"),
+        ("policy", "[keys.tol]", "'tol' is not in", "1: [keys.tol]"),
+        ("policy", "version\u00a0= 1", "no-break space", "1: version<U+00A0>= 1"),
+        ("policy", "\n\u200bversion = 1", "zero width space", "2: <U+200B>version = 1"),
+        ("policy", "```toml\nversion = 1\n```", "Markdown code fence", "1: ```toml"),
+        ("policy", "version = 1\n```", "Markdown code fence", "2: ```"),
+        ("policy", "version = 1\nversion = 1", "given twice", "2: version = 1"),
+        (
+            "policy",
+            'seed_salt = "0123456789\u201d\n',
+            "quotation mark",
+            '1: seed_salt = "***\u201d',
+        ),
+        ("policy", KEYS, "a secret goes in the keys file", '2: public = "***"'),
+        ("keys", KEYS + f'team.a = "{TOOL}x"', 'as in "team.a"', '4: team.a = "***"'),
+        ("keys", f'[keys]\na\u00a0= "{TOOL}"', "no-break space", '2: a<U+00A0>= "***"'),
+        ("keys", f'[keys]\na = "{TOOL}\u00a0x"', "no-break space", '2: a = "***<U+00A0>***"'),
+        ("keys", f"[keys]\na = \u201c{TOOL}\u201d", "quotation mark", "2: a = \u201c***\u201d"),
+        ("keys", f"```\n{KEYS}```\n", "Markdown code fence", "1: ```"),
+        ("keys", "[keys]\na = 901234567890123456", "is text, in quotes", "2: a = ***"),
+        ("keys", f'[keys]\n{TOOL} = "tool"', "16 to 512", '2: *** *** "***"'),
+        ("keys", f'[keys]\na = [\n"{TOOL}" "{PUBLIC}"]', "Unclosed array", '3: "***" "***"]'),
+    ],
+)
+def test_a_refusal_gives_the_real_cause_and_shows_its_line(files, file, text, cause, line):
+    with pytest.raises(SetupError) as refusal:
+        terms(files(**{file: text}))
+    assert cause in str(refusal.value)
+    assert str(refusal.value).endswith(f" (line {line})")
+    assert "0123456789" not in str(refusal.value)
+
+
+def test_a_name_with_a_dot_is_quoted_in_both_files(files):
+    server = terms(files('[keys."team.a"]\nmax_requests = 3', f'[keys]\n"team.a" = "{TOOL}"'))
+    assert server.for_secret(TOOL).policy.max_requests == 3
+
+
 def test_a_key_can_have_two_secrets_while_one_replaces_the_other(files):
     both = terms(files(keys=f'[keys]\nTool = ["{TOOL}", "{PUBLIC}"]'))
     assert [both.for_secret(each).key for each in (TOOL, PUBLIC)] == ["tool", "tool"]

@@ -1,27 +1,110 @@
-"""Reads the files that an operator writes by hand."""
+"""Reads the files that an operator writes by hand, and shows the line that is at fault."""
 
+import re
 import tomllib
-from collections.abc import Callable
+import unicodedata
+from bisect import bisect_left
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-from draftgate.base.errors import RequestError, SetupError, quoted
+from draftgate.base.errors import SetupError, quoted
 
-T = TypeVar("T")
+_POSITION = re.compile(r" \(at (?:line (\d+), column (\d+)|end of document)\)$")
+_CURLY_QUOTES = "\u2018\u2019\u201c\u201d"
+_PLAIN_CAUSES = {
+    "Invalid value": "Invalid value: text needs straight quotes, a list its closing bracket, "
+    "and true and false are lower-case",
+    "Cannot overwrite a value": "this name is given twice",
+}
+_WORD = re.compile(rf"[^\s\"',\[\]{{}}{_CURLY_QUOTES}]+")
+# The start of a line that cannot be a secret: a short name, a table's header or a fence.
+_HARMLESS_START = re.compile(
+    r'[^!-~]*(("?)[\w. -]{1,15}\2\s*=(?=\s*[^\s=])|\[[\w. -]{1,15}\]|```\w*)'
+)
+_SHORTEST_SECRET, _SHOWN_CHARACTERS = 16, 120
 
 
-def read_toml(path: Path, kind: str, parse: Callable[[dict[str, Any]], T]) -> T:
-    """Raises SetupError, with the file's name and the cause. `parse` raises RequestError."""
-    try:
-        text = path.read_text("utf-8-sig")
-        if "\0" in text:  # UTF-16 with no byte-order mark
-            raise UnicodeError
-        content = tomllib.loads(text)
-        if content.get("version", 1) != 1:
-            problem = f"this draftgate reads version 1, not {quoted(content['version'])}"
-            raise RequestError("version", problem)
-        return parse(content)
-    except UnicodeError:
-        raise SetupError(f"{kind} {path} is not UTF-8; save it as UTF-8") from None
-    except (OSError, ValueError, RecursionError, RequestError) as error:
-        raise SetupError(f"{kind} {path}: {error}") from error
+class TomlFile:
+    def __init__(self, path: Path, kind: str, all_secret: bool = False) -> None:
+        """Raises SetupError. If the file is `all_secret`, no message shows any of its values."""
+        self._title, self._all_secret = f"{kind} {path}", all_secret
+        try:
+            text = path.read_text("utf-8-sig")
+            if "\0" in text:  # UTF-16 with no byte-order mark
+                raise UnicodeError
+            self._lines = text.split("\n")
+            self.content = tomllib.loads(text)
+        except UnicodeError:
+            raise SetupError(f"{self._title} is not UTF-8; save it as UTF-8") from None
+        except tomllib.TOMLDecodeError as error:
+            raise SetupError(f"{self._title}: {self._syntax_fault(str(error))}") from None
+        except (OSError, ValueError, RecursionError) as error:
+            raise SetupError(f"{self._title}: {error}") from error
+        if (version := self.content.get("version", 1)) not in (1, "1"):
+            problem = f"version: this draftgate reads version 1, not {quoted(version)}"
+            raise self.refusal(problem, "version")
+
+    def refusal(self, problem: str, entry: str) -> SetupError:
+        return SetupError(f"{self._title}: {problem}{self.line_of(entry)}")
+
+    def line_of(self, entry: str) -> str:
+        """To end a message: the line that sets a dotted name, or else the table around it."""
+        path = f"{entry.lower()}."
+        around = [name for name in _names(self.content) if path.startswith(f"{name}.")]
+        if not around:
+            return ""
+        name = max(around, key=len)
+        numbers = range(len(self._lines) + 1)
+        return self._shown(bisect_left(numbers, True, key=lambda at: name in self._names_by(at)))
+
+    def _names_by(self, number: int) -> set[str]:
+        """Those that are set once the statement on this line has ended. tomllib keeps no places."""
+        for end in range(number, len(self._lines)):
+            with suppress(tomllib.TOMLDecodeError):
+                return set(_names(tomllib.loads("\n".join(self._lines[:end]))))
+        return set(_names(self.content))
+
+    def _syntax_fault(self, message: str) -> str:
+        position = _POSITION.search(message)
+        assert position, "tomllib ends every message with one"
+        last = max(at for at, line in enumerate(self._lines, 1) if line.strip())
+        number = int(position[1] or last)
+        line, cause = self._lines[number - 1], message[: position.start()]
+        culprit = line[int(position[2] or len(line)) - 1 :][:1]
+        odd = [each for each in line if each in _CURLY_QUOTES] if culprit.isascii() else [culprit]
+        if line.lstrip().startswith(("```", "~~~")):
+            cause = "a Markdown code fence is not TOML; remove it"
+        elif odd:
+            cause = f"it has {character_name(odd[0])}; type the line again in plain characters"
+        return _PLAIN_CAUSES.get(cause, cause) + self._shown(number)
+
+    def _shown(self, number: int) -> str:
+        line = self._lines[number - 1].strip(" \t").replace("\t", " ")
+        if self._all_secret or "salt" in line.lower():
+            start = _HARMLESS_START.match(line)
+            kept = start.end() if start else 0
+            line = line[:kept] + _WORD.sub("***", line[kept:])
+        else:  # a secret may have been put in the wrong file
+            kept = len(line) if line.startswith("[") else line.find(" =") + 1
+            line = line[:kept] + _WORD.sub(_unless_long, line[kept:])
+        spelt = (each if each.isprintable() else f"<U+{ord(each):04X}>" for each in line)
+        return f" (line {number}: {''.join(spelt)[:_SHOWN_CHARACTERS]})"
+
+
+def character_name(character: str) -> str:
+    """For one that cannot be seen, or told from another."""
+    return f"a {unicodedata.name(character, 'control character').lower()}, U+{ord(character):04X}"
+
+
+def _unless_long(word: re.Match[str]) -> str:
+    return word[0] if len(word[0]) < _SHORTEST_SECRET else "***"
+
+
+def _names(table: dict[str, Any], prefix: str = "") -> Iterator[str]:
+    """Each entry's dotted name, in lower case."""
+    for key, value in table.items():
+        yield prefix + key.lower()
+        if isinstance(value, dict):
+            yield from _names(value, f"{prefix}{key.lower()}.")

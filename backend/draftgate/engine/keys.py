@@ -7,11 +7,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
-from draftgate.base.errors import RequestError, UnauthorizedError
-from draftgate.base.toml_files import read_toml
+from draftgate.base.errors import UnauthorizedError
+from draftgate.base.toml_files import TomlFile, character_name
 
 _NAME = re.compile(r"[\w.-]{1,64}", re.ASCII)
-_SECRET = re.compile(r"[!-~]{16,512}")  # what any client can put in a header
+_NOT_IN_A_HEADER = re.compile(r"[^!-~]")
+_SECRET_LENGTHS = range(16, 513)
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,25 @@ class Keys:
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        return read_toml(path, "the keys file", cls._parse)
+        file = TomlFile(path, "the keys file", all_secret=True)
+        table = file.content.get("keys")
+        strays = [name for name in file.content if name not in ("version", "keys")]
+        if strays or not (table and isinstance(table, dict)):
+            problem = 'it must hold a table [keys] of name = "secret", and no more'
+            raise file.refusal(problem, strays[0] if strays else "keys")
+        names, owners = list[str](), dict[bytes, str]()
+        for number, (written, secrets) in enumerate(table.items(), 1):
+            name = written.lower()
+            try:
+                _check_name(name, names)
+                for secret in secrets if isinstance(secrets, list) else [secrets]:
+                    if owners.setdefault(_digest(_checked_secret(secret)), name) != name:
+                        raise ValueError("its secret is another key's too")
+            except ValueError as error:
+                # By its place, since a name that is wrong may be a secret on the wrong side.
+                raise file.refusal(f"key {number}: {error}", f"keys.{written}") from None
+            names.append(name)
+        return cls(tuple(names), owners)
 
     def name_of(self, secret: Any) -> str:
         name = self._owners.get(_digest(secret)) if isinstance(secret, str) else None
@@ -30,30 +49,27 @@ class Keys:
             raise UnauthorizedError()
         return name
 
-    @classmethod
-    def _parse(cls, content: dict[str, Any]) -> Self:
-        table = content.get("keys")
-        if content.keys() - {"version", "keys"} or not (table and isinstance(table, dict)):
-            raise RequestError(
-                "keys", 'it must hold a table [keys] of name = "secret", and no more'
-            )
-        names, owners = list[str](), dict[bytes, str]()
-        for number, (written, secrets) in enumerate(table.items(), 1):
-            # By its place, since a name that is wrong may be a secret on the wrong side.
-            place, name = f"key {number}", written.lower()
-            if not _NAME.fullmatch(name):
-                raise RequestError(place, "a name has 1 to 64 letters, digits, dots and dashes")
-            if name in names:
-                raise RequestError(place, "its name differs from another only in letter case")
-            names.append(name)
-            for secret in secrets if isinstance(secrets, list) else [secrets]:
-                if not (isinstance(secret, str) and _SECRET.fullmatch(secret.strip())):
-                    raise RequestError(
-                        place, "a secret has 16 to 512 ASCII characters, and no space"
-                    )
-                if owners.setdefault(_digest(secret), name) != name:
-                    raise RequestError(place, "its secret is another key's too")
-        return cls(tuple(names), owners)
+
+def _check_name(name: str, earlier: list[str]) -> None:
+    if not _NAME.fullmatch(name):
+        raise ValueError("a name has 1 to 64 letters, digits, dots and dashes")
+    if name in earlier:
+        raise ValueError("its name differs from another only in letter case")
+
+
+def _checked_secret(secret: Any) -> str:
+    if isinstance(secret, dict):
+        raise ValueError(
+            "it is a table, and not a secret. TOML makes one of a name with a dot, unless the name "
+            'is in quotes, as in "team.a" = "secret". A key\'s limits go in the policy'
+        )
+    if not isinstance(secret, str):
+        raise ValueError("a secret is text, in quotes")
+    if odd := _NOT_IN_A_HEADER.search(secret.strip()):
+        raise ValueError(f"its secret has {character_name(odd[0])}, which no client can send")
+    if len(secret.strip()) not in _SECRET_LENGTHS:
+        raise ValueError("a secret has 16 to 512 characters")
+    return secret
 
 
 def _digest(secret: str) -> bytes:

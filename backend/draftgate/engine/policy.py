@@ -12,7 +12,7 @@ from pydantic import Field, PrivateAttr, field_validator
 from draftgate.base.errors import RequestError, quoted
 from draftgate.base.options import MAX_STRICT_TOKENS
 from draftgate.base.schema import Schema, unknown_name
-from draftgate.base.toml_files import read_toml
+from draftgate.base.toml_files import TomlFile
 from draftgate.engine.bounds import Range, flat_bounds, violated
 from draftgate.engine.settings import (
     STEERING,
@@ -27,11 +27,12 @@ from draftgate.verify.rules import RULES
 
 _VARIABLES = "chat_template_kwargs"  # a default for the prompt, which the engine never sees
 _PER_REQUEST = ("id", "preset", "stream", "num_return_sequences")
+_SETTINGS = ("verifier", *Settings.model_fields)
 _FOR_ALL_KEYS = ("version", "keys", "seed_salt", "strict_tool_calls")
 
 
 class Policy(Schema):
-    version: Literal[1] = 1
+    version: Literal[1, "1"] = 1
     min_strict_tokens: int | None = Field(None, ge=0, le=MAX_STRICT_TOKENS)
     verifiers: tuple[str, ...] | None = None
     rearm_on: tuple[str, ...] = ()
@@ -46,7 +47,7 @@ class Policy(Schema):
     max_requests_per_minute: int | None = Field(None, ge=1)
     keys: dict[str, Any] = Field(default_factory=dict)  # once read, each key's whole Policy
     _name: str | None = PrivateAttr(None)
-    _is_empty: bool = PrivateAttr(False)
+    _file: TomlFile | None = PrivateAttr(None)
 
     @field_validator("verifiers", mode="before")
     @classmethod
@@ -56,13 +57,14 @@ class Policy(Schema):
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        def parse(content: dict[str, Any]) -> Any:
-            written = cls.parse(content)
-            written._name = f"{path.name}@{_digest(content)}"
-            written._is_empty = not content
-            return written._tidied()._with_keys()
-
-        return read_toml(path, "the policy", parse)
+        """Raises SetupError, with the entry, the cause and the line."""
+        file = TomlFile(path, "the policy")
+        try:
+            policy = cls._parse_section(file.content)
+            policy._name, policy._file = f"{path.name}@{_digest(file.content)}", file
+            return policy._with_keys()
+        except RequestError as error:
+            raise file.refusal(str(error), error.field) from None
 
     @property
     def name(self) -> str | None:
@@ -71,7 +73,11 @@ class Policy(Schema):
 
     @property
     def is_empty(self) -> bool:
-        return self._is_empty
+        return bool(self._file and not self._file.content)
+
+    def line_of(self, entry: str) -> str:
+        """To end a message about a dotted name in its file."""
+        return self._file.line_of(entry) if self._file else ""
 
     @property
     def named_verifiers(self) -> set[str]:
@@ -138,21 +144,26 @@ class Policy(Schema):
     def _with_keys(self) -> Self:
         keys = {}
         for name, part in self.keys.items():
+            if not isinstance(part, dict):
+                raise RequestError(
+                    f"keys.{name}", "must be a table; a secret goes in the keys file"
+                )
             try:
                 keys[name.lower()] = self._amended(part)
             except RequestError as error:
-                raise RequestError(f"keys.{name}.{error.field}", error.problem) from None
+                problem, entry = error.problem, error.field
+                if entry not in type(self).model_fields and isinstance(part.get(entry), dict):
+                    problem += f'. A name with a dot needs quotes, as in [keys."{name}.{entry}"]'
+                raise RequestError(f"keys.{name}.{entry}", problem) from None
         if len(keys) < len(self.keys):
             raise RequestError("keys", "two names differ only in letter case")
         return self.model_copy(update={"keys": keys})
 
-    def _amended(self, part: Any) -> Self:
+    def _amended(self, part: dict[str, Any]) -> Self:
         """A key's part replaces what it names. In the three tables, that is each entry."""
-        if not isinstance(part, dict):
-            raise RequestError("part", "must be a table; a secret goes in the keys file")
         if found := [name for name in _FOR_ALL_KEYS if name in part]:
             raise RequestError(found[0], "is the same for all keys")
-        own = self.parse(part)._tidied()
+        own = self._parse_section(part)
         tables = {
             "defaults": _overlaid(self.defaults, own.defaults),
             "presets": self.presets | own.presets,
@@ -161,17 +172,20 @@ class Policy(Schema):
         }
         return self.model_copy(update={name: getattr(own, name) for name in part} | tables)
 
+    @classmethod
+    def _parse_section(cls, entries: dict[str, Any]) -> Self:
+        """The top of the file, or one key's part."""
+        for name in entries:
+            if name in _SETTINGS and name not in cls.model_fields:
+                raise RequestError(name, "is a request's setting, so it belongs in the defaults")
+        return cls.parse(entries)._tidied()
+
     def _tidied(self) -> Self:
         if not all(self.rearm_on):
             raise RequestError("rearm_on", "a marker must not be empty")
-        for place, settings in [
-            ("defaults", self.defaults),
-            *((f"presets.{name}", each) for name, each in self.presets.items()),
-        ]:
-            if found := [key for key in _PER_REQUEST if key in settings]:
-                raise RequestError(f"{place}.{found[0]}", "can only be set by a request")
-            if not isinstance(settings.get(_VARIABLES, {}), dict):
-                raise RequestError(f"{place}.{_VARIABLES}", "must be a table")
+        _check_layer("defaults", self.defaults)
+        for name, settings in self.presets.items():
+            _check_layer(f"presets.{name}", settings)
         names = [name.strip().lower() for name in self.forbidden]
         forbidden = [
             each for name in names for each in (STEERING if name == "steering" else [name])
@@ -194,6 +208,21 @@ class Policy(Schema):
                 "bounds": flat_bounds(self.bounds),
             }
         )
+
+
+def _check_layer(place: str, settings: dict[str, Any]) -> None:
+    """What must hold before layers are put together. Admitting a request checks the rest."""
+    for name in settings:
+        if name in _PER_REQUEST:
+            raise RequestError(f"{place}.{name}", "can only be set by a request")
+        if name in Policy.model_fields and name not in _SETTINGS:
+            raise RequestError(f"{place}.{name}", "must come above this table's header")
+    if not isinstance(settings.get(_VARIABLES, {}), dict):
+        raise RequestError(f"{place}.{_VARIABLES}", "must be a table")
+    try:
+        _rule_of(settings)
+    except RequestError as error:
+        raise RequestError(f"{place}.verifier", error.problem) from None
 
 
 def _overlaid(values: dict[str, Any], layer: dict[str, Any]) -> dict[str, Any]:

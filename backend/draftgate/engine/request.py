@@ -100,7 +100,8 @@ class Terms:
             if error := self._refusal(values):
                 sources = [f"the policy {self.limits.policy}"] if self.limits.policy else []
                 sources += ["--model-defaults"] if self.limits.model_defaults else []
-                raise SetupError(f"{' with '.join(sources)}: {part}{place}.{error}")
+                line = self.policy.line_of(f"{part}{place}.{error.field}")
+                raise SetupError(f"{' with '.join(sources)}: {part}{place}.{error}{line}")
 
     @property
     def floor(self) -> int:

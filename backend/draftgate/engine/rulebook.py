@@ -28,7 +28,8 @@ class Rulebook:
             lack = (
                 f"is not in {limits.keys}, where `= []` withdraws one" if keys else "needs --keys"
             )
-            raise SetupError(f"the policy {limits.policy}: the key {quoted(strays[0])} {lack}")
+            problem = f"the key {quoted(strays[0])} {lack}{policy.line_of(f'keys.{strays[0]}')}"
+            raise SetupError(f"the policy {limits.policy}: {problem}")
         return cls(policy, keys)
 
     def key_of(self, secret: Any) -> str | None:
