@@ -21,6 +21,7 @@ from tests.support.triton import eventually, serve_command
 CHAT, CHAT_IDS = [{"role": "user", "content": "w4 w5"}], [tiny.BOS, 4, 5, 9]
 TOOLS, TOOL_IDS = [{"type": "function", "function": {"name": "weather"}}], [tiny.BOS, 4, 5, 7, 9]
 CALL = '<tool_call>{"name": "weather", "arguments": {"city": "Oslo"}}</tool_call>'
+KEY = {"api_key": "key"}
 ENDLESS = {"max_tokens": 45_000, "extra_body": {"end_id": -1}}
 
 
@@ -78,6 +79,7 @@ def test_chat_whole_and_streamed(client, model, local):
         "model": model,
         "messages": CHAT,
         "max_completion_tokens": 20,
+        "temperature": 0,
         "logprobs": True,
         "n": 1,
         "user": "u",
@@ -156,6 +158,7 @@ def test_tool_calls_whole_streamed_and_sent_back(client, model, local):
         "model": model,
         "messages": CHAT,
         "tools": TOOLS,
+        "temperature": 0,
         "extra_body": {"end_id": ask(local, TOOL_IDS, max_tokens=2).ids[1]},
     }
     (whole,) = client.chat.completions.create(**request).choices
@@ -214,7 +217,7 @@ def test_reasoning_and_arguments_stream_and_add_up_to_the_whole_reply():
 
 
 def test_tools_in_an_unknown_dialect_are_served_losslessly_on_tritons_port_too(triton):
-    request = {"messages": json.dumps(CHAT), "preset": "fast", "max_tokens": 1}
+    request = {"messages": json.dumps(CHAT), "preset": "fast", "max_tokens": 1} | KEY
     for tools, expected in (("[]", False), (json.dumps(TOOLS), True)):
         receipt = json.loads(triton.generate(request | {"tools": tools})["receipt"])
         assert receipt.get("served_losslessly", False) == expected
@@ -280,7 +283,7 @@ def test_no_route_goes_round_the_policy(triton):
     for model, prompt in (("ensemble", {"text_input": "w4"}), ("speculator", {"input_ids": [4]})):
         assert (
             "verifier: must be one of lossless"
-            in triton.generate(prompt | {"verifier": "mars"}, model)["error"]
+            in triton.generate(prompt | KEY | {"verifier": "mars"}, model)["error"]
         )
 
 
@@ -293,7 +296,7 @@ def test_metrics_count_what_responses_say_and_hold_no_prompt(triton):
     ]
     eventually(triton.idle)
     before = [triton.metric(name, '"fsd"') for name in names]
-    request = {
+    request = KEY | {
         "text_input": "w4 a-private-word",
         "verifier": "fsd",
         "max_tokens": 14,

@@ -123,7 +123,7 @@ def test_sighup_replaces_the_policy_and_keys_and_drops_no_request(server):
             "[keys.public]\nmax_requests_per_minute = 2\ndefaults.chat_template_kwargs.enable_thinking = true"
         )
         said = server.hang_up()
-        receipt = server.receipt(verifier="mars")
+        receipt = server.receipt(verifier="bounded")
         assert old != receipt["policy"]
         assert receipt["policy"] in said
         thinking = server.post(CHATS, {"messages": CHAT, "max_tokens": 1}).json()
@@ -140,7 +140,7 @@ def test_sighup_replaces_the_policy_and_keys_and_drops_no_request(server):
     [
         ("policy", b"", "is empty"),
         ("policy", POLICY.encode("utf-16"), "save it as UTF-8"),
-        ("policy", b"verifiers = ['lossy']", "defaults.verifier"),  # which only the engine finds
+        ("policy", b"defaults.top_p = 2", "defaults.top_p"),  # which only the engine finds
         ("keys", f'[keys]\npublic = "{PUBLIC}"'.encode(), "'tool' is not in"),
     ],
 )
@@ -397,9 +397,10 @@ def test_sigterm_ends_what_outlives_the_drain_as_cancelled_on_every_port(server)
         eventually(lambda: server.triton.metric("running_requests") == 3)
         server.triton.process.send_signal(signal.SIGTERM)
         assert '"finish_reason":"cancelled"' in by_http.read().decode().strip().splitlines()[-1]
-        *_, last, done = filter(None, by_openai.iter_lines())
-        receipt = json.loads(last.removeprefix("data:"))["receipt"]
-        assert (receipt["finish_reason"], done) == ("cancelled", "data: [DONE]")
+        *chunks, last, done = filter(None, by_openai.iter_lines())
+        error = json.loads(last.removeprefix("data:"))["error"]
+        assert (error["code"], done) == ("cancelled", "data: [DONE]")
+        assert not any(json.loads(each[5:])["choices"][0]["finish_reason"] for each in chunks)
         assert by_grpc.until_finished()[-1].as_numpy("finish_reason").item() == b"cancelled"
         assert server.triton.process.wait(60) == 0
     assert "Traceback" not in server.stderr.read_text()

@@ -3,6 +3,7 @@
 import shutil
 import sys
 from contextlib import contextmanager
+from functools import partial
 
 from draftgate.cli import main
 from draftgate.serving import launcher
@@ -19,7 +20,13 @@ def serving_repository(repository):
         yield triton
 
 
+def copy_allowing_every_rule(stored, folder, *_):
+    """The release allowed them all. Its repository needs this one line to go on doing so."""
+    shutil.copytree(stored, folder)
+    with (folder / "speculator" / "config.pbtxt").open("a") as config:
+        config.write('parameters { key: "verifiers" value { string_value: "all" } }\n')
+
+
 if __name__ == "__main__":
-    stored = sys.argv.pop(1)
-    launcher.write_repository = lambda folder, *_, **__: shutil.copytree(stored, folder)
+    launcher.write_repository = partial(copy_allowing_every_rule, sys.argv.pop(1))
     main()

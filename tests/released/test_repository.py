@@ -20,6 +20,7 @@ def test_it_is_the_released_repository_that_is_served(triton, model):
     stored = surface.read_config(RELEASE / "repository", model).parameters
     with triton.open(f"models/{model}/config") as response:
         served = json.load(response)["parameters"]
+    served.pop("verifiers", None)
     assert served == {key: {"string_value": each.string_value} for key, each in stored.items()}
 
 
@@ -36,7 +37,8 @@ def test_tritons_routes_give_the_same_answers(triton):
     assert_kept(released, today, COMPUTED)
 
 
-def test_openais_routes_give_the_same_answers(triton):
+def test_openais_routes_give_the_same_answers(triton, monkeypatch):
+    monkeypatch.setitem(usage._FIXED, "temperature", 0)  # which was this port's default
     released = snapshot("openai")
     del released["refusal"]["body"]["error"]["code"]  # it was null, for want of one
     assert_kept(released, usage.through_openai(triton.openai_port), COMPUTED)

@@ -1,7 +1,6 @@
 import json
 import signal
 import socket
-import subprocess
 from pathlib import Path
 
 import psutil
@@ -9,23 +8,12 @@ import pytest
 from google.protobuf import json_format, text_format
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
-from draftgate import Client, DraftgateError
 from draftgate.base.errors import SetupError
 from draftgate.base.options import Deployment, Limits, ModelOptions
-from draftgate.cli import app
 from draftgate.serving.binary import triton_command
 from draftgate.serving.launcher import Address
 from draftgate.serving.repository import read_parameters, render, write_repository
-from tests.support.commands import invoke
-from tests.support.triton import eventually, serve_command, serving
-
-
-def alive(process):
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
-
+from tests.support.triton import alive, eventually, serve_command, serving
 
 ENDLESS = {"text_input": "a", "max_tokens": 40_000, "end_id": -1, "stream": True}
 
@@ -56,22 +44,6 @@ def test_serve_answers_its_own_example_drains_and_leaves_nothing_behind(ending, 
         assert launcher.wait(60) == 0
     eventually(lambda: not any(map(alive, family)))
     assert not list(Path("/dev/shm").glob(f"draftgate_{launcher.pid}_*"))
-
-
-def test_when_the_python_stub_is_killed_the_probe_fails_and_no_client_hangs():
-    with serve_command("--target=toy-target", stderr=subprocess.PIPE) as triton:
-        assert invoke(app, "health", f"--url={triton.url}") == "ok\n"
-        stream = Client(triton.url).stream("a", max_tokens=40_000, end_id=-1)
-        next(stream)
-        family = psutil.Process(triton.process.pid).children(recursive=True)
-        next(each for each in family if "speculator" in " ".join(each.cmdline())).kill()
-        with pytest.raises(DraftgateError):
-            list(stream)
-        with pytest.raises(DraftgateError):
-            invoke(app, "health", f"--url={triton.url}")
-        assert "Python processes died" in triton.process.stderr.read()
-        assert triton.process.wait(60) == 1
-    eventually(lambda: not any(map(alive, family)))
 
 
 def test_a_model_that_cannot_load_gives_its_own_reason(target):

@@ -14,6 +14,7 @@ from contextlib import contextmanager
 from functools import partial
 
 import numpy as np
+import psutil
 import tritonclient.grpc as grpc
 from tritonclient.utils import np_to_triton_dtype
 
@@ -30,6 +31,13 @@ def eventually(condition):
     while not condition():
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.05)
+
+
+def alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
 
 
 @contextmanager

@@ -17,7 +17,13 @@ def reload(
 ) -> None:
     """Have a running server read its policy and keys again. If either is wrong, both stay as they are."""
     require_extra("engine", "psutil")
-    out.print(reload_files(pid), soft_wrap=True)
+    try:
+        outcome = reload_files(pid)
+    except SetupError as error:
+        Control(pid).say(printable(f"error: {error}"))
+        raise
+    Control(pid).say(outcome)
+    out.print(outcome, soft_wrap=True)
 
 
 def reload_files(pid: int) -> str:

@@ -1,7 +1,8 @@
 import json
-import resource
-from contextlib import ExitStack
-from typing import Annotated, Any
+import os
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
@@ -21,12 +22,26 @@ from draftgate.cli.openai_port import (
     ServedNames,
     TlsCert,
     TlsKey,
+    reload_certificate,
 )
 from draftgate.cli.reload import Hangups, reload_files, reporting_failure
+from draftgate.gate.options import PortOptions, allow_many_descriptors, anonymous_error
 from draftgate.serving import client
-from draftgate.serving.caller import API_KEY_VARIABLE
+from draftgate.serving.caller import environment_key
 from draftgate.serving.control import Control
-from draftgate.serving.launcher import Address, Server, listen, running_server
+from draftgate.serving.launcher import (
+    ADMIN_ROUTES,
+    DETAIL_ROUTES,
+    Address,
+    Server,
+    listen,
+    running_server,
+)
+from draftgate.serving.log_file import check_writable
+from draftgate.serving.supervisor import Supervisor
+
+if TYPE_CHECKING:
+    from draftgate.gate.processes import Gate
 
 # What Triton says on every machine that has no GPU, and when it is not left to unload at leisure.
 _USUAL_NOTICES = (
@@ -45,11 +60,10 @@ def serve(
     address: Address,
     limits: Limits,
     deployment: Deployment,
+    ports: PortOptions,
     openai_port: Annotated[
         int | None,
-        Option(
-            min=1, max=65535, help=f"Serve OpenAI's API too. Its key, if any: ${API_KEY_VARIABLE}."
-        ),
+        Option(min=1, max=65535, help="Serve OpenAI's API too."),
     ] = None,
     openai_host: Annotated[
         str | None, Option(help="That port's interface. Default: --host.")
@@ -63,11 +77,32 @@ def serve(
     drain_seconds: DrainSeconds = 30,
     verbose: Annotated[bool, Option("--verbose", help="Show Triton's whole log.")] = False,
 ) -> None:
-    """Start Triton Inference Server with a draft and a target. SIGHUP reloads the policy and keys."""
+    """Start Triton Inference Server with a draft and a target. SIGHUP reloads the policy and keys.
+
+    With $DRAFTGATE_API_KEY or --keys, every port that generates asks for a key.
+    """
 
     def echo(line: str) -> None:
         if verbose or not any(notice in line for notice in _USUAL_NOTICES):
             err.print(printable(line), style="dim", soft_wrap=True)
+
+    @contextmanager
+    def triton() -> Iterator[Server]:
+        flags = ["--log-info=true"] if verbose else []
+        with ExitStack() as running:
+            with progress() as report:
+                report("Starting Triton", 0, 1)
+                server = running.enter_context(
+                    running_server(models, limits, inner, report, echo, flags, deployment, closed)
+                )
+            yield server
+
+    keyed = bool(limits.keys or environment_key())
+    for flag, host in (("--host", address.host), ("--openai-host", openai_port and openai_host)):
+        if host and not keyed and ports.needs_key(host):
+            raise anonymous_error(flag, host)
+    # Triton cannot check our keys. Behind the gate, which can, only this machine reaches its routes.
+    closed = (*ADMIN_ROUTES, *(DETAIL_ROUTES if direct else ())) if keyed or not direct else ()
 
     with ExitStack() as stack:
         hangups, front = stack.enter_context(Hangups()), None
@@ -82,63 +117,68 @@ def serve(
             flag = "--served-model-name" if served_model_name else "a TLS certificate"
             raise SetupError(f"{flag} needs --openai-port")
         spare = address.check_free()
-        inner = spare if not direct and _has_gate() else address
+        inner = address if direct else spare
         require_engine()
+        if not direct:
+            _require_gate()
         from draftgate.assembly.loading import prepare
-        from draftgate.serving.request_log import check_writable
 
         check_writable(limits.request_log)
         models = prepare(models, limits, lambda line: out.print(printable(line), soft_wrap=True))
         limits = limits.anchored()
-        _allow_many_connections()
-        with progress() as report:
-            report("Starting Triton", 0, 1)
-            flags = ["--log-info=true"] if verbose else []
-            server = stack.enter_context(
-                running_server(models, limits, inner, report, echo, flags, deployment)
-            )
-        if front or inner is not address:
-            from draftgate.gate.ports import Ports
-
-            ports = stack.enter_context(Ports(inner.authority(inner.grpc_port)))
-            if inner is not address:
-                ports.open_tritons(inner, address)
-            if front:
-                front.open(ports)
+        allow_many_descriptors()
+        supervisor = stack.enter_context(Supervisor(triton, _say))
+        gate = None
+        if front or not direct:
+            gate = stack.enter_context(_gate(inner, address, front, limits, ports))
         _greet(models, limits, address, front)
-        _attend(server, hangups, front, drain_seconds)
+
+        def attend() -> None:
+            if hangups.came():
+                with reporting_failure():
+                    _say(reload_files(supervisor.server.process.pid))
+                if gate and tls_cert:
+                    reload_certificate(gate)
+            if gate:
+                gate.replace_dead()
+
+        try:
+            supervisor.run(attend)
+        except KeyboardInterrupt:
+            _say(f"Stopping. Requests in flight have {drain_seconds} s; Ctrl-C again ends them.")
+            Control(supervisor.server.process.pid).drain(drain_seconds)
 
 
-def _has_gate() -> bool:
+def _say(line: str) -> None:
+    err.print(printable(line), soft_wrap=True)
+
+
+def _require_gate() -> None:
     try:
         require_extra("openai", *GATE_MODULES)
     except SetupError as error:
-        err.print(
-            f"warning: Triton's own ports are exposed, as with --direct. {error}", soft_wrap=True
-        )
-        return False
-    return True
+        raise SetupError(
+            f"the gate, which checks requests before Triton does, cannot run: {error} "
+            "Or pass --direct, to expose Triton's own ports."
+        ) from None
 
 
-def _allow_many_connections() -> None:
-    """Each request through the gate holds two, and the usual limit is 1,024."""
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+def _gate(
+    inner: Address, public: Address, front: Front | None, limits: Limits, options: PortOptions
+) -> AbstractContextManager["Gate"]:
+    from draftgate.gate.processes import Plan, Service, running_gate
+    from draftgate.gate.triton_ports import TritonPorts
+    from draftgate.gate.upstream import Backend
 
-
-def _attend(server: Server, hangups: Hangups, front: Front | None, drain_seconds: int) -> None:
-    def reload_if_asked() -> None:
-        if hangups.came():
-            with reporting_failure():
-                err.print(reload_files(server.process.pid), soft_wrap=True)
-            if front:
-                front.reload()
-
-    try:
-        server.supervise(reload_if_asked)
-    except KeyboardInterrupt:
-        err.print(f"Stopping. Requests in flight have {drain_seconds} s; Ctrl-C again ends them.")
-        Control(server.process.pid).drain(drain_seconds)
+    services: list[Service] = [] if inner is public else [TritonPorts(inner, public)]
+    services += [front] if front else []
+    backend = Backend(
+        inner.authority(inner.grpc_port),
+        launcher_pid=os.getpid(),
+        request_log=limits.request_log,
+        keys=limits.keys,
+    )
+    return running_gate(Plan(backend, options, services))
 
 
 def _greet(models: ModelOptions, limits: Limits, address: Address, front: Front | None) -> None:
@@ -152,7 +192,7 @@ def _greet(models: ModelOptions, limits: Limits, address: Address, front: Front 
     ]
     if front:
         places.append(f"OpenAI {front.url}")
-    if limits.keys:
+    if limits.keys or environment_key():
         request["api_key"] = "YOUR_KEY"
     if notice := quantization_notice(**models.quantization):
         out.print(notice, soft_wrap=True)

@@ -108,7 +108,7 @@ class Update:
                 "receipt": summary.receipt,
                 **(summary.perf_metrics or {}),
             }
-        # In the receipt, since a model repository that an earlier release wrote has no other output.
+        # A stream sends the receipt's lists in parts.
         lists = dict(self.entries)
         if self.events is not None:
             lists["events"] = [each._asdict() for each in joined(self.events)]

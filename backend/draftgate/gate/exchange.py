@@ -3,7 +3,7 @@
 import asyncio
 import re
 import zlib
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -39,10 +39,10 @@ def with_callers(app: ASGIApp, port: str) -> ASGIApp:
         given = headers.get("authorization"), headers.get("x-request-id")
         state["caller"] = Caller.arriving(port, *given)
 
-        async def with_id(message: Message) -> None:
+        def with_id(message: Message) -> Awaitable[None]:
             if message["type"] == "http.response.start":
                 MutableHeaders(scope=message)["x-request-id"] = state["caller"].request_id
-            await send(message)
+            return send(message)
 
         await app(scope, receive, with_id)
 

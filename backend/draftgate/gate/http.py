@@ -3,12 +3,11 @@
 import json
 import re
 from collections.abc import AsyncIterator, Callable
-from contextlib import aclosing
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import quote
 
-import httpx
+import aiohttp
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -16,110 +15,156 @@ from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
-from draftgate.base.errors import DraftgateError, RequestError, ServerError, UnhealthyError
+from draftgate.base.errors import DraftgateError, ServerError, UnhealthyError
+from draftgate.gate.chunk_forms import as_event
 from draftgate.gate.exchange import Bodies, BodyTooLargeError, abandon_when_gone, with_callers
 from draftgate.gate.screening import Screened, screen_generate, screen_infer
-from draftgate.gate.upstream import Relay, Upstream
+from draftgate.gate.upstream import OutageError, Relay, Upstream, error_from_triton
+from draftgate.serving.caller import Caller
+from draftgate.serving.chunks import Chunk
 
 _HEADER_LENGTH = "inference-header-content-length"
-_RETURNED_HEADERS = ("content-type", "content-length", _HEADER_LENGTH)
+_RETURNED_HEADERS = ("content-type", _HEADER_LENGTH)
+_EVENT_STREAM = "text/event-stream"
 _MODEL_PATHS = ("/v2/models/{model}", "/v2/models/{model}/versions/{version:int}")
 _OUR_ERROR = re.compile(rb' \[\w+\]"}\s*\Z')  # it ends with a code
 _UNPARSED = re.compile(rb"JSON|parse")
-_CLOSED = "serve does not expose this route; with --direct it exposes all of Triton's"
+_CLOSED = "serve does not expose this route; with --direct it exposes Triton's own"
+
+
+class _Reply(NamedTuple):
+    """Any reply of Triton's but a stream that has begun well."""
+
+    body: bytes
+    status: int
+    headers: dict[str, str]
 
 
 class _Routes:
     def __init__(self, upstream: Upstream, url: str, max_body_bytes: int = 0) -> None:
-        self._upstream, self._url, self._bodies = (
-            upstream,
-            httpx.URL(url),
-            Bodies(upstream, max_body_bytes),
-        )
-        # No connection is kept, since an idle one would hold up Triton's exit.
-        limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
-        self._transport = httpx.AsyncHTTPTransport(limits=limits)
+        self._upstream, self._url = upstream, url
+        self._bodies = Bodies(upstream, max_body_bytes)
 
     async def status(self, request: Request) -> Response:
-        return await self._forward(request, b"", {})
+        (reply,) = [each async for each in self._exchange(request, b"", {})]
+        assert isinstance(reply, _Reply)
+        return Response(*reply)
+
+    async def readiness(self, request: Request) -> Response:
+        """Triton's own answer stays 200 when the engine has stopped."""
+        try:
+            await self._upstream.probe()
+        except DraftgateError as error:
+            return _error_response(error.to_wire(), 503)
+        return await self.status(request)
 
     async def details(self, request: Request) -> Response:
         await self._upstream.describe(request.state.caller)  # for its check of the key
-        return await self._forward(request, b"", {})
+        return await self.status(request)
 
     async def generate(self, request: Request) -> Response:
-        return await self._infer(request, partial(screen_generate, caller=request.state.caller))
+        return await self._infer(request, screen_generate)
+
+    async def generate_stream(self, request: Request) -> Response:
+        channel, model = self._upstream.chunks.name, request.path_params["model"]
+        return await self._infer(request, partial(screen_generate, channel=channel, model=model))
 
     async def infer(self, request: Request) -> Response:
-        length, caller = request.headers.get(_HEADER_LENGTH), request.state.caller
-        return await self._infer(
-            request, partial(screen_infer, header_length=length, caller=caller)
-        )
+        length = request.headers.get(_HEADER_LENGTH)
+        return await self._infer(request, partial(screen_infer, header_length=length))
 
-    async def _infer(self, request: Request, screen: Callable[[bytes], Screened]) -> Response:
+    async def _infer(
+        self, request: Request, screen: Callable[[bytes, Caller], Screened]
+    ) -> Response:
+        caller = request.state.caller
         try:
-            header, binary, request.state.caller = await self._bodies.read(request, screen)
-        except RequestError as error:
-            self._upstream.note_refusal(request.state.caller, error)
+            screened = await self._bodies.read(request, lambda content: screen(content, caller))
+        except DraftgateError as error:
+            self._upstream.note_refusal(caller, error)
             raise
-        headers = {_HEADER_LENGTH: str(len(header))} if binary else {}
-        return await self._forward(request, header + binary, headers)
-
-    async def _forward(self, request: Request, content: bytes, headers: dict[str, str]) -> Response:
-        url = self._url.copy_with(path=quote(request.scope["path"]))
-        outgoing = httpx.Request(request.method, url, content=content, headers=headers)
-        relay = Relay(self._upstream, request.state.caller, self._exchange(outgoing))
-        if content:
-            abandon_when_gone(self._upstream, request, relay)
-        reply = await anext(relay)
-        assert isinstance(reply, httpx.Response)
-        returned = {
-            name: reply.headers[name] for name in _RETURNED_HEADERS if name in reply.headers
-        }
-        if "content-length" not in returned:
-            return StreamingResponse(_events(relay), reply.status_code, returned)
-        whole = b"".join([part async for part in relay if isinstance(part, bytes)])
-        status = reply.status_code
-        if content and reply.is_error and not _OUR_ERROR.search(whole):
-            status = 400 if status == 500 and _UNPARSED.search(whole) else status
-            kind = UnhealthyError if status in (500, 503) else ServerError
-            self._upstream.note_refusal(request.state.caller, kind("Triton refused it"))
-        return Response(whole, status, returned)
-
-    async def _exchange(self, outgoing: httpx.Request) -> AsyncIterator[httpx.Response | bytes]:
-        """The response, and then the parts of its body."""
+        caller = request.state.caller = screened.caller
+        if screened.is_probe:
+            await self._upstream.await_models()
+        headers = {_HEADER_LENGTH: str(len(screened.header))} if screened.binary else {}
+        responses = self._exchange(request, screened.header + screened.binary, headers)
+        relay = Relay(self._upstream, caller, responses)
+        abandon_when_gone(self._upstream, request, relay)
         try:
-            async with aclosing(await self._transport.handle_async_request(outgoing)) as reply:
-                yield reply
-                async for part in reply.aiter_raw():
-                    yield part
-        except httpx.HTTPError as error:
-            raise UnhealthyError(f"Triton is not available: {error!r}") from None
+            first = await anext(relay, b"")
+            if isinstance(first, _Reply):
+                return self._whole(first, caller)
+        except OutageError as error:
+            if not screened.is_probe:
+                self._upstream.outages.write(caller, "failed", error)
+            raise
+        return StreamingResponse(self._events(first, relay, caller), media_type=_EVENT_STREAM)
 
+    def _whole(self, reply: _Reply, caller: Caller) -> Response:
+        body, status, headers = reply
+        if status >= 400 and not _OUR_ERROR.search(body):
+            if isinstance(error := error_from_triton(body.decode(errors="replace")), OutageError):
+                raise error
+            status = 400 if status == 500 and _UNPARSED.search(body) else status
+            kind = UnhealthyError if status in (500, 503) else ServerError
+            self._upstream.note_refusal(caller, kind("Triton refused it"))
+        return Response(body, status, headers)
 
-async def _events(relay: Relay[httpx.Response | bytes]) -> AsyncIterator[bytes]:
-    try:
-        async for part in relay:
-            assert isinstance(part, bytes)
-            yield part
-    except DraftgateError as error:
-        yield b"data: " + _error_body(error.to_wire()) + b"\n\n"
+    async def _events(
+        self, part: bytes | Chunk | _Reply, relay: Relay[bytes | _Reply], caller: Caller
+    ) -> AsyncIterator[bytes]:
+        try:
+            while part:
+                if isinstance(part, Chunk):
+                    yield as_event(part)
+                else:  # an error that follows chunks is the first that Triton sees of the stream
+                    yield part.body if isinstance(part, _Reply) else part
+                part = await anext(relay, b"")
+        except OutageError as error:
+            self._upstream.outages.write(caller, "failed", error)
+            yield b"data: %b\n\n" % _error_body(error.to_wire())
+
+    async def _exchange(
+        self, request: Request, content: bytes, headers: dict[str, str]
+    ) -> AsyncIterator[bytes | _Reply]:
+        """Yields one whole reply, or else a stream's events. No event is split between two parts."""
+        url = self._url + quote(request.scope["path"])
+        try:
+            async with self._upstream.http.request(
+                request.method, url, data=content or None, headers=headers
+            ) as reply:
+                if reply.ok and reply.content_type == _EVENT_STREAM:
+                    pending = bytearray()
+                    async for part in reply.content.iter_any():
+                        pending += part
+                        if pending.endswith(b"\n\n"):
+                            yield bytes(pending)
+                            pending.clear()
+                else:
+                    own = {
+                        name: reply.headers[name]
+                        for name in _RETURNED_HEADERS
+                        if name in reply.headers
+                    }
+                    yield _Reply(await reply.read(), reply.status, own)
+        except aiohttp.ClientError:
+            raise OutageError from None
 
 
 def http_app(upstream: Upstream, url: str, max_body_bytes: int) -> ASGIApp:
     routes = _Routes(upstream, url, max_body_bytes)
     table = [
-        *(Route(f"/v2/health/{each}", routes.status) for each in ("live", "ready")),
+        Route("/v2/health/live", routes.status),
+        Route("/v2/health/ready", routes.readiness),
         Route("/v2", routes.details),
         Route("/v2/repository/index", routes.details, methods=["POST"]),
     ]
     for path in _MODEL_PATHS:
         table += [
-            Route(f"{path}/ready", routes.status),
-            *(Route(path + each, routes.details) for each in ("", "/config", "/stats")),
+            Route(f"{path}/generate_stream", routes.generate_stream, methods=["POST"]),
             Route(f"{path}/generate", routes.generate, methods=["POST"]),
-            Route(f"{path}/generate_stream", routes.generate, methods=["POST"]),
             Route(f"{path}/infer", routes.infer, methods=["POST"]),
+            Route(f"{path}/ready", routes.readiness),
+            *(Route(path + each, routes.details) for each in ("", "/config", "/stats")),
         ]
     return _app(table)
 
@@ -136,10 +181,14 @@ def _app(table: list[Route]) -> ASGIApp:
 async def _refuse(request: Request, error: DraftgateError | HTTPException) -> Response:
     """In Triton's form, and like Triton with status 400 for whatever our models refuse."""
     if isinstance(error, HTTPException):
-        status, message = error.status_code, _CLOSED if error.status_code == 404 else error.detail
-    else:
-        statuses = {BodyTooLargeError: 413, UnhealthyError: 503}
-        status, message = statuses.get(type(error), 400), error.to_wire()
+        status = error.status_code
+        return _error_response(_CLOSED if status == 404 else error.detail, status)
+    if isinstance(error, BodyTooLargeError):
+        return _error_response(error.to_wire(), 413)
+    return _error_response(error.to_wire(), 503 if isinstance(error, UnhealthyError) else 400)
+
+
+def _error_response(message: str, status: int) -> Response:
     return Response(_error_body(message), status, media_type="application/json")
 
 

@@ -1,4 +1,4 @@
-"""Runs the public ports on one thread, in front of a running Triton."""
+"""Runs public ports on one thread, in front of a running Triton."""
 
 import asyncio
 import socket
@@ -7,14 +7,14 @@ from collections.abc import Callable, Coroutine
 from typing import Any, Protocol, Self, TypeVar
 
 import uvicorn
+import uvloop
 from starlette.types import ASGIApp
 
-from draftgate.base.errors import DraftgateError, ServerError, SetupError
-from draftgate.gate.grpc import GrpcPort
-from draftgate.gate.http import http_app, metrics_app
+from draftgate.base.errors import DraftgateError, ServerError
+from draftgate.gate.connections import Connections
+from draftgate.gate.options import PortOptions
 from draftgate.gate.tls import Certificate
-from draftgate.gate.upstream import Upstream
-from draftgate.serving.launcher import Address
+from draftgate.gate.upstream import Backend, Upstream
 
 T = TypeVar("T")
 
@@ -30,23 +30,28 @@ class Port(Protocol):
 
 class HttpPort:
     def __init__(
-        self, app: ASGIApp, listener: socket.socket, certificate: Certificate | None = None
+        self,
+        app: ASGIApp,
+        listener: socket.socket,
+        options: PortOptions,
+        certificate: Certificate | None = None,
     ) -> None:
         config = uvicorn.Config(
-            app, http="h11", ws="none", lifespan="off", log_level="error", backlog=socket.SOMAXCONN
+            app, ws="none", lifespan="off", log_level="error", access_log=False, proxy_headers=False
         )
         config.load()
-        config.ssl = certificate.context if certificate else None
         self._server, self._listener = uvicorn.Server(config), listener
+        tls = certificate.context if certificate else None
+        self._connections = Connections(self._server, options, tls)
 
     async def open(self) -> None:
-        self._serving = asyncio.create_task(self._server.serve([self._listener]))
-        while not self._server.started:
-            if self._serving.done():
-                raise SetupError(f"a port did not open: {self._serving.exception()}")
-            await asyncio.sleep(0.01)
+        self._serving = asyncio.create_task(self._server.serve(sockets=[]))
+        self._accepting = asyncio.create_task(self._connections.accept_from(self._listener))
 
     async def close(self) -> None:
+        self._accepting.cancel()
+        await asyncio.wait([self._accepting])
+        self._listener.close()
         self._server.should_exit = True
         await self._serving
 
@@ -54,11 +59,11 @@ class HttpPort:
 class Ports:
     """Leaving the `with` closes them. What is still open after `drain_seconds` ends as cancelled."""
 
-    def __init__(self, triton: str, drain_seconds: float = 0) -> None:
-        """`triton` is the authority of its gRPC port."""
-        self._triton, self._drain_seconds = triton, drain_seconds
+    def __init__(self, backend: Backend, options: PortOptions, drain_seconds: float = 0) -> None:
+        self.options = options
+        self._backend, self._drain_seconds = backend, drain_seconds
         self._ports: list[Port] = []
-        self._loop = asyncio.new_event_loop()
+        self._loop = uvloop.new_event_loop()
 
     def __enter__(self) -> Self:
         threading.Thread(target=self._loop.run_forever, name="draftgate-gate", daemon=True).start()
@@ -79,30 +84,23 @@ class Ports:
 
         self._run(opened())
 
-    def open_tritons(self, inner: Address, public: Address) -> None:
-        upstream, largest = self.upstream, self.limits["max_body_bytes"]
-        metrics = f"http://{inner.authority(inner.metrics_port)}"
-        self.open(lambda: GrpcPort(upstream, public.binding(public.grpc_port), largest))
-        self.open(lambda: HttpPort(metrics_app(upstream, metrics), public.listen("metrics")))
-        self.open(lambda: HttpPort(http_app(upstream, inner.url, largest), public.listen("http")))
-
     def _run(self, work: Coroutine[Any, Any, T]) -> T:
         return asyncio.run_coroutine_threadsafe(work, self._loop).result()
 
     async def _connect(self) -> tuple[Upstream, dict[str, Any]]:
-        upstream = Upstream(self._triton)
+        upstream = Upstream(self._backend)
         try:
             return upstream, await upstream.probe()
         except DraftgateError as error:
             await upstream.close()
             raise ServerError(
-                f"no working draftgate models at the gRPC port {self._triton}: {error}"
+                f"no working draftgate models at the gRPC port {self._backend.authority}: {error}"
             ) from None
 
     async def _close(self) -> None:
         closed = asyncio.gather(*(each.close() for each in self._ports))
         await asyncio.wait([closed], timeout=self._drain_seconds)
-        for relay in self.upstream.relays:
+        for relay in self.upstream.relays.values():
             relay.abandon()
         await asyncio.wait([closed], timeout=_LAST_WRITES_SECONDS)
         await self.upstream.close()

@@ -5,7 +5,11 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from google.protobuf.message import DecodeError
+from tritonclient.grpc.service_pb2 import ModelInferRequest
+
 from draftgate.base.errors import RequestError, quoted
+from draftgate.gate.chunk_forms import Tag
 from draftgate.gate.exchange import json_object
 from draftgate.serving.caller import GATE_PREFIX, Caller
 from draftgate.serving.signature import INPUTS, typed_items
@@ -17,6 +21,7 @@ from draftgate.serving.sizes import (
 
 Json = dict[str, Any]
 
+LONGEST_ID = 1024  # every response repeats it
 _LARGEST_RANK = 4
 _OWN = ("request_id", "api_key")
 
@@ -25,17 +30,19 @@ class Screened(NamedTuple):
     header: bytes  # JSON
     binary: bytes
     caller: Caller
+    is_probe: bool
 
 
-def screen_generate(content: bytes, caller: Caller) -> Screened:
+def screen_generate(content: bytes, caller: Caller, channel: str = "", model: str = "") -> Screened:
+    """With a `channel`, the chunks of this request to `model` will come on it."""
     body = json_object(content)
     check_counts(body)
     for name, value in body.items():
         _check_data(name, value)
-    return _stamped(body, b"", caller)
+    return _stamped(body, b"", caller, channel, model)
 
 
-def screen_infer(content: bytes, header_length: str | None, caller: Caller) -> Screened:
+def screen_infer(content: bytes, caller: Caller, header_length: str | None) -> Screened:
     split = len(content)
     if header_length is not None:
         if not (
@@ -58,9 +65,17 @@ def screen_infer(content: bytes, header_length: str | None, caller: Caller) -> S
     return _stamped(body, content[split:], caller)
 
 
+def parse_message(request: bytes) -> Any:
+    try:
+        return ModelInferRequest.FromString(request)
+    except DecodeError:
+        raise RequestError("body", "is not a ModelInferRequest") from None
+
+
 def screen_message(message: Any, caller: Caller) -> None:
     """A gRPC ModelInferRequest."""
     check_field_count(max(len(message.parameters), len(message.inputs), len(message.outputs)))
+    _check_id(message.id)
     _check_names(message.parameters)
     for tensor in message.inputs:
         check_shape(tensor.name, tensor.shape[: _LARGEST_RANK + 1])
@@ -118,20 +133,31 @@ def _check_tensor_parameters(tensor: str, parameters: Json, binary_bytes: int) -
             raise RequestError("body", f"{quoted(tensor)} cannot have this {quoted(name)}")
 
 
+def _check_id(triton_id: Any) -> None:
+    if isinstance(triton_id, str) and len(triton_id) > LONGEST_ID:
+        raise RequestError("id", f"must have at most {LONGEST_ID} characters")
+
+
 def _check_names(names: Any) -> None:
     for name in names:
         if name.startswith(GATE_PREFIX):
             raise RequestError("parameters", f"{quoted(name)} is not a setting")
 
 
-def _stamped(body: Json, binary: bytes, caller: Caller) -> Screened:
-    parameters = _parameters(body)
+def _stamped(
+    body: Json, binary: bytes, caller: Caller, channel: str = "", model: str = ""
+) -> Screened:
+    parameters, triton_id = _parameters(body), body.get("id", "")
+    _check_id(triton_id)
     check_field_count(len(parameters))
     _check_names([*body, *parameters])
     own = (parameters.pop(name, body.pop(name, None)) for name in _OWN)
     caller = caller.with_own(*own)
-    body["parameters"] = parameters | caller.parameters
     try:
-        return Screened(json.dumps(body, ensure_ascii=False).encode(), binary, caller)
+        if channel and isinstance(triton_id, str):
+            caller = caller.by_channel(channel, Tag(model, triton_id).encoded())
+        body["parameters"] = parameters | caller.parameters
+        header = json.dumps(body, ensure_ascii=False).encode()
+        return Screened(header, binary, caller, is_probe=body.get("health") is True)
     except UnicodeEncodeError:
         raise RequestError("body", "must be valid Unicode, with no lone surrogate") from None

@@ -11,6 +11,10 @@ class Certificate:
         self._chain, self._key = chain, key
         self.context = self._loaded_into(ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER))
 
+    def __reduce__(self) -> tuple[type["Certificate"], tuple[Path, Path | None]]:
+        """A context cannot be copied to another process, so that one reads the files itself."""
+        return Certificate, (self._chain, self._key)
+
     def reload(self) -> None:
         """Tried on another context first, since a failure would leave this one half changed."""
         self._loaded_into(ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER))

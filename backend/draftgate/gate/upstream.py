@@ -1,50 +1,95 @@
-"""The gate's line to Triton's gRPC port."""
+"""The gate's line to Triton."""
 
 import asyncio
 import contextlib
+import re
 import time
 from collections.abc import AsyncIterator, Coroutine, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Generic, Self, TypeVar
 
+import aiohttp
 from tritonclient.grpc.aio import InferenceServerClient
 from tritonclient.utils import InferenceServerException
 
-from draftgate.base.errors import DraftgateError, UnhealthyError
+from draftgate.base.errors import DraftgateError, ServerError, UnhealthyError
+from draftgate.gate.chunk_reader import ChunkReader
+from draftgate.gate.outage_log import OutageLog
 from draftgate.serving.caller import GATE_ASKS, GATE_REFUSAL, Caller
+from draftgate.serving.chunks import Chunk
+from draftgate.serving.control import Control
 from draftgate.serving.grpc_messages import infer_arguments, read_result
 
 T = TypeVar("T")
 
+CHANNEL_OPTIONS = [
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.enable_http_proxy", 0),
+    # So that a Triton which has been started again is found at once.
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 500),
+]
 _BRIEF_SECONDS = 5
 _DESCRIPTION_SECONDS = 1  # how long after a reload the old presets may still be listed
 _MOST_NOTES = 256
 _MOST_UNREAD = 1024
+_STUB_FAULT = re.compile(r"Stub process '\w+' is not healthy|Failed to process the request\(s\)")
+
+
+@dataclass(frozen=True)
+class Backend:
+    """The Triton behind the ports. Only `serve`, which starts it, knows more than its address."""
+
+    authority: str  # of its gRPC port
+    launcher_pid: int | None = None
+    request_log: Path | None = None
+    keys: Path | None = None
+
+
+class OutageError(UnhealthyError):
+    """Triton or one of its Python processes is gone, so no model has recorded the request's end."""
+
+    def __init__(self, reason: str = "the connection to it failed") -> None:
+        super().__init__(f"Triton is not available: {reason}")
+
+
+def error_from_triton(message: str) -> DraftgateError:
+    error = DraftgateError.from_wire(message)
+    if isinstance(error, ServerError) and _STUB_FAULT.search(message):
+        return OutageError(message)
+    return error
 
 
 class Relay(Generic[T]):
-    """What Triton sends for one caller. It is read to its end even if the client has gone.
+    """One caller's responses from Triton, with its chunks from the channel, in order.
 
-    Triton never frees an ensemble's request that was cancelled, and does not stop its generation.
+    It is read to its end even if the client has gone, because Triton never frees an ensemble's request
+    that was cancelled, and does not stop its generation.
     """
 
     def __init__(self, upstream: "Upstream", caller: Caller, source: AsyncIterator[T]) -> None:
         self._upstream, self._caller = upstream, caller
-        self._unread: asyncio.Queue[tuple[T] | Exception] = asyncio.Queue()
+        self._unread: asyncio.Queue[T | Chunk | _End] = asyncio.Queue()
         self._settled = False
+        upstream.relays[caller.ticket] = self
         self._reading = upstream.spawn(self._read(source))
 
     def __aiter__(self) -> Self:
         return self
 
-    async def __anext__(self) -> T:
+    async def __anext__(self) -> T | Chunk:
         item = await self._unread.get()
-        if isinstance(item, Exception):
-            raise item
-        return item[0]
+        if isinstance(item, _End):
+            raise item.cause
+        return item
 
     @property
     def is_backed_up(self) -> bool:
         return self._unread.qsize() > _MOST_UNREAD
+
+    def deliver(self, chunk: Chunk) -> None:
+        self._unread.put_nowait(chunk)
 
     def finish(self) -> None:
         """Every answer has come, though Triton may not have closed its stream yet."""
@@ -54,29 +99,46 @@ class Relay(Generic[T]):
         """Whatever still runs ends as cancelled."""
         if not (self._settled or self._reading.done()):
             self._settled = True
-            self._upstream.spawn(self._upstream.tell(self._caller, {GATE_ASKS: "abandon"}))
+            self._upstream.spawn(self._upstream.abandon(self._caller))
 
     async def _read(self, source: AsyncIterator[T]) -> None:
-        self._upstream.relays.add(self)
+        cause: Exception = StopAsyncIteration()
         try:
             async for item in source:
-                self._unread.put_nowait((item,))
-            self._unread.put_nowait(StopAsyncIteration())
+                self._upstream.chunks.catch_up()
+                self._unread.put_nowait(item)
         except Exception as error:
-            self._unread.put_nowait(error)
+            self._upstream.chunks.catch_up()
+            cause = error
         finally:
-            self._upstream.relays.discard(self)
+            del self._upstream.relays[self._caller.ticket]
+            self._unread.put_nowait(_End(cause))
+
+
+@dataclass
+class _End:
+    cause: Exception
 
 
 class Upstream:
     """It belongs to the event loop that makes it."""
 
-    def __init__(self, authority: str) -> None:
-        self.authority = authority
-        self.relays: set[Relay[Any]] = set()
-        self._client = InferenceServerClient(authority)
-        self._tasks: set[asyncio.Task[None]] = set()
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        self.relays: dict[str, Relay[Any]] = {}  # by ticket
+        self.chunks = ChunkReader(self._deliver)
+        self.outages = OutageLog(backend.request_log, backend.keys)
+        # No connection is kept, since an idle one would hold up Triton's exit.
+        self.http = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, force_close=True),
+            timeout=aiohttp.ClientTimeout(),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            skip_auto_headers=("accept-encoding", "content-type"),
+        )
+        self._client = InferenceServerClient(backend.authority, channel_args=CHANNEL_OPTIONS)
+        self._tasks: set[asyncio.Task[Any]] = set()
         self._notes = asyncio.Semaphore(_MOST_NOTES)
+        self._probing: asyncio.Task[dict[str, Any]] | None = None
         self._descriptions: dict[str | None, dict[str, Any]] = {}  # by secret
         self._described_at = 0.0
 
@@ -84,8 +146,11 @@ class Upstream:
         if self._tasks:
             await asyncio.wait(self._tasks, timeout=1)
         await self._client.close()
+        await self.http.close()
+        self.chunks.close()
+        self.outages.close()
 
-    def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         """The loop itself keeps no task alive."""
         task = asyncio.create_task(work)
         self._tasks.add(task)
@@ -104,15 +169,30 @@ class Upstream:
         try:
             async for result, fault in self._client.stream_infer(each_in_turn()):
                 if fault:
-                    yield DraftgateError.from_wire(fault.message())
+                    yield error_from_triton(fault.message())
                 else:
                     yield read_result(result) | {"id": result.get_response().id}
-        except InferenceServerException as error:
-            yield UnhealthyError(f"Triton is not available: {error.message()}")
+        except InferenceServerException:
+            yield OutageError()
 
     async def probe(self) -> dict[str, Any]:
-        """Raises DraftgateError unless both models work. Returns the server's limits."""
-        return await self._ask("ensemble", {})
+        """Raises DraftgateError unless both models work. Returns the server's limits.
+
+        Anyone may ask, so those who ask at the same time share one probe.
+        """
+        if self._probing is None or self._probing.done():
+            self._probing = self.spawn(self._probe())
+        return await asyncio.shield(self._probing)
+
+    async def await_models(self) -> None:
+        """Wait a moment for any of the models' processes that is paused. Raises UnhealthyError.
+
+        Triton gives up for good on one that ignores a request for a second, and a probe must not be
+        that request.
+        """
+        pid = self.backend.launcher_pid
+        if pid and not await asyncio.to_thread(lambda: Control(pid).all_answer()):
+            raise UnhealthyError("a model's process does not answer")
 
     async def describe(self, caller: Caller) -> dict[str, Any]:
         """What is served to this caller. Raises UnauthorizedError."""
@@ -125,24 +205,42 @@ class Upstream:
             )
         return known[caller.secret]
 
+    async def abandon(self, caller: Caller) -> None:
+        with contextlib.suppress(DraftgateError):
+            await self._ask("speculator", caller.parameters | {GATE_ASKS: "abandon"})
+
     def note_refusal(self, caller: Caller, error: DraftgateError) -> None:
         """For the metrics and the log, of a request that our models never saw."""
 
         async def note() -> None:
             async with self._notes:
-                await self.tell(caller, refusal(error))
+                try:
+                    await self._ask("speculator", caller.parameters | refusal(error))
+                except OutageError:
+                    self.outages.write(caller, "refused", error)
+                except DraftgateError:  # the model answers with the refusal that it has recorded
+                    pass
 
-        if not self._notes.locked():
+        if isinstance(error, OutageError):
+            self.outages.write(caller, "refused", error)
+        elif not self._notes.locked():
             self.spawn(note())
 
-    async def tell(self, caller: Caller, parameters: Mapping[str, str]) -> None:
-        with contextlib.suppress(DraftgateError):
-            await self._ask("speculator", caller.parameters | dict(parameters))
+    def _deliver(self, chunk: Chunk) -> None:
+        if relay := self.relays.get(chunk.ticket):
+            relay.deliver(chunk)
 
-    async def _ask(self, model: str, parameters: Mapping[str, str]) -> dict[str, Any]:
+    async def _probe(self) -> dict[str, Any]:
+        deadline = time.monotonic() + _BRIEF_SECONDS
+        await self.await_models()
+        return await self._ask("ensemble", {}, deadline - time.monotonic())
+
+    async def _ask(
+        self, model: str, parameters: Mapping[str, str], seconds: float = _BRIEF_SECONDS
+    ) -> dict[str, Any]:
         message = infer_arguments({"health": True, **parameters}, "") | {"model_name": model}
         try:
-            async with asyncio.timeout(_BRIEF_SECONDS):
+            async with asyncio.timeout(seconds):
                 responses = [each async for each in self.responses([message])]
         except TimeoutError:
             responses = []

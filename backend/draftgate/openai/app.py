@@ -1,7 +1,5 @@
 """The routes."""
 
-import json
-import secrets
 import time
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -9,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import msgspec
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -18,13 +17,14 @@ from starlette.types import ASGIApp
 
 from draftgate.base.errors import DraftgateError, RequestError, UnauthorizedError, quoted
 from draftgate.gate.exchange import Bodies, abandon_when_gone, json_object, with_callers
-from draftgate.gate.upstream import Relay, Upstream
+from draftgate.gate.upstream import OutageError, Relay, Upstream
 from draftgate.openai.bodies import Call, Json, read_call
-from draftgate.openai.errors import ApiError, UnknownModelError
-from draftgate.openai.replies import Choices, Reply
+from draftgate.openai.errors import INTERRUPTIONS, ApiError, UnknownModelError
+from draftgate.openai.replies import Choices, Reply, receipt_of
 from draftgate.openai.response_bodies import NO_STATE, read_response_call
 from draftgate.openai.response_replies import OutputItems
 from draftgate.serving.caller import Caller
+from draftgate.serving.chunks import Chunk
 from draftgate.serving.grpc_messages import infer_arguments
 from draftgate.serving.signature import answers_to
 from draftgate.serving.sizes import check_counts, check_field_count, largest_body
@@ -38,6 +38,7 @@ Translator = Callable[[Json, str], tuple[Call, Reply]]  # of a body and its mode
 class Site:
     max_prompt_bytes: int
     names: list[str]  # in place of the target's own; the first is for a request that gives none
+    needs_key: bool  # so that it stays shut if its Triton is started again with no keys
     api_key: str | None = field(default=None, repr=False)  # unless the server has keys
 
 
@@ -53,8 +54,8 @@ class _Routes:
             caller, key = request.state.caller, self._site.api_key
             try:
                 served = await self._upstream.describe(caller)
-                offered = (caller.secret or "").encode()
-                if key and not (served["keyed"] or secrets.compare_digest(offered, key.encode())):
+                passes = caller.knows(key) if key else not self._site.needs_key
+                if not (served["keyed"] or passes):
                     raise UnauthorizedError()
                 return await endpoint(request, served)
             except DraftgateError as error:
@@ -86,7 +87,7 @@ class _Routes:
             self._upstream.note_refusal(request.state.caller, RequestError("route", error.detail))
             error = ApiError(error.status_code, error.detail)
         assert isinstance(error, ApiError)
-        return _json(error.body, error.status)
+        return _json(error.body, error.status, error.headers)
 
     async def generate(self, request: Request, served: Json, translate: Translator) -> Response:
         caller = request.state.caller
@@ -94,18 +95,19 @@ class _Routes:
         def parse(content: bytes) -> tuple[Call, Reply, list[Json]]:
             body = json_object(content)
             check_field_count(len(body))
+            _check_unicode(body)
             model = body.pop("model", None) or self._names(served)[0]
             call, reply = translate(self._settings_of(model, served) | body, model)
             request.state.names = call.names
             most = served["max_requests"]
             if most and len(call.requests) > 1 and sum(map(answers_to, call.requests)) > most:
                 raise RequestError("prompt", f"the prompts times n must be at most {most} here")
-            return call, reply, _messages(call, caller)
+            return call, reply, _messages(call, caller, self._upstream.chunks.name)
 
         call, reply, messages = await self._bodies.read(request, parse)
         relay = Relay(self._upstream, caller, self._upstream.responses(messages))
         abandon_when_gone(self._upstream, request, relay)
-        responses = _in_openais_terms(relay, call)
+        responses = self._in_openais_terms(relay, call, caller)
         first = await anext(responses)  # before the status line, so that a refusal has its own
         if not call.stream:
             return _json(reply.whole([first, *[each async for each in responses]]))
@@ -124,6 +126,33 @@ class _Routes:
             lines(), media_type="text/event-stream", headers={"Cache-Control": "no-cache"}
         )
 
+    async def _in_openais_terms(
+        self, relay: Relay[Json | DraftgateError], call: Call, caller: Caller
+    ) -> AsyncIterator[Json]:
+        """Each response gains `prompt_index`, its request's place."""
+        unfinished = sum(map(answers_to, call.requests))
+        async for response in relay:
+            if isinstance(response, Chunk):
+                response.outputs["prompt_index"] = int(response.tag)
+                yield response.outputs
+                continue
+            if isinstance(response, DraftgateError):
+                if isinstance(response, OutageError):
+                    self._upstream.outages.write(caller, "failed", response)
+                raise ApiError.of(response, call.names)
+            response["prompt_index"], reason = int(response["id"]), response.get("finish_reason")
+            if reason in INTERRUPTIONS:
+                # OpenAI has no finish reason for these, and `length` would pass for a whole answer.
+                if call.stream and response["num_output_tokens"]:
+                    yield {name: each for name, each in response.items() if name != "finish_reason"}
+                raise ApiError.of_interruption(reason, receipt_of(response))
+            yield response
+            unfinished -= reason is not None
+            if not unfinished:
+                relay.finish()
+                return
+        raise ApiError(502, "Triton ended the stream before its last response")
+
     def _names(self, served: Json) -> list[str]:
         return self._site.names or [served["target"]]
 
@@ -140,6 +169,16 @@ class _Routes:
         return card | {each: served[each] for each in ("draft", "quantize", "quantize_draft")}
 
 
+def _check_unicode(body: Json) -> None:
+    """A reply may repeat any part of its request."""
+    for name, value in body.items():
+        try:
+            msgspec.json.encode([name, value])
+        except UnicodeEncodeError:
+            field = name if name.isidentifier() else "body"
+            raise RequestError(field, "must be valid Unicode, with no lone surrogate") from None
+
+
 def _completion(body: Json, model: str, chat: bool) -> tuple[Call, Reply]:
     call = read_call(body, chat)
     return call, Choices(call, model, uuid.uuid4().hex)
@@ -149,27 +188,14 @@ def _response(body: Json, model: str) -> tuple[Call, Reply]:
     return read_response_call(body), OutputItems(body, model, uuid.uuid4().hex)
 
 
-def _messages(call: Call, caller: Caller) -> list[Json]:
-    """For Triton. Each one's id is its place."""
+def _messages(call: Call, caller: Caller, channel: str) -> list[Json]:
+    """For Triton. Each one's id, and the tag of its chunks, is its place."""
     for each in call.requests:
         check_counts(each)
     return [
-        infer_arguments(each | caller.parameters, str(at)) for at, each in enumerate(call.requests)
+        infer_arguments(each | caller.by_channel(channel, str(at)).parameters, str(at))
+        for at, each in enumerate(call.requests)
     ]
-
-
-async def _in_openais_terms(relay: Relay[Json | DraftgateError], call: Call) -> AsyncIterator[Json]:
-    """Each response gains `prompt_index`, its request's place."""
-    unfinished = sum(map(answers_to, call.requests))
-    async for response in relay:
-        if isinstance(response, DraftgateError):
-            raise ApiError.of(response, call.names)
-        yield response | {"prompt_index": int(response["id"])}
-        unfinished -= "finish_reason" in response
-        if not unfinished:
-            relay.finish()
-            return
-    raise ApiError(502, "Triton ended the stream before its last response")
 
 
 def make_app(upstream: Upstream, site: Site) -> ASGIApp:
@@ -197,5 +223,5 @@ def make_app(upstream: Upstream, site: Site) -> ASGIApp:
     return with_callers(Starlette(routes=table, exception_handlers=handlers), "openai")
 
 
-def _json(content: Json, status: int = 200) -> Response:
-    return Response(json.dumps(content), status, media_type="application/json")
+def _json(content: Json, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    return Response(msgspec.json.encode(content), status, headers, media_type="application/json")

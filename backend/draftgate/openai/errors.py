@@ -1,5 +1,6 @@
 """Errors in OpenAI's shape."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,7 +8,14 @@ from draftgate.base.errors import DraftgateError, RequestError, UnauthorizedErro
 from draftgate.gate.exchange import BodyTooLargeError
 
 _STATUSES = {"invalid_api_key": 401, "model_not_found": 404, "overloaded": 429, "unhealthy": 503}
+_WAIT = re.compile(r"retry in (\d+) s")
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+
+# The finish reasons that are errors on this port, each with its status and its message.
+INTERRUPTIONS = {
+    "timeout": (504, "the answer was cut short: the request reached its time limit (timeout_s)"),
+    "cancelled": (503, "the answer was cut short: it was cancelled, as when the server stops"),
+}
 
 
 class UnknownModelError(RequestError, code="model_not_found"):
@@ -24,6 +32,19 @@ class ApiError(Exception):
         self.body: dict[str, Any] = {
             "error": {"message": message, "type": kind, "param": param, "code": code}
         }
+
+    @property
+    def headers(self) -> dict[str, str]:
+        if self.status not in (429, 503):
+            return {}
+        wait = _WAIT.search(str(self))
+        return {"Retry-After": wait[1] if wait else "1"}
+
+    @classmethod
+    def of_interruption(cls, reason: str, receipt: Mapping[str, Any]) -> "ApiError":
+        error = cls(*INTERRUPTIONS[reason], code=reason)
+        error.body |= receipt
+        return error
 
     @classmethod
     def of(cls, error: DraftgateError, names: Mapping[str, str]) -> "ApiError":

@@ -1,10 +1,11 @@
 """Triton's responses, as the chunks or the one whole reply of a chat or a completion."""
 
-import json
 import time
 import uuid
 from collections import Counter
 from typing import Protocol
+
+import msgspec
 
 from draftgate.openai.bodies import Call, Json
 from draftgate.serving.signature import RECEIPT_LISTS
@@ -46,15 +47,15 @@ class Choices:
             role, index = {"role": "assistant"}, choice["index"]
             for unopened in range(self._opened, index):
                 opening = {"index": unopened, "delta": role, "finish_reason": None}
-                earlier += _data(self._header | {"choices": [opening]})
+                earlier += data_line(self._header | {"choices": [opening]})
             choice["delta"] = said if index < self._opened else role | said
             self._opened = max(self._opened, index + 1)
-        return earlier + _data(self._header | {"choices": [choice]} | receipt_of(response))
+        return earlier + data_line(self._header | {"choices": [choice]} | receipt_of(response))
 
     def ending(self, error: Json | None) -> str:
-        last = _data(error) if error else ""
+        last = data_line(error) if error else ""
         if self._call.usage_in_stream and not error:
-            last = _data(self._header | {"choices": [], "usage": self._usage()})
+            last = data_line(self._header | {"choices": [], "usage": self._usage()})
         return f"{last}data: [DONE]\n\n"
 
     def whole(self, responses: list[Json]) -> Json:
@@ -82,8 +83,6 @@ class Choices:
         said, reason = self._said(index, receipt.get("events", [])), response.get("finish_reason")
         if reason == "stop" and self._calls_sent[index]:
             reason = "tool_calls"
-        elif reason in ("timeout", "cancelled"):  # OpenAI's only word for an answer cut short
-            reason = "length"
         choice = {"index": index, "finish_reason": reason, "logprobs": self._log_probs(receipt)}
         return said, choice | ({} if self._call.chat else {"text": response["text_output"]})
 
@@ -158,5 +157,5 @@ def _by_token(entry: Json) -> Json | None:
     return result
 
 
-def _data(content: Json) -> str:
-    return f"data: {json.dumps(content)}\n\n"
+def data_line(content: Json) -> str:
+    return f"data: {msgspec.json.encode(content).decode()}\n\n"

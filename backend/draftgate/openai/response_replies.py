@@ -1,12 +1,11 @@
 """Triton's responses, as the output items of /v1/responses, and the events that stream them."""
 
-import json
 import time
 from itertools import count
 from typing import Any
 
 from draftgate.openai.bodies import Json
-from draftgate.openai.replies import new_id, receipt_of
+from draftgate.openai.replies import data_line, new_id, receipt_of
 
 # What a response repeats of its request, with the values for those that were left out.
 _REPEATED: Json = {
@@ -116,7 +115,7 @@ class OutputItems:
             "total_tokens": prompt + self._tokens,
         }
         self._response |= {"status": status, "usage": usage} | receipt_of(last)
-        if status == "incomplete":  # OpenAI's only word for an answer cut short
+        if status == "incomplete":
             self._response["incomplete_details"] = {"reason": "max_output_tokens"}
         self._emit(status, response=self._response)
 
@@ -131,7 +130,7 @@ class OutputItems:
     def _emit(self, name: str, /, **fields: Any) -> None:
         """Written out at once, since the items go on changing."""
         event = {"type": f"response.{name}", "sequence_number": next(self._numbers), **fields}
-        self._lines.append(f"event: {event['type']}\ndata: {json.dumps(event)}\n\n")
+        self._lines.append(f"event: {event['type']}\n{data_line(event)}")
 
     def _flushed(self) -> str:
         lines, self._lines = self._lines, []

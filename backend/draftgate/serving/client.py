@@ -3,7 +3,6 @@
 import contextlib
 import ipaddress
 import json
-import os
 import ssl
 import uuid
 from collections.abc import Generator, Iterator, Mapping
@@ -13,7 +12,7 @@ from typing import Any
 import httpx
 
 from draftgate.base.errors import DraftgateError, ServerError, quoted
-from draftgate.serving.caller import API_KEY_VARIABLE
+from draftgate.serving.caller import environment_key
 from draftgate.serving.signature import LIST_OUTPUTS, RECEIPT_LISTS, answers_to, model_for
 
 Events = Generator[dict[str, Any], None, None]
@@ -21,11 +20,11 @@ Events = Generator[dict[str, Any], None, None]
 _BRIEF_SECONDS = 5
 
 
-def model_states(url: str) -> list[dict[str, str]]:
+def model_states(url: str, **headers: str) -> list[dict[str, str]]:
     """Each model's `state`, and the `reason` if it did not load. None are listed before then."""
     with (
         contextlib.suppress(ServerError),
-        _open(url, "repository/index", {}, _BRIEF_SECONDS) as reply,
+        _open(url, "repository/index", {}, _BRIEF_SECONDS, **headers) as reply,
     ):
         return json.loads(reply.read())
     return []
@@ -69,7 +68,7 @@ def stop(url: str, request_id: str, api_key: str | None = None) -> None:
 
 def with_key(request: Mapping[str, Any]) -> dict[str, Any]:
     """With the environment's, unless it has its own. Triton's own ports would pass on no header."""
-    secret = os.environ.get(API_KEY_VARIABLE, "").strip()
+    secret = environment_key()
     return ({"api_key": secret} if secret else {}) | dict(request)
 
 
@@ -132,7 +131,7 @@ def _event(data: bytes) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def _open(
-    url: str, route: str, body: Mapping[str, Any] | None, timeout: float | None
+    url: str, route: str, body: Mapping[str, Any] | None, timeout: float | None, **headers: str
 ) -> Iterator[httpx.Response]:
     url, failure = url if "://" in url else f"http://{url}", "cannot reach Triton's HTTP port at"
     if not url.startswith(("http://", "https://")):
@@ -145,7 +144,7 @@ def _open(
             method,
             f"{url.rstrip('/')}/v2/{route}",
             content=content,
-            headers=_key_header(body or {}),
+            headers=_key_header(body or {}) | headers,
             timeout=timeout,
         ) as response:
             failure = "lost the connection to"

@@ -1,5 +1,6 @@
 """The operator's orders to the Python processes of a running Triton: reload, and drain."""
 
+import logging
 import os
 import time
 from collections.abc import Callable
@@ -14,6 +15,8 @@ _CANCEL_SECONDS = 5
 _POLL_SECONDS = 0.05
 
 Apply = Callable[[], None]
+
+_log = logging.getLogger(__name__)
 
 
 class Controlled:
@@ -50,6 +53,9 @@ class Controlled:
                 return {"settled": True}
             case {"do": "drain", "cancel": cancel}:
                 return {"open": self._drain(cancel)}
+            case {"do": "say", "line": line}:
+                _log.warning("%s", line)
+                return {"said": True}
         return {}
 
 
@@ -91,6 +97,15 @@ class Control:
                     and time.monotonic() < deadline
                 ):
                     time.sleep(_POLL_SECONDS)
+
+    def say(self, line: str) -> None:
+        """Put a line in the server's own output, once."""
+        for name in self._names:
+            if ask(name, {"do": "say", "line": line}, None):
+                return
+
+    def all_answer(self) -> bool:
+        return all(ask(name, {}, None) is not None for name in self._names)
 
     def _tell(self, order: dict[str, Any]) -> list[dict[str, Any]]:
         return [ask(name, order, {}) for name in self._names]

@@ -9,7 +9,16 @@ from tritonclient.grpc import InferInput
 from tritonclient.utils import triton_to_np_dtype
 
 from draftgate.base.errors import RequestError, quoted
-from draftgate.serving.signature import INPUTS, LIST_OUTPUTS, model_for, require_neutral, typed
+from draftgate.serving.signature import (
+    INPUTS,
+    LIST_OUTPUTS,
+    Spec,
+    model_for,
+    require_neutral,
+    typed,
+)
+
+STRUCT_CODES: dict[str, Any] = {"INT32": "i", "INT64": "q", "FP32": "f"}
 
 
 def infer_arguments(request: Mapping[str, Any], request_id: str) -> dict[str, Any]:
@@ -21,24 +30,31 @@ def infer_arguments(request: Mapping[str, Any], request_id: str) -> dict[str, An
     }
 
 
+def wire_type(spec: Spec) -> str:
+    return spec.datatype.replace("STRING", "BYTES")
+
+
 def read_result(result: Any) -> dict[str, Any]:
-    event: dict[str, Any] = {}
-    for output in result.get_response().outputs:
-        items = result.as_numpy(output.name).reshape(-1).tolist()
-        items = [item.decode() if isinstance(item, bytes) else item for item in items]
-        event[output.name] = items if output.name in LIST_OUTPUTS else items[0]
+    """Each of our text outputs is one string, after four bytes of its length."""
+    response, event = result.get_response(), dict[str, Any]()
+    for output, content in zip(response.outputs, response.raw_output_contents, strict=True):
+        if output.datatype == "BYTES":
+            event[output.name] = content[4:].decode()
+        else:
+            items = memoryview(content).cast(STRUCT_CODES[output.datatype]).tolist()
+            event[output.name] = items if output.name in LIST_OUTPUTS else items[0]
     if "receipt" in event:
         event["receipt"] = json.loads(event["receipt"])
     return event
 
 
 def _input(name: str, value: Any) -> Any:
-    wire_type = INPUTS[name].datatype.replace("STRING", "BYTES")
+    datatype = wire_type(INPUTS[name])
     items = [item.encode() if isinstance(item, str) else item for item in typed(name, value)]
     if len(INPUTS[name].dims) > 1:  # a table, which no feature of ours takes
         require_neutral(name, [value], ())
-    array = np.array([items], triton_to_np_dtype(wire_type))
-    return InferInput(name, array.shape, wire_type).set_data_from_numpy(array)
+    array = np.array([items], triton_to_np_dtype(datatype))
+    return InferInput(name, array.shape, datatype).set_data_from_numpy(array)
 
 
 def _parameter(name: str, value: Any) -> tuple[str, Any]:

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+import secrets
 import signal
 import socket
 import subprocess
@@ -10,9 +11,9 @@ import tempfile
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn, Self
+from typing import NoReturn, Self
 
 from pydantic import Field
 
@@ -20,14 +21,15 @@ from draftgate.base import progress
 from draftgate.base.errors import SetupError
 from draftgate.base.options import Deployment, Limits, ModelOptions
 from draftgate.base.schema import Schema
+from draftgate.base.seed_salt import SEED_SALT_VARIABLE, server_seed_salt
 from draftgate.serving.binary import triton_command
 from draftgate.serving.client import model_states
 from draftgate.serving.repository import write_repository
 
-if TYPE_CHECKING:
-    import psutil
-
-_DIED = "Triton or one of its Python processes died, perhaps for lack of memory"
+# Triton's names for its groups of routes, but for those that generate and the health routes.
+ADMIN_ROUTES = ("logging", "trace", "shared-memory")
+DETAIL_ROUTES = ("metadata", "model-config", "model-repository", "statistics")
+_ADMIN_HEADER = "admin-key"
 _OUR_FAILURE = "Internal: SetupError: "
 _CRASH_SECONDS = 2
 # After a drain nothing is left to lose, and Triton would wait for requests that were once cancelled.
@@ -37,7 +39,7 @@ _PR_SET_PDEATHSIG = 1
 
 
 class Address(Schema):
-    host: str = Field("127.0.0.1", description="The interface. Without --keys, it is open to all.")
+    host: str = Field("127.0.0.1", description="The interface. Beyond loopback it needs a key.")
     http_port: int = Field(8000, ge=1, le=65535)
     grpc_port: int = Field(8001, ge=1, le=65535)
     metrics_port: int = Field(8002, ge=1, le=65535)
@@ -99,6 +101,16 @@ def listen(host: str, port: int, flag: str) -> socket.socket:
     return listener
 
 
+class TritonDiedError(SetupError):
+    def __init__(self, cause: str, log: Iterable[str]) -> None:
+        self.headline = f"Triton or one of its Python processes died: {cause}"
+        super().__init__(_with_log(self.headline, log))
+
+
+def _with_log(ending: str, log: Iterable[str]) -> str:
+    return "\n".join([f"{ending}. Its log ends:", *log])
+
+
 class Server:
     """A running `tritonserver`, and the reader of its log."""
 
@@ -112,16 +124,16 @@ class Server:
         self.process = process
         self._tail: deque[str] = deque(maxlen=30)
         self._echo, self._echoing = echo, verbose
-        self._stubs: list[psutil.Process] = []
         self._reader = threading.Thread(target=self._read, args=(report,), daemon=True)
         self._reader.start()
 
-    def wait_until_ready(self, url: str) -> None:
-        import psutil
+    def wait_until_ready(self, url: str, **headers: str) -> None:
+        from draftgate.serving.stub_watch import StubWatch
 
-        while not (states := model_states(url)):
-            if self.process.poll() is not None:
-                raise self._exit_error()
+        while not (states := model_states(url, **headers)):
+            if (status := self.process.poll()) is not None:
+                self.stop()
+                raise SetupError(_with_log(f"Triton did not start (status {status})", self._tail))
             time.sleep(0.2)
         for model in sorted(states, key=lambda each: each["name"] == "ensemble"):  # it only echoes
             if model.get("state") != "READY":
@@ -131,30 +143,25 @@ class Server:
         for line in () if self._echoing else self._tail.copy():
             self._echo(line)
         self._echoing = True
-        with contextlib.suppress(psutil.NoSuchProcess):
-            self._stubs = psutil.Process(self.process.pid).children()
+        self._stubs = StubWatch(self.process.pid)
 
     def supervise(self, meanwhile: Callable[[], None] = lambda: None) -> NoReturn:
         """Calls `meanwhile` now and then, and raises when Triton or one of its Python processes ends.
 
         After the latter, Triton either crashes or leaves that model's clients waiting for ever.
         """
-        while self.process.poll() is None and all(map(_is_alive, self._stubs)):
+        while self._stubs.all_alive() and self.process.poll() is None:
             meanwhile()
             time.sleep(0.2)
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.wait(_CRASH_SECONDS)  # for its own status, if it is on its way out
+        status = self.process.poll()
+        cause = self._stubs.cause(status)
         self.process.kill()
-        raise self._exit_error()
-
-    def _exit_error(self) -> SetupError:
-        """One message for both deaths: each causes the other, and either may be seen first."""
         self.stop()
-        status = self.process.returncode
-        ending = f"{_DIED} (status {status})" if status else "Triton was stopped"
-        if status > 0 and not self._stubs:
-            ending = f"Triton did not start (status {status})"
-        return SetupError("\n".join([f"{ending}. Its log ends:", *self._tail]))
+        if status == 0:
+            raise SetupError(_with_log("Triton was stopped", self._tail))
+        raise TritonDiedError(cause, self._tail)
 
     def stop(self) -> None:
         try:
@@ -175,15 +182,6 @@ class Server:
                     self._echo(line.rstrip())
 
 
-def _is_alive(stub: "psutil.Process") -> bool:
-    import psutil
-
-    try:
-        return stub.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
-
-
 @contextlib.contextmanager
 def running_server(
     options: ModelOptions,
@@ -193,6 +191,7 @@ def running_server(
     echo: Callable[[str], None] = lambda line: None,
     flags: Sequence[str] = (),
     deployment: Deployment | None = None,
+    closed_routes: Sequence[str] = (),
 ) -> Iterator[Server]:
     """Yields once the models answer. `echo` is given each line of Triton's log."""
     address.check_free()
@@ -202,9 +201,14 @@ def running_server(
         command, environment = triton_command(Path(scratch))
         region = f"draftgate_{os.getpid()}_{address.http_port}_"
         command += [f"--model-repository={repository}", *_flags(address, region), *flags]
+        admin = {_ADMIN_HEADER: secrets.token_hex(16)}  # which no client is told
+        if closed_routes:
+            rule = f"{','.join(closed_routes)}:{_ADMIN_HEADER}={admin[_ADMIN_HEADER]}"
+            command += [f"--http-restricted-api={rule}", f"--grpc-restricted-protocol={rule}"]
+        environment |= {"HF_HUB_DISABLE_PROGRESS_BARS": "1", SEED_SALT_VARIABLE: server_seed_salt()}
         process = subprocess.Popen(
             command,
-            env=environment | {"HF_HUB_DISABLE_PROGRESS_BARS": "1"},
+            env=environment,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -215,7 +219,7 @@ def running_server(
         )
         server = Server(process, report, echo, "--log-info=true" in flags)
         try:
-            server.wait_until_ready(address.url)
+            server.wait_until_ready(address.url, **admin)
             yield server
         finally:
             server.stop()

@@ -3,7 +3,8 @@
 import logging
 import math
 import threading
-from collections import deque
+from collections import defaultdict, deque
+from collections.abc import Iterator
 from typing import Any, get_args
 
 import triton_python_backend_utils as pb
@@ -35,6 +36,7 @@ _COUNTERS = {
     "requests_total": "Requests that ended, by verifier and finish reason",
     "failures_total": "Requests that were accepted and then failed",
     "refusals_total": "Requests that were refused, as invalid, unauthorized, overloaded or unhealthy",
+    "request_log_lost_total": "Lines that could not be written to the request log",
     "preemptions_total": "Times that a request lost its KV cache to an older one",
     "prompt_tokens_total": "Prompt tokens of ended requests",
     "output_tokens_total": "Output tokens, by verifier",
@@ -72,6 +74,7 @@ class Metrics:
         # From 0, or `rate` would miss each one's first event.
         for reason in _REASONS.values():
             self._note("refusals_total", 0, reason=reason)
+        self._note("request_log_lost_total", 0)
         if engine:
             for name in ("failures_total", "rounds_total", "reload_failed"):
                 self._note(name, 0)
@@ -82,6 +85,10 @@ class Metrics:
 
     def reloaded(self, succeeded: bool) -> None:
         self._note("reload_failed", int(not succeeded))
+
+    def lost_log_line(self) -> None:
+        self._note("request_log_lost_total", 1)
+        self.flush()
 
     def refused(self, error: Exception) -> None:
         reason = next(name for kind, name in _REASONS.items() if isinstance(error, kind))
@@ -139,8 +146,7 @@ class Metrics:
                 if self._shown.get(name) != value:
                     self._note(name, value)
                     self._shown[name] = value
-        while self._notes:
-            name, value, labels = self._notes.popleft()
+        for name, value, labels in self._take_notes():
             try:
                 if self._enabled:
                     self._write(name, value, labels)
@@ -151,6 +157,19 @@ class Metrics:
     def close(self) -> None:
         self._metrics.clear()  # Triton wants them gone before their families
         self._families.clear()
+
+    def _take_notes(self) -> Iterator[tuple[str, float, dict[str, str]]]:
+        """With each counter's increments as one."""
+        sums: dict[tuple[str, tuple[tuple[str, str], ...]], float] = defaultdict(float)
+        while self._notes:
+            name, value, labels = self._notes.popleft()
+            if name in _COUNTERS:
+                sums[name, tuple(labels.items())] += value
+            else:
+                yield name, value, labels
+        for (name, pairs), total in sums.items():
+            if total or (name, *dict(pairs).values()) not in self._metrics:
+                yield name, total, dict(pairs)
 
     def _note(self, name: str, value: float, **labels: str) -> None:
         self._notes.append((name, value, labels))

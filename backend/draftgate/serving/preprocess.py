@@ -17,7 +17,7 @@ from draftgate.assembly.pairing import choose_target
 from draftgate.base.errors import OverloadedError
 from draftgate.engine.rulebook import Rulebook
 from draftgate.model.stored import open_checkpoint
-from draftgate.serving import wire
+from draftgate.serving import access, wire
 from draftgate.serving.control import Apply, Controlled
 from draftgate.serving.metrics import Metrics
 from draftgate.serving.repository import read_parameters
@@ -44,7 +44,7 @@ class Preprocess:
         self._rulebook = Rulebook.of(self._limits)
         self._metrics = Metrics(args["model_instance_name"])
         self._metrics.flush()
-        self._log = RequestLog(self._limits.request_log)
+        self._log = RequestLog(self._limits.request_log, self._metrics.lost_log_line)
         self._lane = ThreadPoolExecutor(1, "draftgate-long-prompts")
         self._in_lane: deque[tuple[str | None, str]] = (
             deque()
@@ -53,25 +53,25 @@ class Preprocess:
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
-            channel, entry = request.get_response_sender(), Entry()
+            responder, entry = request.get_response_sender(), Entry()
             try:
-                self._accept(request, channel, entry)
+                self._accept(request, responder, entry)
             except Exception as error:  # raising would fail every request in this call
-                self._refuse(channel, entry, error)
+                self._refuse(responder, entry, error)
 
     def finalize(self) -> None:
         self._controlled.close()
         self._lane.shutdown()
-        self._metrics.close()
         self._log.close()
+        self._metrics.close()
 
-    def _accept(self, request: Any, channel: Any, entry: Entry) -> None:
+    def _accept(self, request: Any, responder: Any, entry: Entry) -> None:
         entry.caller, parameters = wire.read_parameters(request)
         inputs, rulebook = wire.read_inputs(request), self._rulebook
         if inputs.get("health"):
-            _send(channel, _NO_PROMPT)
+            _send(responder, _NO_PROMPT)
             return
-        entry.key = rulebook.key_of(entry.caller.secret)
+        entry.key = access.key_of(entry.caller, rulebook)
         request_id = str(parameters.get("id", request.request_id()))
         policy, waiting = rulebook.policy_of(entry.key), self._in_lane.copy()
         if inputs.get("stop"):
@@ -86,33 +86,33 @@ class Preprocess:
             if is_long and most and sum(key == entry.key for key, _ in waiting) >= most:
                 raise OverloadedError(f"{most} requests are allowed at once; retry later")
         if not is_long:
-            _send(channel, job())
+            _send(responder, job())
         elif len(self._in_lane) >= _MOST_LONG_PROMPTS:
             raise OverloadedError(f"{_MOST_LONG_PROMPTS} long prompts are waiting; retry later")
         else:
             self._in_lane.append((entry.key, request_id))
-            self._lane.submit(self._run_in_lane, job, channel, entry)
+            self._lane.submit(self._run_in_lane, job, responder, entry)
 
-    def _run_in_lane(self, job: Callable[[], list[int]], channel: Any, entry: Entry) -> None:
+    def _run_in_lane(self, job: Callable[[], list[int]], responder: Any, entry: Entry) -> None:
         try:
-            _send(channel, job())
+            _send(responder, job())
         except Exception as error:
-            self._refuse(channel, entry, error)
+            self._refuse(responder, entry, error)
         finally:
             self._in_lane.popleft()
 
-    def _refuse(self, channel: Any, entry: Entry, error: Exception) -> None:
+    def _refuse(self, responder: Any, entry: Entry, error: Exception) -> None:
         self._metrics.refused(error)
         self._metrics.flush()
         entry.fail(error)
         self._log.write(entry)
-        channel.send(wire.error_response(error), wire.FINAL)
+        responder.send(wire.error_response(error), wire.FINAL)
 
     def _reread(self) -> tuple[str | None, Apply]:
         rulebook = Rulebook.of(self._limits)
         return rulebook.policy.name, partial(setattr, self, "_rulebook", rulebook)
 
 
-def _send(channel: Any, ids: list[int]) -> None:
+def _send(responder: Any, ids: list[int]) -> None:
     tensor = pb.Tensor("input_ids", np.array([ids], np.int32))
-    channel.send(pb.InferenceResponse([tensor]), wire.FINAL)
+    responder.send(pb.InferenceResponse([tensor]), wire.FINAL)

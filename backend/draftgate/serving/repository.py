@@ -14,8 +14,8 @@ _BANNER = "# Written by `draftgate repository`.\n"
 # Triton would refuse a larger client batch obscurely. This lets us refuse it by name.
 _MAX_CLIENT_ROWS = 1024
 _PREPROCESS_OPTIONS = (
-    *("target", "engines", "device", "dialect", "max_model_len"),
-    *("max_prompt_bytes", "policy", "keys", "request_log"),
+    *("target", "revision", "engines", "device", "dialect", "max_model_len"),
+    *("max_prompt_bytes", "policy", "verifiers", "keys", "request_log"),
 )
 
 

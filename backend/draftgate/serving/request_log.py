@@ -1,25 +1,20 @@
 """The request log: a JSON line for each request, when it ends."""
 
-import json
-import logging
-import os
 import time
-from collections import Counter, deque
-from concurrent.futures import ThreadPoolExecutor
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from draftgate.base.dialogues import REQUEST_LOG_FORMAT
-from draftgate.base.errors import DraftgateError, RequestError, SetupError
+from draftgate.base.errors import DraftgateError, RequestError
 from draftgate.engine.settings import Settings
 from draftgate.engine.update import Update
 from draftgate.serving.caller import Caller
+from draftgate.serving.log_file import LogFile, opening_fields
 from draftgate.serving.signature import INPUTS
 from draftgate.verify.rules import RULES
 
-_MOST_WAITING = 4096
 # Any other name in a refusal is a client's own text.
 _OUR_FIELDS = {
     *("api_key", "body", "model", "parameters", "preset", "prompt", "route", "verifier"),
@@ -27,8 +22,6 @@ _OUR_FIELDS = {
     *Settings.model_fields,
     *(name for rule in RULES.values() for name in rule.model_fields),
 }
-
-_log = logging.getLogger(__name__)
 
 
 @dataclass(eq=False)
@@ -39,7 +32,6 @@ class Entry:
     key: str | None = None
     settings: dict[str, Any] | None = None  # once it is admitted
     prompt: dict[str, str] | None = None  # its text inputs, if the operator wants text
-    _arrived: float = field(default_factory=time.time)
     _began: float = field(default_factory=time.monotonic)
     _answer: list[str] = field(default_factory=list)
     _counts: Counter[str] = field(default_factory=Counter)
@@ -82,12 +74,7 @@ class Entry:
         settings = {name: each for name, each in (self.settings or {}).items() if name != "key"}
         times = self._waits | {"seconds": time.monotonic() - self._began}
         return {
-            "format": REQUEST_LOG_FORMAT,
-            "version": 1,
-            "time": datetime.fromtimestamp(self._arrived, UTC).isoformat(timespec="milliseconds"),
-            "request_id": self.caller.request_id,
-            "port": self.caller.port,
-            "key": self.key,
+            **opening_fields(self.caller, self.key),
             **self._ending,
             **{name: settings.pop(name) for name in ("verifier", "policy") if name in settings},
             **({"settings": settings} if settings else {}),
@@ -103,54 +90,19 @@ class Entry:
 
 
 class RequestLog:
-    """Writes on a thread of its own, so that a slow disk holds up no answer."""
+    """It does nothing if the operator has named no file."""
 
-    def __init__(self, path: Path | None) -> None:
-        self._path, self._failing = path, False
-        self._lines: deque[dict[str, Any]] = deque()  # each stays until it is written
-        self._writer = ThreadPoolExecutor(1, "draftgate-log")
-        check_writable(path)
+    def __init__(self, path: Path | None, on_loss: Callable[[], None]) -> None:
+        self._file = LogFile(path, on_loss) if path else None
 
     @property
     def unwritten(self) -> int:
-        return len(self._lines)
+        return self._file.unwritten if self._file else 0
 
     def write(self, entry: Entry) -> None:
-        if self._path is None:
-            return
-        if self.unwritten < _MOST_WAITING:
-            self._lines.append(entry.line())
-            self._writer.submit(self._write_oldest, self._path)
-        else:
-            self._complain("the disk is not keeping up")
+        if self._file:
+            self._file.write(entry.line())
 
     def close(self) -> None:
-        self._writer.shutdown()
-
-    def _write_oldest(self, path: Path) -> None:
-        try:
-            _append(path, json.dumps(self._lines[0]).encode() + b"\n")
-            self._failing = False
-        except OSError as error:
-            self._complain(str(error))
-        finally:
-            self._lines.popleft()
-
-    def _complain(self, reason: str) -> None:
-        if not self._failing:
-            _log.warning("lines of the request log are being lost: %s", reason)
-        self._failing = True
-
-
-def check_writable(path: Path | None) -> None:
-    try:
-        if path:
-            _append(path, b"")
-    except OSError as error:
-        raise SetupError(f"--request-log: cannot write {path}: {error.strerror}") from None
-
-
-def _append(path: Path, data: bytes) -> None:
-    """Opened each time, so that the file can be rotated. One write, since processes share it."""
-    with open(path, "ab", 0, opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-        file.write(data)
+        if self._file:
+            self._file.close()

@@ -129,6 +129,11 @@ LIST_OUTPUTS = ("output_ids", "output_log_probs")  # those with a value for each
 RECEIPT_LISTS = ("events", "logprobs", "prompt_logprobs")  # a stream sends these in parts
 
 
+def output_rank(name: str) -> int:
+    """TensorRT-LLM's clients read the text as `output[0]`, so it alone has no batch dimension."""
+    return 1 if name == "text_output" else 1 + len(OUTPUTS[name].dims)
+
+
 def model_for(request: Mapping[str, Any]) -> str:
     return "speculator" if "input_ids" in request else "ensemble"
 

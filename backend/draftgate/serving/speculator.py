@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -17,11 +18,12 @@ from draftgate.base import progress
 from draftgate.base.errors import DraftgateError, RequestError, UnauthorizedError, UnhealthyError
 from draftgate.base.options import NO_DRAFT
 from draftgate.engine.core import check_cancellable
-from draftgate.engine.request import Request
+from draftgate.engine.request import Request, Terms
 from draftgate.engine.worker import Worker
-from draftgate.serving import wire
-from draftgate.serving.caller import GATE_ASKS, GATE_REFUSAL
+from draftgate.serving import access, wire
+from draftgate.serving.caller import GATE_ASKS, GATE_REFUSAL, Caller
 from draftgate.serving.control import Apply, Controlled
+from draftgate.serving.log_file import check_writable
 from draftgate.serving.metrics import Metrics
 from draftgate.serving.peers import Peers
 from draftgate.serving.repository import read_parameters
@@ -32,6 +34,7 @@ from draftgate.serving.sizes import largest_body
 
 _FOR_LOG_ALONE = set(PROMPT_INPUTS) - {"tools"}
 _STOPPING = "the server is stopping"
+_OPENAIS_TEMPERATURE = 1.0
 _CLOSE_SECONDS = 8  # a stalled engine must not hold up an unload
 
 
@@ -42,7 +45,7 @@ class Speculator:
         index = int(name.rpartition("_")[2]) if group["count"] > 1 else 0
         options, limits = read_parameters(args["model_config"])
         options = for_instance(options, index)
-        self._log, self._logs_text = RequestLog(limits.request_log), limits.log_text
+        check_writable(limits.request_log)
         draft, target = open_pair(options)
         engine = load_engine(draft, target, options, limits, progress.to_log, adaptive=True)
         engine.prepare_grammars()
@@ -55,6 +58,8 @@ class Speculator:
         self._draining = False
         self._engine, self._worker = engine, Worker(engine, limits.stall_seconds)
         self._metrics = Metrics(name, engine)
+        self._log = RequestLog(limits.request_log, self._metrics.lost_log_line)
+        self._logs_text = limits.log_text
         self._sender = Sender(self._metrics, self._log, lambda: self._worker.outage)
         self._peers = Peers(args["model_name"], index, group["count"], self._answer)
         self._controlled = Controlled(self._reread, self._metrics.reloaded, self._drain)
@@ -65,15 +70,19 @@ class Speculator:
             try:
                 self._accept(request, stream)
             except Exception as error:  # raising would fail every request in this call
-                stream.channel.send(wire.error_response(error), wire.FINAL)
+                stream.responder.send(wire.error_response(error), wire.FINAL)
+
+    def is_ready(self) -> bool:
+        """Newer Tritons ask this for their own readiness routes."""
+        return not (self._draining or self._worker.problem)
 
     def finalize(self) -> None:
         self._controlled.close()
         self._peers.close()
         self._worker.close(_CLOSE_SECONDS)
         self._sender.close()
-        self._metrics.close()
         self._log.close()
+        self._metrics.close()
 
     def _accept(self, request: Any, stream: Stream) -> None:
         entry = stream.entry
@@ -97,7 +106,7 @@ class Speculator:
                 self._start(settings, stream)
                 return
         outputs = self._stop(settings["id"], entry) if stop else self._probe(settings, entry)
-        stream.channel.send(wire.tensors_response(outputs), wire.FINAL)
+        stream.responder.send(wire.tensors_response(outputs), wire.FINAL)
 
     @contextmanager
     def _recording_refusal(self, entry: Entry) -> Iterator[None]:
@@ -110,7 +119,7 @@ class Speculator:
             raise
 
     def _start(self, settings: dict[str, Any], stream: Stream) -> None:
-        terms = self._engine.terms.for_secret(stream.entry.caller.secret)
+        terms = self._terms_of(stream.entry.caller)
         if outage := _STOPPING if self._draining else self._worker.outage:
             raise UnhealthyError(outage)
         prompt = settings.pop("input_ids", None)
@@ -125,8 +134,21 @@ class Speculator:
         generation = self._worker.enqueue(request, partial(self._sender.deliver, stream))
         self._sender.watch(stream, generation.cancel)
 
+    def _terms_of(self, caller: Caller) -> Terms:
+        """Raises UnauthorizedError."""
+        terms = self._engine.terms
+        if key := access.key_of(caller, terms.rulebook):
+            terms = terms.for_key(key)
+        if caller.port != "openai":
+            return terms
+        # OpenAI's clients expect sampling when they send no temperature, and Triton's expect none.
+        usual = self._engine.pair.sampling_defaults.get("temperature", _OPENAIS_TEMPERATURE)
+        allowed = terms.policy.range_of("temperature")
+        usual = max(allowed.min or 0, usual if allowed.max is None else min(usual, allowed.max))
+        return replace(terms, policy=terms.policy.over({"temperature": usual}))
+
     def _stop(self, request_id: str, entry: Entry) -> dict[str, str]:
-        key = self._engine.terms.rulebook.key_of(entry.caller.secret)
+        key = access.key_of(entry.caller, self._engine.terms.rulebook)
         check_cancellable(request_id)
         if not any(self._peers.ask_all({"cancel": request_id, "key": key}, if_silent=False)):
             raise RequestError("id", "no request with this id is in flight")
@@ -141,7 +163,7 @@ class Speculator:
             for problem in self._peers.ask_all({}, if_silent="an instance does not answer"):
                 if problem:
                     raise UnhealthyError(problem)
-        limits, keyed = terms.limits, terms.rulebook.keys is not None
+        limits, keyed = terms.limits, access.needs_key(terms.rulebook)
         served: dict[str, Any] = {
             "streams": self._streams,
             "keyed": keyed,
@@ -149,7 +171,7 @@ class Speculator:
             "max_body_bytes": largest_body(limits.max_prompt_bytes, limits.max_guide_bytes),
         }
         if asks == "describe" or not keyed:
-            own = terms.for_secret(entry.caller.secret)
+            own = self._terms_of(entry.caller)
             served |= self._models | {
                 "presets": own.presets,
                 "max_requests": own.policy.max_requests,

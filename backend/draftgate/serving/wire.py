@@ -17,7 +17,13 @@ from draftgate.base.errors import (
 from draftgate.base.strict_json import parse_object
 from draftgate.engine.update import Update
 from draftgate.serving.caller import Caller
-from draftgate.serving.signature import OUTPUTS, PROMPT_INPUTS, UNSUPPORTED_INPUTS, engine_settings
+from draftgate.serving.signature import (
+    OUTPUTS,
+    PROMPT_INPUTS,
+    UNSUPPORTED_INPUTS,
+    engine_settings,
+    output_rank,
+)
 from draftgate.serving.sizes import check_field_count, check_item_count
 
 FINAL = pb.TRITONSERVER_RESPONSE_COMPLETE_FINAL
@@ -65,10 +71,16 @@ def _value(name: str, array: NDArray[Any]) -> Any:
     return items if name in _LISTS else items[0]
 
 
+def outputs_of(update: Update) -> dict[str, Any]:
+    outputs = update.outputs()
+    outputs["batch_index"] = 0
+    return outputs
+
+
 def response(update: Update, request_id: str) -> Any:
     if update.error:
         return error_response(update.error)
-    outputs: dict[str, Any] = update.outputs() | {"batch_index": 0}
+    outputs = outputs_of(update)
     if update.final:
         outputs["receipt"] = outputs["receipt"] | {"request_id": request_id}
     return tensors_response(outputs)
@@ -82,9 +94,7 @@ def _tensor(name: str, value: Any) -> Any:
     spec = OUTPUTS[name]
     if spec.datatype == "STRING":
         value = (value if isinstance(value, str) else json.dumps(value)).encode()
-    # TensorRT-LLM's clients read the text as `output[0]`, so it alone has no batch dimension.
-    rank = 1 if name == "text_output" else 1 + len(spec.dims)
-    return pb.Tensor(name, np.array(value, _NUMPY_TYPES[spec.datatype], ndmin=rank))
+    return pb.Tensor(name, np.array(value, _NUMPY_TYPES[spec.datatype], ndmin=output_rank(name)))
 
 
 def error_response(error: Exception) -> Any:

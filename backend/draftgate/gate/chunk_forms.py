@@ -1,0 +1,86 @@
+"""Chunks from the channel, written as Triton writes a response on each of its two protocols."""
+
+import struct
+from functools import lru_cache
+from typing import Any
+
+import msgspec
+from tritonclient.grpc.service_pb2 import ModelStreamInferResponse
+
+from draftgate.serving.chunks import Chunk
+from draftgate.serving.grpc_messages import STRUCT_CODES, wire_type
+from draftgate.serving.signature import OUTPUTS, output_rank
+
+_VERSION = "1"  # each model has only one
+
+
+class Tag(msgspec.Struct, array_like=True):
+    """What a response repeats of its request."""
+
+    model: str
+    id: str
+    outputs: list[str] = []  # those that were asked for; none means all
+
+    def encoded(self) -> str:
+        return msgspec.json.encode(self).decode()
+
+
+_TAGS = msgspec.json.Decoder(Tag)
+
+
+def as_event(chunk: Chunk) -> bytes:
+    """For /generate_stream, where a tensor of one element is a scalar."""
+    tag = _TAGS.decode(chunk.tag)
+    event: dict[str, Any] = {"model_name": tag.model, "model_version": _VERSION}
+    if tag.id:
+        event["id"] = tag.id
+    for name, value in chunk.outputs.items():
+        if isinstance(value, dict):
+            value = msgspec.json.encode(value).decode()
+        event[name] = value[0] if isinstance(value, list) and len(value) == 1 else value
+    return b"data: %b\n\n" % msgspec.json.encode(event)
+
+
+def as_message(chunk: Chunk) -> bytes:
+    """For a gRPC stream."""
+    tag, counts, contents = _TAGS.decode(chunk.tag), [], []
+    for name, value in chunk.outputs.items():
+        if tag.outputs and name not in tag.outputs:
+            continue
+        if isinstance(value, str | dict):
+            text = value.encode() if isinstance(value, str) else msgspec.json.encode(value)
+            items, content = [text], len(text).to_bytes(4, "little") + text
+        else:
+            items = value if isinstance(value, list) else [value]
+            content = struct.pack(f"<{len(items)}{STRUCT_CODES[OUTPUTS[name].datatype]}", *items)
+        counts.append((name, len(items)))
+        contents.append(content)
+    values = {"id": tag.id, "raw_output_contents": contents}
+    # Protobuf merges messages that follow one another.
+    return _description(tag.model, tuple(counts)) + _serialized(values)
+
+
+@lru_cache(maxsize=1024)
+def _description(model: str, counts: tuple[tuple[str, int], ...]) -> bytes:
+    """The part of a message that most chunks have in common."""
+    outputs = [
+        {
+            "name": name,
+            "datatype": wire_type(OUTPUTS[name]),
+            "shape": [1] * (output_rank(name) - 1) + [count],
+        }
+        for name, count in counts
+    ]
+    parameters = {"triton_final_response": {"bool_param": False}}
+    return _serialized(
+        {
+            "model_name": model,
+            "model_version": _VERSION,
+            "parameters": parameters,
+            "outputs": outputs,
+        }
+    )
+
+
+def _serialized(response: dict[str, Any]) -> bytes:
+    return ModelStreamInferResponse(infer_response=response).SerializeToString()

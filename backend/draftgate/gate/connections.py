@@ -1,0 +1,162 @@
+"""An HTTP port's connections: how many it holds, and how long it waits for each."""
+
+import asyncio
+import math
+import socket
+import ssl
+import time
+from collections import deque
+from contextlib import suppress
+from functools import partial
+from typing import NoReturn
+
+import httptools
+import uvicorn
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
+
+from draftgate.gate.options import PortOptions
+
+_LONGEST_HEAD = 1 << 16
+_GRACE_SECONDS = 2  # a connection that has been silent for longer gives way to a new one
+_RETRY_SECONDS = 0.1
+_FULL = b'{"error": "overloaded: the port has too many connections; retry later [overloaded]"}'
+_FULL_REPLY = (
+    b"HTTP/1.1 503 Service Unavailable\r\nretry-after: 1\r\nconnection: close\r\n"
+    b"content-type: application/json\r\ncontent-length: %d\r\n\r\n%b" % (len(_FULL), _FULL)
+)
+
+
+class Connections:
+    """Accepts those of one port, in one process. It belongs to the event loop that makes it."""
+
+    def __init__(
+        self, server: uvicorn.Server, options: PortOptions, tls: ssl.SSLContext | None
+    ) -> None:
+        self._server, self._options, self._tls = server, options, tls
+        self._loop = asyncio.get_running_loop()
+        self._open: dict[socket.socket, asyncio.Task[None]] = {}  # each with its setting up
+        # Those that owe us a request, the longest silent first.
+        self._silent: dict[socket.socket, tuple[float, asyncio.TimerHandle]] = {}
+
+    async def accept_from(self, listener: socket.socket) -> NoReturn:
+        # With this the kernel ends a connection whose client has stopped reading.
+        milliseconds = math.ceil(self._options.client_timeout_seconds * 1000)
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
+        listener.setblocking(False)
+        while True:
+            try:
+                client, _ = await self._loop.sock_accept(listener)
+            except OSError:  # as when no descriptor is left
+                await asyncio.sleep(_RETRY_SECONDS)
+                continue
+            if len(self._open) < self._options.max_connections or self._make_room():
+                self._open[client] = asyncio.create_task(self._set_up(client))
+                self.await_request(client)
+            else:
+                with client, suppress(OSError):
+                    client.send(b"" if self._tls else _FULL_REPLY)
+                    client.recv(_LONGEST_HEAD)  # closing over an unread request would reset it
+
+    def await_request(self, client: socket.socket) -> None:
+        self.heard(client)
+        timer = self._loop.call_later(self._options.client_timeout_seconds, self._drop, client)
+        self._silent[client] = time.monotonic(), timer
+
+    def heard(self, client: socket.socket) -> None:
+        if waiting := self._silent.pop(client, None):
+            waiting[1].cancel()
+
+    def forget(self, client: socket.socket) -> None:
+        self.heard(client)
+        self._open.pop(client, None)
+
+    async def _set_up(self, client: socket.socket) -> None:
+        protocol = partial(LimitedProtocol, self._server, self, client)
+        try:
+            await self._loop.connect_accepted_socket(protocol, client, ssl=self._tls)
+        except OSError:  # its TLS handshake failed
+            self.forget(client)
+            client.close()
+
+    def _make_room(self) -> bool:
+        oldest = next(iter(self._silent), None)
+        if oldest is None or time.monotonic() - self._silent[oldest][0] < _GRACE_SECONDS:
+            return False
+        self._drop(oldest)
+        return True
+
+    def _drop(self, client: socket.socket) -> None:
+        """Its transport then reads an end, and closes once it has sent what it owes."""
+        self.forget(client)
+        with suppress(OSError):
+            client.shutdown(socket.SHUT_RD)
+
+
+class LimitedProtocol(HttpToolsProtocol):
+    """uvicorn's quickest protocol, with the limits that it lacks."""
+
+    def __init__(self, server: uvicorn.Server, limits: Connections, client: socket.socket) -> None:
+        super().__init__(server.config, server.server_state, app_state={})
+        self._limits, self._socket = limits, client
+        self._head_bytes = 0  # received since the last byte of a body
+        self._keeps_alive = True
+        self._unanswered: deque[RequestResponseCycle] = deque()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._limits.forget(self._socket)
+        for cycle in self._unanswered:  # uvicorn tells only the last of those that were pipelined
+            cycle.disconnected = True
+            cycle.message_event.set()
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        self._unset_keepalive_if_required()
+        self._head_bytes += len(data)
+        try:
+            self._parse(data)
+        except httptools.HttpParserError:
+            self.send_400_response("The request is not valid HTTP.")
+        else:
+            if self._head_bytes > _LONGEST_HEAD:
+                self.send_400_response(f"A request's headers take at most {_LONGEST_HEAD} bytes.")
+
+    def on_headers_complete(self) -> None:
+        if not self.parser.should_upgrade():
+            self._limits.heard(self._socket)
+            super().on_headers_complete()
+            self._unanswered.append(self.cycle)
+            # Closing while the client still sends would reset the connection, and lose the reply.
+            self._keeps_alive, self.cycle.keep_alive = self.cycle.keep_alive, True
+
+    def on_body(self, body: bytes) -> None:
+        self._head_bytes = 0
+        super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        if not self.parser.should_upgrade():
+            self._head_bytes = 0
+            super().on_message_complete()
+            self.cycle.keep_alive &= self._keeps_alive
+            if self.cycle.response_complete and not self._keeps_alive:
+                self.transport.close()
+
+    def on_response_complete(self) -> None:
+        self._unanswered.popleft()
+        if not self._unanswered:
+            self._limits.await_request(self._socket)
+        super().on_response_complete()
+
+    def _parse(self, data: bytes) -> None:
+        """The parser stops at an offer to upgrade, which Java's client makes with every request."""
+        while data:
+            try:
+                self.parser.feed_data(data)
+                return
+            except httptools.HttpParserUpgrade as offer:
+                method, version = self.parser.get_method(), self.parser.get_http_version()
+                if method == b"CONNECT":
+                    raise httptools.HttpParserError from None
+                head = [b"%b %b HTTP/%b" % (method, self.url, version.encode())]
+                head += [b"%b: %b" % each for each in self.headers if each[0] != b"upgrade"]
+                data = b"\r\n".join([*head, b"", data[offer.args[0] :]])
+                self.parser = httptools.HttpRequestParser(self)
