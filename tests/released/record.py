@@ -1,124 +1,110 @@
 """Writes a release's files and snapshots: python -m tests.released.record NEW_FOLDER
 
-Run it with that release installed, since Triton's Python ignores PYTHONPATH.
+Run it with that release installed, since Triton's Python ignores PYTHONPATH. It writes only the
+formats that have grown since the first release, whose folder has the others.
 """
 
 import json
 import shutil
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
+import draftgate
 from draftgate.cli import app
 from tests.released import surface, usage
-from tests.released.serve import serving_repository
-from tests.released.usage import OWN_TASK, TOY_FLAGS, local_outcomes
-from tests.support import tiny
+from tests.released.stored import RELEASE
+from tests.released.usage import TOY_FLAGS, local_outcomes
 from tests.support.commands import invoke
+from tests.support.triton import eventually, serve_command
 
-POLICY = """\
+KEYS = f"""\
+[keys]
+public = "{usage.PUBLIC["api_key"]}"
+batch-tool = ["first-0123456789abcdef", "{usage.TOOL["api_key"]}"]
+"""
+KEYED_POLICY = """\
 version = 1
-min_strict_tokens = 2
-verifiers = ["lossless", "lossy", "fsd"]
-rearm_on = ["Action:"]
+strict_count = "decisions"
+strict_tool_calls = false
+verifiers = ["lossless", "bounded"]
+forbidden = ["steering"]
+max_requests = 16
 seed_salt = "not a secret"
 
 [defaults]
-verifier = "fsd"
-threshold = 0.2
 temperature = 0.1
+chat_template_kwargs = { enable_thinking = false }
 
 [presets.fast]
-verifier = "lossy"
-epsilon = 0.4
+verifier = "bounded"
 
-[bounds]
-temperature = { min = 0.05, max = 1.5 }
-num_draft_tokens = { max = 4 }
-max_tokens = { max = 32 }
-strict_tokens = { max = 8 }
-gamma = { max = 4 }
-schedule = ["step", "power"]
+[bounds.bounded]
+budget = { max = 2 }
 
-[bounds.lossy]
-epsilon = { max = 0.5 }
-
-[bounds.fsd]
-divergence = ["js"]
+[keys.batch-tool]
+min_strict_tokens = 1
+strict_count = "tokens"
+verifiers = ["lossless", "lossy"]
+max_requests_per_minute = 1
+defaults = { verifier = "lossy", epsilon = 0.4 }
+bounds.lossy.epsilon = { max = 0.5 }
 """
-
-
-def write_inputs(release, scratch):
-    questions = (json.dumps({"question": f"What is {number}?"}) for number in range(12))
-    (release / "questions.jsonl").write_text("\n".join(questions) + "\n")
-    (release / "policies").mkdir()
-    (release / "policies" / "written.toml").write_text(POLICY)
-    small = {"vocab_size": 8, "hidden_size": 8, "intermediate_size": 4, "num_hidden_layers": 1}
-    small |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 4}
-    for family in surface.FAMILIES:
-        tiny.save_model(scratch / family, family, **small)
-        (release / "checkpoints" / family).mkdir(parents=True)
-        for name in ("config.json", "model.safetensors"):
-            shutil.copy(scratch / family / name, release / "checkpoints" / family)
+LOGGED_CHAT = [
+    {"role": "system", "content": "Be brief."},
+    {"role": "user", "content": "Is the tide in at Brest?"},
+]
+LOGGED_TOOLS = [{"type": "function", "function": {"name": "tide"}}]
+LOGGED_TEXT = "The capital of France is"
 
 
 def write_files(release, scratch):
-    usage.label(release, release / "labels")
+    (release / "policies").mkdir()
+    (release / "policies" / "keyed.toml").write_text(KEYED_POLICY)
+    (release / "keys.toml").write_text(KEYS)
+
     head = f"--out={release / 'head.safetensors'}"
-    invoke(app, "pivot", "train", release / "labels", head, f"--plot={scratch / 'roc.png'}")
+    invoke(app, "pivot", "train", RELEASE / "labels", head, f"--plot={scratch / 'roc.png'}")
 
-    usage.evaluate(release, scratch / "eval")
-    shutil.copytree(
-        scratch / "eval", release / "eval", ignore=shutil.ignore_patterns("*.png", "*.html")
-    )
-    flags = ["--security=password-test", f"--utility={OWN_TASK}={release / 'questions.jsonl'}"]
+    flags = ["--security=password-test", f"--utility=traffic={RELEASE / 'questions.jsonl'}"]
     flags += ["--security-loss=1", "--utility-loss=1", "--strict-tokens=1", "--prompts=12"]
-    flags += [f"--policy={release / 'policies' / 'calibrated.toml'}"]
-    invoke(app, "calibrate", *flags, *usage.study_flags(release, scratch / "calibration"))
-
-    flags = ["--runtime=onnx", "--max-model-len=128", "--max-batch-size=2"]
-    invoke(surface.build_app, *TOY_FLAGS, *flags, f"--out={release / 'engines'}")
-    (release / "engines" / ".lock").unlink()
-
-    flags = ["--json", "--profile", "--batches=1", "--max-tokens=8", "--context=30"]
-    (release / "bench.json").write_text(invoke(app, "bench", *TOY_FLAGS, *flags))
-
-    # In a process of its own, since the results hold its command line.
-    flags = ["--users=1,2", "--requests=2", "--max-tokens=4", "--max-model-len=512"]
-    flags += ["--slo=ttft_p95=60s", "--out=load"]
-    load = [sys.executable, "-m", "draftgate_load", *TOY_FLAGS, *flags]
-    subprocess.run(load, cwd=scratch, check=True)
-    shutil.copytree(
-        scratch / "load", release / "load", ignore=shutil.ignore_patterns("*.png", "*.html")
-    )
-
-    flags = ["--min-strict-tokens=2", "--max-batch-size=2", "--max-model-len=128"]
-    invoke(app, "repository", release / "repository", *TOY_FLAGS, *flags)
+    flags += ["--users=0", f"--policy={release / 'policies' / 'calibrated.toml'}"]
+    flags += [*usage.study_flags(release, scratch / "calibration"), "--temperature=0"]
+    invoke(app, "calibrate", *flags)
 
 
-def write_snapshots(release):
+def write_request_log(release, scratch):
+    """A chat with tools, a text, and a refusal."""
+    log = scratch / "requests.jsonl"
+    flags = [f"--keys={release / 'keys.toml'}", f"--request-log={log}", "--log-text"]
+    with serve_command(*TOY_FLAGS, *flags) as triton:
+        client = draftgate.Client(triton.url, **usage.PUBLIC)
+        client.generate(LOGGED_CHAT, tools=LOGGED_TOOLS, max_tokens=4)
+        client.generate(LOGGED_TEXT, max_tokens=4)
+        triton.generate({"text_input": "No key"})
+        eventually(lambda: log.read_text().count("\n") == 3)
+    shutil.copyfile(log, release / log.name)
+
+
+def write_snapshots(release, scratch):
     policies, head = release / "policies", release / "head.safetensors"
+    invoke(app, "repository", scratch / "repository", *TOY_FLAGS)
+    keyed = {"policy": policies / "keyed.toml", "keys": release / "keys.toml"}
     snapshots = {
         "commands": surface.commands(),
         "recipes": surface.recipes(),
         "python": surface.python(),
-        "tensors": surface.tensors(release / "repository"),
+        "tensors": surface.tensors(scratch / "repository"),
         "parameters": surface.parameters(),
         "edges": surface.edges(),
-        "fingerprints": surface.fingerprints(release),
         "generate": usage.generate_json(),
         "requests": local_outcomes(usage.REQUESTS, min_strict_tokens=0),
         "pad": local_outcomes(usage.PAD_REQUESTS, min_strict_tokens=0, pivot_head=head),
-        "written": local_outcomes(usage.POLICY_REQUESTS, policy=policies / "written.toml"),
+        "keyed": local_outcomes(usage.KEYED_REQUESTS, **keyed),
         "calibrated": local_outcomes(
             usage.CALIBRATED_REQUESTS, policy=policies / "calibrated.toml"
         ),
     }
-    with serving_repository(release / "repository") as triton:
-        snapshots["triton"] = usage.through_triton(triton)
-        snapshots["openai"] = usage.through_openai(triton.openai_port)
-        snapshots["metrics"] = usage.metrics(triton)
     (release / "snapshots").mkdir()
     for name, content in snapshots.items():
         lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in content.items())
@@ -129,6 +115,5 @@ if __name__ == "__main__":
     release = Path(sys.argv[1]).resolve()
     release.mkdir()
     with tempfile.TemporaryDirectory() as scratch:
-        write_inputs(release, Path(scratch))
-        write_files(release, Path(scratch))
-    write_snapshots(release)
+        for write in (write_files, write_request_log, write_snapshots):
+            write(release, Path(scratch))

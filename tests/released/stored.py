@@ -1,17 +1,18 @@
-"""The release's files, and what it means for something in them to be lost."""
+"""The releases' files, and what it means for something in them to be lost."""
 
 import json
 import math
 from pathlib import Path
 
-RELEASE = Path(__file__).with_name("0.1.0")
+RELEASE = Path(__file__).with_name("0.1.0")  # a file of each format that it had
+LATEST = Path(__file__).with_name("0.2.0")  # the formats that grew since, and what programs see
 
 # Another processor rounds float32 differently.
 COMPUTED = 1e-4
 
 
-def snapshot(name):
-    return json.loads((RELEASE / "snapshots" / f"{name}.json").read_text())
+def snapshot(name, release=RELEASE):
+    return json.loads((release / "snapshots" / f"{name}.json").read_text())
 
 
 def losses(released, today, tolerance=0, place=""):

@@ -84,9 +84,13 @@ def _arguments(function):
             found[each.name] = {
                 **({} if each.kind is each.KEYWORD_ONLY else {"position": position}),
                 **({} if each.kind is each.POSITIONAL_ONLY else {"keyword": True}),
-                **({} if each.default is each.empty else {"default": repr(each.default)}),
+                **({} if each.default is each.empty else {"default": _spelt(each.default)}),
             }
     return found
+
+
+def _spelt(default):
+    return default.__name__ if inspect.isfunction(default) else repr(default)
 
 
 def read_config(repository, model):

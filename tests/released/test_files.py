@@ -1,4 +1,4 @@
-"""What users stored with the release opens whole, and still does its job."""
+"""What users stored with a release opens whole, and still does its job."""
 
 import csv
 import json
@@ -8,9 +8,9 @@ import shutil
 import pytest
 from safetensors import safe_open
 
+from draftgate.base.dialogues import read_dialogues
 from draftgate.bench.results import Results as BenchResults
 from draftgate.cli import app
-from draftgate.engine.guard import Guard
 from draftgate.evaluation.store import read_ledgers
 from draftgate.evaluation.summary import Summary
 from draftgate.model.pivot_head import PivotHead
@@ -18,11 +18,10 @@ from draftgate.model.stored import open_checkpoint
 from draftgate.pivot import assessment
 from draftgate.pivot.labels import read_walks
 from draftgate.runners.compiled.manifest import Manifest
-from draftgate.text.streaming import Vocabulary
 from draftgate_load.report import write_report
 from draftgate_load.results import Results as LoadResults
-from tests.released import usage
-from tests.released.stored import COMPUTED, RELEASE, assert_kept, losses, snapshot
+from tests.released import record, usage
+from tests.released.stored import COMPUTED, LATEST, RELEASE, assert_kept, losses, snapshot
 from tests.support.commands import invoke
 
 HEAD = RELEASE / "head.safetensors"
@@ -66,12 +65,33 @@ def contents(folder, pattern):
     ("name", "requests"),
     [("written", usage.POLICY_REQUESTS), ("calibrated", usage.CALIBRATED_REQUESTS)],
 )
-def test_a_policy_applies(name, requests, released_draws, monkeypatch):
-    # One answer holds a `<`. The release let a lossy rule follow it, into what might be a tool call.
-    monkeypatch.setattr(Vocabulary, "call_openers", [])
-    monkeypatch.setattr(Guard, "in_call", False)
+def test_the_first_releases_policy_applies_and_refuses_what_it_did(name, requests):
+    """That release drew tokens in another way, so the answers themselves differ."""
     today = usage.local_outcomes(requests, policy=RELEASE / "policies" / f"{name}.toml")
-    assert_kept(snapshot(name), today, COMPUTED)
+    released = snapshot(name)
+    for request, outcome in released.items():
+        if "receipt" in outcome:
+            del outcome["receipt"]["rounds"], outcome["receipt"]["relaxed_tokens"]
+            released[request] = {"receipt": outcome["receipt"]}
+    assert_kept(released, today, COMPUTED)
+
+
+def test_a_policy_and_its_keys_give_the_same_answers_and_refusals():
+    files = {"policy": LATEST / "policies" / "keyed.toml", "keys": LATEST / "keys.toml"}
+    today = usage.local_outcomes(usage.KEYED_REQUESTS, **files)
+    assert_kept(snapshot("keyed", LATEST), today, COMPUTED)
+
+
+def test_a_calibrated_policy_gives_the_same_answers_and_refusals():
+    policy = LATEST / "policies" / "calibrated.toml"
+    today = usage.local_outcomes(usage.CALIBRATED_REQUESTS, policy=policy)
+    assert_kept(snapshot("calibrated", LATEST), today, COMPUTED)
+
+
+def test_a_request_log_gives_back_every_prompt():
+    chat, text = read_dialogues(LATEST / "requests.jsonl")
+    assert (chat.messages, chat.tools) == (record.LOGGED_CHAT, record.LOGGED_TOOLS)
+    assert text.text == record.LOGGED_TEXT
 
 
 @pytest.mark.parametrize("role", ["draft", "target"])
@@ -115,16 +135,20 @@ def test_every_label_goes_into_training(tmp_path, monkeypatch):
         assert_kept(released["data"][key], today["data"][key])
 
 
-def test_a_head_opens_whole():
-    header, tensors = read_safetensors(HEAD)
-    head = PivotHead.load(HEAD, open_checkpoint("toy-target"))
+@pytest.mark.parametrize(("release", "version"), [(RELEASE, 1), (LATEST, 2)])
+def test_a_head_opens_whole(release, version):
+    header, tensors = read_safetensors(release / HEAD.name)
+    assert header["version"] == version
+    head = PivotHead.load(release / HEAD.name, open_checkpoint("toy-target"))
     assert_kept(unversioned(header), head.info.model_dump(mode="json"))
     assert_kept(tensors, {name: each.tolist() for name, each in head.state_dict().items()})
 
 
-def test_a_head_makes_the_same_decisions():
-    today = usage.local_outcomes(usage.PAD_REQUESTS, min_strict_tokens=0, pivot_head=HEAD)
-    assert_kept(snapshot("pad"), today, COMPUTED)
+@pytest.mark.parametrize("release", [RELEASE, LATEST])
+def test_a_head_makes_the_same_decisions(release):
+    requests = usage.counting_tokens(usage.PAD_REQUESTS)
+    today = usage.local_outcomes(requests, min_strict_tokens=0, pivot_head=release / HEAD.name)
+    assert_kept(snapshot("pad", release), today, COMPUTED)
 
 
 def test_eval_results_open_whole():

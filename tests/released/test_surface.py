@@ -1,4 +1,4 @@
-"""A program written against the release keeps working."""
+"""A program written against the latest release keeps working, after the changelog's steps."""
 
 import pkgutil
 import tomllib
@@ -9,21 +9,20 @@ import pytest
 import draftgate
 from draftgate.cli import app
 from tests.released import surface, usage
-from tests.released.stored import COMPUTED, RELEASE, assert_kept, losses, snapshot
+from tests.released.stored import COMPUTED, LATEST, RELEASE, assert_kept, losses, snapshot
 from tests.support.commands import invoke
 
 
 def test_every_flag_is_still_there_with_its_default():
-    assert losses(snapshot("commands"), surface.commands()) == [
-        "/draftgate-load/--repeats/default was 1 and is 3",  # one run gave speedups that were noise
-        # It still comes to 0/1/4 with --security, which the release required.
-        "/draftgate calibrate/--strict-tokens/default was '0/1/4' and is ''",
+    assert losses(snapshot("commands", LATEST), surface.commands()) == [
+        "/draftgate calibrate/--strict-tokens/default was '' and is '4'",
+        "/draftgate calibrate/--strict-count/default was 'tokens' and is 'decisions'",
     ]
 
 
 @pytest.mark.parametrize("part", ["recipes", "python", "parameters"])
 def test_every_name_is_still_there_with_its_default(part):
-    assert_kept(snapshot(part), getattr(surface, part)())
+    assert_kept(snapshot(part, LATEST), getattr(surface, part)())
 
 
 @pytest.mark.parametrize("part", ["commands", "python"])
@@ -31,7 +30,7 @@ def test_what_was_added_can_be_left_out(part):
     today = getattr(surface, part)()
     assert not [
         f"{owner}: {name}"
-        for owner, released in snapshot(part).items()
+        for owner, released in snapshot(part, LATEST).items()
         for name, traits in today[owner].items()
         if name not in released and isinstance(traits, dict) and "default" not in traits
     ]
@@ -44,7 +43,7 @@ def test_the_programs_are_installed(program, pytestconfig):
 
 
 def test_no_parameter_takes_less_than_it_did():
-    for verifier, parameters in snapshot("edges").items():
+    for verifier, parameters in snapshot("edges", LATEST).items():
         for parameter, values in parameters.items():
             for value in values:
                 surface.admits(verifier, parameter, value)
@@ -53,19 +52,28 @@ def test_no_parameter_takes_less_than_it_did():
 def test_a_new_repository_declares_every_tensor_and_requires_none(tmp_path):
     invoke(app, "repository", tmp_path, *usage.TOY_FLAGS)
     today = surface.tensors(tmp_path)
-    assert_kept(snapshot("tensors"), today)
+    assert_kept(snapshot("tensors", LATEST), today)
     for model in surface.MODELS:
         assert all(each.endswith("optional") for each in today[f"{model} input"].values())
 
 
-@pytest.mark.usefixtures("released_draws")
 def test_requests_get_the_same_ids_receipts_and_refusals():
-    today = usage.local_outcomes(usage.REQUESTS, min_strict_tokens=0)
-    assert_kept(snapshot("requests"), today, COMPUTED)
+    requests = usage.counting_tokens(usage.REQUESTS)
+    today = usage.local_outcomes(requests, min_strict_tokens=0, salt_seeds=False)
+    assert_kept(snapshot("requests", LATEST), today, COMPUTED)
+
+
+def test_a_lossless_seed_gives_what_it_did_with_no_step_taken():
+    requests = {name: usage.REQUESTS[name] for name in ("seeded", "filtered")}
+    released = snapshot("requests", LATEST)
+    for name, today in usage.local_outcomes(requests).items():
+        assert today["token_ids"] == released[name]["token_ids"]
 
 
 def test_generate_prints_the_same_json():
-    assert_kept(snapshot("generate"), usage.generate_json(), COMPUTED)
+    assert losses(snapshot("generate", LATEST), usage.generate_json(), COMPUTED) == [
+        "/receipt/strict_count was 'tokens' and is 'decisions'"
+    ]
 
 
 def test_the_metric_that_only_a_fault_shows_keeps_its_name():

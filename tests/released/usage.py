@@ -1,4 +1,4 @@
-"""Programs written against the release. It recorded what they saw, and the tests run them again."""
+"""Programs written against a release. It recorded what they saw, and the tests run them again."""
 
 import dataclasses
 import json
@@ -38,6 +38,9 @@ REQUESTS = {
     "fsd": _LENIENT | {"verifier": "fsd"},
     "fly": _LENIENT | {"verifier": "fly"},
     "mars": _LENIENT | {"verifier": "mars"},
+    "bounded": _SEEDED | {"verifier": "bounded"},
+    "decisions": _SEEDED | {"verifier": "lossy", "strict_count": "decisions"},
+    "guided": {"guided_decoding_guide_type": "regex", "guided_decoding_guide": "[a-z]{8}"},
     "unknown name": {"epsilom": 0.5},
     "another verifier's": {"verifier": "mars", "epsilon": 0.5},
 }
@@ -61,10 +64,31 @@ POLICY_REQUESTS = {
     "too lossy": {"verifier": "lossy", "epsilon": 0.6},
     "unlisted divergence": {"verifier": "fsd", "divergence": "kl"},
 }
+# And these on every key that `keyed.toml` adds.
+PUBLIC = {"api_key": "public-0123456789abcdef"}
+TOOL = {"api_key": "second-0123456789abcdef"}
+KEYED_REQUESTS = {
+    "no key": {},
+    "template variables": PUBLIC | {"prompt": _CHAT, "seed": 7},
+    "preset": PUBLIC | {"seed": 7, "preset": "fast"},
+    "unlisted verifier": PUBLIC | {"verifier": "lossy"},
+    "too large a budget": PUBLIC | {"verifier": "bounded", "budget": 3},
+    "counting tokens": PUBLIC | {"strict_count": "tokens"},
+    "steered": PUBLIC | {"logit_bias": {5: 1}},
+    "a key's own part": TOOL | {"seed": 7},
+    "under its floor": TOOL | {"strict_tokens": 0},
+    "too lossy": TOOL | {"epsilon": 0.6},
+    "over its quota": TOOL | {"seed": 7},
+}
 CALIBRATED_REQUESTS = {
     name: POLICY_REQUESTS[name]
     for name in ("defaults", "unlisted verifier", "too hot", "too many drafts", "too lossy")
 }
+
+
+def counting_tokens(requests):
+    """With the default that they were written under."""
+    return {name: {"strict_count": "tokens"} | each for name, each in requests.items()}
 
 
 def outcomes(generator, requests):
@@ -75,7 +99,10 @@ def outcomes(generator, requests):
             answer = generator.generate(**{"prompt": _PROMPT} | _FIXED | request)
         except draftgate.DraftgateError as error:
             return {"refused": str(error).partition(":")[0]}
-        return _comparable(dataclasses.asdict(answer))
+        fields = dataclasses.asdict(answer)
+        del fields["outputs"]  # the same again, by Triton's names
+        fields["receipt"].pop("mask_seconds", None)
+        return _comparable(fields)
 
     return {name: outcome(request) for name, request in requests.items()}
 
