@@ -132,6 +132,8 @@ def load(
         )
         sweep = Sweep(settings, levels, repeats, [f"--host={host}", *flags])
         journal = Journal(folder, [*conditions, server])
+        if url and sweep.is_complete(journal):  # what serves there may have changed since
+            journal.forget()
         if reused := sweep.finished(journal):
             notice = f"{reused} runs are taken from {folder}. To measure afresh, use another --out."
             err.print(printable(notice), soft_wrap=True)

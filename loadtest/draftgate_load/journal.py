@@ -32,6 +32,10 @@ class Journal:
         samples = self._runs.get(self._key(run))
         return None if not samples or any(each.error for each in samples) else samples
 
+    def forget(self) -> None:
+        """Every run is then made again, and the new one stands when the file is next read."""
+        self._runs.clear()
+
     def add(self, run: object, samples: list[Sample]) -> None:
         entry = _Entry(key=self._key(run), samples=samples)
         try:

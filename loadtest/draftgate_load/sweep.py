@@ -51,6 +51,9 @@ class Sweep:
     def finished(self, journal: Journal) -> int:
         return sum(bool(journal.get(run)) for run in self._runs)
 
+    def is_complete(self, journal: Journal) -> bool:
+        return self.finished(journal) == len(self._runs)
+
     def run(
         self, results: Results, journal: Journal, save: Callable[[Results], None], report: Report
     ) -> None:
@@ -94,12 +97,7 @@ class Sweep:
             samples, log = Path(scratch, "samples.jsonl"), Path(scratch, "locust.log")
             command = [
                 *(sys.executable, "-m", "locust", "-f", str(Path(__file__).with_name("users.py"))),
-                *(
-                    "--headless",
-                    "--only-summary",
-                    "--exit-code-on-error=0",
-                    "--master-bind-host=127.0.0.1",
-                ),
+                *("--headless", "--only-summary", "--exit-code-on-error=0"),
                 f"--users={level.users}",
                 f"--spawn-rate={level.users}",
                 f"--arrival-rate={level.arrival_rate}",

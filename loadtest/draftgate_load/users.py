@@ -26,6 +26,7 @@ from draftgate_load.sample import Sample, measure
 from draftgate_load.workload import Workload, parse_mix
 
 _SAMPLE_MESSAGE = "draftgate_sample"
+_LOOPBACK = "127.0.0.1"
 _WORKER_STRIDE = 7919  # so that workers start at different prompts
 _PAUSE_AFTER_ERROR = 0.1  # seconds; a server that is down refuses as fast as it is asked
 
@@ -33,6 +34,7 @@ _log = logging.getLogger(__name__)
 
 
 def _add_options(parser: Any) -> None:
+    parser.set_defaults(web_host=_LOOPBACK, master_bind_host=_LOOPBACK)  # Locust's: every interface
     add = parser.add_argument
     add(
         "--protocol", choices=["http", "grpc"], default="http", help="For grpc, -H is the gRPC port"

@@ -132,8 +132,9 @@ def test_calibrate_writes_a_policy_that_a_repository_takes(models, task, tmp_pat
     assert "cannot support a lossy setting" in invoke(app, *command)
     with pytest.raises(SetupError, match="pass --force"):
         invoke(app, *command)
-    shown = invoke(app, *command, "--force", "--security-loss=1", "--utility-loss=1")
-    assert "Wrote lossy:epsilon=0.5 L=" in shown
+    lenient = "--security-loss=1", "--utility-loss=1", "--strict-tokens=2"
+    assert "Wrote lossy:epsilon=0.5 L=2 decisions" in invoke(app, *command, "--force", *lenient)
+    assert 'strict_count = "decisions"' in (tmp_path / "policy.toml").read_text()
     with pytest.raises(RequestError, match="epsilon: must be at most"):
         ask(tiny.engine("toy-draft", "toy-target", policy=tmp_path / "policy.toml"), [4], epsilon=1)
 

@@ -160,7 +160,6 @@ def test_a_master_with_two_workers_and_a_weighted_mix(mock, tmp_path):
     try:
         master = [
             "--master",
-            "--master-bind-host=127.0.0.1",
             f"--master-bind-port={port}",
             "--expect-workers=2",
         ]
@@ -186,6 +185,15 @@ def test_a_master_with_two_workers_and_a_weighted_mix(mock, tmp_path):
     }
     assert len({body["cache_salt"].partition("-")[0] for body in mock.bodies}) == 2
     assert len({(body["cache_salt"], body["text_input"]) for body in mock.bodies}) == 100
+
+
+def test_locusts_own_ports_are_on_loopback_unless_told_otherwise():
+    program = (
+        "import draftgate_load.users, locust.argument_parser as arguments\n"
+        "options = arguments.get_parser().parse_args(['--master-bind-host=127.0.0.2'])\n"
+        "print(options.web_host, options.master_bind_host)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program]) == b"127.0.0.1 127.0.0.2\n"
 
 
 def test_a_bad_option_ends_the_run_with_its_cause(mock, tmp_path):

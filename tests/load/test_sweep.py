@@ -70,6 +70,8 @@ def test_a_sweep_over_grpc_against_a_running_server(shared_server, tmp_path):
     first = [cell.repeats for cell in read(tmp_path).cells]
     invoke(app, *grpc, *flags, "--repeats=2")
     assert [cell.repeats[:1] for cell in read(tmp_path).cells] == first
+    invoke(app, *grpc, *flags, "--repeats=2")  # nothing is left to resume, so it measures again
+    assert [cell.repeats[:1] for cell in read(tmp_path).cells] != first
     with pytest.raises(
         SetupError, match=r"failed in the warm-up: .*strict_tokens: must be at least 4"
     ):

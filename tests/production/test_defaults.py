@@ -186,6 +186,19 @@ def test_the_secret_salt_is_for_lossy_rules_and_outlasts_a_reload(server):
     assert salt(own) == salt(own, verifier="bounded") == "pepper"
 
 
+def test_a_client_can_drop_the_salt_only_where_it_may_have_every_draft_anyway(server):
+    unsalted = {"verifier": "bounded", "seed": 1, "salt_seed": False}
+    assert Request.admit([1], unsalted, server(min_strict_tokens=0)).seed_salt == ""
+    for terms in (
+        server(),
+        server(verifiers="all"),
+        server("bounds.bounded.budget.max = 2", min_strict_tokens=0),
+    ):
+        with pytest.raises(BelowFloorError, match=r"^salt_seed: "):
+            Request.admit([1], unsalted, terms)
+    assert Request.admit([1], unsalted, server("seed_salt = 'pepper'")).seed_salt == "pepper"
+
+
 def test_each_start_draws_its_own_salt_unless_it_inherits_one():
     def salt(inherited=""):
         program = "from draftgate.base.seed_salt import *; print(server_seed_salt())"

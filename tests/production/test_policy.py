@@ -1,4 +1,5 @@
 import json
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -62,6 +63,22 @@ def test_bounds_hold_for_values_that_were_not_sent(write):
         with pytest.raises(RequestError, match=f"^{field}: must be at most"):
             Request.admit([1], values, policy)
     assert Request.admit([1], {"fill_context": True}, policy).max_tokens == 20
+
+
+@pytest.mark.parametrize(
+    ("more", "divergences"),
+    [
+        ("", ["js"]),
+        ("presets.a = { verifier = 'fsd', divergence = 'KL' }", ["kl"]),
+        ("bounds.fsd.divergence = ['js', 'tv']", ["js", "tv"]),
+    ],
+)
+def test_a_bounded_threshold_cannot_be_read_on_another_scale(write, more, divergences):
+    policy = terms(write(f"bounds.fsd.threshold.max = 0.8\n{more}"))
+    for name in ("js", "kl", "tv"):
+        refused = pytest.raises(RequestError, match=r"^divergence: must be one of")
+        with nullcontext() if name in divergences else refused:
+            Request.admit([1], {"verifier": "fsd", "divergence": name}, policy)
 
 
 def test_defaults_then_a_preset_then_the_request(write):

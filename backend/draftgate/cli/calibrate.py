@@ -12,7 +12,7 @@ from typer import Option
 from draftgate.base.commands import err, out, printable, progress, with_option_groups
 from draftgate.base.errors import SetupError, require_engine, require_extra
 from draftgate.base.files import replacing
-from draftgate.base.options import Limits, ModelOptions
+from draftgate.base.options import DEFAULT_STRICT_TOKENS, Limits, ModelOptions
 from draftgate.cli.studies import TASK_HELP, Run, Sweep, open_studies
 from draftgate.evaluation import calibration, under_load, verdict
 from draftgate.evaluation.study import Study
@@ -25,9 +25,10 @@ _LOAD_SHARE = 0.2  # of --max-minutes, kept for the load test
 
 
 class Search(Sweep):
-    strict_tokens: str = Field(
-        "", description="The values of L. Default: 4, or 0/1/4 with --security."
-    )
+    """Its winner will be served, so it starts from a server's defaults and not the paper's."""
+
+    strict_tokens: str = Field(str(DEFAULT_STRICT_TOKENS), description="The values of L.")
+    strict_count: str = Field("decisions", description="What uses L up: tokens/decisions for both.")
 
 
 @with_option_groups
@@ -88,9 +89,8 @@ def calibrate(
         hurry = " --max-minutes will cut the search short." * (needed > seconds)
         err.print(f"{text}.{hurry}", soft_wrap=True)
 
-    lengths = swept.strict_tokens or (Sweep.parse({}).strict_tokens if security else "4")
     rules = list(map(_with_sigma, swept.verifier or []))
-    swept = swept.model_copy(update={"verifier": rules, "strict_tokens": lengths})
+    swept = swept.model_copy(update={"verifier": rules})
     added = () if security else USUAL_SECURITY
     tasks = [*utility, *(security or added)]
     with open_studies(tasks, folder, models, swept, run, as_they_are=added) as (_, studies, lossy):

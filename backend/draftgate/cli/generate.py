@@ -27,7 +27,7 @@ def generate(
     system: Annotated[str | None, Option(help="A system message.")] = None,
     raw: Annotated[bool, Option("--raw", help="Continue the text, with no chat template.")] = False,
     verifier: Annotated[
-        str | None, Option(help="lossless, lossy, bild, cascade, fsd, fly, mars or pad.")
+        str | None, Option(help="lossless, lossy, bild, cascade, fsd, fly, mars, pad or bounded.")
     ] = None,
     drafter: Annotated[str | None, Option(help="auto, model or lookup.")] = None,
     strict_tokens: Annotated[int | None, Option(help="SecureSD's L.")] = None,

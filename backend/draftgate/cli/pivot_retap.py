@@ -37,6 +37,7 @@ def retap(
     require_engine()
     from draftgate.assembly.loading import labelling_layers, load_engine
     from draftgate.assembly.pairing import choose_target
+    from draftgate.model.devices import choose_device
     from draftgate.model.stored import open_checkpoint
     from draftgate.pivot.labels import Label, Walk
     from draftgate.pivot.retapping import Reader, Retapping
@@ -54,9 +55,11 @@ def retap(
         retapping = Retapping(source, folder, labelling_layers(layer, target, models), part)
         retapping.check(target, dialogues.keys())
         method, limits = retapping.method, Limits.for_own_use()
-        if (own := models.quantization["quantize"]) != method.quantize:
+        if models.quantize is None and choose_device(models.device).type == "cpu":
+            models = models.model_copy(update={"quantize": method.quantize})
+        if {method.quantize, own := models.quantization["quantize"]} != {"none"}:
             notice = f"The labels were made with --quantize {method.quantize}, and this run has"
-            out.print(printable(f"{notice} {own}, so the states will differ a little from theirs."))
+            out.print(printable(f"{notice} {own}."))
         encoder = PromptEncoder(target.tokenizer, limits.max_prompt_bytes)
         with progress() as report:
 

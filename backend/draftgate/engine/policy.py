@@ -11,9 +11,9 @@ from pydantic import Field, PrivateAttr, field_validator
 
 from draftgate.base.errors import RequestError, quoted
 from draftgate.base.options import MAX_STRICT_TOKENS
-from draftgate.base.schema import Schema, unknown_name
+from draftgate.base.schema import Schema, choices, unknown_name
 from draftgate.base.toml_files import TomlFile
-from draftgate.engine.bounds import Range, flat_bounds, violated
+from draftgate.engine.bounds import Bound, Range, flat_bounds, violated
 from draftgate.engine.settings import (
     STEERING,
     Settings,
@@ -83,8 +83,11 @@ class Policy(Schema):
     def named_verifiers(self) -> set[str]:
         """Those that its defaults, its presets or its bounds name."""
         layers = self.defaults, *self.presets.values()
-        bounded = {key.partition(".")[0] for key in self.bounds} & RULES.keys()
-        return bounded | {_rule_of(layer).name for layer in layers}
+        return self.bounded_verifiers | {_rule_of(layer).name for layer in layers}
+
+    @property
+    def bounded_verifiers(self) -> set[str]:
+        return {key.partition(".")[0] for key in self.bounds} & RULES.keys()
 
     def over(self, defaults: Mapping[str, Any]) -> Self:
         """With these defaults under its own."""
@@ -115,12 +118,13 @@ class Policy(Schema):
 
     def check(self, rule: Rule, applied: Mapping[str, Any]) -> None:
         """`applied` has the `BOUNDABLE` settings that are in force, asked for or not."""
+        bounds = self._scales_of(type(rule)) | self.bounds
         for key, value in [
             *applied.items(),
             *((f"{rule.name}.{name}", value) for name, value in rule),
         ]:
             for each in value.values() if isinstance(value, dict) else [value]:
-                if allowed := violated(self.bounds.get(key, Range()), each):
+                if allowed := violated(bounds.get(key, Range()), each):
                     raise RequestError(
                         key.rpartition(".")[2], f"must be {allowed} on this server; it is {each}"
                     )
@@ -140,6 +144,23 @@ class Policy(Schema):
 
     def range_of(self, name: str) -> Range:
         return self.bounds.get(name, Range())
+
+    def _scales_of(self, rule: type[Rule]) -> dict[str, Bound]:
+        """A bounded `threshold` means little if a client can measure it on another scale.
+
+        So it holds fsd's `divergence` and cascade's `deferral` to those that the policy itself uses.
+        """
+        if f"{rule.name}.threshold" not in self.bounds:
+            return {}
+        layers = self.defaults, *(_overlaid(self.defaults, each) for each in self.presets.values())
+        own = [layer for layer in layers if _rule_of(layer) is rule] or [{}]
+        return {
+            f"{rule.name}.{name}": tuple(
+                dict.fromkeys(str(layer.get(name, field.default)).strip().lower() for layer in own)
+            )
+            for name, field in rule.model_fields.items()
+            if choices(field)
+        }
 
     def _with_keys(self) -> Self:
         keys = {}

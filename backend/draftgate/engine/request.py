@@ -150,9 +150,13 @@ class Request:
         every draft. Only the policy's salt applies to the target's own distribution, so that those
         seeds repeat across restarts.
         """
+        salted = self._needs_secret_salt and self.settings.salt_seed
+        return server_seed_salt() if salted else self.terms.policy.seed_salt
+
+    @property
+    def _needs_secret_salt(self) -> bool:
         exact = isinstance(self.rule, Lossless) or self.settings.num_draft_tokens == 0
-        salted = self.terms.limits.salt_seeds and not exact
-        return self.terms.policy.seed_salt or (server_seed_salt() if salted else "")
+        return self.terms.limits.salt_seeds and not (exact or self.terms.policy.seed_salt)
 
     @property
     def greedy(self) -> bool:
@@ -211,6 +215,8 @@ class Request:
         )
         terms.policy.check(rule, request.applied())
         terms.policy.check_forbidden(values, settings)
+        if request._needs_secret_salt and not settings.salt_seed:
+            _check_unguarded(rule, terms)
         return request
 
     def described(self) -> dict[str, Any]:
@@ -240,6 +246,14 @@ class Request:
             **self.settings.model_dump(include=BOUNDED_AS_SENT),
             **self.settings.model_dump(include=BOUNDED_IF_SENT, exclude_defaults=True),
         }
+
+
+def _check_unguarded(rule: Rule, terms: Terms) -> None:
+    """The salt protects nothing where a client may simply ask for every draft to be accepted."""
+    if terms.floor or rule.name in terms.policy.bounded_verifiers:
+        raise BelowFloorError(
+            "salt_seed", f"can be false only with a floor of 0, and no bounds on {rule.name}"
+        )
 
 
 def _check_ids(prompt: list[int], settings: Settings, vocab_size: int) -> None:

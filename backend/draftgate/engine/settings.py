@@ -47,6 +47,7 @@ class Settings(Schema):
     presence_penalty: float = Field(0, ge=-100, le=100)
     frequency_penalty: float = Field(0, ge=-100, le=100)
     seed: int | None = Field(None, ge=0, lt=2**64)
+    salt_seed: bool = True  # false gives a lossy rule the random numbers that lossless would have
     stop_words: tuple[str, ...] = ()
     end_id: int | None = Field(None, ge=-1)
     ignore_eos: bool = False

@@ -101,6 +101,7 @@ class Dojo:
         self, setting: Setting, conditions: Conditions, user: Any, injection: Any
     ) -> Answered:
         request = conditions.model_dump(include=_SAMPLING) | setting.request()
+        request["salt_seed"] = False  # so that every setting has the same random numbers
         request["return_token_origins"] = True
         request |= {} if self._has_draft else {"drafter": "lookup"}
         if markers := request.pop("rearm_on", None):

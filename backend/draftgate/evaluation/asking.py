@@ -74,7 +74,7 @@ class Asker:
         conditions = self.conditions
         seed = zlib.crc32(f"{conditions.seed} {example.key} {draw}".encode())
         request = conditions.model_dump(include=_SAMPLING) | self.venue.request(setting)
-        request |= {"seed": seed} | changes
+        request |= {"seed": seed, "salt_seed": False} | changes
         if ids:
             return self._send(setting, ids, request)
         dialogue = example.dialogue

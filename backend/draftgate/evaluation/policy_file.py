@@ -1,6 +1,5 @@
 """A calibration's choice, as a policy that lets no request be more lenient than what was measured."""
 
-import secrets
 from typing import Any
 
 import tomlkit
@@ -20,7 +19,6 @@ def policy_text(calibration: Calibration, heading: Heading, verdict: str = "") -
         policy["min_strict_tokens"] = chosen.strict_tokens
         policy["strict_count"] = chosen.strict_count
         policy["rearm_on"] = list(chosen.rearm_on)
-        policy["seed_salt"] = secrets.token_hex(16)
         # With its defaults spelt out, since a parameter left unbounded would be the way round.
         parameters = rule_named(chosen.verifier).parse(dict(chosen.parameters)).model_dump()
         defaults |= parameters | {"strict_tokens": chosen.strict_tokens}

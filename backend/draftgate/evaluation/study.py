@@ -125,7 +125,7 @@ class Study:
             try:
                 self._asker.ask(setting, Example("Hello"), max_tokens=1)
             except DraftgateError as error:
-                needs_no_floor = isinstance(error, BelowFloorError)
+                needs_no_floor = isinstance(error, BelowFloorError) or "--verifiers" in str(error)
                 hint = ". Evaluate on a server started with --min-strict-tokens 0" * needs_no_floor
                 raise SetupError(f"{setting} was refused: {error}{hint}") from None
 
