@@ -1,5 +1,6 @@
 import json
 from types import SimpleNamespace
+from typing import get_args
 
 import numpy as np
 import pytest
@@ -15,6 +16,8 @@ from draftgate.bench.suite import _prompts
 from draftgate.cli import app
 from draftgate.cli.bench_tables import show
 from draftgate.model.stored import open_checkpoint
+from draftgate.round.stopwatch import Part
+from tests.support import tiny
 from tests.support.commands import invoke
 
 
@@ -73,10 +76,30 @@ def test_arrivals_and_the_profile(draft, target):
         assert each.requests <= each.tokens <= 6 * each.requests
         assert 0 < each.first_token_milliseconds[0] <= each.first_token_milliseconds[1]
     (profile,) = results.profiles
-    assert 0 < profile.verification_share < 1
+    assert profile.verification_share > 0 < profile.host_share < 1
     with out.capture() as shown:
         show(results)
     assert "Poisson arrivals" in shown.get()
+
+
+def test_a_simulated_device_is_labelled_and_times_the_host_by_part(monkeypatch):
+    monkeypatch.setattr("draftgate.bench.host._SECONDS_A_TURN", 0)
+    flags = ["--target=toy-target", "--device=cpu", "--simulated-round-ms=3", "--batch-size=4"]
+    results = Results.model_validate_json(invoke(app, "bench", *flags, "--context=8", "--json"))
+    (host,) = results.host
+    assert (results.runs, results.steps, results.simulated_round_ms) == ([], [], 3)
+    assert host.parts.keys() == set(get_args(Part)) - {"prefill"}
+    assert host.interval[0] < sum(host.parts.values()) == pytest.approx(host.milliseconds)
+    assert 0 <= host.idle_interval[0] <= host.idle_share < 1
+    assert host.tokens_per_second * host.round_milliseconds / 4e3 == pytest.approx(3.7, abs=0.7)
+    with out.capture() as shown:
+        show(results)
+    assert "A simulation" in shown.get()
+
+
+def test_real_weights_are_never_served_by_a_simulated_device(target):
+    with pytest.raises(SetupError, match="makes its tokens up"):
+        tiny.engine(target, target, simulated_round_ms=10)
 
 
 def test_long_context_prompts_have_8000_tokens_and_end_with_the_question(target):
@@ -112,6 +135,7 @@ def test_workloads_by_category_with_int8_and_the_servers_own_drafting(target, tm
         (["--workload=chat", "--workload=CHAT"], "two workloads are named 'chat'"),
         ([f"--gguf={__file__}"], "--gguf needs real weights"),
         ([f"--gguf-draft={__file__}"], "--gguf-draft needs --gguf"),
+        (["--simulated-round-ms=5", "--profile"], "runs no model"),
     ],
 )
 def test_refusals(flags, message):

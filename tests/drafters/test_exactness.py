@@ -20,13 +20,14 @@ SIZE, LENGTH, PROMPT = 2, 4, [0, 1, 1, 0]
 DRAFT, TARGET = logits_of(1, SIZE), logits_of(2, SIZE)
 
 
-@pytest.fixture
-def enumerate_answers(monkeypatch):
+@pytest.fixture(params=[False, True], ids=["in step", "ahead"])
+def enumerate_answers(monkeypatch, request):
     walk = Walk().install(monkeypatch)
 
     def run(temperature, **settings):
         """The distance from the target's distribution, and each path's receipt."""
         engine, found, receipts = scripted(DRAFT, TARGET), Counter(), []
+        engine.runs_ahead = request.param
         for _ in walk:
             answer = ask(engine, PROMPT, max_tokens=LENGTH, temperature=temperature, **settings)
             found[tuple(answer.ids)] += walk.chance
@@ -50,9 +51,10 @@ def stopping_early(monkeypatch):
     assign = Pacer.assign
 
     def with_a_stake(self, batch, stalled):
-        assign(self, batch, stalled)
+        assigned = assign(self, batch, stalled)
         for sequence in batch:
             sequence.stakes = [0.55] * sequence.k
+        return assigned
 
     monkeypatch.setattr(Pacer, "assign", with_a_stake)
 
@@ -90,6 +92,12 @@ def test_switching_drafters_is_exact(enumerate_answers, stopping_early, monkeypa
     distance, receipts = enumerate_answers(temperature, drafter="auto", num_draft_tokens=2)
     assert distance < 1e-5
     assert not temperature or any(len(each["drafted_by"]) == 2 for each in receipts)
+
+
+def test_dropping_a_round_for_the_marker_before_it_is_exact(enumerate_answers):
+    distance, receipts = enumerate_answers(1, num_draft_tokens=1, rearm_on=["1 0"])
+    assert distance < 1e-5
+    assert len({each["rounds"] for each in receipts}) > 1
 
 
 def test_dropping_a_draft_for_its_own_token_would_be_seen(enumerate_answers, monkeypatch):

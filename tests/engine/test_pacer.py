@@ -6,6 +6,7 @@ import pytest
 
 from draftgate.base.errors import RequestError
 from draftgate.engine.costs import Costs
+from draftgate.engine.pacer import Pacer
 from draftgate.runners.protocol import Want
 from tests.support.script import Script, ask, certain, drain, scripted, submit
 
@@ -200,10 +201,10 @@ def test_a_prompt_that_is_not_worth_the_drafts_reading_holds_nobody_else_back(ma
     assert long.summary.drafted == 0 < short.summary.accepted
 
 
-@pytest.mark.parametrize("overlaps", [False, True])
-def test_under_graphs_the_rows_share_one_of_a_few_widths_whoever_is_copying(machine, overlaps):
+@pytest.mark.parametrize("ahead", [False, True])
+def test_under_graphs_the_rows_share_one_of_a_few_widths_whoever_is_copying(machine, ahead):
     engine = machine(max_draft_tokens=16)
-    engine.pair.target.capturable, engine.overlaps = True, overlaps
+    engine.pair.target.capturable, engine.runs_ahead = True, ahead
     engine.pair.target.seconds = lambda tokens: max(1, tokens / 32)
     engine.pair.draft.seconds = lambda tokens: 0.08
     engine.adapt()
@@ -213,7 +214,7 @@ def test_under_graphs_the_rows_share_one_of_a_few_widths_whoever_is_copying(mach
     drain(engine)
     assert all(each.summary.receipt["rounds"] < 30 for each in answers)
     rounds = [counts for want, counts in engine.pair.target.passes if want is Want.ALL]
-    assert {max(counts) for counts in rounds if len(counts) == 8} <= {2, 3, 4, 5, 7, 9}
+    assert {max(counts) for counts in rounds[:12]} <= {2, 3, 4, 5, 7, 9}
 
 
 def test_a_drafter_that_raises_fails_its_batch_and_not_the_engine(machine):
@@ -249,13 +250,27 @@ def test_the_draft_reads_a_prefix_once_for_all_who_arrive_with_it(machine):
     assert [each.ids for each in answers] == [[*range(at, at + 8)] for at in (3, 4, 5)]
 
 
-@pytest.mark.parametrize("overlaps", [False, True])
-def test_no_round_is_charged_for_a_prefill_that_a_gpu_was_still_running(
-    machine, monkeypatch, overlaps
-):
+@pytest.mark.parametrize("ahead", [False, True])
+def test_no_round_is_charged_for_the_prefill_before_it(machine, monkeypatch, ahead):
     timed = []
-    monkeypatch.setattr(Costs, "observe", lambda *arguments: timed.append(arguments))
+    monkeypatch.setattr(Costs, "observe", lambda *arguments: timed.append(arguments[-1]))
     engine = machine(prefill_tokens=64)
-    engine.overlaps = overlaps
-    receipt = ask(engine, [1] * 100, max_tokens=20, num_draft_tokens=2).summary.receipt
-    assert len(timed) == receipt["rounds"] - overlaps
+    engine.runs_ahead = ahead
+    receipt = ask(engine, [1] * 100, max_tokens=21, num_draft_tokens=2).summary.receipt
+    assert timed[:-1] == pytest.approx([1 + 2 * 0.08] * (receipt["rounds"] - 1))
+
+
+def test_a_padded_batch_runs_ahead_and_is_weighed_only_every_few_rounds(machine, monkeypatch):
+    engine, weighings, waits = machine(), [], []
+    engine.pair.target.capturable = engine.runs_ahead = True
+    engine.pair.target.seconds = lambda tokens: max(1, tokens / 200)
+    engine.pair.draft.seconds = lambda tokens: 0.08
+    engine.adapt()
+    weigh, plan = Pacer._share_one_width, engine._plan
+    monkeypatch.setattr(Pacer, "_share_one_width", lambda *given: weighings.append(weigh(*given)))
+    engine._plan = lambda in_line: plan(in_line) or waits.append(in_line)
+    answers = [submit(engine, [first], max_tokens=95) for first in range(16)]
+    drain(engine)
+    rounds = max(each.summary.receipt["rounds"] for each in answers)
+    assert all(each.summary.accepted > 60 for each in answers)
+    assert len(waits) <= 2 <= len(weighings) < rounds / 3

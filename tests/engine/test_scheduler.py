@@ -13,16 +13,16 @@ def scheduler(pages=20, batch=4, prefill=100):
 
 def add(to, tokens, salt=b""):
     sequence = Sequence(list(tokens), 64, salt=salt, k=2)
-    to.waiting.append(sequence)
+    to.add(sequence)
     return sequence
 
 
 def step(of):
-    plan = of.plan()
+    plan = of.plan(of.next_in_line())
     of.target.filled(plan.prefill)
     for sequence in plan.round:
         sequence.tokens.append(99)
-        of.committed(sequence, 1)
+        of.committed(sequence)
     return plan
 
 
@@ -59,7 +59,7 @@ def test_the_newest_is_preempted_and_returns_first():
     old, new, later = (add(subject, [n] * 6) for n in range(3))
     assert step(subject).round == [old, new]
     assert step(subject).round == [old]
-    assert list(subject.waiting) == [new, later]
+    assert list(subject.waiting[None]) == [new, later]
     subject.remove(old)
     assert step(subject).round == [new]
 

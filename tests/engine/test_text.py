@@ -4,7 +4,11 @@ from functools import partial
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from draftgate.text.streaming import Detokenizer, PhraseMatcher, Vocabulary
+from draftgate.assembly.pairing import shared_vocabulary
+from draftgate.model.stored import open_checkpoint
+from draftgate.text.phrases import PhraseMatcher, Phrases
+from draftgate.text.pieces import byte_speller
+from draftgate.text.streaming import Detokenizer, Vocabulary
 
 
 def sentencepiece():
@@ -21,9 +25,8 @@ def sentencepiece():
             decoders.Strip(" ", 1, 0),
         ]
     )
-    return Vocabulary(
-        len(pieces), frozenset(), {0: "<s>"}, partial(backend.decode, skip_special_tokens=True)
-    )
+    decode = partial(backend.decode, skip_special_tokens=True)
+    return Vocabulary(len(pieces), frozenset(), {0: "<s>"}, decode, spell=byte_speller(backend))
 
 
 def byte_level(text, cuts):
@@ -34,7 +37,8 @@ def byte_level(text, cuts):
     ids = {piece: n for n, piece in enumerate(dict.fromkeys(pieces))}
     backend = Tokenizer(models.BPE(ids, []))
     backend.decoder = decoders.ByteLevel()
-    return Vocabulary(len(ids), frozenset(), {}, backend.decode), [ids[piece] for piece in pieces]
+    vocabulary = Vocabulary(len(ids), frozenset(), {}, backend.decode, spell=byte_speller(backend))
+    return vocabulary, [ids[piece] for piece in pieces]
 
 
 def streamed(vocabulary, ids, prompt=()):
@@ -68,18 +72,20 @@ def test_an_emoji_cut_every_way_streams_whole():
         assert text.startswith("".join(streamed(vocabulary, ids[: len(ids) // 2])))
 
 
-def test_the_window_stays_short_when_no_token_ends_a_character():
+def test_text_flows_when_no_token_ends_a_character():
     text = "日本語" * 100
-    vocabulary, ids = byte_level(text, list(range(1, 900, 3)))
-    longest = 0
+    pieces = streamed(*byte_level(text, list(range(1, 900, 3))))
+    assert pieces == ["", *text]
 
-    def decode(window):
-        nonlocal longest
-        longest = max(longest, len(window))
-        return vocabulary.decode(window)
 
-    assert "".join(streamed(Vocabulary(9, frozenset(), {}, decode), ids)) == text
-    assert longest <= 32
+def test_invalid_bytes_read_as_the_tokenizer_reads_them_wherever_the_blocks_are_cut():
+    generator = random.Random(0)
+    vocabulary = shared_vocabulary(None, open_checkpoint("toy-target"))
+    for _ in range(300):
+        ids = [*generator.choices(range(1, 280), k=12), 300]
+        detokenizer, cut = Detokenizer(vocabulary, [300]), generator.randrange(13)
+        first, detokenizer.unfinished = detokenizer.peek(ids[:cut])
+        assert first + "".join(map(detokenizer.push, ids[cut:])) == vocabulary.decode(ids)
 
 
 def test_phrases_are_found_where_a_search_of_the_whole_text_finds_them():
@@ -90,7 +96,7 @@ def test_phrases_are_found_where_a_search_of_the_whole_text_finds_them():
 
     for _ in range(500):
         phrases = [word(3) + word(3) for _ in range(2)]
-        matcher, whole, released = PhraseMatcher(phrases), "", ""
+        matcher, whole, released = PhraseMatcher(Phrases(phrases)), "", ""
         for _ in range(8):
             piece = word(3)
             whole += piece

@@ -115,8 +115,10 @@ def test_logits_match_across_rejections(make_head, target, recipe):
     assert set(torch.tensor(whole).diff().tolist()) == {1, 2, 3, 4}
 
 
-def test_greedy_ids_are_the_targets_with_a_shared_prefix_and_preemptions(make_head, target):
+@pytest.mark.parametrize("ahead", [False, True])
+def test_greedy_ids_are_the_targets_with_a_shared_prefix_and_preemptions(make_head, target, ahead):
     engine = tiny.engine(make_head()[1], target, kv_cache_tokens=112, prefill_tokens=16)
+    engine.runs_ahead = ahead
     prompts = [PROMPT + tiny.prompt(row, row) for row in range(4)] + [[5]]
     settings = {"max_tokens": 30, "num_draft_tokens": K, **ENDLESS}
     answers = [submit(engine, each, **settings) for each in prompts]
@@ -143,6 +145,22 @@ def test_each_verifier_in_a_starved_batch_equals_its_solo_run(make_head, target,
     assert [each.ids for each in answers] == [each.ids for each in expected]
     assert any("relaxed" in each.origins for each in answers)
     assert not any("relaxed" in each.origins[:2] for each in answers)
+
+
+def test_the_heads_drafts_are_the_same_when_rounds_run_ahead(make_head, target):
+    def answers(engine):
+        common = {"verifier": "lossy", "epsilon": 0.7, "strict_tokens": 0, "rearm_on": [" w1"]}
+        sent = [
+            submit(engine, PROMPT[:length], seed=1, max_tokens=30, num_draft_tokens=k, **common)
+            for length, k in ((1, 2), (19, 4))
+        ]
+        drain(engine)
+        return [(each.ids, each.summary) for each in sent]
+
+    pair = make_head()[1], target
+    expected, engine = answers(tiny.engine(*pair)), tiny.engine(*pair)
+    engine.runs_ahead = True
+    assert answers(engine) == expected
 
 
 def test_sampling_keeps_the_targets_distribution_outside_the_heads_vocabulary(make_head, target):

@@ -37,6 +37,7 @@ def test_graphs_give_the_tokens_of_eager_execution(draft, target, head):
             draft, target, pivot_head=head, device="cuda", dtype="float32", eager=eager
         )
         assert isinstance(engine.pair.target, GraphedRunner) != eager
+        assert bool(engine.executor.graphs) == engine.runs_ahead != eager
         assert engine.pair.fallbacks.keys() <= {"flash_attention"}  # which has no float32
         answers = [submit(engine, tiny.prompt(3 + 3 * n, n), **mixed(n)) for n in range(8)]
         drain(engine)

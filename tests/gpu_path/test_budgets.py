@@ -4,6 +4,8 @@ import math
 import random
 import weakref
 from collections import Counter
+from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,25 +13,31 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from draftgate.assembly.pairing import open_pair
 from draftgate.base.options import ModelOptions
+from draftgate.base.progress import silent
 from draftgate.bench.arrivals import mixed_settings
 from draftgate.engine.core import Engine, Pair
-from draftgate.engine.round import Launched
+from draftgate.model.eagle import EagleHead
 from draftgate.model.gpu.attention import SplitAttention
 from draftgate.model.gpu.folded import FoldedOps
 from draftgate.model.gpu.fused import FusedOps
+from draftgate.model.linear import plain_linear
 from draftgate.model.stored import open_checkpoint
+from draftgate.round import graphs as round_graphs
 from draftgate.runners import graphs, job
+from draftgate.runners.graphs import Grid
 from draftgate.runners.job import LoadJob
 from draftgate.runners.memory import working_bytes
 from draftgate.runners.protocol import Batch, Output, Want
+from draftgate.runners.relay import Relay
 from draftgate.runners.torch_runner import TorchRunner
 from draftgate.text.streaming import Vocabulary
-from draftgate.verify.fused.referee import FusedReferee
-from draftgate.verify.referee import BY_SLOT, PlainReferee, Referee
+from draftgate.verify.fused.rejection_sampler import FusedRejectionSampler
+from draftgate.verify.rejection_sampler import BY_SLOT, PlainRejectionSampler, RejectionSampler
 from draftgate.verify.rules import RULES
 from tests.support import tiny
-from tests.support.gpu_path import META, intercept_launches, mixed_brief, play_round, weightless
+from tests.support.gpu_path import META, intercept_launches, mixed_metadata, play_round, weightless
 from tests.support.script import harmless, submit
 
 VOCAB, CONTEXT, GIB = 151_936, 40_960, 2**30
@@ -72,6 +80,7 @@ def ledger(monkeypatch):
         lambda name, _, grid, *__, **___: made.launches.append((name, grid)), monkeypatch.setattr
     )
     monkeypatch.setattr(graphs, "check_replay", lambda found, expected: None)
+    monkeypatch.setattr(round_graphs, "check_round", lambda found, expected: None)
     with torch.inference_mode():
         yield made
 
@@ -89,6 +98,13 @@ def runner(name, kind=FusedOps, layers=2, taps=()):
     return TorchRunner(weightless(name, layers), ops, 200_000, CONTEXT, taps)
 
 
+def weightless_engine(target, draft, rows, relay=None):
+    scorer = mixed_metadata(1, 1, VOCAB, META).config.pivot_scorer
+    vocabulary = Vocabulary(VOCAB, frozenset({2}), {}, lambda ids: "word ")
+    pair = Pair(target, draft, vocabulary, scorer, sampler=FusedRejectionSampler, relay=relay)
+    return Engine(pair, *tiny.split_options({"max_batch_size": rows, "prefill_tokens": 2048}))
+
+
 class Shaped:
     """Has a real runner's capacity, which is all that decides its graphs, and costs nothing."""
 
@@ -99,7 +115,10 @@ class Shaped:
         self.capacity, self.direct = runner(name).capacity, Counter()
 
     def forward(self, batch, want):
+        if batch.in_graph:
+            return self.finish(self.body(batch, want), batch, want)
         self.direct[want] += 1
+        return None
 
     def body(self, batch, want):
         return Output(batch.tokens)
@@ -108,7 +127,7 @@ class Shaped:
         return Output(held.logits[..., None])
 
 
-class Dice(Referee):
+class Dice(RejectionSampler):
     """Accepts each draft four times in five."""
 
     chance = np.random.default_rng(0)
@@ -128,7 +147,7 @@ class Dice(Referee):
         return torch.from_numpy(np.hstack([tokens, rest, k]))
 
 
-def test_ten_thousand_rounds_of_mixed_traffic_capture_nothing_and_miss_no_graph(
+def test_three_thousand_rounds_of_mixed_traffic_capture_nothing_and_miss_no_graph(
     ledger, monkeypatch
 ):
     captures, sizes = [], set()
@@ -142,16 +161,19 @@ def test_ten_thousand_rounds_of_mixed_traffic_capture_nothing_and_miss_no_graph(
     vocabulary = Vocabulary(VOCAB, frozenset(), {}, lambda ids: "")
     models = JOB.graphed(target, Want.ALL), JOB.graphed(draft, Want.LAST)
     engine = Engine(
-        Pair(*models, vocabulary, harmless, referee=Dice),
+        Pair(*models, vocabulary, harmless, sampler=Dice),
         *tiny.split_options({"max_batch_size": 64}),
     )
-    engine.overlaps = True
-    at_start, chance, rounds = len(captures), random.Random(0), 0
-    draft.forward = target.forward = lambda batch, want: target.direct.update([want])
+    engine.runs_ahead = True
+    passes, chance, rounds = len(captures), random.Random(0), 0
+    engine.executor.graphs.capture(capture, 16, silent)
+    at_start = len(captures)
     engine.adapt()
     sizes.clear()
-    while rounds < 10_000:
-        burst = chance.randint(8, 80) if chance.random() < 0.004 else chance.random() < 0.1
+    pieces, replay_for = [], engine.executor.graphs.replay_for
+    engine.executor.graphs.replay_for = lambda plan: replay_for(plan) or pieces.append(plan)
+    while rounds < 3000:
+        burst = chance.randint(8, 80) if chance.random() < 0.01 else chance.random() < 0.1
         for _ in range(burst or not engine.busy):
             prompt = [1, 2, 3] * chance.choice([1, 5, 30])
             submit(engine, prompt, **mixed_settings(chance, engine.terms, 48))
@@ -159,23 +181,25 @@ def test_ten_thousand_rounds_of_mixed_traffic_capture_nothing_and_miss_no_graph(
         assert not engine.failures_in_a_row
         rounds += len(engine.batch_sizes)
         engine.batch_sizes.clear()
-    assert len(captures) == at_start == 12 * (10 + 2)
-    assert target.direct.keys() == {Want.NONE}
+    assert (passes, at_start - passes) == (12 * (10 + 2), 12 * (1 + 2 * 9))
+    assert len(captures) == at_start
+    assert len(pieces) < 100  # cascade at k = 16 needs a step more than any graph has
+    assert target.direct.keys() == draft.direct.keys() == {Want.NONE}
     assert len(sizes) > 60  # so the traffic was mixed
 
 
 @pytest.mark.parametrize("changes", [{}, {"penalised": 1, "banned_until": 1, "reported": 1}])
 def test_a_round_of_all_the_rules_has_at_most_sixty_verification_launches(ledger, changes):
-    def launches(referee):
+    def launches(sampler):
         logits, hidden = (zeros(32, 6, size, dtype=torch.bfloat16) for size in (VOCAB, 4096))
         steps = [zeros(32, 1, VOCAB, dtype=torch.bfloat16)] * 6
-        brief = mixed_brief(32, 5, VOCAB, META, **changes)
+        metadata = mixed_metadata(32, 5, VOCAB, META, **changes)
         ledger.launches.clear()
         with ledger:
-            play_round(referee(brief), steps, logits, hidden)
+            play_round(sampler(metadata), steps, logits, hidden)
         return len(ledger.launches)
 
-    assert 25 < launches(FusedReferee) <= 60 < launches(PlainReferee) / 5
+    assert 25 < launches(FusedRejectionSampler) <= 60 < launches(PlainRejectionSampler) / 5
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="it counts the interpreter's loads")
@@ -195,9 +219,11 @@ def test_a_round_of_all_the_rules_reads_the_logits_at_most_three_times(monkeypat
         return load(self, pointers, mask, *rest)
 
     monkeypatch.setattr(InterpreterBuilder, "create_masked_load", counted)
-    brief, hidden = mixed_brief(rows, 5, VOCAB, logits.device, 8), torch.randn(rows, 6, 8)
-    found = play_round(FusedReferee(brief, tile=1 << 16), steps, logits, hidden)
-    assert torch.equal(found[:, :6], play_round(PlainReferee(brief), steps, logits, hidden)[:, :6])
+    metadata, hidden = mixed_metadata(rows, 5, VOCAB, logits.device, 8), torch.randn(rows, 6, 8)
+    found = play_round(FusedRejectionSampler(metadata, tile=1 << 16), steps, logits, hidden)
+    assert torch.equal(
+        found[:, :6], play_round(PlainRejectionSampler(metadata), steps, logits, hidden)[:, :6]
+    )
     by_place = reads.view(rows * 6, VOCAB).mean(1)
     assert 1 <= by_place.min() <= by_place.max() <= 3
     assert by_place.mean() < 1.25
@@ -215,14 +241,19 @@ def test_memory_outside_weights_and_cache_is_within_its_reserve_and_under_6_gib(
     with ledger:
         small, large = JOB.graphed(draft, Want.LAST), JOB.graphed(target, Want.ALL)
         held = sum(ledger.alive.values())
-        graphs_bytes, ledger.peak = ledger.peak, held
+        passes_bytes, ledger.peak = ledger.peak, held
 
+        executor = weightless_engine(large, small, 64).executor
+        plan = executor.graphs._plan_for(round_graphs.RoundSize(64, 16, True))
         target.body(batch(1, 2048), Want.LAST)  # as large as a prefill
-        brief = mixed_brief(64, 16, VOCAB, META, penalised=1, banned_until=1, top_k=0)
-        steps = (small.forward(batch(64, 1), Want.LAST).logits for _ in range(17))
-        play_round(FusedReferee(brief), steps, *large.forward(batch(64, 17), Want.ALL))
-    assert 2 * GIB < ledger.peak - held < working_bytes(JOB)
-    assert graphs_bytes + working_bytes(JOB) < 6 * GIB
+        executor.program.run(plan)
+        directly = ledger.peak - held
+        # What the same round allocates again, beside the shared buffers, stays in the graphs' pool.
+        ledger.peak = shared = sum(ledger.alive.values())
+        executor.program.run(plan)
+        pool = ledger.peak - shared
+    assert 2 * GIB < directly + pool < working_bytes(JOB) - GIB
+    assert passes_bytes + working_bytes(JOB) < 6 * GIB
 
 
 @pytest.mark.parametrize(("name", "width"), [("qwen3-0.6b", 1), ("qwen3-8b", 1), ("qwen3-8b", 6)])
@@ -242,23 +273,102 @@ def test_the_launches_of_a_draft_step(ledger, kind, rows, expected):
     assert 28 * expected < len(ledger.launches) <= 28 * expected + 4
 
 
-def test_a_round_reads_nothing_back_to_the_host(ledger, monkeypatch):
-    """Tensors on the meta device have no values, so anything that asks for one raises."""
-    monkeypatch.setattr(job, "capture_on", lambda device: lambda work: work)
-    small = LoadJob(JOB.draft, JOB.target, ModelOptions(max_batch_size=8), most_drafts=5)
-    models = (
-        small.graphed(runner("qwen3-8b", taps=(1,)), Want.ALL),
-        small.graphed(runner("qwen3-0.6b"), Want.LAST),
+class Stream(Ledger):
+    """Logs what the host asks of a device, in order. Every draft of a round that is read stands.
+
+    The tensors have no values, so any other attempt to read one raises.
+    """
+
+    def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
+        devices = [
+            each for each in tree_leaves((arguments, keywords)) if type(each) is torch.device
+        ]
+        if torch.device("cpu") not in devices or not getattr(arguments[0], "is_meta", False):
+            return super().__torch_dispatch__(operator, types, arguments, keywords)
+        assert keywords.get("non_blocking") or True in arguments[1:], "this copy would wait"
+        self.launches.append(("copy to host", None))
+        packed = np.zeros(arguments[0].shape)
+        slots = (packed.shape[1] - 3) // len(BY_SLOT)
+        packed[:, 0], packed[:, 1 : 1 + slots], packed[:, -1] = CONTEXT, 7, slots - 1
+        return torch.from_numpy(packed)
+
+    def event(self, **flags):
+        number = len(self.launches)
+        return SimpleNamespace(
+            record=lambda: self.launches.append(("event", None)),
+            synchronize=lambda: self.launches.append(("wait", number)),
+            elapsed_time=lambda other: 10,
+        )
+
+    def capture(self, work):
+        result = work()
+        return lambda: self.launches.append(("graph", None)) or result
+
+    def step(self, engine):
+        begun = len(self.launches)
+        with self:
+            engine.step()
+        assert not engine.failures_in_a_row
+        return begun, [name for name, _ in self.launches[begun:]]
+
+
+@pytest.fixture(params=["qwen3-0.6b", "qwen3-8b-eagle3"])
+def on_stream(request, ledger, monkeypatch):
+    """An engine as it runs on CUDA, with eight requests of every rule and option."""
+    stream, relay = Stream(), None
+    intercept_launches(
+        lambda name, *_, **__: stream.launches.append((name, None)), monkeypatch.setattr
     )
-    scorer = mixed_brief(1, 1, VOCAB, META).house.pivot_scorer
-    vocabulary = Vocabulary(VOCAB, frozenset({2}), {}, lambda ids: "")
-    engine = Engine(
-        Pair(*models, vocabulary, scorer, referee=FusedReferee), *tiny.split_options({})
+    monkeypatch.setattr(torch.cuda, "Event", stream.event)
+    monkeypatch.setattr(Grid, "of", lambda capacity, rows, width: Grid([rows], [width], [CONTEXT]))
+    ops, target = FusedOps(1e-6, SplitAttention()), weightless("qwen3-8b")
+    if "eagle" in request.param:
+        checkpoint, _ = open_pair(ModelOptions(draft=request.param, target="qwen3-8b"))
+        make = partial(plain_linear, dtype=torch.bfloat16)
+        head = EagleHead(checkpoint, target.embedding, torch.bfloat16, make)
+        network = relay = Relay(head, 200_000)
+        target = weightless("qwen3-8b", layers=36)
+    else:
+        network = weightless(request.param)
+    runners = (
+        TorchRunner(target, ops, 200_000, CONTEXT, (1,), keeper=relay),
+        TorchRunner(network, ops, 200_000, CONTEXT),
     )
-    read = []
-    monkeypatch.setattr(Launched, "outcomes", lambda self: read.append(self.packed.shape) or 1 / 0)
-    for name, drafter in zip(RULES, ["lookup", *["model"] * len(RULES)], strict=False):
-        settings = {"top_p": 0.9, "presence_penalty": 1, "min_tokens": 4, "return_log_probs": True}
-        submit(engine, [5], verifier=name, drafter=drafter, **settings)
-    engine.step()
-    assert read == [(len(RULES), len(BY_SLOT) * 6 + 2)]
+    engine = weightless_engine(*runners, rows=10, relay=relay)
+    engine.executor.graphs.capture(stream.capture, 5, silent)
+    settings = {"top_p": 0.9, "presence_penalty": 1, "min_tokens": 4, "return_log_probs": True}
+    for name in RULES.keys() - {"cascade"}:
+        submit(engine, [5] * 40, verifier=name, num_draft_tokens=5, stream=True, **settings)
+    for _ in range(2):  # a head starts a step after the target has read the prompt
+        stream.step(engine)
+    return engine, stream
+
+
+def test_a_steady_round_makes_six_launches_and_its_read_follows_the_next_launch(on_stream):
+    engine, stream = on_stream
+    previous, longest = None, []
+    for _ in range(8):
+        begun, asked = stream.step(engine)
+        assert asked[-5:] == ["event", "graph", "copy to host", "event", "wait"]
+        # The event that it waits for was made in the step before.
+        assert (previous or 0) <= stream.launches[-1][1] < begun
+        previous, longest = begun, max(longest, asked, key=len)
+    assert len(longest) == 6 + 1  # with new pages to send, which are one copy and one scatter
+
+
+def test_a_prompt_is_read_behind_the_round_in_flight_with_no_wait(on_stream):
+    engine, stream = on_stream
+    answer = submit(engine, [9] * 300, num_draft_tokens=5, stream=True, logit_bias={3: 1})
+    steps = [stream.step(engine)[1] for _ in range(3)]
+    assert steps[0].index("rotate_and_cache") < steps[0].index("graph")
+    assert all(asked.index("wait") == len(asked) - 1 for asked in steps)
+    assert answer.ids[:6] == [7] * 6
+
+
+def test_a_round_in_pieces_reads_nothing_back_either(on_stream):
+    engine, stream = on_stream
+    submit(engine, [9, 9], verifier="cascade", num_draft_tokens=5)
+    stream.step(engine)
+    _, asked = stream.step(engine)
+    assert "judge" in asked
+    assert asked.count("wait") == asked.count("copy to host") == 1

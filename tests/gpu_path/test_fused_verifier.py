@@ -9,22 +9,23 @@ import torch
 
 from draftgate.base.errors import SetupError
 from draftgate.verify.fused import check
-from draftgate.verify.fused.referee import FusedReferee
-from draftgate.verify.referee import BY_SLOT, PlainReferee
+from draftgate.verify.fused.rejection_sampler import FusedRejectionSampler
+from draftgate.verify.rejection_sampler import BY_SLOT, PlainRejectionSampler
 from draftgate.verify.rules import RULES
-from tests.support.gpu_path import DEVICE, mixed_brief, play_round
+from tests.support.gpu_path import DEVICE, mixed_metadata, play_round
 from tests.support.script import constant, drain, scripted, submit
 from tests.verify import test_against_reference, test_oracles
 
-SMALL_TILES = partial(FusedReferee, tile=32, group=4)
+SMALL_TILES = partial(FusedRejectionSampler, tile=32, group=4)
 # The interpreter takes a twentieth of a second for each token.
 SLOW = () if DEVICE.type == "cuda" else pytest.mark.long
 
 
-def assert_same_verdicts(brief, steps, logits, make=SMALL_TILES):
+def assert_same_verdicts(metadata, steps, logits, make=SMALL_TILES):
     slots, hidden = logits.shape[1], torch.randn(*logits.shape[:2], 8, device=DEVICE)
     found, expected = (
-        play_round(each(brief), steps, logits, hidden).cpu() for each in (make, PlainReferee)
+        play_round(each(metadata), steps, logits, hidden).cpu()
+        for each in (make, PlainRejectionSampler)
     )
     for packed in (found, expected):
         failed = packed[:, 3 * slots, None] > 0
@@ -37,7 +38,7 @@ def assert_same_verdicts(brief, steps, logits, make=SMALL_TILES):
 @pytest.mark.parametrize(
     ("vocab", "changes"),
     [
-        (5, {"top_k": 5, "top_p": 1e-9}),
+        (7, {"top_k": 7, "top_p": 1e-9}),
         (33, {"top_k": 0, "top_p": 0.7, "temperature": 2, "reported": 1}),
         (67, {"top_k": 9, "top_p": 1, "penalised": 1, "repetition": 1.5, "banned_until": 2}),
         (64, {"top_k": 30, "temperature": 1e-7}),
@@ -52,7 +53,7 @@ def test_odd_sizes_with_ties_impossible_tokens_and_padding_ids(vocab, changes):
     steps = (logits + torch.randn_like(logits).round())[..., :-1].split(1, dim=1)
     if "penalised" in changes:
         logits[..., 5:7] += 3  # the tokens that are penalised and banned
-    assert_same_verdicts(mixed_brief(rows, 2, vocab, DEVICE, 8, **changes), steps, logits)
+    assert_same_verdicts(mixed_metadata(rows, 2, vocab, DEVICE, 8, **changes), steps, logits)
 
 
 def test_logits_that_are_no_distribution_fail_only_their_row_and_only_if_the_targets():
@@ -61,16 +62,16 @@ def test_logits_that_are_no_distribution_fail_only_their_row_and_only_if_the_tar
     drafted = logits + torch.randn_like(logits) / 4
     logits[0, 0, 39], logits[1, 0, 3], logits[2, 0] = math.nan, math.inf, -math.inf
     drafted[3:6, 0, 7] = math.nan
-    packed = assert_same_verdicts(mixed_brief(8, 1, 40, DEVICE, 8), drafted.split(1, 1), logits)
+    packed = assert_same_verdicts(mixed_metadata(8, 1, 40, DEVICE, 8), drafted.split(1, 1), logits)
     assert packed[:, 2 * len(BY_SLOT)].tolist() == [1, 1, 1, 0, 0, 0, 0, 0]
 
 
 def test_a_rejected_draft_is_described_as_plain_torch_describes_it():
     torch.manual_seed(0)
-    brief = mixed_brief(3, 2, 20, DEVICE, 8, reported=1)
-    brief.rejections = True
+    metadata = mixed_metadata(3, 2, 20, DEVICE, 8, reported=1)
+    metadata.rejections = True
     logits = torch.randn(3, 3, 20, device=DEVICE) * 3
-    packed = assert_same_verdicts(brief, (-logits).split(1, 1), logits)
+    packed = assert_same_verdicts(metadata, (-logits).split(1, 1), logits)
     assert packed.shape == (3, 3 * len(BY_SLOT) + 2 + 3 + 8)
 
 
@@ -78,24 +79,24 @@ def test_the_check_at_start_up_passes_and_can_fail(monkeypatch):
     monkeypatch.setattr(check, "_SAMPLING", check._SAMPLING[:: 1 if DEVICE.type == "cuda" else 3])
     arguments = 50, (50, 64), torch.float16, DEVICE
     check.check_fused(*arguments)
-    monkeypatch.setattr(check, "FusedReferee", PlainReferee)
-    monkeypatch.setattr(check, "PlainReferee", Hasty)
+    monkeypatch.setattr(check, "FusedRejectionSampler", PlainRejectionSampler)
+    monkeypatch.setattr(check, "PlainRejectionSampler", Hasty)
     with pytest.raises(SetupError, match="differ"):
         check.check_fused(*arguments)
 
 
-class Hasty(PlainReferee):
+class Hasty(PlainRejectionSampler):
     """Forgets the correction."""
 
-    def __init__(self, brief):
-        brief.columns.strict_tokens.zero_()
-        super().__init__(brief)
+    def __init__(self, metadata):
+        metadata.columns.strict_tokens.zero_()
+        super().__init__(metadata)
 
 
 @pytest.mark.parametrize("seed", [1, *(pytest.param(each, marks=SLOW) for each in (2, 4))])
 def test_a_mixed_batch_equals_the_reference(seed):
     test_against_reference.compare(
-        random.Random(seed), seed, 1, referee=FusedReferee, device=DEVICE
+        random.Random(seed), seed, 1, sampler=FusedRejectionSampler, device=DEVICE
     )
 
 
@@ -107,12 +108,12 @@ def test_a_mixed_batch_equals_the_reference(seed):
     ],
 )
 def test_lossless_sampling_gives_the_targets_distribution(case, samples):
-    test_oracles.sample_tokens(*case, samples, referee=FusedReferee, device=DEVICE)
+    test_oracles.sample_tokens(*case, samples, sampler=FusedRejectionSampler, device=DEVICE)
 
 
 @pytest.mark.parametrize("runs", [pytest.param(4000, marks=SLOW)])
 def test_lossless_sequences_are_distributed_as_the_targets(runs):
-    test_oracles.sample_sequences(runs, referee=FusedReferee, device=DEVICE)
+    test_oracles.sample_sequences(runs, sampler=FusedRejectionSampler, device=DEVICE)
 
 
 def test_look_up_beside_the_draft_model_and_the_target_alone():
@@ -127,4 +128,4 @@ def test_look_up_beside_the_draft_model_and_the_target_alone():
         drain(engine)
         return [(each.ids, each.origins) for each in answers]
 
-    assert run(referee=FusedReferee, device=DEVICE) == run()
+    assert run(sampler=FusedRejectionSampler, device=DEVICE) == run()

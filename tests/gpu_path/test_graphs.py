@@ -1,21 +1,26 @@
-"""Graphs without a GPU. Like one, a trace freezes every Python value and keeps only its tensors."""
+"""Graphs of single passes and of whole rounds, without a GPU."""
 
 from dataclasses import replace
 
 import pytest
 import torch
-from torch.fx.experimental.proxy_tensor import make_fx
 
+from draftgate.assembly import loading
 from draftgate.base.fallbacks import Fallbacks
+from draftgate.base.progress import silent
+from draftgate.round.program import RoundProgram
+from draftgate.runners import job
 from draftgate.runners.graphs import GraphedRunner, Grid, Size
 from draftgate.runners.pages import Capacity
 from draftgate.runners.protocol import Output, Want
+from draftgate.verify.rejection_sampler import PlainRejectionSampler
 from tests.engine.test_tiny_models import mixed
+from tests.support import recording, tiny
 from tests.support.script import drain, scripted, submit
 
 
 class Table:
-    """Logits from the token, its position and its row's count, in operations that a trace can hold."""
+    """Logits from the token, its position and its row's count, in operations that a graph can hold."""
 
     device = torch.device("cpu")
     capacity = Capacity(4, 400, 64)
@@ -44,9 +49,15 @@ def graphed(runner, want, capture, fallbacks):
     return GraphedRunner(runner, want, grid, capture, fallbacks)
 
 
-def answers(draft, target, overlaps=False):
-    engine = scripted(draft, target, list("abcdefghi"), eos=[8], max_batch_size=7)
-    engine.overlaps = overlaps
+def engine_over(draft, target):
+    return scripted(draft, target, list("abcdefghi"), eos=[8], max_batch_size=7)
+
+
+def answers(draft, target):
+    return answers_of(engine_over(draft, target))
+
+
+def answers_of(engine):
     extra = {"return_log_probs": True, "min_tokens": 4, "end_id": 8, "ignore_eos": True}
     drafters = ["model", "model", "model", "lookup"] * 2
     sent = [
@@ -62,12 +73,12 @@ def test_graphs_from_start_up_replay_on_any_mix():
 
     def capture(work):
         nonlocal captures
-        captures, trace = captures + 1, make_fx(lambda: work().logits)()
+        captures, recorded = captures + 1, recording.capture(work)
 
         def replay():
             nonlocal replays
             replays += 1
-            return Output(trace())
+            return recorded()
 
         return replay
 
@@ -99,21 +110,47 @@ def test_a_capture_that_fails_or_lies_is_done_without(capture, why, caplog):
     assert answers(draft, target) == answers(Table(0), Table(1))
 
 
-def test_doing_the_hosts_work_during_a_round_changes_no_update():
-    assert answers(Table(0), Table(1), overlaps=True) == answers(Table(0), Table(1))
+@pytest.mark.parametrize("ahead", [False, True])
+def test_graphs_of_whole_rounds_serve_any_mix_without_the_program(monkeypatch, ahead):
+    expected, engine = answers(Table(0), Table(1)), engine_over(Table(0), Table(1))
+    engine.executor.graphs.capture(recording.capture, 6, silent)
+    engine.runs_ahead = ahead
+    monkeypatch.delattr(RoundProgram, "run")
+    assert answers_of(engine) == expected
 
 
-def test_a_stream_hears_of_a_round_while_the_next_runs_and_before_any_prefill():
-    target = Table(1)
-    engine = scripted(Table(0), target, list("abcdefghi"))
-    engine.overlaps = True
-    answer, heard, forward = submit(engine, [1], stream=True, max_tokens=30), [], target.forward
-    target.forward = lambda batch, want: heard.append(len(answer)) or forward(batch, want)
-    engine.step(), engine.step()
-    assert (heard, len(answer)) == ([0, 0], 1)
-    submit(engine, [1, 2, 3], max_tokens=1)
-    engine.step()
-    assert heard[2] == 2
+@pytest.mark.parametrize(
+    "settings", [{"top_logprobs": 2}, {"bad_words": ["c"]}, {"num_draft_tokens": 3}], ids=str
+)
+def test_a_round_that_no_graph_holds_runs_piece_by_piece_among_those_that_do(settings):
+    def run(engine):
+        common = {"num_draft_tokens": 2, "seed": 1, "temperature": 1, "end_id": -1}
+        sent = [
+            submit(engine, [1], max_tokens=30, **common),
+            submit(engine, [2], max_tokens=9, **common | settings),
+        ]
+        drain(engine)
+        return [(each.ids, each[-1].entries) for each in sent]
+
+    engine = engine_over(Table(0), Table(1))
+    engine.executor.graphs.capture(recording.capture, 2, silent)
+    engine.runs_ahead = True
+    assert run(engine) == run(engine_over(Table(0), Table(1)))
+
+
+@pytest.mark.parametrize(("capture", "why"), [(refusing, "not permitted"), (freezing, "differs")])
+def test_where_whole_rounds_cannot_be_captured_the_pieces_serve(monkeypatch, caplog, capture, why):
+    monkeypatch.setattr(job, "capture_on", lambda device: capture)
+    monkeypatch.setattr(PlainRejectionSampler, "capturable", True)
+    engine, load = (
+        engine_over(Table(0), Table(1)),
+        job.LoadJob(None, None, tiny.split_options({})[0]),
+    )
+    loading._capture_rounds(engine, load)
+    assert why in load.fallbacks["round_graphs"]
+    assert caplog.text.count("without round_graphs") == 1
+    assert not engine.executor.graphs
+    assert answers_of(engine) == answers(Table(0), Table(1))
 
 
 def test_a_grid_rounds_each_field_up_and_covers_no_more_than_the_engine_can_ask():

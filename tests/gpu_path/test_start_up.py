@@ -17,17 +17,18 @@ from draftgate.model.gpu.folded import FoldedOps
 from draftgate.model.gpu.fused import FusedOps
 from draftgate.model.ops import PlainOps
 from draftgate.model.stored import open_checkpoint
+from draftgate.round.program import RoundProgram
 from draftgate.runners import kernel_choice, torch_loader
-from draftgate.runners.graphs import GraphedRunner
+from draftgate.runners.graphs import GraphedRunner, Grid
 from draftgate.runners.protocol import Batch, Want
 from draftgate.runners.torch_runner import TorchRunner
 from draftgate.verify.fused import check
-from draftgate.verify.fused.referee import FusedReferee
-from draftgate.verify.referee import PlainReferee
+from draftgate.verify.fused.rejection_sampler import FusedRejectionSampler
+from draftgate.verify.rejection_sampler import PlainRejectionSampler
 from tests.engine.test_tiny_models import mixed
-from tests.support import tiny
-from tests.support.gpu_path import DEVICE, Intercepted, choose_gpu_kernels
-from tests.support.script import drain, submit
+from tests.support import recording, tiny
+from tests.support.gpu_path import DEVICE, Intercepted, choose_gpu_kernels, intercept_launches
+from tests.support.script import ask, drain, submit
 
 SMALL = {"max_batch_size": 3, "max_draft_tokens": 2, "kv_cache_tokens": 128}
 
@@ -52,18 +53,39 @@ def ids(engine):
     return [answer.ids for answer in answers]
 
 
-def test_the_gpu_path_gives_the_plain_paths_tokens(draft, target, head, monkeypatch):
-    """Folded kernels for the draft and fused ones for the target, padded, with the fused verifier."""
-    expected = ids(tiny.engine(draft, target, pivot_head=head))
-    choose_gpu_kernels(monkeypatch)
-    kinds = iter([FoldedOps, FusedOps])
-    monkeypatch.setattr(torch_loader, "choose_ops", lambda *_: next(kinds)(1e-6, SplitAttention(4)))
+def load_as_on_a_gpu(monkeypatch, draft, target, kinds, **options):
+    """Every round then comes from a graph, with the fused verifier, and runs ahead."""
+    choose_gpu_kernels(monkeypatch, recording.capture)
+    if DEVICE.type == "cpu":  # the interpreter is slow, so there is one size
+        intercept_launches(recording.record_launch, monkeypatch.setattr)
+        monkeypatch.setattr(Grid, "of", lambda cache, *most: Grid(*([n] for n in (*most, 128))))
+    for name in ("choose_ops", "choose_head_ops"):
+        monkeypatch.setattr(torch_loader, name, lambda *_: kinds.pop()(1e-6, SplitAttention(4)))
     monkeypatch.setattr(check, "check_fused", lambda *_: None)
-    options = {"device": DEVICE.type, "dtype": "float32"} | SMALL
-    engine = tiny.engine(draft, target, pivot_head=head, **options)
+    engine = tiny.engine(draft, target, device=DEVICE.type, dtype="float32", **SMALL | options)
     assert isinstance(engine.pair.target, GraphedRunner)
-    assert (engine.pair.referee, engine.pair.fallbacks) == (FusedReferee, {})
+    assert (engine.pair.sampler, engine.pair.fallbacks) == (FusedRejectionSampler, {})
+    engine.runs_ahead = True
+    monkeypatch.delattr(RoundProgram, "run")
+    return engine
+
+
+def test_the_gpu_path_gives_the_plain_paths_tokens(draft, target, head, monkeypatch):
+    expected = ids(tiny.engine(draft, target, pivot_head=head))
+    engine = load_as_on_a_gpu(monkeypatch, draft, target, [FoldedOps, FusedOps], pivot_head=head)
     assert ids(engine) == expected
+
+
+def test_the_gpu_path_gives_a_heads_own_drafts(monkeypatch):
+    def answer(engine):
+        lenient = {"verifier": "lossy", "epsilon": 0.7, "strict_tokens": 0, "seed": 2}
+        found = ask(engine, tiny.prompt(3), max_tokens=8, num_draft_tokens=2, **lenient)
+        return found.ids, found.origins
+
+    pair, options = ("toy-eagle3", "toy-target"), {"max_batch_size": 2}
+    expected = answer(tiny.engine(*pair, **SMALL | options))
+    assert answer(load_as_on_a_gpu(monkeypatch, *pair, [FusedOps] * 2, **options)) == expected
+    assert {"relaxed", "recovered"} <= set(expected[1][2:])
 
 
 def test_with_no_working_compiler_a_server_still_starts(draft, target, head, monkeypatch, caplog):
@@ -73,11 +95,11 @@ def test_with_no_working_compiler_a_server_still_starts(draft, target, head, mon
     expected = ids(tiny.engine(draft, target, pivot_head=head))
     choose_gpu_kernels(monkeypatch)
     monkeypatch.setattr(FusedOps, "add_norm", broken)
-    monkeypatch.setattr(FusedReferee, "score_draft", broken)
+    monkeypatch.setattr(FusedRejectionSampler, "score_draft", broken)
     engine = tiny.engine(draft, target, pivot_head=head, device=DEVICE.type, dtype="float32")
     assert engine.pair.fallbacks.keys() == {"gpu_kernels", "fused_verifier"}
     assert caplog.text.count("Failed to find C compiler") == 2
-    assert engine.pair.referee is PlainReferee
+    assert engine.pair.sampler is PlainRejectionSampler
     assert ids(engine) == expected
 
 

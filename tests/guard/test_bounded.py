@@ -6,6 +6,8 @@ from collections import Counter
 import pytest
 
 from draftgate.engine.scheduler import Scheduler
+from draftgate.round.state import RequestStates
+from draftgate.verify.metadata import SamplingParams
 from tests.support import reference
 from tests.support.script import ask, scripted
 from tests.support.walk import Walk, logits_of
@@ -17,12 +19,13 @@ PROMPT = [0, 1, 1, 0]
 def ratios(monkeypatch):
     walk = Walk().install(monkeypatch)
 
-    def run(size=2, length=4, words=None, seed=1, **settings):
+    def run(size=2, length=4, words=None, seed=1, ahead=False, **settings):
         """Each answer's log ratio to the target's, and each path's chance and receipt."""
         draft, target = logits_of(seed, size), logits_of(seed + 1, size)
         engine, found, paths = scripted(draft, target, words), Counter(), []
         usual = {"verifier": "bounded", "strict_tokens": 0, "num_draft_tokens": 2, "temperature": 1}
         settings = usual | {"budget": 0.3} | settings
+        engine.runs_ahead = ahead
         for _ in walk:
             answer = ask(engine, PROMPT, max_tokens=length, **settings)
             found[tuple(answer.ids)] += walk.chance
@@ -45,6 +48,7 @@ def ratios(monkeypatch):
     "settings",
     [
         {},
+        {"ahead": True, "num_draft_tokens": 1, "rearm_on": ["1 0"]},
         {"seed": 5, "budget": 0.5, "max_lift": 1.3},
         {"seed": 3, "num_draft_tokens": 3, "max_lift": 100},
         {"seed": 7, "repetition_penalty": 1.4, "frequency_penalty": 0.3, "temperature": 1.5},
@@ -97,9 +101,11 @@ def test_with_nothing_to_spend_or_when_greedy_it_is_lossless(ratios, settings):
 
 
 def test_a_ledger_that_forgot_between_rounds_would_be_seen(ratios, monkeypatch):
-    monkeypatch.setattr(
-        "draftgate.engine.generation.Generation.spent",
-        property(lambda _: 0, lambda *_: None),
-        raising=False,
-    )
+    scatter = RequestStates.scatter
+
+    def forgetting(states, batch):
+        SamplingParams(*batch.params.unbind(1)).spent.zero_()
+        scatter(states, batch)
+
+    monkeypatch.setattr(RequestStates, "scatter", forgetting)
     assert max(ratios()[0]) > 0.35

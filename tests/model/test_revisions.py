@@ -5,6 +5,7 @@ import shutil
 import pytest
 from huggingface_hub import constants
 
+from draftgate import LocalEngine
 from draftgate.assembly.loading import prepare
 from draftgate.assembly.pairing import SMALL_TARGET, USUAL_DRAFTS, choose_models, open_pair
 from draftgate.base.errors import SetupError
@@ -78,3 +79,9 @@ def test_a_folder_may_have_an_at_sign_in_its_name(target, tmp_path):
 def test_a_revision_that_cannot_apply_is_refused(hub, options, message):
     with pytest.raises(SetupError, match=message):
         open_pair(ModelOptions(**{"draft": "none", "target": NAME} | options))
+
+
+def test_a_receipt_has_the_commits(hub):
+    with LocalEngine(draft=NAME, target=NAME, revision="v1", device="cpu") as engine:
+        receipt = engine.generate("w4", max_tokens=1).receipt
+    assert (receipt["draft_revision"], receipt["revision"]) == (NEW, OLD)

@@ -12,6 +12,7 @@ from draftgate.base.options import Limits
 from draftgate.base.seed_salt import SEED_SALT_VARIABLE
 from draftgate.engine.request import Request, Terms
 from draftgate.model.pivot_head import INCLUDED_HEADS
+from tests.support import tiny
 from tests.support.operated import KEYS, PUBLIC, TOOL
 from tests.support.script import VERIFIERS, ask, certain, constant, scripted
 
@@ -207,3 +208,8 @@ def test_each_start_draws_its_own_salt_unless_it_inherits_one():
 
     assert salt() != salt()
     assert salt("pepper") == "pepper\n"
+
+
+def test_an_engine_that_was_given_a_head_allows_pad(target, head):
+    engine = tiny.engine(target, target, pivot_head=head, verifiers=None, min_strict_tokens=4)
+    assert allowed(engine.terms) == "lossless pad bounded"

@@ -9,7 +9,8 @@ import psutil
 import pytest
 
 from draftgate.base.errors import ServerError
-from draftgate.bench.ports import measure_ports, show_ports
+from draftgate.bench.ports import measure_ports
+from draftgate.cli.bench_tables import show_ports
 from draftgate.serving.launcher import Address
 from tests.support.operated import bearer
 from tests.support.triton import PATIENCE, alive, eventually, serve_command

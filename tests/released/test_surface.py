@@ -60,7 +60,11 @@ def test_a_new_repository_declares_every_tensor_and_requires_none(tmp_path):
 def test_requests_get_the_same_ids_receipts_and_refusals():
     requests = usage.counting_tokens(usage.REQUESTS)
     today = usage.local_outcomes(requests, min_strict_tokens=0, salt_seeds=False)
-    assert_kept(snapshot("requests", LATEST), today, COMPUTED)
+    released = snapshot("requests", LATEST)
+    # A byte that can belong to no character is now in its own token's piece, and not the next one's.
+    for receipt in (each["greedy"]["receipt"] for each in (released, today)):
+        receipt["pieces"] = "".join(receipt["pieces"])
+    assert_kept(released, today, COMPUTED)
 
 
 def test_a_lossless_seed_gives_what_it_did_with_no_step_taken():

@@ -19,8 +19,8 @@ from draftgate.runners import kernel_choice
 from draftgate.runners.protocol import Batch, Want
 from draftgate.runners.torch_runner import TorchRunner
 from draftgate.verify.fused.check import sample_round
-from draftgate.verify.fused.referee import FusedReferee
-from tests.support.gpu_path import META, intercept_launches, mixed_brief, play_round, weightless
+from draftgate.verify.fused.rejection_sampler import FusedRejectionSampler
+from tests.support.gpu_path import META, intercept_launches, mixed_metadata, play_round, weightless
 
 VOCAB, HEAD_ROWS = 151_669, 151_936
 compiled = {}
@@ -58,7 +58,7 @@ def start_up(decoder):
         FoldedOps(1e-6, SplitAttention()),
     ):
         kernel_choice._exercise(decoder, ops)
-    sample_round(FusedReferee, VOCAB, (HEAD_ROWS, HEAD_ROWS), torch.bfloat16, META)
+    sample_round(FusedRejectionSampler, VOCAB, (HEAD_ROWS, HEAD_ROWS), torch.bfloat16, META)
 
 
 def traffic(decoder):
@@ -69,9 +69,9 @@ def traffic(decoder):
             runner.forward(batch, Want.NONE if width > 17 else Want.ALL)
     sampling = {}, {"greedy": 1}, {"penalised": 1, "banned_until": 1}, {"top_k": 0, "top_p": 1}
     for rows, k, changes in product((1, 7, 16), (0, 1, 15), sampling):
-        referee = FusedReferee(mixed_brief(rows, k, VOCAB, META, **changes))
+        sampler = FusedRejectionSampler(mixed_metadata(rows, k, VOCAB, META, **changes))
         logits, hidden = (zeros(rows, k + 1, n, dtype=torch.bfloat16) for n in (HEAD_ROWS, 4096))
-        play_round(referee, [logits[:, :1]] * k, logits, hidden)
+        play_round(sampler, [logits[:, :1]] * k, logits, hidden)
 
 
 if __name__ == "__main__":

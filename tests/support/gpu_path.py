@@ -11,9 +11,11 @@ from draftgate.model.gpu import attention_kernels, folded_kernels, kernels
 from draftgate.model.linear import plain_linear
 from draftgate.model.pivot_head import HeadInfo, PivotHead
 from draftgate.model.stored import open_checkpoint
+from draftgate.round.state import NEUTRAL
 from draftgate.runners import job, torch_loader
-from draftgate.verify.brief import RULE_NUMBERS, Brief, House, Row, Settings
 from draftgate.verify.fused import drawing, ledger, rules, scoring, verdict
+from draftgate.verify.fused.check import sample_metadata
+from draftgate.verify.metadata import RULE_NUMBERS, SamplerConfig
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 META = torch.device("meta")
@@ -62,29 +64,25 @@ def weightless(name, layers=2):
     return replace(decoder, architecture=shape, layers=decoder.layers[:layers])
 
 
-def mixed_brief(rows, k, vocab_size, device, hidden_size=4096, **changes):
+def mixed_metadata(rows, k, vocab_size, device, hidden_size=4096, **changes):
     """The rules take the rows in turn, at Qwen3's own sampling settings, with a real pivot head."""
     info = HeadInfo(target="any", target_fingerprint="any", layer=1)
     head = PivotHead(info, hidden_size).requires_grad_(False).to(device)
-    house = House(vocab_size, head, torch.arange(vocab_size, device=device) % 7 == 3)
-    usual = dict.fromkeys(Settings._fields, 0) | {"repetition": 1, "scored": 1, "exponent": 1}
-    usual |= {"temperature": 0.6, "top_k": 20, "top_p": 0.95} | changes
-    history = [5, 6] * usual["penalised"]
-    kinds = (list(RULE_NUMBERS.items()) * rows)[:rows]
-    made = [
-        Row(Settings(**usual | {"rule": number}), rule().numbers(), history, history, history)
-        for rule, number in kinds
-    ]
-    return Brief(house, made, np.random.default_rng(0).random((rows, k + 1, 4)), False, device)
+    config = SamplerConfig(vocab_size, head, torch.arange(vocab_size, device=device) % 7 == 3)
+    usual = NEUTRAL._replace(greedy=0, scored=1, temperature=0.6, top_k=20, top_p=0.95)
+    rules = (list(RULE_NUMBERS.values()) * rows)[:rows]
+    params = [usual._replace(rule=number, **changes) for number in rules]
+    uniforms = np.random.default_rng(0).random((rows, k + 1, 4))
+    return sample_metadata(config, params, uniforms, [5, 6] * 4)
 
 
-def play_round(referee, draft_logits, target_logits, hidden):
+def play_round(sampler, draft_logits, target_logits, hidden):
     """draft_logits: one [rows, 1, vocab] for each slot, the bonus's too."""
     rows, slots = target_logits.shape[:2]
     drafts = torch.zeros(rows, slots, dtype=torch.int64, device=target_logits.device)
     counts = torch.full_like(drafts[:, 0], slots).contiguous()
     for slot, logits in enumerate(draft_logits):
-        referee.score_draft(logits, drafts, slot, counts)
+        sampler.score_draft(logits, drafts, slot, counts)
         if slot < slots - 1:
-            referee.draw_draft(drafts, slot, counts)
-    return referee.verdict(target_logits, hidden, drafts, counts)
+            sampler.draw_draft(drafts, slot, counts)
+    return sampler.verdict(target_logits, hidden, drafts, counts)

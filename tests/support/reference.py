@@ -1,6 +1,6 @@
 """Speculative decoding of one sequence, written plainly in float64 from the papers' definitions.
 
-It shares no code with the engine but the source of random numbers. q is the target, p the draft.
+It shares no code with the engine but the hashes of seeds and draws. q is the target, p the draft.
 """
 
 import math
@@ -9,8 +9,19 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from draftgate.engine.chance import stream_key, uniforms
+from draftgate.round.randomness import stream_key
 from draftgate.verify.race import waits
+
+
+def uniforms(key, rounds, slots):
+    """[slots, 4], from SplitMix64 in Python's own integers. A round has room for 17 slots."""
+    numbers = []
+    for counter in range(rounds * 68 + 1, rounds * 68 + 1 + slots * 4):
+        bits = (key + counter * 0x9E3779B97F4A7C15) % 2**64
+        bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+        bits = (bits ^ bits >> 27) * 0x94D049BB133111EB % 2**64
+        numbers.append(((bits ^ bits >> 31) >> 11) / 2**53)
+    return np.reshape(numbers, (slots, 4))
 
 
 def softmax(logits):
@@ -176,7 +187,7 @@ def generate(draft, target, prompt, settings, eos=(), floor=0, pivot=lambda cont
 
     while len(output) < settings["max_tokens"]:
         k = min(settings["num_draft_tokens"], settings["max_tokens"] - len(output))
-        numbers = uniforms([stream_key(settings["seed"])], [rounds], k + 1)[0]
+        numbers = uniforms(stream_key(settings["seed"]), rounds, k + 1)
         rounds, spent, credits = (
             rounds + 1,
             spent + credits,

@@ -9,7 +9,7 @@ from draftgate.runners.pages import Capacity
 from draftgate.runners.protocol import Output, Want
 from draftgate.text.dialects import HERMES
 from draftgate.text.streaming import Vocabulary
-from draftgate.verify.referee import PlainReferee
+from draftgate.verify.rejection_sampler import PlainRejectionSampler
 from tests.support.tiny import split_options
 
 VERIFIERS = ["lossless", "lossy", "bild", "cascade", "fsd", "fly", "mars", "pad", "bounded"]
@@ -92,7 +92,7 @@ def scripted(
     words=None,
     eos=(),
     scorer=harmless,
-    referee=PlainReferee,
+    sampler=PlainRejectionSampler,
     device=None,
     special=(),
     dialect=HERMES,
@@ -114,7 +114,7 @@ def scripted(
         thinks,
     )
     return Engine(
-        Pair(target, draft, vocabulary, scorer, referee=referee), *split_options(arguments)
+        Pair(target, draft, vocabulary, scorer, sampler=sampler), *split_options(arguments)
     )
 
 

@@ -9,7 +9,7 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from draftgate.engine.chance import stream_key, uniforms
+from draftgate.round.randomness import as_int64, stream_key, uniforms
 from draftgate.verify.race import draw
 from draftgate.verify.sampling import Cutoffs, Penalties, Sampler
 from tests.support.reference import draw_by_inversion
@@ -60,8 +60,8 @@ def test_rounding_in_the_logits_changes_far_fewer_draws_than_under_inversion():
 
 
 def test_random_numbers_are_uniform_and_unrelated_across_seeds_rounds_slots_and_purposes():
-    keys = [stream_key(seed) for seed in range(4000)]
-    numbers = np.hstack([uniforms(keys, [n] * 4000, 3).reshape(4000, -1) for n in (0, 1)])
+    keys = torch.tensor([as_int64(stream_key(seed)) for seed in range(4000)])
+    numbers = np.hstack([uniforms(keys, keys * 0 + n, 3).reshape(4000, -1) for n in (0, 1)])
     assert numbers.min() >= 0
     assert numbers.max() < 1
     assert np.histogram(numbers, 10, (0, 1))[0] / numbers.size == pytest.approx(

@@ -31,7 +31,7 @@ from draftgate.runners.memory import allocating_on
 from draftgate.runners.widened import WidenedRunner
 from draftgate.text.dialects import UNKNOWN
 from draftgate.text.streaming import Vocabulary
-from draftgate.verify.referee import MakeReferee, PlainReferee
+from draftgate.verify.rejection_sampler import PlainRejectionSampler, RejectionSampler
 from draftgate.verify.rules.pad import USUAL_SIGMA
 
 _log = logging.getLogger(__name__)
@@ -62,7 +62,7 @@ def load_engine(
         head = PivotHead.load(path, target) if path else None
         taps = () if head is None or head.layer is None else (head.layer,)
     fallbacks = Fallbacks()
-    fused = _fused_referee(draft, target, options, fallbacks)
+    fused = _fused_sampler(draft, target, options, fallbacks)
     job = LoadJob(
         draft, target, options, taps, limits.max_draft_tokens, bool(fused), report, fallbacks
     )
@@ -71,8 +71,8 @@ def load_engine(
     if draft and draft_runner and not relay and draft.outline.vocab_size < vocabulary.size:
         draft_runner = WidenedRunner(draft_runner, draft.outline.vocab_size, vocabulary.size)
     synthetic = any(each.random for each in (draft, target) if each)
-    referee = fused or PlainReferee
-    parts = vocabulary, head, synthetic, referee, fallbacks, target.sampling_defaults, relay
+    sampler = fused or PlainRejectionSampler
+    parts = vocabulary, head, synthetic, sampler, fallbacks, target.sampling_defaults, relay
     pair = Pair(target_runner, draft_runner, *parts)
     if head:
         head.to(target_runner.device)
@@ -86,12 +86,24 @@ def load_engine(
             "verified losslessly. --dialect names the form.",
             target.name,
         )
+    _capture_rounds(engine, job)
     report("Warming up", 0, 1)
     if adaptive:
         engine.adapt()
     engine.warm_up()
     report("Warming up", 1, 1)
     return engine
+
+
+def _capture_rounds(engine: Engine, job: LoadJob) -> None:
+    """Where every piece of a round can be captured. A linear cache's passes keep their own graphs,
+    since their shapes depend on the sequences' lengths."""
+    pair = engine.pair
+    whole = all(each.capturable and not each.capacity.linear for each in pair.runners)
+    capture = job.capture(pair.target.device)
+    if capture and whole and pair.sampler.capturable and "cuda_graphs" not in job.fallbacks:
+        with job.fallbacks.attempt("round_graphs"):
+            engine.executor.graphs.capture(capture, job.most_drafts, job.report)
 
 
 def warn_if_thinking_greedily(engine: Engine, name: str) -> None:
@@ -110,6 +122,13 @@ def survey(
     """Raises SetupError for all that can be refused without the weights, but for their size."""
     options = as_served(draft, options)
     _check_runtime(options, report)
+    if options.simulated_round_ms and not (
+        target.random and choose_device(options.device).type == "cpu"
+    ):
+        raise SetupError(
+            "--simulated-round-ms makes its tokens up, so it needs --device cpu and a named shape, "
+            "such as --target toy-target"
+        )
     return size_up(draft, target, options), shared_vocabulary(draft, target, options.dialect)
 
 
@@ -190,9 +209,9 @@ def labelling_layers(
     return tuple(sorted(set(map(target.outline.tap, defaulted))))
 
 
-def _fused_referee(
+def _fused_sampler(
     draft: Checkpoint | None, target: Checkpoint, options: ModelOptions, fallbacks: Fallbacks
-) -> MakeReferee | None:
+) -> type[RejectionSampler] | None:
     """Chosen before the models load, since it decides how much memory their caches may take."""
     if not torch_loader.uses_gpu_kernels(options):
         return None
@@ -204,10 +223,10 @@ def _fused_referee(
     with fallbacks.attempt("fused_verifier"), allocating_on(device):
         require_extra("cuda", "triton")
         from draftgate.verify.fused.check import check_fused
-        from draftgate.verify.fused.referee import FusedReferee
+        from draftgate.verify.fused.rejection_sampler import FusedRejectionSampler
 
         check_fused(target.readable_ids, heads, dtype, device)
-        return FusedReferee
+        return FusedRejectionSampler
     return None
 
 

@@ -12,6 +12,7 @@ FastPath = Literal[
     "flash_attention",
     "fused_verifier",
     "cuda_graphs",
+    "round_graphs",
     "in_place_cache",
 ]
 

@@ -30,10 +30,20 @@ def speedup_interval(ours: Sequence[Timing], other: Sequence[Timing]) -> tuple[f
         return None
     signs = np.array([1, -1, -1, 1])
     whole, without_one = np.log(turns.sum(0)) @ signs, np.log(turns.sum(0) - turns) @ signs
-    inverses = [-1 / freedom for freedom in _STUDENT]
-    student = np.interp(-1 / (count - 1), inverses, list(_STUDENT.values()))
-    reach = student * np.sqrt((count - 1) * without_one.var())
+    reach = _student(count) * np.sqrt((count - 1) * without_one.var())
     return float(np.exp(whole - reach)), float(np.exp(whole + reach))
+
+
+def mean_interval(values: Sequence[float]) -> tuple[float, float]:
+    """95%, by Student's t, for the mean of two or more values that cannot be negative."""
+    mean, error = np.mean(values), np.std(values, ddof=1) / np.sqrt(len(values))
+    reach = _student(len(values)) * error
+    return float(max(0, mean - reach)), float(mean + reach)
+
+
+def _student(count: int) -> float:
+    inverses = [-1 / freedom for freedom in _STUDENT]
+    return float(np.interp(-1 / (count - 1), inverses, list(_STUDENT.values())))
 
 
 def with_interval(value: float, interval: tuple[float, float] | None) -> str:

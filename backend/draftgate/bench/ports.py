@@ -7,46 +7,25 @@ import asyncio
 import json
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import grpc
 import psutil
-from pydantic import BaseModel
-from rich.box import SIMPLE_HEAD
-from rich.table import Table
 from tritonclient.grpc.service_pb2 import ModelInferRequest, ModelStreamInferResponse
 
-from draftgate.base.commands import out
 from draftgate.base.errors import ServerError, quoted
 from draftgate.base.progress import Report, silent
+from draftgate.bench.results import CpuTime, Route, RouteCost
 from draftgate.serving.caller import environment_key
 from draftgate.serving.launcher import Address
 
-Route = Literal["http", "grpc", "openai"]
 Ask = Callable[[int], Awaitable[int]]  # streams so many tokens, and returns the number of chunks
 
 _PROMPT = "Hello there"
 _LAST_CHUNK = b"\r\n0\r\n\r\n"
-
-
-class CpuTime(BaseModel):
-    """In microseconds."""
-
-    ports: float  # `serve`, and the other processes of its gate
-    triton: float
-    models: float  # the processes of `preprocess` and `speculator`, the engine's work included
-
-
-class RouteCost(BaseModel):
-    route: Route
-    streams: int
-    tokens_per_second: float  # that reached the clients
-    tokens_per_chunk: float
-    chunk: CpuTime  # over long answers, so with a small share of their requests' cost
-    request: CpuTime  # for an answer of one token
 
 
 class _Sample(NamedTuple):
@@ -106,18 +85,6 @@ def measure_ports(
             return costs
 
     return asyncio.run(measure())
-
-
-def show_ports(costs: Sequence[RouteCost]) -> None:
-    out.rule("The ports: microseconds of CPU time, by process", align="left")
-    parts = [f"A {unit}:\n{name}" for unit in ("chunk", "request") for name in CpuTime.model_fields]
-    headings = "Streams", "Tokens\na second", "Tokens\na chunk", *parts
-    table = Table("", *headings, box=SIMPLE_HEAD, padding=0)
-    for each in costs:
-        times = [f"{value:.0f}" for unit in (each.chunk, each.request) for _, value in unit]
-        rates = f"{each.tokens_per_second:.0f}", f"{each.tokens_per_chunk:.2f}"
-        table.add_row(each.route, str(each.streams), *rates, *times)
-    out.print(table)
 
 
 async def _sample(

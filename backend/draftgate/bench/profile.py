@@ -1,6 +1,7 @@
 """Where a round's time goes, with every verifier in the batch and sampling on."""
 
 import statistics
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import cycle
@@ -17,7 +18,7 @@ from draftgate.bench.results import RoundProfile
 from draftgate.engine.core import Engine, Pair
 from draftgate.engine.update import Update
 from draftgate.runners.protocol import Batch, Output, Runner, Want
-from draftgate.runners.timing import pass_arrays, seconds_of
+from draftgate.runners.timing import pass_arrays
 
 _SAMPLING = {"temperature": 0.6, "top_k": 20, "top_p": 0.95, "end_id": -1, "strict_tokens": 0}
 _MOST_ROUNDS = 32
@@ -52,19 +53,18 @@ class _Canned:
 def profile_round(
     engine: Engine, options: ModelOptions, rows: int, context: int, k: int, max_tokens: int
 ) -> RoundProfile:
-    # With the prompts read in one step, every later step is a round of the whole batch.
-    options = options.model_copy(update={"prefill_tokens": rows * context})
     common = _SAMPLING | {"num_draft_tokens": k, "max_tokens": max_tokens}
     pair, mixed = (
         engine.pair,
         [common | {"verifier": name} for name in usable_verifiers(engine.terms)],
     )
 
-    def started(models: Pair, settings: Sequence[dict[str, Any]]) -> _Rounds:
-        return _Rounds(Engine(models, options, Limits.for_own_use()), settings, rows, context)
+    def started(settings: Sequence[dict[str, Any]], on: Engine = engine) -> _Rounds:
+        return _Rounds(on, settings, rows, context)
 
-    whole, busy = started(pair, mixed).seconds(), started(pair, mixed).device_seconds()
-    verifying = started(_without_models(pair, rows, k), mixed).device_seconds()
+    whole, busy = started(mixed).seconds(), started(mixed).device_seconds()
+    canned = Engine(_without_models(pair, rows, k), options, Limits.for_own_use())
+    verifying = started(mixed, on=canned).device_seconds()
     # At epsilon 0 the correction changes no token, so both sides do equal work.
     bare = common | {"verifier": "lossy", "epsilon": 0}
     corrected = bare | {"strict_tokens": MAX_STRICT_TOKENS}
@@ -73,7 +73,7 @@ def profile_round(
         round_milliseconds=whole * 1e3,
         verification_share=verifying / whole,
         host_share=max(0, 1 - busy / whole),
-        correction_cost=started(pair, [corrected]).seconds() / started(pair, [bare]).seconds() - 1,
+        correction_cost=started([corrected]).seconds() / started([bare]).seconds() - 1,
     )
 
 
@@ -102,9 +102,13 @@ class _Rounds:
     ) -> None:
         self._engine, self._device = engine, engine.pair.target.device
         self._ended: list[Update] = []
+        engine.batch_sizes.clear()
         for seed, each in zip(range(rows), cycle(settings)):
             engine.submit([1] * context, each | {"seed": seed}, self._ended.append)
-        self._first = seconds_of(engine.step, self._device)  # it read the prompts too
+        # After this every step is a round of the whole batch, unless an answer is too short for that.
+        self._first = self._step()
+        while not self._ended and rows not in engine.batch_sizes:
+            self._first = self._step()
 
     def seconds(self) -> float:
         return statistics.median(self._steps() or [self._first])
@@ -112,9 +116,9 @@ class _Rounds:
     def device_seconds(self) -> float:
         """A GPU's time in kernels. A CPU does its work as it is launched."""
         if self._device.type != "cuda":
-            self._engine.launch_seconds = 0
+            self._engine.stopwatch.reset()
             rounds = len(self._steps())
-            return self._engine.launch_seconds / rounds if rounds else self._first
+            return self._engine.stopwatch.device_seconds / rounds if rounds else self._first
         with profile(activities=[ProfilerActivity.CUDA]) as trace:
             rounds = len(self._steps())
         kernels = (each for each in trace.events() if each.device_type == DeviceType.CUDA)
@@ -123,7 +127,14 @@ class _Rounds:
     def _steps(self) -> list[float]:
         steps: list[float] = []
         while not self._ended and len(steps) < _MOST_ROUNDS:
-            steps.append(seconds_of(self._engine.step, self._device))
+            steps.append(self._step())
+        self._engine.stop_all()
         for update in self._ended:
             update.result()
         return steps
+
+    def _step(self) -> float:
+        """A step waits for one round, and for no more, so that the next can run ahead."""
+        began = time.perf_counter()
+        self._engine.step()
+        return time.perf_counter() - began

@@ -4,6 +4,8 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+Route = Literal["http", "grpc", "openai"]
+
 
 class StepCost(BaseModel):
     name: str
@@ -66,6 +68,36 @@ class Arrivals(BaseModel):
     slowest_step_milliseconds: float
 
 
+class HostTime(BaseModel):
+    """A full batch of sampled streams, in process. The intervals are 95%, over some turns."""
+
+    batch_size: int
+    milliseconds: float  # of the engine's thread, for one round
+    interval: tuple[float, float]
+    parts: dict[str, float]  # of those milliseconds
+    round_milliseconds: float  # wall clock
+    idle_share: float  # of the wall clock, in which the device ran no round that was read
+    idle_interval: tuple[float, float]
+    tokens_per_second: float
+
+
+class CpuTime(BaseModel):
+    """In microseconds."""
+
+    ports: float  # `serve`, and the other processes of its gate
+    triton: float
+    models: float  # the processes of `preprocess` and `speculator`, the engine's work included
+
+
+class RouteCost(BaseModel):
+    route: Route
+    streams: int
+    tokens_per_second: float  # that reached the clients
+    tokens_per_chunk: float
+    chunk: CpuTime  # over long answers, so with a small share of their requests' cost
+    request: CpuTime  # for an answer of one token
+
+
 class Results(BaseModel):
     format: Literal["bench"] = "bench"
     version: int = 1
@@ -87,4 +119,7 @@ class Results(BaseModel):
     runs: list[Run]
     profiles: list[RoundProfile] = []
     arrivals: list[Arrivals] = []
+    host: list[HostTime] = []
+    ports: list[RouteCost] = []
+    simulated_round_ms: float | None = None  # if set, no device ran, and the tokens were made up
     fallbacks: dict[str, str] = {}  # the fast paths that were not timed, and why

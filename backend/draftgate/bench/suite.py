@@ -19,6 +19,7 @@ from draftgate.base.options import NO_DRAFT, Limits, ModelOptions
 from draftgate.base.progress import Report
 from draftgate.bench.arrivals import time_arrivals
 from draftgate.bench.contenders import in_process, served, theirs
+from draftgate.bench.host import time_host
 from draftgate.bench.profile import profile_round
 from draftgate.bench.race import Contender, Race
 from draftgate.bench.results import Results
@@ -51,6 +52,8 @@ class Agenda:
     gguf: list[Path]
     gguf_draft: Path | None
     profile: bool
+    host: bool
+    ports: bool
     arrival_rates: list[float]
 
 
@@ -59,7 +62,7 @@ def run_bench(options: ModelOptions, agenda: Agenda, report: Report) -> Results:
     synthetic, most = any(each.random for each in (draft, target) if each), max(agenda.batch_sizes)
     if synthetic:
         open_both(options, "synthetic acceptance")
-    _check(agenda, synthetic, choose_device(options.device))
+    _check(agenda, synthetic, options)
     prompts = {
         name: _prompts(target, name, synthetic, agenda, most * agenda.batches)
         for name in agenda.workloads
@@ -91,7 +94,7 @@ def run_bench(options: ModelOptions, agenda: Agenda, report: Report) -> Results:
             Contender(name, enter(settings), exact=settings.keys() <= _KEEP_THE_IDS)
             for name, settings in _our_settings(agenda, synthetic).items()
         ]
-        for size in agenda.batch_sizes:
+        for size in [] if options.simulated_round_ms else agenda.batch_sizes:
             report(f"Timing steps at batch {size}", 0, 1)
             for context in [agenda.context] + [LONG_TOKENS] * (LONG_CONTEXT in prompts):
                 steps += step_costs(engine, size, context, agenda.k, bandwidth)
@@ -119,6 +122,16 @@ def run_bench(options: ModelOptions, agenda: Agenda, report: Report) -> Results:
         for each in time_arrivals(engine, every_prompt, agenda.max_tokens, rate, report)
     ]
 
+    host, ports = [], []
+    for size in agenda.batch_sizes if agenda.host else []:
+        report(f"Timing the host at batch {size}", 0, 1)
+        host.append(time_host(engine, every_prompt, size, agenda.k, agenda.max_tokens))
+        report(f"Timing the host at batch {size}", 1, 1)
+    if agenda.ports:
+        from draftgate.bench.server import time_ports
+
+        ports = time_ports(options, agenda.batch_sizes, agenda.k, agenda.max_tokens, report)
+
     return Results(
         draft=draft.name if draft else NO_DRAFT,
         target=target.name,
@@ -137,12 +150,23 @@ def run_bench(options: ModelOptions, agenda: Agenda, report: Report) -> Results:
         runs=runs,
         profiles=profiles,
         arrivals=arrivals,
+        host=host,
+        ports=ports,
+        simulated_round_ms=options.simulated_round_ms,
         fallbacks={str(path): why for path, why in engine.pair.fallbacks.items()},
     )
 
 
-def _check(agenda: Agenda, synthetic: bool, device: torch.device) -> None:
+def _check(agenda: Agenda, synthetic: bool, options: ModelOptions) -> None:
     """Before anything loads."""
+    device = choose_device(options.device)
+    needs_models = agenda.settings, agenda.triton, agenda.transformers, agenda.profile
+    if options.simulated_round_ms and any(needs_models):
+        raise SetupError(
+            "--simulated-round-ms runs no model, so it times only --host, --ports and --arrivals"
+        )
+    if agenda.ports:
+        require_extra("server", "tritonclient")
     for settings in agenda.settings.values():
         parse_settings(settings)
     if any(rate <= 0 for rate in agenda.arrival_rates):

@@ -73,6 +73,15 @@ def bench(
             help="Also serve unlike requests that arrive at this mean rate a second. Repeatable."
         ),
     ] = None,
+    host: Annotated[
+        bool, Option("--host", help="Also split the host's time for a round into its parts.")
+    ] = False,
+    ports: Annotated[
+        bool,
+        Option(
+            "--ports", help="Also start a server, and time each port for a chunk and a request."
+        ),
+    ] = False,
     as_json: Annotated[bool, Option("--json", help="Print the results as JSON.")] = False,
 ) -> None:
     """Time the engine: step and round costs, speedup, and distance from the bandwidth floor."""
@@ -96,6 +105,8 @@ def bench(
         gguf=gguf or [],
         gguf_draft=gguf_draft,
         profile=profile,
+        host=host or bool(models.simulated_round_ms),
+        ports=ports,
         arrival_rates=arrivals or [],
     )
     with progress() as report:

@@ -8,7 +8,7 @@ from rich.table import Column, Table
 from draftgate.base.commands import out, printable
 from draftgate.base.intervals import with_interval
 from draftgate.base.options import quantization_notice
-from draftgate.bench.results import Arrivals, Results, Run
+from draftgate.bench.results import Arrivals, CpuTime, HostTime, Results, RouteCost, Run
 from draftgate.bench.workloads import FIRST_TOKEN
 
 
@@ -27,7 +27,8 @@ def show(results: Results) -> None:
         cost, floor = step.milliseconds, step.floor_milliseconds
         sizes = str(step.context), str(step.batch_size)
         steps.add_row(step.name, *sizes, f"{cost:.2f}", f"{floor:.2f}", f"{cost / floor:.2f}")
-    out.print(steps)
+    if results.steps:
+        out.print(steps)
     for (workload, size), runs in groupby(results.runs, lambda run: (run.workload, run.batch_size)):
         way = "through Triton" if results.through_triton else "in process"
         out.rule(printable(f"{workload}, batch {size}, {way}, with prefill"), align="left")
@@ -40,9 +41,18 @@ def show(results: Results) -> None:
         )
     if results.arrivals:
         _show_arrivals(results.arrivals)
+    if results.host:
+        _show_host(results.host)
+    if results.ports:
+        show_ports(results.ports)
     for path, why in results.fallbacks.items():
         out.print(printable(f"Timed without {path}: {why}"))
-    if results.synthetic_acceptance:
+    if results.simulated_round_ms:
+        out.print(
+            f"A simulation: no device ran. Each round took {results.simulated_round_ms:g} ms by a "
+            "timer, and gave made-up tokens."
+        )
+    elif results.synthetic_acceptance:
         out.print("Synthetic acceptance: the weights are random, and --agreement sets the rate.")
 
 
@@ -80,6 +90,37 @@ def _show_race(runs: list[Run], first_token: bool) -> None:
                 printable(f"{run.name}: {drafter} drafted {tokens} tokens in {rounds} rounds, ")
                 + f"k = {tokens / rounds:.1f}. Accepted by position: {' '.join(shares)}."
             )
+
+
+def _show_host(times: list[HostTime]) -> None:
+    out.rule("The host: milliseconds of the engine's thread for a round", align="left")
+    table = Table("", *(f"Batch {each.batch_size}" for each in times), box=SIMPLE_HEAD)
+    for part in dict.fromkeys(part for each in times for part in each.parts):
+        table.add_row(part, *(f"{each.parts.get(part, 0):.3f}" for each in times))
+    table.add_row("In all (95%)", *(with_interval(one.milliseconds, one.interval) for one in times))
+    table.add_section()
+    table.add_row("A round's wall clock", *(f"{each.round_milliseconds:.2f}" for each in times))
+    idle = (
+        with_interval(
+            100 * one.idle_share, (100 * one.idle_interval[0], 100 * one.idle_interval[1])
+        )
+        for one in times
+    )
+    table.add_row("Device idle, % (95%)", *idle)
+    table.add_row("Tokens a second", *(f"{each.tokens_per_second:.0f}" for each in times))
+    out.print(table)
+
+
+def show_ports(costs: list[RouteCost]) -> None:
+    out.rule("The ports: microseconds of CPU time, by process", align="left")
+    parts = [f"A {unit}:\n{name}" for unit in ("chunk", "request") for name in CpuTime.model_fields]
+    headings = "Streams", "Tokens\na second", "Tokens\na chunk", *parts
+    table = Table("", *headings, box=SIMPLE_HEAD, padding=0)
+    for each in costs:
+        times = [f"{value:.0f}" for unit in (each.chunk, each.request) for _, value in unit]
+        rates = f"{each.tokens_per_second:.0f}", f"{each.tokens_per_chunk:.2f}"
+        table.add_row(each.route, str(each.streams), *rates, *times)
+    out.print(table)
 
 
 def _show_arrivals(runs: list[Arrivals]) -> None:

@@ -5,22 +5,20 @@ without its first token, and can start only once the target has read the prompt.
 """
 
 from dataclasses import replace
-from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
+from torch import Tensor
 
-from draftgate.base.arrays import on_device
-from draftgate.base.options import MAX_DRAFT_TOKENS
+from draftgate.base.arrays import on_device, table
 from draftgate.drafters.model import DraftModel
-from draftgate.drafters.protocol import Followed, Kit
-from draftgate.runners.pages import Holding
+from draftgate.drafters.protocol import RECENT_TOKENS, DraftInputs, Followed, Kit
+from draftgate.runners.pages import Chunk, Holding
+from draftgate.runners.protocol import Batch, Want
 
 
 class Eagle(DraftModel):
     reads_target = True
     # Accepted drafts were read beside the head's guesses at the states, and are read again.
-    _step_width = MAX_DRAFT_TOKENS + 1
+    _step_width = RECENT_TOKENS
     _skips_forced = False  # each step makes the state that the next one reads
 
     def __init__(self, kit: Kit) -> None:
@@ -28,36 +26,40 @@ class Eagle(DraftModel):
         super().__init__(replace(kit, prefix_reuse=False))
         assert kit.relay is not None
         self._relay = kit.relay
-        self._handed: dict[Followed, int] = {}  # positions that have the target's true state
 
     def risks(self, sequence: Followed, most: int) -> list[float]:
         return super().risks(sequence, most) if len(sequence.tokens) > 1 else []
 
+    def graph_width(self, sequence: Followed) -> int:
+        return max(super().graph_width(sequence), self._most_unread(sequence) - 1)
+
     def reserve(self, sequence: Followed) -> bool:
-        holding = self._holdings.setdefault(sequence, Holding([]))
+        if sequence not in self._holdings:
+            self._holdings[sequence] = Holding([])
+        holding = self._holdings[sequence]
         holding.tokens += sequence.tokens[len(holding.tokens) + 1 :]
-        return self.cache.grow(holding, len(sequence.tokens) + sequence.k)
+        return super().reserve(sequence)
 
     def prefill(self, sequences: list[Followed]) -> set[Followed]:
         ready = [each for each in sequences if each.target.unread == 1]
-        if ready:
-            cells = np.concatenate([self._new_cells(each) for each in ready], 1)
-            self._relay.hand_over(on_device({"cells": cells}, self._runner.device)["cells"])
         return {*sequences} - {*ready} | super().prefill(ready)
 
-    def _new_cells(self, sequence: Followed) -> NDArray[Any]:
-        """[2, n]: where the states that the head lacks lie in the target's cache, and in its own."""
-        holding, size = self._holdings[sequence], self.cache.capacity.page_size
-        start, end = self._handed.get(sequence, 0), len(holding.tokens)
-        self._handed[sequence], positions = end, np.arange(start, end)
-        span = slice(start // size, -(-end // size))
-        pages = np.array([sequence.target.pages[span], holding.pages[span]], np.int64)
-        return pages[:, positions // size - span.start] * size + positions % size
+    def _read_chunks(self, chunks: list[Chunk], sequences: list[Followed]) -> None:
+        device = self._runner.device
+        batch, pages = (
+            Batch.reading(chunks, device),
+            table([each.target.pages for each in sequences]),
+        )
+        self._relay.hand_over(batch, on_device({"pages": pages}, device)["pages"])
+        self._runner.forward(batch, Want.NONE)
 
-    def commit(self, sequence: Followed, added: int) -> None:
-        del self._read[sequence]
-        self.cache.advance(self._holdings[sequence], self._handed[sequence])
+    def _first_step(self, inputs: DraftInputs, live: Tensor) -> Batch:
+        batch = super()._first_step(inputs, live)
+        self._relay.hand_over(batch, inputs.target_pages)
+        return batch
 
-    def release(self, sequence: Followed) -> None:
-        self._handed.pop(sequence, None)
-        super().release(sequence)
+    def _unread(self, inputs: DraftInputs) -> Tensor:
+        return super()._unread(inputs) - 1
+
+    def _kept(self, read: Tensor, first: Batch) -> Tensor:
+        return first.counts

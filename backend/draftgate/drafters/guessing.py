@@ -2,11 +2,8 @@
 
 from abc import abstractmethod
 
-import numpy as np
-
-from draftgate.base.arrays import on_device, table
-from draftgate.drafters.protocol import Drafter, Followed, Proposal
-from draftgate.verify.referee import Referee
+from draftgate.drafters.protocol import Drafter, DraftInputs, Followed, Proposal
+from draftgate.verify.rejection_sampler import RejectionSampler
 
 
 class GuessingDrafter(Drafter):
@@ -17,13 +14,11 @@ class GuessingDrafter(Drafter):
     def risks(self, sequence: Followed, most: int) -> list[float]:
         return [risk for _, risk in self._fitting(sequence, most)]
 
-    def propose(self, rows: list[Followed | None], referee: Referee) -> Proposal:
-        guesses = [[token for token, _ in self._fitting(row, row.k)] if row else [] for row in rows]
-        arrays = {
-            "tokens": table(guesses, max(row.k for row in rows if row)),
-            "counts": np.array([len(each) for each in guesses]),
-        }
-        return Proposal(**on_device(arrays, referee.brief.device))
+    def guesses(self, sequence: Followed) -> list[int]:
+        return [token for token, _ in self._fitting(sequence, sequence.k)]
+
+    def propose(self, inputs: DraftInputs, sampler: RejectionSampler) -> Proposal:
+        return Proposal(inputs.guesses[:, : inputs.width] * inputs.k.sign()[:, None], inputs.k)
 
     def _fitting(self, sequence: Followed, most: int) -> list[tuple[int, float]]:
         """What a grammar forces, and then the guess for as long as the grammar allows it."""

@@ -7,13 +7,20 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from draftgate.base.arrays import Arrays, on_device, table
-from draftgate.drafters.protocol import Drafter, Followed, Kit, Proposal
-from draftgate.runners.pages import Extent, Holding, PagePool
+from draftgate.base.arrays import on_device, table
+from draftgate.drafters.protocol import (
+    RECENT_TOKENS,
+    Drafter,
+    DraftInputs,
+    Followed,
+    Kit,
+    Proposal,
+)
+from draftgate.runners.pages import Chunk, Extent, Holding, PagePool
 from draftgate.runners.protocol import DRAFT_STEP_WIDTH, Batch, Want
 from draftgate.runners.timing import Curve, measure_curve, measure_prefill
-from draftgate.verify.brief import Brief
-from draftgate.verify.referee import Referee
+from draftgate.verify.masks import Masks
+from draftgate.verify.rejection_sampler import RejectionSampler
 
 _USUAL_RISK = 0.3
 
@@ -22,83 +29,133 @@ class DraftModel(Drafter):
     name = "model"
     has_distribution = needs_draft_model = True
     cache: PagePool
-    _step_width = DRAFT_STEP_WIDTH
+    _step_width = DRAFT_STEP_WIDTH  # the most unread tokens that a round's first step can take
     _skips_forced = True
 
     def __init__(self, kit: Kit) -> None:
         runner = kit.draft
         assert runner is not None
         self._runner, self._prefill_tokens = runner, kit.prefill_tokens
+        self._context = runner.capacity.context
         self.cache = PagePool(runner.capacity, kit.prefix_reuse)
         self.stops_early = runner.device.type == "cpu"  # on a GPU, each look would stall the round
         self._holdings: dict[Followed, Holding] = {}
         self._reusable: dict[Followed, int] = {}  # asked once, since it hashes the whole prompt
-        self._read: dict[Followed, int] = {}  # its tokens and drafts that the last round fed
         self._blank: Tensor | None = None  # [0, 1, head rows], in the dtype of its logits
         self._steps, self._token_seconds = Curve({1: 0}), 0.0
 
     def risks(self, sequence: Followed, most: int) -> list[float]:
-        slots = min(most, self._runner.capacity.context - len(sequence.tokens))
-        forced = len(sequence.constraint.forced()) if sequence.constraint else 0
-        return [0 if slot < forced else _USUAL_RISK for slot in range(slots)]
+        slots = min(most, self._context - len(sequence.tokens))
+        if not sequence.constraint:
+            return [_USUAL_RISK] * slots
+        forced = min(slots, len(sequence.constraint.forced()))
+        return [0.0] * forced + [_USUAL_RISK] * (slots - forced)
+
+    def holding(self, sequence: Followed) -> Holding | None:
+        return self._holdings.get(sequence)
+
+    def can_run_ahead(self, sequence: Followed) -> bool:
+        # After a round that it sat out, it may be further behind than its first step can read.
+        return sequence.drafter is self or len(sequence.tokens) >= self._context
+
+    def graph_width(self, sequence: Followed) -> int:
+        return sequence.k + sequence.needs_draft_bonus
 
     def reserve(self, sequence: Followed) -> bool:
-        if sequence not in self._holdings:
-            self._holdings[sequence] = Holding(sequence.tokens, sequence.salt)
-            self.cache.adopt_prefix(self._holdings[sequence])
-        return self.cache.grow(self._holdings[sequence], len(sequence.tokens) + sequence.k)
+        if (holding := self._holdings.get(sequence)) is None:
+            holding = self._holdings[sequence] = Holding(sequence.tokens, sequence.salt)
+            self.cache.adopt_prefix(holding)
+        return self.cache.grow(holding, min(sequence.reach, self._context))
 
     def prefill(self, sequences: list[Followed]) -> set[Followed]:
-        holdings = [self._holdings[each] for each in sequences]
-        for holding in holdings:
-            if holding.unread > self._step_width:  # another may have read its prefix meanwhile
-                self.cache.adopt_prefix(holding)
-        if chunks := self.cache.chunks(holdings, self._prefill_tokens, self._step_width):
-            self._runner.forward(Batch.reading(chunks, self._runner.device), Want.NONE)
+        holdings, width = self._holdings, self._step_width
+        behind = {holdings[each]: each for each in sequences if holdings[each].unread > width}
+        if not behind:
+            return set()
+        for holding in behind:
+            self.cache.adopt_prefix(holding)  # another may have read its prefix meanwhile
+        shortest_first = sorted(behind, key=lambda holding: holding.unread)
+        if chunks := self.cache.chunks(shortest_first, self._prefill_tokens, width):
+            self._read_chunks(chunks, [behind[each.holding] for each in chunks])
             self.cache.filled(chunks)
-        return {each for each in sequences if self._holdings[each].unread > self._step_width}
+        return {each for holding, each in behind.items() if holding.unread > width}
 
-    def propose(self, rows: list[Followed | None], referee: Referee) -> Proposal:
-        holdings = [self._holdings[row] if row else Holding([]) for row in rows]
-        k = np.array([row.k if row else 0 for row in rows])
-        bonus = np.array([bool(row and row.needs_draft_bonus) for row in rows])
-        pages, device = table([each.pages for each in holdings]), self._runner.device
-        unread = table([each.tokens[each.computed :] for each in holdings])
-        inputs = on_device({"tokens": unread, "pages": pages} | _steps(holdings, k, bonus), device)
-        extent = Extent.of(pages, max(len(each.tokens) for each in holdings) + int(k.max()))
+    def _read_chunks(self, chunks: list[Chunk], sequences: list[Followed]) -> None:
+        self._runner.forward(Batch.reading(chunks, self._runner.device), Want.NONE)
+
+    def propose(self, inputs: DraftInputs, sampler: RejectionSampler) -> Proposal:
+        rows, width, masks = inputs.sequences, inputs.width, sampler.metadata.masks
+        k = torch.minimum(inputs.k, self._context - inputs.lengths).clamp(min=0)
+        bonus = inputs.needs_bonus * k.sign()
+        first = self._first_step(inputs, live=k.sign())
+        # Each step's counts and starts, [steps, rows]. The first step's are those of `first`.
+        numbers = torch.arange(width + 1, device=k.device)[:, None]
+        counts, starts = (numbers < k + bonus).long(), first.starts + first.counts - 1 + numbers
+        steps = max((row.k + row.needs_draft_bonus for row in rows if row), default=width)
+        if not self._runner.capturable:  # it cannot take a step in which every row is idle
+            steps = int((k + bonus).max())
         patience = _Patience(rows) if any(row and row.stakes for row in rows) else None
-        masked = any(row and row.constraint for row in rows)
-        feed = _MaskedFeed(holdings, referee.brief, inputs["pages"], extent) if masked else None
-
-        drafts = torch.zeros(len(rows), k.max() + 1, dtype=torch.int64, device=device)
-        tokens, step = inputs["tokens"], 0
-        while step < (k + bonus).max():
-            live = inputs["counts"][step]
-            batch: Batch | None = Batch(
-                tokens, inputs["starts"][step], live, inputs["pages"], extent
+        feed = None
+        if any(row and row.constraint for row in rows):
+            feed = _MaskedFeed(
+                [self._holdings[row] if row else Holding([]) for row in rows], masks, first
             )
-            if feed:
-                batch = feed.next(drafts[:, :step], k + bonus > step, self._widest(referee.brief))
-            logits = self._logits(batch, len(rows))
-            referee.score_draft(logits, drafts, step, live)
-            if step < k.max():
-                referee.draw_draft(drafts, step, live)
-            tokens, step = drafts[:, step, None], step + 1
-            if patience and step < k.max():
-                # This slot stays whatever it holds. Only the next one is given up.
-                hopeless = patience.is_spent(referee.confidence(logits, step - 1).numpy(), step)
-                k = np.where(hopeless, np.minimum(k, step), k)
-                inputs |= on_device(_steps(holdings, k, bonus), device)
-        read = feed.read if feed else [len(each.tokens) - 1 for each in holdings] + k + bonus
-        self._read |= {row: int(count) for row, count in zip(rows, read, strict=True) if row}
-        return Proposal(drafts[:, : k.max()], inputs["k"])
 
-    def _widest(self, brief: Brief) -> int:
+        drafts, step = k.new_zeros(len(k), width + 1), 0
+        while step < steps:
+            live = counts[step]
+            batch: Batch | None = first
+            if feed:
+                batch = feed.next(drafts[:, :step], live, self._widest(sampler.metadata.slots))
+            elif step:
+                tokens = drafts[:, step - 1, None]
+                batch = Batch(
+                    tokens, starts[step], live, first.pages, first.extent, in_graph=first.in_graph
+                )
+            logits = self._logits(batch, len(k))
+            sampler.score_draft(logits, drafts, step, live)
+            if step < width:
+                sampler.draw_draft(drafts, step, live)
+            step += 1
+            if patience and step < width:
+                # This slot stays whatever it holds. Only the next one is given up.
+                hopeless = patience.is_spent(sampler.confidence(logits, step - 1).numpy(), step)
+                k = torch.where(torch.from_numpy(hopeless), k.clamp(max=step), k)
+                counts = (numbers < k + bonus).long()
+                width, steps = int(k.max()), int((k + bonus).max())
+        read = feed.added() if feed else first.counts + (k + bonus - 1).clamp(min=0)
+        return Proposal(drafts[:, :width], k, self._kept(read, first))
+
+    def _first_step(self, inputs: DraftInputs, live: Tensor) -> Batch:
+        """live: [rows], each 0 or 1. The pass that reads all that the cache lacks."""
+        sequences, extent = [each for each in inputs.sequences if each], None
+        width = min(self._step_width, inputs.width + 1)
+        if sequences:
+            width = min(self._step_width, max(map(self._most_unread, sequences)))
+            pages = 1 + max(self._holdings[each].pages[0] for each in sequences)
+            extent = Extent(pages, min(self._context, max(each.reach for each in sequences)))
+        unread = self._unread(inputs) * live
+        columns = torch.arange(RECENT_TOKENS, RECENT_TOKENS + width, device=live.device)
+        tokens = inputs.recent.gather(1, (columns - unread[:, None]).clamp(max=RECENT_TOKENS - 1))
+        starts = inputs.computed * live
+        return Batch(tokens, starts, unread, inputs.pages, extent, in_graph=not sequences)
+
+    def _unread(self, inputs: DraftInputs) -> Tensor:
+        return inputs.lengths - inputs.computed
+
+    def _most_unread(self, sequence: Followed) -> int:
+        return sequence.in_flight or self._holdings[sequence].unread
+
+    def _kept(self, read: Tensor, first: Batch) -> Tensor:
+        """read: [rows], the tokens that all the steps read. Returns those that may stay cached."""
+        return read
+
+    def _widest(self, slots: int) -> int:
         """The most tokens that skipping forced slots may leave for one step to read."""
         if not self._skips_forced or self._blank is None:
             return 0
         # No runner takes more than a verify pass, and graphs exist for usual steps alone.
-        return self._step_width if self._runner.capturable else brief.slots
+        return self._step_width if self._runner.capturable else slots
 
     def _logits(self, batch: Batch | None, rows: int) -> Tensor:
         """Under a mask that allows one token, any logits will do."""
@@ -110,13 +167,11 @@ class DraftModel(Drafter):
             self._blank = logits.new_empty(0, *logits.shape[1:])
         return logits
 
-    def commit(self, sequence: Followed, added: int) -> None:
-        kept = min(self._read.pop(sequence), len(sequence.tokens) - 1)
-        self.cache.advance(self._holdings[sequence], kept)
+    def commit(self, sequence: Followed, computed: int) -> None:
+        self.cache.advance(self._holdings[sequence], min(computed, len(sequence.tokens) - 1))
 
     def release(self, sequence: Followed) -> None:
         self._reusable.pop(sequence, None)
-        self._read.pop(sequence, None)
         if holding := self._holdings.pop(sequence, None):
             self.cache.release(holding)
 
@@ -137,43 +192,41 @@ class DraftModel(Drafter):
         return max(self._steps(1), unread * self._token_seconds) if unread > self._step_width else 0
 
 
-def _steps(holdings: list[Holding], k: NDArray[Any], bonus: NDArray[Any]) -> Arrays:
-    """k, bonus: [rows]. Each step's starts and counts, [steps, rows], so that no step waits for them."""
-    counts = (np.arange(k.max() + 1)[:, None] < k + bonus).astype(np.int64)
-    counts[0] = [each.unread for each in holdings]
-    starts = np.array([each.computed for each in holdings]) + counts.cumsum(0) - counts
-    return {"starts": starts, "counts": counts, "k": k}
-
-
 class _MaskedFeed:
     """The steps of a round with constraints, whose drafts the host must read one by one.
 
     A slot at which every row's token is forced takes no step: the next step reads that token too.
     """
 
-    def __init__(
-        self, holdings: list[Holding], brief: Brief, pages: Tensor, extent: Extent
-    ) -> None:
-        """pages: [rows, pages]."""
-        self._holdings, self._brief, self._pages, self._extent = holdings, brief, pages, extent
-        self.read = np.array([each.computed for each in holdings])
+    def __init__(self, holdings: list[Holding], masks: Masks, first: Batch) -> None:
+        self._holdings = holdings
+        self._masks, self._first = masks, first
+        self._read = np.array([each.computed for each in self._holdings])
 
-    def next(self, drafts: Tensor, live: NDArray[np.bool_], widest: int) -> Batch | None:
-        """drafts: [rows, slots so far]; live: [rows]."""
-        drafted, masks = drafts.tolist(), self._brief.masks
-        masks.reach({row: drafted[row] for row in np.flatnonzero(live).tolist()})
+    def next(self, drafts: Tensor, live: Tensor, widest: int) -> Batch | None:
+        """drafts: [rows, slots so far]; live: [rows], each 0 or 1."""
+        both = torch.cat([live[:, None], drafts], 1).cpu().numpy()
+        alive, drafted = both[:, 0] > 0, both[:, 1:].tolist()
+        self._masks.reach({row: drafted[row] for row in np.flatnonzero(alive).tolist()})
         unread = [
-            (each.tokens[read:] + own[max(0, read - len(each.tokens)) :]) * bool(alive)
-            for each, own, read, alive in zip(self._holdings, drafted, self.read, live, strict=True)
+            (each.tokens[read:] + own[max(0, read - len(each.tokens)) :]) * bool(is_alive)
+            for each, own, read, is_alive in zip(
+                self._holdings, drafted, self._read, alive, strict=True
+            )
         ]
         counts = np.array([len(each) for each in unread])
-        if counts.max() < widest and masks.host_forced[live, drafts.shape[1]].all():
+        if counts.max() < widest and self._masks.host_forced[alive, drafts.shape[1]].all():
             return None
         sent = on_device(
-            {"tokens": table(unread), "starts": self.read, "counts": counts}, drafts.device
+            {"tokens": table(unread), "starts": self._read, "counts": counts}, drafts.device
         )
-        self.read = self.read + counts
-        return Batch.of(sent | {"pages": self._pages}, self._extent)
+        self._read = self._read + counts
+        return Batch.of(sent | {"pages": self._first.pages}, self._first.extent)
+
+    def added(self) -> Tensor:
+        """[rows]: the tokens that its steps have read."""
+        added = self._read - [each.computed for each in self._holdings]
+        return on_device({"added": added}, self._first.pages.device)["added"]
 
 
 class _Patience:

@@ -9,24 +9,39 @@ from typing import ClassVar, NamedTuple, Protocol
 
 from torch import Tensor
 
+from draftgate.base.options import MAX_DRAFT_TOKENS
 from draftgate.runners.pages import Holding, PagePool
 from draftgate.runners.protocol import Runner
 from draftgate.runners.relay import Relay
 from draftgate.text.constraint import Constraint
-from draftgate.verify.referee import Referee
+from draftgate.verify.rejection_sampler import RejectionSampler
+
+RECENT_TOKENS = (
+    MAX_DRAFT_TOKENS + 1
+)  # that the device keeps of each sequence: all that a round adds
 
 
 class Followed(Protocol):
     """What a drafter sees of a sequence. It is hashable, and its tokens only ever grow."""
 
     tokens: list[int]
+    max_length: int
+    in_flight: int  # the most tokens that a round which the host has not read yet may add to them
     target: Holding  # how far the target has read them, and into which pages
     salt: bytes  # nothing may be shared between sequences whose salts differ
     constraint: Constraint | None  # a draft that it forbids is rejected, whoever made it
     needs_draft_bonus: bool  # its rule reads the draft's distribution after the last draft too
-    k: int  # the most that this round may draft; once the round has run, what it did draft
+    k: int  # the most that this round may draft
     doubt: float  # how often its drafts have failed, over how often their `risks` said
     stakes: list[float]  # how likely each slot must be to stand, to be worth it; empty if all are
+
+    @property
+    def drafter(self) -> "Drafter | None":
+        """The one that was last chosen for it."""
+
+    @property
+    def reach(self) -> int:
+        """The tokens that a cache must have room for in the coming round."""
 
 
 @dataclass(frozen=True)
@@ -39,11 +54,29 @@ class Kit:
     relay: Relay | None = None  # if the draft is an EAGLE-3 head
 
 
+class DraftInputs(NamedTuple):
+    """A round's rows, as the device holds them. Every tensor is int64."""
+
+    k: Tensor  # [rows], 0 where the row is not this drafter's
+    needs_bonus: Tensor  # [rows], each row's `needs_draft_bonus`
+    lengths: Tensor  # [rows]
+    recent: Tensor  # [rows, RECENT_TOKENS], each sequence's last tokens
+    computed: Tensor  # [rows], the tokens that are in the drafter's cache
+    pages: Tensor  # [rows, pages], the block table of the drafter's cache
+    target_pages: Tensor  # [rows, pages]
+    guesses: Tensor  # [rows, MAX_DRAFT_TOKENS], from `Drafter.guesses`
+    width: int  # no k is larger
+    # None where the row is not this drafter's. While a CUDA graph is captured the list is empty,
+    # and the work may depend on the shapes alone.
+    sequences: list[Followed | None]
+
+
 class Proposal(NamedTuple):
     """Other drafters' rows hold zeros. Past a row's count, a token may be any valid id."""
 
-    tokens: Tensor  # [rows, n], where n is the largest k, unless the drafter stopped early
+    tokens: Tensor  # [rows, n], where n is the inputs' width, unless the drafter stopped early
     counts: Tensor  # [rows], each at most the row's k
+    read: Tensor | None = None  # [rows], the tokens and drafts that it added to its cache
 
 
 class Drafter(ABC):
@@ -64,13 +97,29 @@ class Drafter(ABC):
         """For each token that it could draft now, the chance of a rejection there once reached."""
 
     @abstractmethod
-    def propose(self, rows: list[Followed | None], referee: Referee) -> Proposal:
-        """A row is None if it is not this drafter's. One with a distribution draws through `referee`.
+    def propose(self, inputs: DraftInputs, sampler: RejectionSampler) -> Proposal:
+        """Its part of the round's program. One with a distribution draws through `sampler`.
 
         Whether it drafts a slot must not depend on the token drawn there: that biases the output.
         """
 
+    def guesses(self, sequence: Followed) -> list[int]:
+        """The drafts of a drafter that works on the host. They are sent with the round."""
+        return []
+
     # The rest is for a drafter that has a cache, or that takes time.
+
+    def holding(self, sequence: Followed) -> Holding | None:
+        """The sequence's share of its cache, which the device's state follows."""
+        return None
+
+    def can_run_ahead(self, sequence: Followed) -> bool:
+        """Whether it can do without the tokens of the round in flight, which only the device has."""
+        return False
+
+    def graph_width(self, sequence: Followed) -> int:
+        """The least k that a CUDA graph must have been captured for, to draft for this sequence."""
+        return sequence.k
 
     def reserve(self, sequence: Followed) -> bool:
         """Make room for k drafts, or return False."""
@@ -80,8 +129,9 @@ class Drafter(ABC):
         """Read up on those that it is about to draft for. Returns those that need another step."""
         return set()
 
-    def commit(self, sequence: Followed, added: int) -> None:  # noqa: B027
-        """The round that it drafted has added so many tokens."""
+    def commit(self, sequence: Followed, computed: int) -> None:  # noqa: B027
+        """The round that it drafted is committed, and by the device's count left so many tokens in
+        its cache. The sequence may have kept fewer."""
 
     def release(self, sequence: Followed) -> None:  # noqa: B027
         """The sequence has ended, or must give its pages back for a time."""

@@ -12,27 +12,32 @@ import torch
 from draftgate.base.errors import GenerationError, RequestError, SetupError
 from draftgate.base.fallbacks import Fallbacks
 from draftgate.base.options import DEFAULT_DRAFT_TOKENS, Limits, ModelOptions
-from draftgate.drafters.protocol import Followed, Kit
+from draftgate.drafters.protocol import Drafter, Followed, Kit
 from draftgate.drafters.registry import usable
 from draftgate.engine.costs import Costs
-from draftgate.engine.generation import Generation, Listener
+from draftgate.engine.generation import AnswerGroup, Generation, Listener
 from draftgate.engine.intake import Intake
 from draftgate.engine.log_probs import score_chunk
 from draftgate.engine.pacer import Pacer
+from draftgate.engine.pipeline import Pipeline
 from draftgate.engine.policy import Policy
 from draftgate.engine.request import Request, Terms
-from draftgate.engine.round import Speculator
 from draftgate.engine.rulebook import empty_policy_warning
 from draftgate.engine.scheduler import Plan, Scheduler, Sequence
 from draftgate.engine.update import Update
+from draftgate.round.executor import RoundExecutor
+from draftgate.round.program import RoundProgram
+from draftgate.round.simulation import SimulatedExecutor
+from draftgate.round.state import RequestStates
+from draftgate.round.stopwatch import Stopwatch
 from draftgate.runners.pages import Chunk, PagePool
 from draftgate.runners.protocol import Batch, Runner, Want
 from draftgate.runners.relay import Relay
 from draftgate.runners.timing import measure_curve
 from draftgate.text.streaming import Vocabulary
 from draftgate.verify.block import PivotScorer
-from draftgate.verify.brief import House
-from draftgate.verify.referee import MakeReferee, PlainReferee
+from draftgate.verify.metadata import SamplerConfig
+from draftgate.verify.rejection_sampler import PlainRejectionSampler, RejectionSampler
 from draftgate.verify.rules.pad import USUAL_SIGMA
 
 MIN_CANCELLABLE_ID = 16  # characters; a shorter id could be guessed by another client
@@ -51,11 +56,15 @@ class Pair:
     vocabulary: Vocabulary
     pivot_scorer: PivotScorer | None = None
     random_weights: bool = False
-    referee: MakeReferee = PlainReferee
+    sampler: type[RejectionSampler] = PlainRejectionSampler
     fallbacks: Fallbacks = field(default_factory=Fallbacks)
     sampling_defaults: Mapping[str, Any] = field(default_factory=dict)
     relay: Relay | None = None  # if the draft is an EAGLE-3 head
     pivot_sigma: float = USUAL_SIGMA
+
+    @property
+    def runners(self) -> list[Runner]:
+        return [each for each in (self.target, self.draft) if each]
 
 
 class Occupancy(NamedTuple):
@@ -82,28 +91,29 @@ class Engine:
             tuple(self.drafters),
             pair.sampling_defaults,
             pair.pivot_sigma,
+            pivot_head_file=options.pivot_head,
         )
-        openers = torch.zeros(pair.vocabulary.size, dtype=torch.bool)
-        if self.terms.policy.strict_tool_calls:
-            openers[pair.vocabulary.call_openers] = True
-        house = House(pair.vocabulary.size, pair.pivot_scorer, openers.to(device))
-        self._speculator = Speculator(pair.target, [*self.drafters.values()], house, pair.referee)
         pages = PagePool(pair.target.capacity, options.prefix_reuse)
-        self._scheduler = Scheduler(
-            pages, self.drafters.values(), options.max_batch_size, prefill_tokens
-        )
-        # A GPU works apart from the host, which can then do its own work during a round.
-        self.overlaps = device.type != "cpu"
-        self._unreported: list[Generation] = []
         self._caches = [pages, *(each.cache for each in self.drafters.values() if each.cache)]
-        self._prefilled = 0  # their tokens, as of the last round
+        self.stopwatch = Stopwatch()
+        program = _program(pair, [*self.drafters.values()], self.terms, options.max_batch_size)
+        self.executor = RoundExecutor(program, self.stopwatch)
+        # Launching a round before the last is read gains only where a launch does not wait.
+        self.runs_ahead = device.type != "cpu" and all(each.capturable for each in pair.runners)
+        if milliseconds := options.simulated_round_ms:
+            simulation = pair.vocabulary, milliseconds / 1e3
+            self.executor = SimulatedExecutor(program, self.stopwatch, *simulation)
+            self.runs_ahead = True
         self._pacer = Pacer(self.drafters)
-        self._server_facts: dict[str, Any] = dict(options.quantization)
+        self._pipeline = Pipeline(self.executor, self._pacer, self.stopwatch)
+        self._scheduler = Scheduler(
+            pages, program.drafters, options.max_batch_size, prefill_tokens, self._pipeline.drop
+        )
+        self._server_facts: dict[str, Any] = dict(options.provenance)
         if pair.random_weights:
             self._server_facts["synthetic_acceptance"] = True
 
         self.failures_in_a_row = 0
-        self.launch_seconds = 0.0  # spent on launching rounds, for `bench`
         self.batch_sizes: deque[int] = deque(maxlen=4096)  # of recent rounds, for the metrics
 
         self._generations = Intake(pair.vocabulary, options.max_batch_size + limits.max_queue)
@@ -167,13 +177,18 @@ class Engine:
         self, request: Request, listener: Listener, until_rejection: bool = False
     ) -> Generation:
         """As `submit`, for a request that has been admitted."""
-        parts = request, self.pair.vocabulary, listener, self._server_facts
-        first = Generation(*parts, until_rejection)
-        others = range(1, request.settings.num_return_sequences)
-        self._generations.put(
-            [first, *(Generation(*parts, until_rejection, first) for _ in others)]
-        )
-        return first
+
+        def answers() -> list[Generation]:
+            return AnswerGroup(
+                request=request,
+                vocabulary=self.pair.vocabulary,
+                listener=listener,
+                server_facts=self._server_facts,
+                page_size=self.pair.target.capacity.page_size,
+                until_rejection=until_rejection,
+            ).answers
+
+        return self._generations.put(request, answers)
 
     def cancel(self, request_id: str, key: str | None = None) -> bool:
         """Returns whether a request had this id and this key."""
@@ -187,6 +202,12 @@ class Engine:
     def cancel_all(self) -> None:
         for generation in self._generations.in_flight():
             generation.cancel()
+
+    def stop_all(self) -> None:
+        """For the thread that steps it: cancel everything, and see it to its end."""
+        self.cancel_all()
+        while self.busy:
+            self.step()
 
     def warm_up(self) -> None:
         """Compile the common kernels now, and fail now if the models cannot run at all."""
@@ -209,18 +230,18 @@ class Engine:
 
     @torch.inference_mode()
     def step(self) -> None:
-        """Schedule, run, commit."""
+        """Schedule, launch, commit. Running ahead, it commits the round of the step before."""
+        self.stopwatch.start()
         self._take_in()
-        batch = {each: self._generations[each].request for each in self._scheduler.foreseen}
-        suspects = list(batch)
+        in_line = self._scheduler.next_in_line()
+        suspects = self._scheduler.running + in_line
         try:
-            self._pacer.assign(batch, self._scheduler.stalled)
-            plan = self._scheduler.plan()
-            suspects = list(self._scheduler.running)  # those who still wait have lost nothing
-            for sequence in suspects:
-                self._generations[sequence].note_time("first_scheduled_time_ns")
-            if plan.prefill or not plan.round:
-                self._report_progress()  # no stream waits for another's prompt
+            plan = self._plan(in_line)
+            if plan is None:
+                self._commit()
+                plan = self._plan(self._scheduler.next_in_line())
+                assert plan is not None, "only a round in flight holds up a plan"
+            suspects = self._scheduler.running.copy()  # those who still wait have lost nothing
             plan = self._score_prompts(plan)
             ready = self._catch_up(plan.round)
             mixed = ready and self.pair.target.mixes_prefill
@@ -229,13 +250,35 @@ class Engine:
         except Exception as error:
             self._fail(suspects, error)
 
+    def _plan(self, in_line: list[Sequence]) -> Plan | None:
+        """None if the round in flight must be committed first."""
+        scheduler, ahead = self._scheduler, bool(self._pipeline)
+        batch = {each: self._generations[each].request for each in scheduler.running + in_line}
+        # A constraint's masks follow from the tokens before them, which only the host can work out.
+        if ahead and any(each.constraint for each in batch):
+            return None
+        self.stopwatch.lap("scheduling")
+        assigned = self._pacer.assign(
+            batch, stalled=set(in_line if scheduler.short_of_pages else ())
+        )
+        self.stopwatch.lap("choosing k")
+        plan = scheduler.plan(in_line, ahead) if assigned else None
+        for sequence in in_line:
+            if sequence.target.pages:
+                self._generations[sequence].note_time("first_scheduled_time_ns")
+        self.stopwatch.lap("scheduling")
+        return plan
+
     def _score_prompts(self, plan: Plan) -> Plan:
         """Reads the prompts whose log-probabilities are wanted, and returns the rest of the plan."""
+        scoring = [each for each in self._scheduler.running if each.scoring]
+        if not scoring:
+            return plan
         target, chunks = self.pair.target, {each.holding: each for each in plan.prefill}
         width = (
             self.terms.limits.max_draft_tokens + 1 if target.capacity.linear else _SCORED_AT_ONCE
         )
-        for sequence in [each for each in self._scheduler.running if each.scoring]:
+        for sequence in scoring:
             generation, start = self._generations[sequence], sequence.target.computed
             chunk = chunks.pop(sequence.target, Chunk(sequence.target, start, 0))
             sizes = width, self.pair.vocabulary.size, generation.request.settings.top_logprobs or 0
@@ -259,47 +302,32 @@ class Engine:
 
     def _round(self, generations: list[Generation], chunks: list[Chunk]) -> None:
         """`chunks` are the target's prefill, for the same pass."""
-        if not generations:
-            return
-        began = time.perf_counter()
         prefill = Batch.reading(chunks, self.pair.target.device) if chunks else None
-        launched = self._speculator.launch(generations, prefill)
-        self.launch_seconds += time.perf_counter() - began
-        batch = {each.sequence: each.request for each in generations}
-        if self.overlaps:
-            self._report_progress()
-            self._pacer.look_ahead(batch)
-        results = launched.outcomes()
-        seconds = time.perf_counter() - began
+        self.stopwatch.lap("prefill")
+        if generations:
+            self._pipeline.launch(generations, prefill)
+            self._scheduler.target.filled(chunks)
+            self.batch_sizes.append(len(generations))
+        # Running ahead leaves the round that was just launched for the next step.
+        while len(self._pipeline) > bool(generations and self.runs_ahead):
+            self._commit()
 
+    def _commit(self) -> None:
+        generations = self._pipeline.commit()
         self.failures_in_a_row = 0
-        self.batch_sizes.append(len(generations))
-        self._scheduler.target.filled(chunks)
-        for generation, outcome in zip(generations, results, strict=True):
-            generation.sequence.k = outcome.drafted
-        # A GPU's round also waits for every prefill that was launched before it.
-        before, self._prefilled = self._prefilled, sum(pool.prefilled for pool in self._caches)
-        alone = self._prefilled == before if self.overlaps else not chunks
-        accepted = [len(each.tokens) - 1 for each in results]
-        self._pacer.observe(batch, accepted, seconds if alone else None)
-        for generation, outcome in zip(generations, results, strict=True):
-            self._scheduler.committed(generation.sequence, generation.commit(outcome))
-            if self.overlaps and not generation.ended:
-                self._unreported.append(generation)  # until the next round has been launched
-            else:
-                self._report(generation)
-
-    def _report_progress(self) -> None:
-        generations, self._unreported = self._unreported, []
         for generation in generations:
-            if not generation.ended:
-                generation.report()
+            self._scheduler.committed(generation.sequence)
+        self.stopwatch.lap("committing")
+        for generation in generations:
+            self._report(generation)
+        self.stopwatch.lap("reporting")
 
     def _fail(self, sequences: list[Sequence], error: Exception) -> None:
         _log.error("an engine step failed", exc_info=error)
         self.failures_in_a_row += 1
+        everyone = dict.fromkeys(sequences + self._scheduler.running)
         for generation in [
-            self._generations[each] for each in sequences if each in self._generations
+            self._generations[each] for each in everyone if each in self._generations
         ]:
             generation.error = GenerationError(f"the engine failed: {error}")
             self._report(generation)
@@ -307,7 +335,8 @@ class Engine:
     def _take_in(self) -> None:
         """Queue what arrived, and end what was cancelled or is out of time."""
         arrivals, ended = self._generations.take(time.monotonic())
-        self._scheduler.waiting.extend(arrivals)
+        for sequence in arrivals:
+            self._scheduler.add(sequence)
         for generation in ended:
             self._report(generation)
         if self.busy and not (self._scheduler.running or self._scheduler.waiting):
@@ -319,6 +348,23 @@ class Engine:
             self._scheduler.remove(generation.sequence)
             self._generations.remove(generation)
         generation.report()
+
+
+def _program(pair: Pair, drafters: list[Drafter], terms: Terms, most_rows: int) -> RoundProgram:
+    vocabulary, device = pair.vocabulary, pair.target.device
+    openers = torch.zeros(vocabulary.size, dtype=torch.bool)
+    if terms.policy.strict_tool_calls:
+        openers[vocabulary.call_openers] = True
+    states = RequestStates(
+        most_rows=most_rows,
+        target=pair.target.capacity,
+        draft=pair.draft.capacity if pair.draft else None,
+        vocab_size=vocabulary.size,
+        most_end_ids=len(vocabulary.eos_ids),
+        device=device,
+    )
+    config = SamplerConfig(vocabulary.size, pair.pivot_scorer, openers.to(device))
+    return RoundProgram(pair.target, drafters, states, config, pair.sampler)
 
 
 def check_cancellable(request_id: str) -> None:

@@ -1,7 +1,8 @@
 """What a round will cost: passes timed at start-up, corrected by the rounds since."""
 
 from collections import Counter, OrderedDict, deque
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
+from typing import Self
 
 from draftgate.drafters.protocol import Drafter
 from draftgate.runners.timing import Curve
@@ -17,16 +18,26 @@ class Load:
 
     def __init__(self, rows: int, padded: bool) -> None:
         self._rows, self._padded = rows, padded
-        self._steps: Counter[tuple[Drafter, int]] = Counter()  # the rows in each drafter's steps
+        self._steps: dict[tuple[Drafter, int], int] = {}  # the rows in each drafter's steps
         self._slots = self._widest = 0
         self.drafting = 0.0  # seconds
 
-    def add(self, drafter: Drafter, slot: int) -> None:
-        before = self._steps[drafter, slot]
-        after = self._steps[drafter, slot] = self._rows if self._padded else before + 1
+    @classmethod
+    def of(cls, rows: int, padded: bool, blocks: Iterable[tuple[Drafter | None, int]]) -> Self:
+        """`blocks` are some of the rows' drafters, each with its k."""
+        load = cls(rows, padded)
+        for (drafter, k), count in Counter(blocks).items():
+            for slot in range(k):
+                assert drafter is not None
+                load.add(drafter, slot, count)
+        return load
+
+    def add(self, drafter: Drafter, slot: int, rows: int = 1) -> None:
+        before = self._steps.get((drafter, slot), 0)
+        after = self._steps[drafter, slot] = self._rows if self._padded else before + rows
         if after > before:
             self.drafting += drafter.slot_seconds(after) - (before and drafter.slot_seconds(before))
-        self._slots, self._widest = self._slots + 1, max(self._widest, slot + 1)
+        self._slots, self._widest = self._slots + rows, max(self._widest, slot + 1)
 
     @property
     def size(self) -> Size:

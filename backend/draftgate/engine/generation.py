@@ -1,96 +1,106 @@
-"""One answer in flight: the single path by which its tokens become text, and by which it ends."""
+"""One answer in flight: how its tokens become text, and how it ends."""
 
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from draftgate.base.errors import DraftgateError, GenerationError, RequestError
-from draftgate.engine.chance import stream_key
-from draftgate.engine.guard import Guard
-from draftgate.engine.log_probs import Rivals, Scored, entry, prompt_entries
+from draftgate.engine.guard import Guard, Markers
+from draftgate.engine.inputs import sampling_params
+from draftgate.engine.log_probs import Scored, entry, prompt_entries
 from draftgate.engine.request import Request
 from draftgate.engine.scheduler import Sequence
 from draftgate.engine.update import DraftCounts, FinishReason, Rejection, Summary, Update
+from draftgate.round.randomness import stream_key
+from draftgate.round.results import Outcome
+from draftgate.round.state import LOSSLESS, RequestRow
 from draftgate.text.dialects import UNKNOWN
 from draftgate.text.events import Parser, Reporter, opening_of
-from draftgate.text.streaming import Detokenizer, PhraseMatcher, Vocabulary
+from draftgate.text.phrases import PhraseMatcher, Phrases
+from draftgate.text.streaming import Detokenizer, Vocabulary
 from draftgate.verify.rules.lossless import Lossless
 from draftgate.verify.verdict import Origin
 
 Listener = Callable[[Update], None]
 
-
-class Emitted(NamedTuple):
-    token: int
-    origin: int
-    log_prob: float
-    counted: int  # what it takes of the strict window: 1, 0 or DICTATED
-    charge: float  # to the ledger
-    rivals: Rivals
+_RELAXED = int(Origin.RELAXED)
 
 
-class Outcome(NamedTuple):
-    """One row of a round's verdict, on the host."""
+class AnswerGroup:
+    """The answers to one request, and all that they share. It is worked out once, however many
+    answers there are."""
 
-    tokens: list[Emitted]  # the accepted drafts, then one drawn token
-    drafted: int
-    failed: bool  # the drawn token is void
-    rejection: Rejection | None  # the draft at the drawn token's slot, if anyone asked
-
-
-class Generation:
     def __init__(
         self,
         request: Request,
         vocabulary: Vocabulary,
         listener: Listener,
         server_facts: dict[str, Any],
+        page_size: int,
         until_rejection: bool,
-        first: "Generation | None" = None,
     ) -> None:
-        """`first` is its request's first answer, if this is another."""
+        settings = request.settings
+        self.request, self.vocabulary, self.listener = request, vocabulary, listener
+        self.server_facts, self.page_size = server_facts, page_size
+        self.until_rejection = until_rejection
+        self.deadline = time.monotonic() + request.timeout_s
+        self.opening = opening_of(request.prompt, vocabulary)
+        self.echo = "" if settings.exclude_input_in_output else vocabulary.decode(request.prompt)
+        self.stop_words = Phrases(settings.stop_words)
+        self.markers = Markers(
+            vocabulary.dialect, request.terms.policy.rearm_on + settings.rearm_on
+        )
+        self.end_ids = vocabulary.eos_ids
+        if settings.end_id is not None:
+            self.end_ids = frozenset({settings.end_id} - {-1})
+        # A block with none of these ids or characters cannot end the answer or concern the guard.
+        self.notable_ids = vocabulary.unprinted_or_final
+        if not self.end_ids <= self.notable_ids:
+            self.notable_ids |= self.end_ids
+        readers = self.stop_words, self.markers, vocabulary.dialect
+        self.notable_characters = {first for each in readers for first in each.first_characters}
+        self.params = sampling_params(request)
+        self.answers: list[Generation] = []
+        for _ in range(settings.num_return_sequences):
+            self.answers.append(Generation(self))
+
+
+class Generation:
+    def __init__(self, group: AnswerGroup) -> None:
+        request, vocabulary, opening = group.request, group.vocabulary, group.opening
         settings, terms, policy = request.settings, request.terms, request.terms.policy
-        self.request = request
-        self._others: list[Generation] = []
-        if first:
-            first._others.append(self)
-        self._index = len(first._others) if first else 0
+        self.request, self.group = request, group
+        self._index = len(group.answers)
         self.sequence: Sequence = Sequence(
             tokens=list(request.prompt),
             max_length=len(request.prompt) + request.max_tokens,
             largest_k=terms.largest_k,
             needs_draft_bonus=request.rule.needs_draft_bonus,
+            api_key=terms.key,
             salt=f"{terms.key}/{settings.cache_salt}".encode(errors="surrogatepass"),
-            scoring=settings.prompt_logprobs,
-            leader=first.sequence if first else None,
+            scoring=settings.prompt_logprobs and not self._index,
+            leader=group.answers[0].sequence if self._index else None,
         )
         self.key = stream_key(settings.seed, request.seed_salt, self._index)
-        self.end_ids = vocabulary.eos_ids
-        if settings.end_id is not None:
-            self.end_ids = frozenset({settings.end_id} - {-1})
-        self.until_rejection = until_rejection
         self.rounds = 0
         self.spent = 0.0  # by its rule's ledger
-        opening = first.opening if first else opening_of(request.prompt, vocabulary)
-        self.opening: str = opening
         dialect = vocabulary.dialect
-        markers = policy.rearm_on + settings.rearm_on
-        self.guard = Guard(dialect, opening, markers, policy.strict_tool_calls)
+        self.guard = Guard(dialect, opening, group.markers, policy.strict_tool_calls)
         self.cancelled = False  # any thread may set it
         self.finish_reason: FinishReason | None = None
         self.error: DraftgateError | None = None
 
         self._vocabulary = vocabulary
-        self._listener = listener
-        self._server_facts = server_facts
         self._detokenizer = Detokenizer(vocabulary, request.prompt)
-        self._stops = PhraseMatcher(settings.stop_words)
+        self._stops = PhraseMatcher(group.stop_words)
         self._reporter = None
         has_tools = settings.has_tools or "{" in settings.tools
         if settings.return_events:
             self._reporter = Reporter(Parser(dialect, has_tools, opening))
         # Its calls cannot be found, so any token may be part of one.
         self._unguardable = has_tools and dialect is UNKNOWN and policy.strict_tool_calls
+        self._always_strict = self._unguardable or isinstance(request.rule, Lossless)
+        self._at_rest = False  # nothing is half read, and nothing needs its tokens one by one
         self._origins: list[int] = []
         self._relaxed_log_probs: list[float] = []
         self._drafts = DraftCounts()
@@ -98,13 +108,11 @@ class Generation:
         self._prompt_scores: list[Scored] = []
         self._rejection: Rejection | None = None
         self._times = {"arrival_time_ns": time.monotonic_ns()}
-        self._deadline = time.monotonic() + request.timeout_s
         self._update = self._blank_update()
-        self._unsent: list[str] = []  # joined once, since adding to a long string copies it
+        self._unsent = [group.echo]  # joined once, since adding to a long string copies it
+        self._offset = len(group.echo)  # characters so far
         if not settings.exclude_input_in_output:
-            self._unsent += first._unsent if first else [vocabulary.decode(request.prompt)]
             self._update.echoed_ids = request.prompt
-        self._offset = sum(map(len, self._unsent))  # characters so far
 
     @property
     def generated(self) -> int:
@@ -117,11 +125,11 @@ class Generation:
     @property
     def strict(self) -> bool:
         """Its rule has no say in the next round."""
-        return self._unguardable or self.guard.in_call or isinstance(self.request.rule, Lossless)
+        return self._always_strict or self.guard.in_call
 
     def cancel(self) -> None:
-        """The first answer's cancels them all."""
-        for each in (self, *self._others):
+        """Cancels all the answers to its request."""
+        for each in self.group.answers:
             each.cancelled = True
 
     def note_time(self, event: str) -> None:
@@ -131,46 +139,74 @@ class Generation:
     def check_interruption(self, now: float) -> None:
         if self.cancelled:
             self.finish_reason = "cancelled"
-        elif now > self._deadline:
+        elif now > self.group.deadline:
             self.finish_reason = "timeout"
 
+    def request_row(self) -> RequestRow:
+        request, params = self.request, self.group.params
+        # A constraint bans the end itself, since it knows when nothing else is left.
+        bans = self.group.end_ids and not self.sequence.constraint
+        params = params._replace(
+            since_armed=self.guard.since_armed,
+            spent=self.spent,
+            banned_until=max(0, params.banned_until - self.generated) if bans else 0,
+            rule=LOSSLESS if self.strict else params.rule,
+            reported=params.reported or self.group.until_rejection,
+        )
+        return RequestRow(
+            tokens=self.sequence.tokens,
+            max_length=self.sequence.max_length,
+            params=params,
+            numbers=request.rule_numbers,
+            key=self.key,
+            rounds=self.rounds,
+            prompt_length=len(request.prompt),
+            end_ids=self.group.end_ids,
+            biases=request.settings.logit_bias,
+            needs_draft_bonus=request.rule.needs_draft_bonus,
+            judges_guesses=request.rule.judges_guesses,
+            top_logprobs=request.settings.top_logprobs or 0,
+            describes_rejection=self.group.until_rejection,
+        )
+
     def take_prompt_scores(self, start: int, scored: list[Scored]) -> None:
-        """For the tokens after `start`. A preemption makes it begin again."""
+        """For the tokens after `start`, on behalf of all the answers. A preemption restarts it."""
         self._prompt_scores[start:], prompt = scored, self.request.prompt
         if len(self._prompt_scores) == len(prompt) - 1:
             entries = prompt_entries(self._vocabulary, prompt, self._prompt_scores)
-            self._update.entries["prompt_logprobs"], self.sequence.scoring = entries, False
-            if not self.request.max_tokens:
-                self.finish_reason = "length"
+            self.sequence.scoring, self._prompt_scores = False, []
+            for answer in self.group.answers:
+                answer._update.entries["prompt_logprobs"] = entries
+                if not self.request.max_tokens:
+                    answer.finish_reason = "length"
 
-    def commit(self, outcome: Outcome) -> int:
-        """Take a round's tokens one at a time, and return how many were taken."""
+    def commit(self, outcome: Outcome, drafter: str | None) -> bool:
+        """Take a round's tokens. Returns whether the state that the round left on the device still
+        holds: it does not if the answer ended or re-armed, or entered or left a tool call."""
+        if not self.rounds:
+            self.note_time("first_token_time_ns")
         self.rounds += 1
-        self.note_time("first_token_time_ns")
-        accepted, taken, was_strict = len(outcome.tokens) - 1, 0, self.strict
-        constraint = self.sequence.constraint
-        for emitted in outcome.tokens:
-            if outcome.failed and taken == accepted:
-                self.error = GenerationError("the target model produced NaN or infinite logits")
-                break
-            try:
-                if constraint:
-                    constraint.take(emitted.token)
-            except RequestError as error:
-                self.error = error
-                break
-            taken += 1
-            rearmed = self._take(emitted)
-            # What follows a marker or an opener was verified too leniently, so it is drafted again.
-            if self.ended or rearmed or self.strict > was_strict:
-                break
+        if self._at_rest and self._take_block(outcome):
+            taken, in_step = len(outcome.tokens), True
+        else:
+            taken, in_step = self._take_one_by_one(outcome)
+            self._at_rest = (
+                self.guard.at_rest
+                and self._detokenizer.started
+                and not (self._stops.held or self.sequence.constraint)
+                and self.request.settings.top_logprobs is None
+            )
+        accepted = len(outcome.tokens) - 1
         # A block cut short among its accepted drafts says nothing about those that follow.
-        if drafter := self.sequence.drafter:
+        if drafter:
             drafted = outcome.drafted if taken > accepted else taken
-            self._drafts.add(drafter.name, drafted, min(taken, accepted))
-        if self.until_rejection and taken > accepted and accepted < outcome.drafted:
-            self._rejection, self.finish_reason = outcome.rejection, "stop"
-        return taken
+            self._drafts.add(drafter, drafted, min(taken, accepted))
+        if self.group.until_rejection and taken > accepted and accepted < outcome.drafted:
+            assert outcome.rejection is not None
+            token, *features = outcome.rejection
+            self._rejection = Rejection(int(token), features[:2], features[2:])
+            self.finish_reason, in_step = "stop", False
+        return in_step
 
     def report(self) -> None:
         """Tell the listener what is new: at the end, and after every round of a stream."""
@@ -186,27 +222,77 @@ class Generation:
             if self._reporter and update.events is not None:
                 update.events += self._reporter.finish(self._stops.held)
             update.summary = self._summary(self.finish_reason)
-        self._listener(update)
+        self.group.listener(update)
 
-    def _take(self, emitted: Emitted) -> bool:
-        """Returns whether this token re-armed the correction."""
-        (token, origin, log_prob, counted, charge, rivals), update = emitted, self._update
-        settings = self.request.settings
-        self.spent += charge
-        self.sequence.tokens.append(token)
-        self._origins.append(origin)
-        if origin == Origin.RELAXED:
-            self._relaxed_log_probs.append(log_prob)
-        update.token_ids.append(token)
+    def _take_block(self, outcome: Outcome) -> bool:
+        """Takes all the tokens at once, unless one could matter to a stop, a marker or the length."""
+        tokens, sequence, group = outcome.tokens, self.sequence, self.group
+        room = sequence.max_length - len(sequence.tokens)
+        if outcome.failed or len(tokens) >= room or not group.notable_ids.isdisjoint(tokens):
+            return False
+        text, unfinished = self._detokenizer.peek(tokens)
+        if not group.notable_characters.isdisjoint(text):
+            return False
+        self._detokenizer.unfinished = unfinished
+        self._record(tokens, outcome.origins, outcome.log_probs, outcome.charges)
+        self._offset += len(text)
+        self._unsent.append(text)
+        if self._reporter and self._update.events is not None:
+            self._update.events += self._reporter.push(text)
+        self.guard.take_block(outcome.counted)
+        return True
+
+    def _take_one_by_one(self, outcome: Outcome) -> tuple[int, bool]:
+        """Returns how many tokens it took, and whether the device's state still holds."""
+        constraint, was_strict = self.sequence.constraint, self.strict
+        for slot, token in enumerate(outcome.tokens):
+            if outcome.failed and slot == len(outcome.tokens) - 1:
+                self.error = GenerationError("the target model produced NaN or infinite logits")
+                return slot, False
+            try:
+                if constraint:
+                    constraint.take(token)
+            except RequestError as error:
+                self.error = error
+                return slot, False
+            rearmed = self._take(outcome, slot)
+            # What follows a marker or an opener was verified too leniently, so it is drafted again.
+            if self.ended or rearmed or self.strict > was_strict:
+                return slot + 1, False
+        return len(outcome.tokens), self.strict == was_strict
+
+    def _record(
+        self, tokens: list[int], origins: list[int], log_probs: list[float], charges: list[float]
+    ) -> None:
+        update = self._update
+        self.sequence.tokens += tokens
+        update.token_ids += tokens
+        self._origins += origins
+        self.spent = sum(charges, self.spent)
+        if _RELAXED in origins:
+            pairs = zip(origins, log_probs, strict=True)
+            self._relaxed_log_probs += [each for origin, each in pairs if origin == _RELAXED]
         if update.log_probs is not None:
-            update.log_probs.append(log_prob)
-            self._cum_log_prob += log_prob
+            update.log_probs += log_probs
+            self._cum_log_prob = sum(log_probs, self._cum_log_prob)
+
+    def _take(self, outcome: Outcome, slot: int) -> bool:
+        """Returns whether this slot's token re-armed the correction."""
+        token, log_prob, counted = (
+            outcome.tokens[slot],
+            outcome.log_probs[slot],
+            outcome.counted[slot],
+        )
+        settings, update = self.request.settings, self._update
+        self._record([token], [outcome.origins[slot]], [log_prob], [outcome.charges[slot]])
         if settings.top_logprobs is not None:
-            described = entry(self._vocabulary, token, self._offset, Scored(log_prob, rivals))
-            update.entries["logprobs"].append(described)
+            scored = Scored(log_prob, outcome.top_log_probs[slot] if outcome.top_log_probs else [])
+            update.entries["logprobs"].append(entry(self._vocabulary, token, self._offset, scored))
 
         spelling = self._vocabulary.special.get(token, "")
-        if (token in self.end_ids and not settings.ignore_eos) or spelling in settings.stop_words:
+        if (
+            token in self.group.end_ids and not settings.ignore_eos
+        ) or spelling in settings.stop_words:
             self.finish_reason = "stop"
             return False
         piece = self._detokenizer.push(token)
@@ -226,7 +312,7 @@ class Generation:
                 self._reporter.mark(spelling, len(self._stops.held))
             update.events += self._reporter.push(text)
         rearmed = self.guard.take(piece, spelling, is_marker, counted)
-        if token in self.end_ids or token in self._vocabulary.eos_ids:
+        if token in self.group.end_ids or token in self._vocabulary.eos_ids:
             rearmed, self.guard.since_armed = True, 0
         return rearmed
 
@@ -243,10 +329,14 @@ class Generation:
 
     def _summary(self, finish_reason: FinishReason) -> Summary:
         self.note_time("last_token_time_ns")
+        held, reused = (
+            -(-len(self.sequence.tokens) // self.group.page_size),
+            self.sequence.reused_pages,
+        )
         metrics = self._times | {
-            "kv_cache_reused_blocks": self.sequence.reused_pages,
-            "kv_cache_alloc_new_blocks": self.sequence.held_pages - self.sequence.reused_pages,
-            "kv_cache_alloc_total_blocks": self.sequence.held_pages,
+            "kv_cache_reused_blocks": reused,
+            "kv_cache_alloc_new_blocks": held - reused,
+            "kv_cache_alloc_total_blocks": held,
         }
         wanted = self.request.settings.return_perf_metrics
         return Summary(
@@ -265,9 +355,9 @@ class Generation:
         request, settings = self.request, self.request.settings
         receipt = {
             **request.described(),
-            "rearm_on": self.guard.rearm_on,
+            "rearm_on": list(self.group.markers.by_text),
             "dialect": self._vocabulary.dialect.name,
-            **self._server_facts,
+            **self.group.server_facts,
             **settings.model_dump(include=_APPLIED_AS_SENT),
             **settings.model_dump(include=_SHOWN_IF_SENT, exclude_defaults=True),
             "timeout_s": request.timeout_s,

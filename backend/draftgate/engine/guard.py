@@ -2,44 +2,78 @@
 
 from draftgate.text.dialects import Dialect
 from draftgate.text.events import Parser
-from draftgate.text.streaming import PhraseMatcher
+from draftgate.text.phrases import Phrases
 from draftgate.verify.schedule import DICTATED
 
 # After these a model starts its real answer or its action, long after its first tokens.
 _REARM_MARKERS = ("</think>", "<tool_call>")
 
 
+class Markers:
+    """The phrases that re-arm the strict window. All the answers of a request share them."""
+
+    def __init__(self, dialect: Dialect, rearm_on: tuple[str, ...]) -> None:
+        own = dialect.thinking[1], dialect.opener
+        # Each is sought alone. Otherwise a client's `<` would swallow the start of `<tool_call>`.
+        self.by_text = {marker: Phrases([marker]) for marker in _REARM_MARKERS + own + rearm_on}
+        self.first_characters = frozenset(marker[0] for marker in self.by_text)
+
+    def scan(self, begun: dict[str, str], text: str) -> bool:
+        """Returns whether the text completes a marker. `begun` holds the start of each marker that
+        is partly matched, and is brought up to date."""
+        completed = False
+        if begun or not self.first_characters.isdisjoint(text):
+            for marker, phrases in self.by_text.items():
+                _, held, found = phrases.scan(begun.pop(marker, "") + text)
+                completed |= found
+                if held:
+                    begun[marker] = held
+        return completed
+
+    def begun_by(self, text: str) -> dict[str, str]:
+        """The markers that the end of this text has partly matched."""
+        scans = {marker: each.scan(text[-len(marker) :]) for marker, each in self.by_text.items()}
+        return {marker: held for marker, (_, held, _) in scans.items() if held}
+
+
 class Guard:
     def __init__(
-        self, dialect: Dialect, opening: str, rearm_on: tuple[str, ...], strict_calls: bool
+        self, dialect: Dialect, opening: str, markers: Markers, strict_calls: bool
     ) -> None:
         """`opening` is the prompt's part of this turn."""
         self.parser = Parser(dialect, tells_calls=False, opening=opening)
-        own = dialect.thinking[1], dialect.opener
-        self.rearm_on = list(dict.fromkeys(_REARM_MARKERS + own + rearm_on))
+        self.markers = markers
         self.since_armed = 0  # SecureSD's j, for the latest token
         self.thought_tokens = 0
         self._strict_calls = strict_calls
-        # A matcher each: in a shared one, a client's `<` would swallow the start of `<tool_call>`.
-        # And two for each marker, since a special token is spelt for some readers and not for others.
-        self._matchers = [(PhraseMatcher([one]), PhraseMatcher([one])) for one in self.rearm_on]
-        for marker, pair in zip(self.rearm_on, self._matchers, strict=True):
-            for matcher in pair:
-                matcher.push(opening[-len(marker) :])
+        # The text is read twice, since a special token is spelt for some readers and not for others.
+        self._begun_as_shown = markers.begun_by(opening)
+        self._begun_as_spelt = dict(self._begun_as_shown)
 
     @property
     def in_call(self) -> bool:
         return self._strict_calls and self.parser.in_call
+
+    @property
+    def at_rest(self) -> bool:
+        """No marker, thought or call is half read. Only a marker's first character can change that."""
+        return self.parser.in_prose and not (self._begun_as_shown or self._begun_as_spelt)
+
+    def take_block(self, counted: list[int]) -> None:
+        """Tokens that leave it `at_rest`, by what each takes of the strict window."""
+        if self.parser.thinking:
+            self.thought_tokens += len(counted)
+        if DICTATED in counted:
+            self.since_armed, counted = 0, counted[len(counted) - counted[::-1].index(DICTATED) :]
+        self.since_armed += sum(counted)
 
     def take(self, piece: str, spelling: str, is_marker: bool, counted: int) -> bool:
         """One token: its text, and its spelling if it is special. Returns whether it re-armed."""
         ended = self.parser.calls_ended
         self.thought_tokens += self.parser.thinking
         self.parser.push(spelling if is_marker else piece)
-        marked = [
-            shown.push(piece)[1] | spelt.push(piece + spelling)[1]
-            for shown, spelt in self._matchers
-        ]
-        rearmed = any(marked) or (self._strict_calls and self.parser.calls_ended > ended)
+        marked = self.markers.scan(self._begun_as_shown, piece)
+        marked |= self.markers.scan(self._begun_as_spelt, piece + spelling)
+        rearmed = marked or (self._strict_calls and self.parser.calls_ended > ended)
         self.since_armed = 0 if rearmed or counted == DICTATED else self.since_armed + counted
         return rearmed

@@ -2,12 +2,15 @@
 
 import threading
 import time
+from collections import Counter
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
 
 from draftgate.base.errors import DraftgateError, GenerationError, OverloadedError, RequestError
 from draftgate.engine.generation import Generation
 from draftgate.engine.quotas import Quotas
+from draftgate.engine.request import Request, Terms
 from draftgate.engine.scheduler import Sequence
 from draftgate.text.bad_words import BadWords
 from draftgate.text.constraint import Constraint
@@ -26,7 +29,8 @@ class Intake:
     def __init__(self, vocabulary: Vocabulary, places: int) -> None:
         self._vocabulary, self._places = vocabulary, places
         self._pool = ThreadPoolExecutor(_COMPILING_THREADS, "draftgate-grammar")
-        self._lock = threading.Lock()  # guards the next three
+        self._lock = threading.Lock()  # guards the next four
+        self._held: Counter[str | None] = Counter()  # places, by key
         self._quotas = Quotas()
         self._generations: dict[Sequence, Generation] = {}
         self._arrivals: dict[Generation, Future[None] | None] = {}
@@ -48,26 +52,24 @@ class Intake:
         with self._lock:
             return list(self._generations.values())
 
-    def put(self, answers: list[Generation]) -> None:
-        """All the answers of one request, or none."""
-        if len(answers) > self._places:
-            raise RequestError("num_return_sequences", f"must be at most {self._places} here")
-        with self._lock:
-            if len(self._generations) + len(answers) > self._places:
-                raise OverloadedError(f"all {self._places} places are taken; retry later")
-            request = answers[0].request
-            held = (
-                sum(
-                    each.request.terms.key == request.terms.key
-                    for each in self._generations.values()
-                )
-                if request.terms.policy.max_requests
-                else 0
-            )
-            self._quotas.take(request.terms, len(answers), held, time.monotonic())
-            job = self._start(answers) if request.constrained else None
-            self._generations |= {each.sequence: each for each in answers}
-            self._arrivals |= dict.fromkeys(answers, job)
+    def put(self, request: Request, make_answers: Callable[[], list[Generation]]) -> Generation:
+        """All the answers of one request, or none. Returns the first.
+
+        They are made only once their places are held, so that a refusal costs next to nothing.
+        """
+        count, key = request.settings.num_return_sequences, request.terms.key
+        self._hold_places(request.terms, count)
+        try:
+            answers = make_answers()
+            with self._lock:
+                job = self._start(answers) if request.constrained else None
+                self._generations |= {each.sequence: each for each in answers}
+                self._arrivals |= dict.fromkeys(answers, job)
+        except BaseException:
+            with self._lock:
+                self._held[key] -= count
+            raise
+        return answers[0]
 
     def take(self, now: float) -> tuple[list[Sequence], list[Generation]]:
         """The new ones that wait for nothing more, and all that have ended without a round."""
@@ -90,6 +92,20 @@ class Intake:
     def remove(self, generation: Generation) -> None:
         with self._lock:
             del self._generations[generation.sequence]
+            self._held[generation.request.terms.key] -= 1
+
+    def _hold_places(self, terms: Terms, count: int) -> None:
+        """A key can always have its equal share of the places, even when others have filled them."""
+        if count > self._places:
+            raise RequestError("num_return_sequences", f"must be at most {self._places} here")
+        keys = terms.rulebook.keys
+        share = max(1, self._places // len(keys.names)) if keys else 0
+        with self._lock:
+            held = self._held[terms.key]
+            if self._held.total() + count > self._places and held + count > share:
+                raise OverloadedError(f"all {self._places} places are taken; retry later")
+            self._quotas.take(terms, count, held, time.monotonic())
+            self._held[terms.key] += count
 
     def _start(self, answers: list[Generation]) -> Future[None]:
         usual = threading.stack_size(_STACK_BYTES)  # for a thread that the pool now starts
@@ -104,13 +120,15 @@ class Intake:
         first, vocabulary = answers[0], self._vocabulary
         settings, guide, grammar = first.request.settings, first.request.guide, None
         if guide.may_constrain:
-            grammar = self.compiler.compile(guide.grammar(vocabulary, first.opening), guide.field)
+            grammar = self.compiler.compile(
+                guide.grammar(vocabulary, first.group.opening), guide.field, len(answers)
+            )
         bans = BadWords(settings.bad_words, vocabulary) if settings.bad_words else None
         for answer in answers:
             answer.sequence.constraint = Constraint(
                 vocabulary.size,
                 grammar.copy() if grammar and answer is not first else grammar,
                 bans.copy() if bans else None,
-                answer.end_ids,
+                answer.group.end_ids,
                 settings.min_tokens,
             )

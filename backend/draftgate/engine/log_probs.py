@@ -1,46 +1,26 @@
-"""The target's own view of tokens, before any temperature, bias or mask: the prompt's, and rivals."""
+"""The target's log-probabilities of a prompt's tokens, and how a receipt describes a token."""
 
 from typing import Any, NamedTuple
 
-from torch import Tensor
-
+from draftgate.round.results import (
+    LEAST_LOG_PROB,
+    TopLogProbs,
+    log_probs_of,
+    read_top_log_probs,
+    top_log_probs,
+)
 from draftgate.runners.pages import Chunk
 from draftgate.runners.protocol import Batch, Runner, Want
 from draftgate.text.streaming import Detokenizer, Vocabulary
 
-_LEAST = -9999.0  # OpenAI's stand-in for a chance of 0, which JSON cannot hold
-
-Rivals = list[tuple[int, float]]  # the likeliest tokens at a place, with their log-probabilities
-
 
 class Scored(NamedTuple):
     log_prob: float
-    rivals: Rivals
-
-
-class Leaders(NamedTuple):
-    """The likeliest tokens of some places, still on the device. Each is [places, n]."""
-
-    log_probs: Tensor
-    tokens: Tensor
-
-    @classmethod
-    def of(cls, log_probs: Tensor, count: int) -> "Leaders":
-        """log_probs: [places, vocab]."""
-        return cls(*log_probs.topk(min(count, log_probs.shape[1])))
-
-    def read(self) -> list[Rivals]:
-        places = zip(self.tokens.tolist(), self.log_probs.tolist(), strict=True)
-        return [list(zip(*each, strict=True)) for each in places]
-
-
-def log_probs_of(logits: Tensor, vocab_size: int) -> Tensor:
-    """logits: [..., head rows]."""
-    return logits[..., :vocab_size].float().log_softmax(-1).nan_to_num(_LEAST, neginf=_LEAST)
+    top: TopLogProbs
 
 
 def score_chunk(
-    target: Runner, chunk: Chunk, width: int, vocab_size: int, rivals: int
+    target: Runner, chunk: Chunk, width: int, vocab_size: int, top: int
 ) -> list[Scored]:
     """Reads it into the cache, so many tokens at a time. Scores the token after each of its own."""
     scored: list[Scored] = []
@@ -51,7 +31,7 @@ def score_chunk(
         log_probs = log_probs_of(logits, vocab_size)
         following = chunk.holding.tokens[start + 1 : start + 1 + part.size]
         own = log_probs[range(part.size), following].tolist()
-        scored += map(Scored, own, Leaders.of(log_probs, rivals).read())
+        scored += map(Scored, own, read_top_log_probs(top_log_probs(log_probs, top).cpu().numpy()))
     return scored
 
 
@@ -64,10 +44,10 @@ def entry(vocabulary: Vocabulary, token: int, offset: int, scored: Scored | None
             name = vocabulary.special.get(token) or piece.decode()
         except UnicodeDecodeError:  # a part of a character, named as OpenAI names one
             name = "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
-        log_prob = None if log_prob is None else max(log_prob, _LEAST)
+        log_prob = None if log_prob is None else max(log_prob, LEAST_LOG_PROB)
         return {"id": token, "token": name, "bytes": list(piece), "logprob": log_prob}
 
-    top = [described(*each) for each in scored.rivals] if scored else []
+    top = [described(*each) for each in scored.top] if scored else []
     return described(token, scored.log_prob if scored else None) | {"offset": offset, "top": top}
 
 

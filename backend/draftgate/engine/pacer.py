@@ -3,10 +3,13 @@
 Speculation trades spare compute for latency, and a full batch has none to spare. So the drafts that
 are likeliest to be accepted get the batch's verify rows, for as long as one more row adds to the
 tokens a second.
+
+In a CUDA graph every row costs as much as the widest. There the batch has one drafter and one k,
+which are chosen again every few rounds.
 """
 
 from collections import Counter
-from collections.abc import Container, Hashable
+from collections.abc import Container
 from dataclasses import dataclass
 from itertools import accumulate
 from operator import mul
@@ -17,6 +20,7 @@ from draftgate.engine.costs import Costs, Load, Size
 from draftgate.engine.records import Records
 from draftgate.engine.request import AUTO, Request
 from draftgate.engine.scheduler import Sequence
+from draftgate.round.results import Outcome
 
 _LEAST_CHANCE = 0.05  # no slot that is less likely to be accepted is considered
 _GAIN_TO_DRAFT = 1.04  # timings are noisy, so a smaller gain on paper may be a loss
@@ -25,7 +29,9 @@ _GAIN_TO_DRAFT = 1.04  # timings are noisy, so a smaller gain on paper may be a 
 _HORIZON = 96
 _SLACK = 3  # slots past its share, for a drafter that stops by itself once it is unsure
 _GRAPH_WIDTHS = (1, 2, 3, 4, 6, 8)  # k + 1 is then a width that has a CUDA graph
-_REST_ROUNDS = 8  # for which a batch that gained nothing is not weighed again, unless it shrinks
+# Weighing costs the host time for each row. So a padded batch keeps its choice for as many rounds
+# as it has rows, within these limits, unless its size changes by more than a quarter.
+_MOST_ROUNDS_KEPT, _LEAST_ROUNDS_WITHOUT_DRAFTS = 16, 8
 _TRIAL_EVERY, _TRIAL_ROUNDS = 64, 3
 
 
@@ -63,110 +69,142 @@ class _Share(NamedTuple):
 
     drafter: Drafter
     slots: int
-    doubt: float
-    stakes: tuple[float, float]  # for a slot within the share, and for one beyond it
+    doubt: float = 1
+    stakes: tuple[float, float] = 0, 0  # for a slot within the share, and for one beyond it
+
+
+class Drafted(NamedTuple):
+    """One row of a round that has been launched."""
+
+    sequence: Sequence
+    request: Request
+    drafter: Drafter | None
+    risks: list[float]
 
 
 class Pacer:
     def __init__(self, drafters: dict[str, Drafter]) -> None:
-        self._drafters = drafters
+        self._candidates = {name: [drafter] for name, drafter in drafters.items()}
+        self._candidates[AUTO] = list(drafters.values())
         self._records = Records()
-        self._risks: dict[Sequence, list[float]] = {}  # as given for the coming round
         self._costs: Costs | None = None
         self._padded = False
         # From the last round: what a token is worth, and what a verify row costs.
         self._token_seconds = self._row_seconds = 0.0
         self._priced_rows = 0
-        self._ahead: dict[Sequence, _Share | None] = {}  # weighed during the last round
-        self._rest = 0, 0  # until which round, for a batch of at least so many rows
+        self._shares: dict[Sequence, _Share | None] = {}
+        # For a padded batch: the drafter and k that it was given, and the round at which they expire.
+        self._common: tuple[Drafter, int] | None = None
+        self._expiry = 0
+        self._last_blocks: list[tuple[Drafter | None, int]] = []
+        self._last_load = Load(0, padded=False)
 
     def adapt(self, costs: Costs, padded: bool) -> None:
         """`padded` says that every row of a round costs as much as its widest."""
-        self._costs, self._padded = costs, padded
+        self._costs, self._padded, self._expiry = costs, padded, 0
+        self._last_blocks = []
 
-    def assign(self, batch: dict[Sequence, Request], stalled: Container[Sequence] = ()) -> None:
-        """Sets each sequence's drafter and k. The stalled take no share of the budget."""
-        self._risks = {}
+    def assign(self, batch: dict[Sequence, Request], stalled: Container[Sequence] = ()) -> bool:
+        """Sets each sequence's drafter and k. The stalled take no share of the budget.
+
+        Returns False, with some left unset, if that needs the tokens of a round that is in flight.
+        """
+        adaptive = []
         for sequence, request in batch.items():
-            sequence.optional = request.adaptive
-            self._give(sequence, *self._fixed(sequence, request))
-        batch = {each: request for each, request in batch.items() if each not in stalled}
-        shares = self._ahead if batch.keys() <= self._ahead.keys() else self._weigh(batch)
-        self._ahead = {}
-        for sequence in batch:
-            if share := shares[sequence]:
-                self._apply(sequence, share)
-
-    def look_ahead(self, batch: dict[Sequence, Request]) -> None:
-        """Weigh the next round while a GPU runs this one, and so without this one's outcome."""
-        self._ahead = self._weigh(batch)
+            if request.adaptive:
+                adaptive.append(sequence)
+            elif not self._assign_fixed(sequence, request):
+                return False
+        if not adaptive:
+            return True
+        self._weigh({each: one for each, one in batch.items() if each not in stalled})
+        for sequence in adaptive:
+            share = None if sequence in stalled else self._shares.get(sequence)
+            if share and sequence.in_flight and not share.drafter.can_run_ahead(sequence):
+                return False
+            self._apply(sequence, share)
+        return True
 
     def observe(
-        self, batch: dict[Sequence, Request], accepted: list[int], seconds: float | None
+        self,
+        rows: list[Drafted],
+        outcomes: list[Outcome],
+        seconds: float | None,
+        committed: Container[Sequence],
     ) -> None:
-        """So many of each sequence's drafts stood. A round that read prompts has no `seconds`."""
+        """Learn from a round. One that read prompts in the same pass has no `seconds`."""
         if self._costs is None:
             return
-        self._records.round += 1
-        for (sequence, request), count in zip(batch.items(), accepted, strict=True):
-            if sequence.drafter:
-                risks = self._risks[sequence][: sequence.k]
-                self._records.note(sequence.drafter.name, sequence, _kind(request), risks, count)
-        if seconds is not None:
-            load = self._load(len(batch), list(batch))
-            self._costs.observe(load.size, load.drafting, seconds)
+        now = self._records.round = self._records.round + 1
+        blocks = []
+        for (sequence, request, drafter, risks), outcome in zip(rows, outcomes, strict=True):
+            blocks.append((drafter, outcome.drafted))
+            if drafter and sequence in committed:
+                estimate = self._records.of(drafter.name, sequence, request)
+                estimate.note(now, risks, outcome.drafted, len(outcome.tokens) - 1)
+        if seconds is None:
+            return
+        if blocks != self._last_blocks:
+            self._last_blocks, self._last_load = blocks, Load.of(len(blocks), self._padded, blocks)
+        self._costs.observe(self._last_load.size, self._last_load.drafting, seconds)
 
-    def _candidates(self, request: Request) -> list[Drafter]:
-        return [each for name, each in self._drafters.items() if request.drafter in (AUTO, name)]
-
-    def _fixed(self, sequence: Sequence, request: Request) -> tuple[Drafter | None, int]:
+    def _assign_fixed(self, sequence: Sequence, request: Request) -> bool:
         """For a request with its own k. Only its tokens decide, so that a seed repeats."""
         most = min(request.k, sequence.max_length - len(sequence.tokens))
-        if request.adaptive or not most:
-            return None, 0
-        offers = {each: each.risks(sequence, most) for each in self._candidates(request)}
-        drafter = max(offers, key=lambda each: sum(_chances(offers[each], doubt=1)))
-        return drafter, len(offers[drafter])
+        best: Drafter | None = None
+        risks: list[float] = []
+        for drafter in self._candidates[request.drafter] if most else ():
+            if sequence.in_flight and not drafter.can_run_ahead(sequence):
+                return False
+            offer = drafter.risks(sequence, most)
+            if best is None or sum(_chances(offer, doubt=1)) > sum(_chances(risks, doubt=1)):
+                best, risks = drafter, offer
+        sequence.drafter, sequence.k, sequence.risks = best if risks else None, len(risks), risks
+        return True
 
-    def _give(self, sequence: Sequence, drafter: Drafter | None, k: int) -> None:
-        sequence.drafter, sequence.k, sequence.stakes = drafter if k else None, k, []
-        if sequence.drafter and self._costs:
-            self._risks[sequence] = sequence.drafter.risks(sequence, k)
-
-    def _apply(self, sequence: Sequence, share: _Share) -> None:
+    def _apply(self, sequence: Sequence, share: _Share | None) -> None:
+        sequence.optional, sequence.stakes = True, []
+        if share is None:
+            sequence.drafter, sequence.k = None, 0
+            return
         stops = share.drafter.stops_early and not self._padded
-        k = len(
-            share.drafter.risks(sequence, min(share.slots + _SLACK * stops, self._room(sequence)))
-        )
-        self._give(sequence, share.drafter, k)
+        most = min(share.slots + _SLACK * stops, self._room(sequence))
+        risks = sequence.risks = share.drafter.risks(sequence, most)
+        sequence.drafter, sequence.k = share.drafter if risks else None, len(risks)
         if stops:
             sequence.doubt = share.doubt
-            sequence.stakes = [share.stakes[slot >= share.slots] for slot in range(k)]
+            sequence.stakes = [share.stakes[slot >= share.slots] for slot in range(len(risks))]
 
-    def _weigh(self, batch: dict[Sequence, Request]) -> dict[Sequence, _Share | None]:
-        shares: dict[Sequence, _Share | None] = dict.fromkeys(batch)
-        resting = self._records.round < self._rest[0] and len(batch) >= self._rest[1]
-        if self._costs and not resting and any(request.adaptive for request in batch.values()):
-            shares |= self._share_out(batch, self._costs)
-        return shares
-
-    def _share_out(self, batch: dict[Sequence, Request], costs: Costs) -> dict[Sequence, _Share]:
-        rows = len(batch)
+    def _weigh(self, batch: dict[Sequence, Request]) -> None:
+        """Brings `_shares` up to date."""
+        costs, rows, now = self._costs, len(batch), self._records.round
+        if costs is None or not batch:
+            return
+        if self._padded and now < self._expiry and abs(rows - self._priced_rows) <= rows / 4:
+            for sequence in batch.keys() - self._shares.keys():
+                self._shares[sequence] = self._common_share(sequence, batch[sequence], rows)
+            return
         if rows != self._priced_rows:
             self._priced_rows, self._token_seconds = rows, costs.verify(rows) / rows
             self._row_seconds = max(0, costs.verify(rows + 1) - costs.verify(rows))
-        bids = [self._best_bid(*each, rows) for each in batch.items() if each[1].adaptive]
+        if self._padded:
+            self._share_one_width(batch, costs)
+        else:
+            self._share_by_slot(batch, costs)
+
+    def _share_by_slot(self, batch: dict[Sequence, Request], costs: Costs) -> None:
+        rows = len(batch)
+        bids = [
+            self._best_bid(sequence, request, rows, self._candidates[request.drafter])
+            for sequence, request in batch.items()
+            if request.adaptive
+        ]
         slots = [(bid, slot) for bid in bids if bid for slot in range(len(bid.chances))]
-        # Padded, every row is as wide as the widest, so the only choice is that width.
-        ranked = sorted(
-            slots, key=lambda each: each[1] if self._padded else -each[0].worths[each[1]]
-        )
+        ranked = sorted(slots, key=lambda each: -each[0].worths[each[1]])
         budget = self._choose(self._budgets(batch, ranked, costs), costs)
-        if ranked and not budget.slots and self._padded:  # weighing costs much of a GPU's round
-            self._rest = self._records.round + _REST_ROUNDS, rows
+        self._reprice(budget, costs)
         # Often the budget ends at a bend, where its last row was cheap and the next is dear.
-        tokens, self._token_seconds = budget.size[1], 1 / budget.rate
-        self._row_seconds = max(0, costs.verify(tokens) - costs.verify(tokens - 1))
+        tokens = budget.size[1]
         beyond = max(0, (costs.verify(tokens + 2) - costs.verify(tokens)) / 2 - self._row_seconds)
 
         def share(bid: _Bid, slots: int) -> _Share:
@@ -174,14 +212,66 @@ class Pacer:
             return _Share(bid.drafter, slots, bid.doubt, (within, within + beyond * budget.rate))
 
         counts = Counter(bid for bid, _ in ranked[: budget.slots])
-        return {bid.sequence: share(bid, slots) for bid, slots in counts.items()}
+        self._shares = {bid.sequence: share(bid, slots) for bid, slots in counts.items()}
 
-    def _best_bid(self, sequence: Sequence, request: Request, rows: int) -> _Bid | None:
+    def _share_one_width(self, batch: dict[Sequence, Request], costs: Costs) -> None:
+        """Tries each drafter for all the requests that leave the choice open."""
+        rows, now, choices = len(batch), self._records.round, []
+        for drafter in self._candidates[AUTO]:
+            bids = [
+                self._best_bid(sequence, request, rows, [self._drafter_for(request, drafter)])
+                for sequence, request in batch.items()
+                if request.adaptive
+            ]
+            ranked = [
+                (bid, slot)
+                for slot in range(_GRAPH_WIDTHS[-1])
+                for bid in bids
+                if bid and slot < len(bid.chances)
+            ]
+            budgets = self._budgets(batch, ranked, costs)
+            choices.append((max(each.rate for each in budgets), drafter, ranked, budgets))
+        _, drafter, ranked, budgets = max(choices, key=lambda choice: choice[0])
+        budget = self._choose(budgets, costs)
+        self._reprice(budget, costs)
+        self._common = (drafter, ranked[budget.slots - 1][1] + 1) if budget.slots else None
+        self._shares = {each: self._common_share(each, one, rows) for each, one in batch.items()}
+
+        kept = min(rows, _MOST_ROUNDS_KEPT)
+        if ranked and not budget.slots:
+            kept = max(kept, _LEAST_ROUNDS_WITHOUT_DRAFTS)
+        # A trial of another size begins and ends on time.
+        turn, trials_begin = now % _TRIAL_EVERY, _TRIAL_EVERY - _TRIAL_ROUNDS
+        self._expiry = now + min(
+            kept, (trials_begin if turn < trials_begin else _TRIAL_EVERY) - turn
+        )
+
+    def _common_share(self, sequence: Sequence, request: Request, rows: int) -> _Share | None:
+        """The padded batch's drafter and k, unless the drafter's prefill would not be repaid."""
+        if self._common is None or not request.adaptive:
+            return None
+        drafter, k = self._drafter_for(request, self._common[0]), self._common[1]
+        if drafter.prefill_seconds(sequence) and not self._best_bid(
+            sequence, request, rows, [drafter]
+        ):
+            return None
+        return _Share(drafter, k)
+
+    def _drafter_for(self, request: Request, preferred: Drafter) -> Drafter:
+        return preferred if request.drafter == AUTO else self._candidates[request.drafter][0]
+
+    def _reprice(self, budget: _Budget, costs: Costs) -> None:
+        tokens, self._token_seconds = budget.size[1], 1 / budget.rate
+        self._row_seconds = max(0, costs.verify(tokens) - costs.verify(tokens - 1))
+
+    def _best_bid(
+        self, sequence: Sequence, request: Request, rows: int, drafters: list[Drafter]
+    ) -> _Bid | None:
         length = len(sequence.tokens)
         left = min(max(_HORIZON, length - len(request.prompt)), sequence.max_length - length)
 
         def bid(drafter: Drafter) -> _Bid:
-            doubt = self._records.doubt(drafter.name, sequence, _kind(request))
+            doubt = self._doubt(drafter, sequence, request)
             chances = _chances(drafter.risks(sequence, self._room(sequence)), doubt)
             chances = [each for each in chances if self._padded or each >= _LEAST_CHANCE]
             price = self._slot_seconds(drafter, rows)
@@ -190,19 +280,23 @@ class Pacer:
             return _Bid(sequence, drafter, doubt, chances, worths, setup)
 
         # One that cannot repay its prefill would burden every budget that it was part of.
-        bids = map(bid, self._candidates(request))
+        bids = map(bid, drafters)
         sound = (each for each in bids if each.chances and (not each.setup or each.gain > 0))
         return max(sound, key=lambda each: each.gain, default=None)
+
+    def _doubt(self, drafter: Drafter, sequence: Sequence, request: Request) -> float:
+        return self._records.of(drafter.name, sequence, request).doubt(self._records.round)
 
     def _budgets(
         self, batch: dict[Sequence, Request], ranked: list[tuple[_Bid, int]], costs: Costs
     ) -> list[_Budget]:
         fixed = [each for each in batch if each.drafter and not batch[each].adaptive]
-        load, tokens, setup = self._load(len(batch), fixed), float(len(batch)), 0.0
+        load = Load.of(len(batch), self._padded, [(each.drafter, each.k) for each in fixed])
+        tokens, setup = float(len(batch)), 0.0
         for sequence in fixed:
             assert sequence.drafter is not None
-            doubt = self._records.doubt(sequence.drafter.name, sequence, _kind(batch[sequence]))
-            tokens += sum(_chances(self._risks[sequence], doubt))
+            doubt = self._doubt(sequence.drafter, sequence, batch[sequence])
+            tokens += sum(_chances(sequence.risks, doubt))
         budgets = [_Budget(0, load.size, tokens, costs.seconds(load.size, load.drafting))]
         for count, (bid, slot) in enumerate(ranked, 1):
             load.add(bid.drafter, slot)
@@ -225,14 +319,6 @@ class Pacer:
             return max(untried, key=lambda each: each.rate, default=best)
         return best
 
-    def _load(self, rows: int, sequences: list[Sequence]) -> Load:
-        load = Load(rows, self._padded)
-        for sequence in sequences:
-            for slot in range(sequence.k):
-                assert sequence.drafter is not None
-                load.add(sequence.drafter, slot)
-        return load
-
     def _room(self, sequence: Sequence) -> int:
         """The answer's last token needs no draft: it comes as the bonus."""
         room = min(sequence.largest_k, sequence.max_length - len(sequence.tokens) - 1)
@@ -244,8 +330,3 @@ class Pacer:
 
 def _chances(risks: list[float], doubt: float) -> list[float]:
     return list(accumulate((max(0, 1 - doubt * risk) for risk in risks), mul))
-
-
-def _kind(request: Request) -> Hashable:
-    """Equal for requests whose drafts are verified alike."""
-    return request.rule, round(request.temperature, 1), request.constrained

@@ -5,6 +5,8 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
+from draftgate.engine.request import Request
+
 _PRIOR = 2.0  # how many foretold rejections the wider record counts for, in a narrower one
 # In each round, old evidence fades by this much. An unused drafter gets none that is new, so its
 # prior returns in the end, and it is tried again.
@@ -19,37 +21,46 @@ class _Record:
     round: int = 0
 
     def faded(self, now: int, fade: float) -> "_Record":
-        left = fade ** (now - self.round)
-        self.rejected, self.foretold, self.round = self.rejected * left, self.foretold * left, now
+        if now != self.round:
+            left, self.round = fade ** (now - self.round), now
+            self.rejected, self.foretold = self.rejected * left, self.foretold * left
         return self
 
     def doubt(self, prior: float) -> float:
         return (self.rejected + _PRIOR * prior) / (self.foretold + _PRIOR)
 
 
+@dataclass
+class Estimate:
+    """One drafter's record for one request, and for the requests that are verified like it."""
+
+    own: _Record
+    pooled: _Record
+
+    def doubt(self, now: int) -> float:
+        """What to multiply the drafter's risks by."""
+        prior = self.pooled.faded(now, _POOLED_FADE).doubt(1)
+        return self.own.faded(now, _OWN_FADE).doubt(prior)
+
+    def note(self, now: int, risks: list[float], drafted: int, accepted: int) -> None:
+        rejected, foretold = accepted < drafted, sum(risks[: min(drafted, accepted + 1)])
+        for record in self.own.faded(now, _OWN_FADE), self.pooled.faded(now, _POOLED_FADE):
+            record.rejected += rejected
+            record.foretold += foretold
+
+
 class Records:
     def __init__(self) -> None:
         self.round = 0
-        self._own: WeakKeyDictionary[Hashable, dict[str, _Record]] = WeakKeyDictionary()
+        self._own: WeakKeyDictionary[Hashable, dict[str, Estimate]] = WeakKeyDictionary()
         self._pools: OrderedDict[Hashable, _Record] = OrderedDict()
 
-    def doubt(self, drafter: str, owner: Hashable, kind: Hashable) -> float:
-        """What to multiply its risks by. `kind` is equal for requests that are verified alike."""
-        own, pooled = self._both(drafter, owner, kind)
-        return own.doubt(pooled.doubt(1))
-
-    def note(
-        self, drafter: str, owner: Hashable, kind: Hashable, risks: list[float], accepted: int
-    ) -> None:
-        """`risks` are those of the slots that were drafted."""
-        for record in self._both(drafter, owner, kind):
-            record.rejected += accepted < len(risks)
-            record.foretold += sum(risks[: accepted + 1])
-
-    def _both(self, drafter: str, owner: Hashable, kind: Hashable) -> tuple[_Record, _Record]:
-        own = self._own.setdefault(owner, {}).setdefault(drafter, _Record())
-        pooled = self._pools.setdefault((drafter, kind), _Record())
-        self._pools.move_to_end((drafter, kind))
-        if len(self._pools) > _MOST_POOLS:  # clients choose the parameters, and so the kinds
-            self._pools.popitem(last=False)
-        return own.faded(self.round, _OWN_FADE), pooled.faded(self.round, _POOLED_FADE)
+    def of(self, drafter: str, owner: Hashable, request: Request) -> Estimate:
+        estimates = self._own.get(owner) or self._own.setdefault(owner, {})
+        if drafter not in estimates:
+            kind = drafter, request.rule, round(request.temperature, 1), request.constrained
+            estimates[drafter] = Estimate(_Record(), self._pools.setdefault(kind, _Record()))
+            self._pools.move_to_end(kind)
+            if len(self._pools) > _MOST_POOLS:  # clients choose the parameters, and so the kinds
+                self._pools.popitem(last=False)
+        return estimates[drafter]

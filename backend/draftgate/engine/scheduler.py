@@ -2,12 +2,13 @@
 
 A cache has one count of computed tokens for each sequence. Prefill, rollback, a drafter catching up
 and the return from a preemption are all that count being behind the sequence's length.
+
+API keys share the batch and the prefill evenly. Within one key, the first to come is served first.
 """
 
-from collections import deque
-from collections.abc import Iterable
+from collections import Counter, deque
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from itertools import islice
 from typing import TYPE_CHECKING, NamedTuple
 
 from draftgate.base.options import MAX_DRAFT_TOKENS
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
 
 _LAG = 1  # a round feeds the target the last token, and then the drafts
 
+ApiKey = str | None  # its name, or None on a server that has no keys
+
 
 @dataclass(eq=False)
 class Sequence:
@@ -28,23 +31,29 @@ class Sequence:
     max_length: int
     largest_k: int = MAX_DRAFT_TOKENS
     needs_draft_bonus: bool = False
+    api_key: ApiKey = None
     salt: bytes = b""
     constraint: "Constraint | None" = None
     scoring: bool = False  # its prompt's logits are still wanted, and no cache holds those
     leader: "Sequence | None" = None  # reads the same prompt first, for this one to reuse
     drafter: "Drafter | None" = None  # this step's; None if k is 0
     k: int = 0
+    risks: list[float] = field(default_factory=list)  # its drafter's, for those k slots
     optional: bool = False  # the pacer chose that k, and the request did not
     doubt: float = 1
     stakes: list[float] = field(default_factory=list)
+    in_flight: int = 0
     preemptions: int = 0
-    held_pages: int = 0  # of the target's cache, when it last ran
-    reused_pages: int = 0  # those of them that it found already filled
+    reused_pages: int = 0  # of the target's cache, that it found already filled
     cached_tokens: int = 0  # of its prompt, that it did not have to read
     target: Holding = field(init=False)
 
     def __post_init__(self) -> None:
         self.target = Holding(self.tokens, self.salt)
+
+    @property
+    def reach(self) -> int:
+        return min(len(self.tokens) + self.in_flight + self.k, self.max_length)
 
 
 class Plan(NamedTuple):
@@ -59,90 +68,145 @@ class Scheduler:
         drafters: Iterable["Drafter"],
         max_batch_size: int,
         prefill_tokens: int,
+        on_release: Callable[[Sequence], None] = lambda sequence: None,
     ) -> None:
+        """`on_release` hears of each sequence that has ended, or has had to give its pages back."""
         self.target, self._drafters = target, list(drafters)
         self.max_batch_size = max_batch_size
-        self._prefill_tokens = prefill_tokens
-        self.waiting: deque[Sequence] = deque()
+        self._prefill_tokens, self._on_release = prefill_tokens, on_release
+        self.waiting: dict[ApiKey, deque[Sequence]] = {}  # no queue is empty
         self.running: list[Sequence] = []  # oldest first
-        self._short_of_pages = False
+        self.short_of_pages = False  # at the last plan
 
-    @property
-    def foreseen(self) -> list[Sequence]:
-        """Those who run, and those who are about to."""
-        free = min(self.max_batch_size, self.target.capacity.pages) - len(self.running)
-        return [*self.running, *islice(self.waiting, free)]
-
-    @property
-    def stalled(self) -> set[Sequence]:
-        """Those of the foreseen who last waited for pages, and likely will again."""
-        return {*self.foreseen[len(self.running) :]} if self._short_of_pages else set()
+    def add(self, sequence: Sequence) -> None:
+        self.waiting.setdefault(sequence.api_key, deque()).append(sequence)
 
     def remove(self, sequence: Sequence) -> None:
-        (self.running if sequence in self.running else self.waiting).remove(sequence)
+        if sequence in self.running:
+            self.running.remove(sequence)
+        else:
+            self._stop_waiting(sequence)
         self._release(sequence)
 
-    def plan(self) -> Plan:
-        self._short_of_pages = not (self._keep_running() and self._admit())
-        chunks = self.target.chunks(
-            [each.target for each in self.running], self._prefill_tokens, _LAG
-        )
+    def next_in_line(self) -> list[Sequence]:
+        """Those whom the next plan may admit, in order. The key with the fewest running goes first,
+        and in a full batch it takes the place of a key that has at least two more."""
+        if not self.waiting:
+            return []
+        places = min(self.max_batch_size, self.target.capacity.pages)
+        counts, line = self._running_by_key(), []
+        queues = {key: iter(queue) for key, queue in self.waiting.items()}
+        while queues:
+            key = min(queues, key=counts.__getitem__)
+            if (sequence := next(queues[key], None)) is None:
+                del queues[key]
+                continue
+            if counts.total() >= places:
+                richest, most = counts.most_common(1)[0]
+                if most < counts[key] + 2:
+                    break
+                counts[richest] -= 1
+            counts[key] += 1
+            line.append(sequence)
+        return line
+
+    def plan(self, in_line: list[Sequence], ahead: bool = False) -> Plan | None:
+        """`in_line` is from `next_in_line`. `ahead` says that a round is in flight.
+
+        Returns None if that round must be committed first, which may free pages or places. So nobody
+        is preempted, or kept waiting for pages, because of tokens that the round might only add.
+        """
+        if self.short_of_pages:
+            if ahead:
+                return None
+            self._trim()
+        self.short_of_pages = not (self._keep_running(ahead) and self._admit(in_line, ahead))
+        if self.short_of_pages and ahead:
+            return None
+        behind = [each for each in self.running if each.target.unread > _LAG]
+        chunks = self._share_prefill(behind)
         read = {chunk.holding: chunk.size for chunk in chunks}
-        for each in self.running:
-            each.held_pages = len(each.target.pages)
+        unready = {each for each in behind if each.target.unread - read.get(each.target, 0) > _LAG}
+        # A round in flight adds at least one token, which may be all that the sequence has room for.
         ready = [
-            each for each in self.running if each.target.unread - read.get(each.target, 0) <= _LAG
+            each
+            for each in self.running
+            if each not in unready and len(each.tokens) + bool(each.in_flight) < each.max_length
         ]
         return Plan(chunks, ready)
 
-    def committed(self, sequence: Sequence, added: int) -> None:
-        """A round added so many tokens. Whatever the models saw beyond them is rolled back."""
+    def committed(self, sequence: Sequence) -> None:
+        """A round has added its tokens. Whatever the target saw beyond them is rolled back."""
         self.target.advance(sequence.target, len(sequence.tokens) - _LAG)
-        if sequence.drafter:
-            sequence.drafter.commit(sequence, added)
 
-    def _keep_running(self) -> bool:
+    def _keep_running(self, ahead: bool) -> bool:
         """Find every running sequence its pages, at the newest ones' cost. True if all fit."""
-        wanted, served = len(self.running), 0
-        while served < len(self.running):
-            if self._reserve(self.running[served]):
-                served += 1
-                continue
-            victim = self.running.pop()
-            victim.preemptions += 1
-            self._release(victim)
-            self.waiting.appendleft(victim)
-        return served == wanted
+        preempted: set[Sequence] = set()
+        for sequence in self.running.copy():
+            while sequence not in preempted and not self._reserve(sequence):
+                if ahead:
+                    return False
+                preempted.add(victim := self._next_victim())
+                self._preempt(victim)
+        return not preempted
 
-    def _admit(self) -> bool:
-        """False if it stopped for want of pages."""
-        # Stopping at the prefill budget lets later arrivals reuse what this step computes.
-        backlog = sum(sequence.target.unread - _LAG for sequence in self.running)
-        while (
-            self.waiting
-            and len(self.running) < self.max_batch_size
-            and backlog < self._prefill_tokens
-        ):
-            sequence = self.waiting[0]
-            leader = sequence.leader
-            if leader and leader.target.unread > _LAG and leader in self.running:
-                break
-            if not sequence.scoring:
-                self.target.adopt_prefix(sequence.target)
-            reused = len(sequence.target.pages)
-            if not self._reserve(sequence):
-                self._release(sequence)
-                return False
-            sequence.reused_pages = reused
-            if not sequence.preemptions:
-                sequence.cached_tokens = sequence.target.computed
-            self.running.append(self.waiting.popleft())
-            backlog += sequence.target.unread - _LAG
+    def _admit(self, in_line: list[Sequence], ahead: bool) -> bool:
+        """False if it stopped for want of pages, or because it may not preempt while `ahead`."""
+        if not in_line:
+            return True
+        backlogs: Counter[ApiKey] = Counter()
+        for sequence in self.running:
+            backlogs[sequence.api_key] += sequence.target.unread - _LAG
+        for sequence in in_line:
+            key, leader = sequence.api_key, sequence.leader
+            led = (
+                leader
+                and (leader.target.unread > _LAG or leader.scoring)
+                and leader in self.running
+            )
+            # Waiting for the prefill lets later arrivals reuse what this step computes.
+            if led or backlogs[key] >= self._prefill_tokens or sequence is not self.waiting[key][0]:
+                continue
+            while (full := len(self.running) >= self.max_batch_size) or not self._start(sequence):
+                counts = self._running_by_key()
+                if max(counts.values(), default=0) < counts[key] + 2:
+                    return full
+                if ahead:
+                    return False
+                self._preempt(self._next_victim())
+            backlogs[key] += sequence.target.unread - _LAG
         return True
+
+    def _start(self, sequence: Sequence) -> bool:
+        if not sequence.scoring:
+            self.target.adopt_prefix(sequence.target)
+        reused = len(sequence.target.pages)
+        if not self._reserve(sequence):
+            self._release(sequence)
+            return False
+        sequence.reused_pages = reused
+        if not sequence.preemptions:
+            sequence.cached_tokens = sequence.target.computed
+        self._stop_waiting(sequence)
+        self.running.append(sequence)
+        return True
+
+    def _share_prefill(self, behind: list[Sequence]) -> list[Chunk]:
+        """Each key gets an equal part of the budget, and passes on what it does not need."""
+        by_key: dict[ApiKey, list[Holding]] = {}
+        for sequence in behind:
+            by_key.setdefault(sequence.api_key, []).append(sequence.target)
+        backlogs = sorted(by_key.values(), key=lambda holdings: sum(one.unread for one in holdings))
+        chunks, budget = [], self._prefill_tokens
+        for served, holdings in enumerate(backlogs):
+            own = self.target.chunks(holdings, -(-budget // (len(backlogs) - served)), _LAG)
+            chunks += own
+            budget -= sum(chunk.size for chunk in own)
+        return chunks
 
     def _reserve(self, sequence: Sequence) -> bool:
         # A request's own k never shrinks for want of pages, so that a seed repeats.
-        if not self.target.grow(sequence.target, len(sequence.tokens) + sequence.k):
+        if not self.target.grow(sequence.target, sequence.reach):
             return False
         if sequence.drafter is None or sequence.drafter.reserve(sequence):
             return True
@@ -150,7 +214,37 @@ class Scheduler:
             sequence.drafter, sequence.k = None, 0
         return sequence.optional
 
+    def _trim(self) -> None:
+        """Take back the pages that were set aside for tokens which the last round did not add."""
+        for sequence in self.running:
+            self.target.trim(sequence.target, sequence.reach)
+            for drafter in self._drafters:
+                if drafter.cache and (holding := drafter.holding(sequence)):
+                    drafter.cache.trim(holding, sequence.reach)
+
+    def _running_by_key(self) -> Counter[ApiKey]:
+        return Counter(sequence.api_key for sequence in self.running)
+
+    def _next_victim(self) -> Sequence:
+        """The newest sequence of the key that has the most running."""
+        counts = self._running_by_key()
+        return max(reversed(self.running), key=lambda sequence: counts[sequence.api_key])
+
+    def _preempt(self, victim: Sequence) -> None:
+        self.running.remove(victim)
+        victim.preemptions += 1
+        self._release(victim)
+        self.waiting.setdefault(victim.api_key, deque()).appendleft(victim)
+
+    def _stop_waiting(self, sequence: Sequence) -> None:
+        # Its key goes to the back, so that keys with as many running take turns.
+        queue = self.waiting.pop(sequence.api_key)
+        queue.remove(sequence)
+        if queue:
+            self.waiting[sequence.api_key] = queue
+
     def _release(self, sequence: Sequence) -> None:
         self.target.release(sequence.target)
         for drafter in self._drafters:
             drafter.release(sequence)
+        self._on_release(sequence)

@@ -1,5 +1,6 @@
 """What the engine tells a request's owner."""
 
+from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
@@ -23,24 +24,30 @@ class DraftCounts:
     """A request's drafts, by drafter and by position in the block."""
 
     def __init__(self) -> None:
-        self._counts: dict[str, dict[str, list[int]]] = {}
+        self._rounds: defaultdict[tuple[str, int, int], int] = defaultdict(int)
 
     def add(self, drafter: str, drafted: int, accepted: int) -> None:
         """One round's."""
-        if not drafted:
-            return
-        counts = self._counts.setdefault(drafter, {"drafted": [], "accepted": []})
-        for kind, count in (("drafted", drafted), ("accepted", accepted)):
-            counts[kind] += [0] * (drafted - len(counts[kind]))
-            for position in range(count):
-                counts[kind][position] += 1
+        if drafted:
+            self._rounds[drafter, drafted, accepted] += 1
 
     def total(self, kind: Literal["drafted", "accepted"]) -> int:
-        return sum(sum(counts[kind]) for counts in self._counts.values())
+        return sum(sum(counts[kind]) for counts in self._by_position().values())
 
     def for_receipt(self) -> dict[str, Any]:
-        totals = {name: sum(counts["drafted"]) for name, counts in self._counts.items()}
-        return {"drafted_by": totals, "by_position": self._counts}
+        by_position = self._by_position()
+        totals = {name: sum(counts["drafted"]) for name, counts in by_position.items()}
+        return {"drafted_by": totals, "by_position": by_position}
+
+    def _by_position(self) -> dict[str, dict[str, list[int]]]:
+        by_position: dict[str, dict[str, list[int]]] = {}
+        for (drafter, drafted, accepted), rounds in self._rounds.items():
+            counts = by_position.setdefault(drafter, {"drafted": [], "accepted": []})
+            for kind, count in (("drafted", drafted), ("accepted", accepted)):
+                counts[kind] += [0] * (drafted - len(counts[kind]))
+                for position in range(count):
+                    counts[kind][position] += rounds
+        return by_position
 
 
 @dataclass(frozen=True)

@@ -36,10 +36,13 @@ class Layout:
     pages: Tensor  # [rows, pages]
     width: int  # no row has more tokens
     padded: bool = False  # every row has `width` flat tokens, as a graph needs
+    real_tokens: Tensor | None = None  # [tokens], where `real` is true; finding out stalls a GPU
 
     def flat(self, by_row: Tensor) -> Tensor:
         """by_row: [rows, width]. Returns [tokens]."""
-        return by_row.flatten() if self.padded else by_row[self.real]
+        if self.padded:
+            return by_row.flatten()
+        return by_row[self.real] if self.real_tokens is None else by_row.take(self.real_tokens)
 
     @cached_property
     def unrotated(self) -> "Layout":

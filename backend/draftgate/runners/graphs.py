@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from itertools import product
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, TypeVar
 
 import torch
 
@@ -19,14 +19,19 @@ from draftgate.runners.pages import Capacity, Extent
 from draftgate.runners.probe import relative_error
 from draftgate.runners.protocol import Batch, Capturable, Output, Want
 
+T = TypeVar("T")
 Replay = Callable[[], Output]
-Capture = Callable[[Replay], Replay]
 
 _WIDTHS = (1, 2, 3, 4, 5, 6, 7, 9, 13)
 # A linear cache's graphs differ by length too, and each has a TensorRT context. So it has fewer.
 _LINEAR_WIDTHS = (1, 2, 4, 6, 9)
 _LINEAR_LENGTHS = (512, 2048, 8192, 32768)
 _REPLAY_TOLERANCE = 0.05
+
+
+class Capture(Protocol):
+    def __call__(self, work: Callable[[], T], /) -> Callable[[], T]:
+        """Returns a function that repeats the work's kernels, and returns the same tensors."""
 
 
 class Size(NamedTuple):
@@ -78,7 +83,7 @@ class GraphedRunner:
         self.bytes_read = runner.bytes_read
         self._runner, self._want, self._grid = runner, want, grid
         zeros = partial(torch.zeros, dtype=torch.int64, device=self.device)
-        rows, pages = grid.rows[-1], -(-self.capacity.context // self.capacity.page_size)
+        rows, pages = grid.rows[-1], self.capacity.pages_for(self.capacity.context)
         self._inputs = Batch(
             zeros(rows * grid.widths[-1]), zeros(rows), zeros(rows), zeros(rows, pages)
         )
@@ -88,7 +93,8 @@ class GraphedRunner:
             self._prepare(size, None if "cuda_graphs" in fallbacks else capture, fallbacks)
 
     def forward(self, batch: Batch, want: Want) -> Output:
-        size = self._grid.cover(self._size_of(batch)) if want is self._want else None
+        has_graphs = want is self._want and not batch.in_graph
+        size = self._grid.cover(self._size_of(batch)) if has_graphs else None
         if size is None:
             return self._runner.forward(batch, want)
         inputs, replay = self._passes[size]
@@ -128,7 +134,7 @@ class GraphedRunner:
         """One row from the start of a sequence."""
         width = min(width, self.capacity.context)
         count = partial(torch.arange, device=self.device)
-        pages = count(-(-width // self.capacity.page_size))
+        pages = count(self.capacity.pages_for(width))
         return Batch(count(width)[None] % 2, count(1), count(1) + width, pages[None])
 
 
@@ -157,7 +163,7 @@ class CudaCapture:
         self._pool = torch.cuda.graph_pool_handle()
         self._first: torch.cuda.CUDAGraph | None = None
 
-    def __call__(self, work: Replay) -> Replay:
+    def __call__(self, work: Callable[[], T]) -> Callable[[], T]:
         graph = torch.cuda.CUDAGraph()
         torch.cuda.synchronize(self._stream.device)
         # The outer block restores the stream even if the capture cannot be ended.
@@ -170,7 +176,7 @@ class CudaCapture:
                 result = work()
         self._first = self._first or graph  # a pool dies with its last graph
 
-        def replay() -> Output:
+        def replay() -> T:
             graph.replay()
             return result
 

@@ -39,11 +39,13 @@ class LoadJob:
         whole_blocks = want is Want.ALL or isinstance(self.draft, EagleCheckpoint)
         width = self.most_drafts + 1 if whole_blocks else DRAFT_STEP_WIDTH
         grid = Grid.of(runner.capacity, self.options.max_batch_size, width)
-        capture = None if self.options.eager else capture_on(runner.device)
         self.report("Capturing graphs", 0, 1)
-        graphed = GraphedRunner(runner, want, grid, capture, self.fallbacks)
+        graphed = GraphedRunner(runner, want, grid, self.capture(runner.device), self.fallbacks)
         self.report("Capturing graphs", 1, 1)
         return graphed
+
+    def capture(self, device: torch.device) -> Capture | None:
+        return None if self.options.eager else capture_on(device)
 
 
 def capture_on(device: torch.device) -> Capture | None:

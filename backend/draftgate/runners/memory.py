@@ -15,13 +15,14 @@ _GIB = 2**30
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 _CPU_CACHE_BYTES = 4 * _GIB
 _INT8_PREFIX_BYTES = _GIB // 2
-_GPU_ACTIVATION_BYTES = 2 * _GIB
-# What the costliest settings hold at once for each of the target's logits.
-_FUSED_LOGIT_BYTES, _PLAIN_LOGIT_BYTES = 18, 64
+_GPU_ACTIVATION_BYTES = 5 * _GIB // 2  # a prefill's, and the graphs of whole rounds
+# What the costliest settings hold at once for each of the target's logits. The fused sampler's
+# includes the second block of logits that the graphs' pool keeps.
+_FUSED_LOGIT_BYTES, _PLAIN_LOGIT_BYTES = 20, 64
 
 
 def working_bytes(job: LoadJob) -> int:
-    """What a GPU needs beside the weights, the caches and the graphs."""
+    """What a GPU needs beside the weights, the caches and the graphs of single passes."""
     logits = job.options.max_batch_size * (job.most_drafts + 1) * job.target.outline.vocab_size
     each = _FUSED_LOGIT_BYTES if job.fused_verifier else _PLAIN_LOGIT_BYTES
     return _GPU_ACTIVATION_BYTES + logits * each

@@ -23,6 +23,9 @@ class Capacity:
     def linear(self) -> bool:
         return self.page_size >= self.context
 
+    def pages_for(self, length: int) -> int:
+        return -(-length // self.page_size)
+
 
 class Extent(NamedTuple):
     """Bounds on what a pass touches, from which a linear cache takes its shapes."""
@@ -45,6 +48,7 @@ class Holding:
     pages: list[int] = field(default_factory=list)
     computed: int = 0  # leading tokens whose keys and values are in those pages
     digests: list[bytes] = field(default_factory=list)  # of its full pages, each with all before
+    pages_sent: int = 0  # leading pages that the device's block table has too
 
     @property
     def unread(self) -> int:
@@ -62,7 +66,6 @@ class Chunk(NamedTuple):
 class PagePool:
     def __init__(self, capacity: Capacity, reuse: bool) -> None:
         self.capacity = capacity
-        self.prefilled = 0  # tokens, ever
         self._reuse = reuse
         self._warm = capacity.warm_pages or capacity.pages  # those below cost nothing more
         self._users: Counter[int] = Counter()
@@ -88,6 +91,7 @@ class PagePool:
             self._users[page] += 1
             self._drop(holding.pages[index : index + 1])
             holding.pages[index : index + 1] = [page]
+            holding.pages_sent = min(holding.pages_sent, index)
             holding.digests.append(digest)
             holding.computed = (index + 1) * size
 
@@ -101,7 +105,9 @@ class PagePool:
 
     def grow(self, holding: Holding, length: int) -> bool:
         """Make room for `length` tokens, or take nothing and return False."""
-        missing = -(-length // self.capacity.page_size) - len(holding.pages)
+        if length <= len(holding.pages) * self.capacity.page_size:
+            return True
+        missing = self.capacity.pages_for(length) - len(holding.pages)
         if missing > self.capacity.pages - self.in_use:
             return False
         for _ in range(missing):
@@ -109,6 +115,13 @@ class PagePool:
             self._users[page], self._warm = 1, max(self._warm, page + 1)
             holding.pages.append(page)
         return True
+
+    def trim(self, holding: Holding, length: int) -> None:
+        """Give back the pages that lie wholly beyond `length` tokens."""
+        kept = self.capacity.pages_for(length)
+        self._drop(holding.pages[kept:])
+        del holding.pages[kept:]
+        holding.pages_sent = min(holding.pages_sent, kept)
 
     def advance(self, holding: Holding, computed: int) -> None:
         """Record that so many tokens are cached for good, and offer their full pages."""
@@ -132,11 +145,10 @@ class PagePool:
     def filled(self, chunks: list[Chunk]) -> None:
         for holding, start, size in chunks:
             self.advance(holding, start + size)
-            self.prefilled += size
 
     def release(self, holding: Holding) -> None:
-        self._drop(holding.pages)
-        holding.pages, holding.computed, holding.digests = [], 0, []
+        self.trim(holding, 0)
+        holding.computed, holding.digests = 0, []
 
     def _drop(self, pages: list[int]) -> None:
         # Last page first, so that eviction eats a prefix from its end and the rest stays useful.

@@ -65,7 +65,7 @@ def _tokens(vocab_size: int) -> list[int]:
 
 def _batch(runner: Runner, rows: list[list[int]], start: int) -> Batch:
     tokens = torch.tensor(rows, device=runner.device)
-    pages = len(rows) * -(-PROBE_LENGTH // runner.capacity.page_size)
+    pages = len(rows) * runner.capacity.pages_for(PROBE_LENGTH)
     return Batch(
         tokens,
         tokens.new_full([len(rows)], start),

@@ -1,6 +1,6 @@
 """The one seam between the engine and a model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import NamedTuple, Protocol, Self
 
@@ -39,6 +39,10 @@ class Batch:
     extent: Extent | None = None  # given where reading it off the tensors would stall a GPU
     # For a runner that `mixes_prefill`: rows that only fill the cache, and come before these.
     prefill: "Batch | None" = None
+    in_graph: bool = False  # the caller is capturing a graph of its own, and has padded the batch
+    # For a prefill, what a runner would otherwise have to wait for the device to tell it.
+    chunks: tuple[Chunk, ...] = ()
+    real_tokens: Tensor | None = None  # [tokens], their indices once `tokens` is flattened
 
     @classmethod
     def of(cls, tensors: dict[str, Tensor], extent: Extent | None = None) -> Self:
@@ -55,7 +59,9 @@ class Batch:
             "counts": np.array([chunk.size for chunk in chunks]),
             "pages": table([chunk.holding.pages for chunk in chunks]),
         }
-        return cls.of(on_device(arrays, device))
+        is_real = np.arange(arrays["tokens"].shape[1]) < arrays["counts"][:, None]
+        sent = on_device(arrays | {"real_tokens": np.flatnonzero(is_real)}, device)
+        return replace(cls.of(sent), chunks=tuple(chunks), real_tokens=sent["real_tokens"])
 
     def bounds(self) -> Extent:
         return self.extent or Extent.of(self.pages, int((self.starts + self.counts).max()))

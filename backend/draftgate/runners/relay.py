@@ -14,6 +14,7 @@ from torch.nn.functional import pad
 from draftgate.model.decoder import EVERY_TOKEN
 from draftgate.model.eagle import EagleHead
 from draftgate.model.ops import PAGE_SIZE, Layout, Ops
+from draftgate.runners.protocol import Batch
 
 
 class Relay:
@@ -35,9 +36,14 @@ class Relay:
         """cells: [tokens], of the target's cache; tapped: each [tokens, hidden]."""
         self._of_target[cells] = self._head.fuse(tapped)
 
-    def hand_over(self, cells: Tensor) -> None:
-        """cells: [2, n], of the target's cache and of the head's."""
-        self._for_head[cells[1]] = self._of_target[cells[0]]
+    def hand_over(self, batch: Batch, target_pages: Tensor) -> None:
+        """Give the head the target's true states, at the positions that this pass of it will read.
+
+        target_pages: [rows, pages], the same sequences' block tables in the target's cache.
+        """
+        width = batch.tokens.shape[1]
+        layout = Layout(self.like, batch.starts, batch.counts, batch.pages, width, padded=True)
+        self._for_head[layout.cells] = self._of_target[replace(layout, pages=target_pages).cells]
 
     def __call__(
         self,

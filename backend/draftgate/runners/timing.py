@@ -43,7 +43,7 @@ def seconds_of(work: Callable[[], object], device: torch.device) -> float:
 def pass_arrays(runner: Runner, rows: int, start: int, width: int, length: int) -> Arrays | None:
     """A `Batch` of rows with room for `length` tokens each, or None if the cache cannot hold it."""
     capacity = runner.capacity
-    pages = -(-length // capacity.page_size)
+    pages = capacity.pages_for(length)
     if length > capacity.context or rows * pages > capacity.pages:
         return None
     return {

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from draftgate.base.errors import SetupError
-from draftgate.base.options import ModelOptions, anchored_name
+from draftgate.base.options import ModelOptions
 from draftgate.base.progress import Report
 from draftgate.model.checkpoint import Checkpoint
 from draftgate.model.cpu.loading import checked_kernels, load_decoder
@@ -61,9 +61,9 @@ def load_runners(job: LoadJob) -> Runners:
         raise SetupError("--experimental-kernels needs one CUDA device, and no --eager")
     if ranks > 1:
         choose_device(rank_device(device, ranks - 1))
-        target = Shard(target, 0, ranks)
+        source, target = target.source, Shard(target, 0, ranks)
         target.fetch()
-        followers = Followers(anchored_name(target.name), device, dtype, ranks, fused)
+        followers = Followers(source, device, dtype, ranks, fused)
 
     with allocating_on(device):
         loader = _Loader(job, _cpu_kernels(job), device, dtype, context)

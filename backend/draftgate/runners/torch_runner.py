@@ -111,7 +111,9 @@ class TorchRunner:
 
     def _lay_out(self, batch: Batch, padded: bool) -> Layout:
         width = batch.tokens.shape[1]
-        return Layout(self._rope, batch.starts, batch.counts, batch.pages, width, padded)
+        return Layout(
+            self._rope, batch.starts, batch.counts, batch.pages, width, padded, batch.real_tokens
+        )
 
     def _decode(
         self, batch: Batch, layout: Layout, want: Want, wanted: Tensor | slice

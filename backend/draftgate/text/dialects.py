@@ -3,6 +3,7 @@
 import json
 import re
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 
@@ -25,6 +26,11 @@ class Dialect:
     @property
     def markers(self) -> frozenset[str]:
         return frozenset({self.opener, self.closer, *self.separators, *self.thinking} - {""})
+
+    @cached_property
+    def first_characters(self) -> frozenset[str]:
+        """Those that can begin a marker or a call."""
+        return frozenset(each[0] for each in (*self.markers, *self.openers))
 
     def spell_call(self, name: Any, arguments: Any) -> str:
         call = json.dumps({"name": name, self.arguments: arguments}, ensure_ascii=False)

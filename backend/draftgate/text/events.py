@@ -48,7 +48,16 @@ class Parser:
         opening = held and not self.thinking and self._dialect.opener.startswith(held)
         return bool(self._reader or self._unclosed or opening)
 
+    @property
+    def in_prose(self) -> bool:
+        """It is well into a thought or an answer. Text without any of the dialect's
+        `first_characters` then changes nothing in it."""
+        settled = self.answering or self.thinking
+        return settled and not (self._reader or self._held or self._fresh or self._owed)
+
     def push(self, text: str) -> list[Event]:
+        if text and self.in_prose and self._dialect.first_characters.isdisjoint(text):
+            return [Event("reasoning" if self.thinking else "text", text)]
         for character in text:
             self._read(character)
         return self._taken()
@@ -83,8 +92,8 @@ class Parser:
 
     def _meet(self, marker: str) -> None:
         dialect = self._dialect
-        in_prose = self.answering and not (self._fresh or self.thinking)
-        if marker in dialect.thinking and (in_prose or self._aside):
+        mid_answer = self.answering and not (self._fresh or self.thinking)
+        if marker in dialect.thinking and (mid_answer or self._aside):
             self._aside = marker == dialect.thinking[0]
             self._say(marker)
         elif marker in dialect.thinking:
@@ -195,6 +204,9 @@ class Reporter:
         self._markers.append((self._shown + held, marker))
 
     def push(self, text: str) -> list[Event]:
+        if not self._markers:
+            self._shown += len(text)
+            return self._parser.push(text)
         parts, end = [], self._shown + len(text)
         while self._markers and self._markers[0][0] <= end:
             at, marker = self._markers.popleft()

@@ -1,15 +1,14 @@
 """Tokens to text as they arrive. Every call costs the same, however long the output has grown."""
 
-from collections.abc import Callable, Iterable
+from codecs import utf_8_decode
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
 from draftgate.text.dialects import HERMES, Dialect
 from draftgate.text.pieces import PieceIndex
 
-_INCOMPLETE = "\ufffd"
-_CHARACTER_TOKENS = 4  # UTF-8 spends at most four bytes, and so four tokens, on a character
-_LONGEST_WINDOW = 32
+_REPLACEMENT = "\ufffd"
 
 
 @dataclass(frozen=True)
@@ -23,11 +22,16 @@ class Vocabulary:
     dialect: Dialect = HERMES
     thinks: bool = False  # an answer may begin with a thought
     encode: Callable[[str], list[int]] = lambda text: []  # adds no special token
-    spell: Callable[[int], bytes] | None = None  # needed where a token can be a part of a character
+    spell: Callable[[int], bytes] | None = None  # a token's bytes, where `decode` alone loses some
     handover: str = ""  # what its template writes between the user's text and the answer
 
     def piece(self, token: int) -> bytes:
         return self.spell(token) if self.spell else self.decode([token]).encode()
+
+    @cached_property
+    def unprinted_or_final(self) -> frozenset[int]:
+        """The tokens that mean more than their text."""
+        return self.eos_ids.union(self.special)
 
     @cached_property
     def pieces(self) -> list[bytes]:
@@ -52,62 +56,27 @@ class Vocabulary:
 
 
 class Detokenizer:
-    """Decodes each token together with a few before it, since a token alone may lose its leading
-    space or be a part of a character. An unfinished character is withheld."""
+    """Joins the tokens' bytes, and withholds a character until its last byte has come."""
 
     def __init__(self, vocabulary: Vocabulary, prompt: list[int]) -> None:
         self._vocabulary = vocabulary
-        self._window: list[int] = []
-        self._sent = 0  # characters of the window's text that were already returned
-        tail = [token for token in prompt[-_LONGEST_WINDOW:] if token not in vocabulary.special]
-        self._restart_after(tail)
+        self.started = any(token not in vocabulary.special for token in prompt)
+        self.unfinished = b""
 
     def push(self, token: int) -> str:
         if token in self._vocabulary.special:
             return ""
-        self._window.append(token)
-        text = self._vocabulary.decode(self._window)
-        whole = text.rstrip(_INCOMPLETE)
-        fresh = whole[self._sent :]
-        self._sent += len(fresh)
-        if whole == text:
-            self._restart_after(self._window)
-        elif len(self._window) >= _LONGEST_WINDOW:
-            # No character has ended on a token boundary for a long time. Only the last one can
-            # still be completed, so the window moves on without waiting for it.
-            fresh += text[self._sent : -1]
-            self._window = self._window[-_CHARACTER_TOKENS:]
-            self._sent = len(self._vocabulary.decode(self._window)) - 1
-        return fresh
+        if not self.started:
+            self.started = True
+            # Some tokenizers drop the space before a text's first word.
+            if _REPLACEMENT not in (text := self._vocabulary.decode([token])):
+                return text
+        text, self.unfinished = self.peek([token])
+        return text
 
-    def _restart_after(self, tokens: list[int]) -> None:
-        """Keep the shortest tail of `tokens` that is whole characters."""
-        self._window, self._sent = [], 0
-        for length in range(1, min(len(tokens), _CHARACTER_TOKENS) + 1):
-            text = self._vocabulary.decode(tokens[-length:])
-            if _INCOMPLETE not in text:
-                self._window, self._sent = tokens[-length:], len(text)
-                return
-
-
-class PhraseMatcher:
-    """Finds phrases in a stream of text, holding back whatever could be the start of one."""
-
-    def __init__(self, phrases: Iterable[str]) -> None:
-        self._phrases = tuple(phrases)
-        self._starts = {one[:end] for one in self._phrases for end in range(1, len(one))}
-        self.held = ""
-
-    def push(self, piece: str) -> tuple[str, bool]:
-        """The text that is now known to precede any phrase, and whether one was completed."""
-        text = self.held + piece
-        found = [(at + len(one), at) for one in self._phrases if (at := text.find(one)) >= 0]
-        if found:
-            self._hold(text[max(found)[0] :])
-            return text[: min(found)[1]], True
-        return self._hold(text), False
-
-    def _hold(self, text: str) -> str:
-        cut = next((at for at in range(len(text)) if text[at:] in self._starts), len(text))
-        self.held = text[cut:]
-        return text[:cut]
+    def peek(self, tokens: list[int]) -> tuple[str, bytes]:
+        """The text that these tokens would add once it has `started`, and the new `unfinished`."""
+        pieces = self._vocabulary.pieces
+        data = self.unfinished + b"".join([pieces[token] for token in tokens])
+        text, used = utf_8_decode(data, "replace", False)
+        return text, data[used:]

@@ -1,4 +1,4 @@
-"""The maths of one round. `referee.py` is the way in.
+"""The maths of one round. `rejection_sampler.py` is the way in.
 
 The files here are plain torch, and define what is right. `fused/` does the same in a few GPU kernels.
 

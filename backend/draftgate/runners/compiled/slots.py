@@ -125,14 +125,15 @@ class SlotRunner:
     def _prefill(self, batch: Batch) -> None:
         """A row at a time, bound to its own slot, so that no other row is padded to its length."""
         step = self._manifest.ranges.prefill_tokens
-        rows = torch.stack([batch.pages[:, 0], batch.starts, batch.counts], 1).tolist()
+        rows = [(holding.pages[0], start, size) for holding, start, size in batch.chunks]
+        rows = rows or torch.stack([batch.pages[:, 0], batch.starts, batch.counts], 1).tolist()
         for tokens, (slot, start, count) in zip(batch.tokens, rows, strict=True):
             for done in range(0, count, step):
                 width = min(step, count - done)
                 shape = _Shape(
                     Profile.PREFILL, 1, width, min(_rounded(start + done + width), self._cells)
                 )
-                starts, counts = tokens.new_tensor([[start + done], [width]])
+                starts, counts = tokens.new_full([1], start + done), tokens.new_full([1], width)
                 views = self._fill(shape, tokens[None, done : done + width], starts, counts)
                 self._bind(shape, views, slot)()
 

@@ -1,19 +1,29 @@
-"""One round through both referees, at start-up. It also compiles every kernel that serving needs."""
+"""One round through both samplers, at start-up. It also compiles every kernel that serving needs."""
 
 from itertools import cycle, product
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from draftgate.base.arrays import on_device, table
 from draftgate.base.errors import SetupError
 from draftgate.text.bitmask import Bitmask, bitmask_of
 from draftgate.text.constraint import Constraint
-from draftgate.verify.brief import RULE_NUMBERS, Brief, House, Row, Settings
 from draftgate.verify.fused.fields import FUSED_RULES
-from draftgate.verify.fused.referee import FusedReferee
-from draftgate.verify.referee import BY_SLOT, MakeReferee, PlainReferee
-from draftgate.verify.rules import RULES
+from draftgate.verify.fused.rejection_sampler import FusedRejectionSampler
+from draftgate.verify.masks import Masks
+from draftgate.verify.metadata import (
+    RULE_NUMBERS,
+    SamplerConfig,
+    SamplingMetadata,
+    SamplingParams,
+    Stages,
+    TokenTables,
+)
+from draftgate.verify.rejection_sampler import BY_SLOT, PlainRejectionSampler, RejectionSampler
+from draftgate.verify.rules import MAX_PARAMETERS, RULES
 
 _SLOTS = 3
 _CONTENDERS = 12  # tokens that stand out, so that every rule both accepts and rejects
@@ -30,8 +40,8 @@ def check_fused(
     if unknown := RULES.keys() - FUSED_RULES:
         raise SetupError(f"the verifier {min(unknown)} has no kernel")
     found, expected = (
-        sample_round(referee, vocab_size, head_rows, dtype, device).cpu()
-        for referee in (FusedReferee, PlainReferee)
+        sample_round(sampler, vocab_size, head_rows, dtype, device).cpu()
+        for sampler in (FusedRejectionSampler, PlainRejectionSampler)
     )
     emitted = (expected[:, :_SLOTS] >= 0).repeat(1, len(BY_SLOT))
     emitted[:, :_SLOTS] = True
@@ -41,7 +51,7 @@ def check_fused(
 
 
 def sample_round(
-    make: MakeReferee,
+    make: type[RejectionSampler],
     vocab_size: int,
     head_rows: tuple[int, int],
     dtype: torch.dtype,
@@ -50,11 +60,11 @@ def sample_round(
     """The packed verdict of every rule under every kind of sampling."""
     random = np.random.default_rng(0)
     contenders = random.permutation(vocab_size)[:_CONTENDERS]
-    rows = _rows(vocab_size, contenders.tolist())
+    rows, favourites = _rows(), contenders.tolist()
     openers = torch.from_numpy(np.isin(np.arange(vocab_size), contenders[-2:])).to(device)
-    house = House(vocab_size, lambda hidden, scalars: 1 - 4 * scalars[..., 1], openers)
-    brief = Brief(house, rows, random.random((len(rows), _SLOTS, 4)), False, device)
-    brief.masks.reach({row: [0] * (_SLOTS - 1) for row in range(len(rows))})
+    config = SamplerConfig(vocab_size, lambda hidden, scalars: 1 - 4 * scalars[..., 1], openers)
+    metadata = sample_metadata(config, rows, random.random((len(rows), _SLOTS, 4)), favourites)
+    metadata.masks.reach({row: [0] * (_SLOTS - 1) for row in range(len(rows))})
     shape = len(rows), _SLOTS, len(contenders)
     shared = random.normal(16, 1.5, shape)
 
@@ -63,13 +73,53 @@ def sample_round(
         values[..., contenders] = shared + random.normal(0, 0.7, shape)
         return torch.from_numpy(values).to(device, dtype)
 
-    referee, (draft_logits, target_logits) = make(brief), map(logits, head_rows)
+    sampler, (draft_logits, target_logits) = make(metadata), map(logits, head_rows)
     drafts = torch.zeros(shape[:2], dtype=torch.int64, device=device)
     counts = drafts.new_full([len(rows)], _SLOTS)
     for slot in range(_SLOTS):
-        referee.score_draft(draft_logits[:, slot, None], drafts, slot, counts)
-        referee.draw_draft(drafts, slot, counts)
-    return referee.verdict(target_logits, None, drafts, counts)
+        sampler.score_draft(draft_logits[:, slot, None], drafts, slot, counts)
+        sampler.draw_draft(drafts, slot, counts)
+    return sampler.verdict(target_logits, None, drafts, counts)
+
+
+def sample_metadata(
+    config: SamplerConfig,
+    rows: list[SamplingParams[float]],
+    uniforms: NDArray[np.float64],
+    tokens: list[int],
+) -> SamplingMetadata:
+    """uniforms: [rows, slots, 4]. Each rule has its default parameters. The rows' histories, bans,
+    biases and masks are made from `tokens`, of which there must be eight or more."""
+    device, rules = config.openers.device, list(RULE_NUMBERS)
+    # Backwards, so that a row's place in the tables is not its place in the batch.
+    rows = [row._replace(state_row=len(rows) - 1 - index) for index, row in enumerate(rows)]
+    tables = TokenTables(len(rows), config.vocab_size, device)
+    for row in rows:
+        if row.penalised:
+            tables.write_uses(int(row.state_row), tokens[:3] + tokens[2:5] * 2, prompt_length=3)
+        if row.biased:
+            tables.write_biases(int(row.state_row), {tokens[7]: 2.0})
+    numbers = [rules[int(row.rule)]().numbers() for row in rows]
+    arrays = {
+        "params": np.array(rows, np.float32),
+        "numbers": table(numbers, MAX_PARAMETERS, np.float32),
+        "uniforms": uniforms,
+        "banned": np.array([tokens[5:7]] * len(rows)),
+    }
+    sent = on_device(arrays, device)
+    narrowed = {
+        at: _Narrowing(config.vocab_size, tokens) for at, row in enumerate(rows) if row.masked
+    }
+    return SamplingMetadata(
+        config=config,
+        stages=Stages.of(rows),
+        params=sent["params"],
+        numbers=sent["numbers"],
+        uniforms=sent["uniforms"],
+        banned=sent["banned"],
+        tables=tables,
+        masks=Masks(narrowed, (len(rows), uniforms.shape[1], config.vocab_size), device),
+    )
 
 
 class _Narrowing(Constraint):
@@ -82,14 +132,14 @@ class _Narrowing(Constraint):
         return self._masks[len(drafts) % 2]
 
 
-def _rows(vocab_size: int, contenders: list[int]) -> list[Row]:
+def _rows() -> list[SamplingParams[float]]:
     rows = []
-    kinds = product(RULE_NUMBERS.items(), _SAMPLING)
+    kinds = product(RULE_NUMBERS.values(), _SAMPLING)
     # Few rows have a bias, since it makes a sampled row lossless.
     guards = zip(cycle((0, 0, 2)), cycle((False, False, False, False, True)))
-    for ((rule, number), sampling), (strict_tokens, biased) in zip(kinds, guards, strict=False):
+    for (number, sampling), (strict_tokens, biased) in zip(kinds, guards, strict=False):
         temperature, top_k, top_p, adjusted = sampling
-        settings = Settings[float](
+        params = SamplingParams[float](
             temperature=temperature,
             greedy=temperature == 0,
             top_k=top_k,
@@ -102,7 +152,6 @@ def _rows(vocab_size: int, contenders: list[int]) -> list[Row]:
             presence=0.3 * adjusted,
             frequency=0.2 * adjusted,
             banned_until=2 * adjusted,
-            guessed=False,
             scored=True,
             rule=number,
             since_armed=0,
@@ -112,11 +161,7 @@ def _rows(vocab_size: int, contenders: list[int]) -> list[Row]:
             counts_decisions=adjusted,
             spent=1.5,
             reported=True,
+            state_row=0,
         )
-        history = (
-            (contenders[:3], contenders[2:5] * 2, contenders[5:7]) if adjusted else ([], [], [])
-        )
-        bias = {contenders[7]: 2.0} if biased else {}
-        constraint = _Narrowing(vocab_size, contenders) if top_k else None
-        rows.append(Row(settings, rule().numbers(), *history, bias, constraint))
+        rows.append(params)
     return rows

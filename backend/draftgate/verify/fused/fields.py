@@ -6,8 +6,8 @@ from triton.language import constexpr
 
 from draftgate.base.options import MAX_DRAFT_TOKENS
 from draftgate.text import bitmask
-from draftgate.verify import brief, race, sampling, schedule
-from draftgate.verify.referee import BY_SLOT
+from draftgate.verify import metadata, race, sampling, schedule
+from draftgate.verify.rejection_sampler import BY_SLOT
 from draftgate.verify.rule import Source
 from draftgate.verify.rules import MAX_PARAMETERS, RULES, bounded
 from draftgate.verify.verdict import Origin
@@ -16,13 +16,13 @@ INF = constexpr(math.inf)
 IMPOSSIBLE, COLDEST = constexpr(sampling.IMPOSSIBLE), constexpr(sampling.COLDEST)
 FIRST_MIXER, SECOND_MIXER = map(constexpr, race.MIXERS)
 LOW_BITS, NEARLY_ONE = constexpr(race.LOW_BITS), constexpr(race.NEARLY_ONE)
-PROMPT_USE, PARAMETERS = constexpr(brief.PROMPT_USE), constexpr(MAX_PARAMETERS)
+PROMPT_USE, PARAMETERS = constexpr(metadata.PROMPT_USE), constexpr(MAX_PARAMETERS)
 DECISIVE, LEAST_FACTOR = constexpr(schedule.DECISIVE), constexpr(bounded.LEAST_FACTOR)
 DICTATED, WORD_BITS = constexpr(schedule.DICTATED), constexpr(bitmask.WORD_BITS)
 SLOT_BLOCK = constexpr(1 << MAX_DRAFT_TOKENS.bit_length())
 
-# The columns of `Brief.settings`.
-_column = {name: constexpr(index) for index, name in enumerate(brief.Settings._fields)}
+# The columns of `SamplingMetadata.params`.
+_column = {name: constexpr(index) for index, name in enumerate(metadata.SamplingParams._fields)}
 SETTINGS = constexpr(len(_column))
 TEMPERATURE, GREEDY = _column["temperature"], _column["greedy"]
 TOP_K, TOP_P, MIN_P = _column["top_k"], _column["top_p"], _column["min_p"]
@@ -33,11 +33,12 @@ BANNED_UNTIL, SCORED, REPORTED = _column["banned_until"], _column["scored"], _co
 RULE, SINCE_ARMED = _column["rule"], _column["since_armed"]
 STRICT_TOKENS, FLOOR, EXPONENT = _column["strict_tokens"], _column["floor"], _column["exponent"]
 COUNTS_DECISIONS, SPENT = _column["counts_decisions"], _column["spent"]
+STATE_ROW = _column["state_row"]
 
 # The blocks of a verdict's columns. The tokens come first.
 ORIGINS, LOG_PROBS, COUNTED, CHARGES, PER_ROW = map(constexpr, range(1, len(BY_SLOT) + 1))
 
-# The last axis of `Brief.uniforms`.
+# The last axis of `SamplingMetadata.uniforms`.
 PURPOSES = constexpr(4)
 FOR_DRAFT, FOR_ACCEPT, FOR_COMPONENT, FOR_TOKEN = map(constexpr, range(4))
 
@@ -59,7 +60,7 @@ SOURCES = constexpr(len(Source))
 ACCEPTED, RELAXED = constexpr(Origin.ACCEPTED.value), constexpr(Origin.RELAXED.value)
 RECOVERED, BONUS = constexpr(Origin.RECOVERED.value), constexpr(Origin.BONUS.value)
 
-_rule = {name: constexpr(brief.RULE_NUMBERS[rule]) for name, rule in RULES.items()}
+_rule = {name: constexpr(metadata.RULE_NUMBERS[rule]) for name, rule in RULES.items()}
 LOSSY, BILD, CASCADE, FSD = _rule["lossy"], _rule["bild"], _rule["cascade"], _rule["fsd"]
 FLY, MARS, PAD, BOUNDED = _rule["fly"], _rule["mars"], _rule["pad"], _rule["bounded"]
 FUSED_RULES = {"lossless", "lossy", "bild", "cascade", "fsd", "fly", "mars", "pad", "bounded"}

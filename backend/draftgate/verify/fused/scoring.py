@@ -68,10 +68,11 @@ def survey(
 
     adjusted = tl.where(inside, logits, -f.INF)
     if is_adjusted(asked):
+        in_tables = tl.load(asked + f.STATE_ROW).to(tl.int64) * VOCAB + ids
         if tl.load(asked + f.BIASED) > 0:
-            adjusted += tl.load(biases + row * VOCAB + ids, inside, 0.0)
+            adjusted += tl.load(biases + in_tables, inside, 0.0)
         if tl.load(asked + f.PENALISED) > 0:
-            used = tl.load(uses + row * VOCAB + ids, inside, 0)
+            used = tl.load(uses + in_tables, inside, 0)
             for earlier in range(slot):
                 used += (ids == tl.load(drafts + row * drafts_stride + earlier)).to(tl.int64)
             adjusted = _penalised(adjusted, used, asked)

@@ -4,51 +4,54 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from draftgate.verify.brief import Brief
 from draftgate.verify.fused import drawing, ledger, rules, scoring, verdict
 from draftgate.verify.fused import fields as f
 from draftgate.verify.fused.shared import View
-from draftgate.verify.referee import BY_SLOT, Referee
+from draftgate.verify.metadata import SamplingMetadata
+from draftgate.verify.rejection_sampler import BY_SLOT, RejectionSampler
 
 _COMPARING = {"fsd", "cascade"}
 
 
-class FusedReferee(Referee):
-    """Every slot of its brief must be verified: it does not serve a drafter that stops early."""
+class FusedRejectionSampler(RejectionSampler):
+    """Every slot of its metadata must be verified: it does not serve a drafter that stops early."""
 
-    def __init__(self, brief: Brief, tile: int = 4096, group: int = 64) -> None:
+    capturable = True
+
+    def __init__(self, metadata: SamplingMetadata, tile: int = 4096, group: int = 64) -> None:
         """A program reads a tile of so many ids. Top-k and top-p skip them in groups of so many."""
-        super().__init__(brief)
-        vocab, host = brief.house.vocab_size, brief.host
+        super().__init__(metadata)
+        vocab, stages = metadata.config.vocab_size, metadata.stages
         self._tile, self._group = min(tile, max(group, next_power_of_2(vocab))), group
         self._tiles = cdiv(vocab, self._tile)
         self._tiling = {"VOCAB": vocab, "TILE": self._tile, "GROUP": group}
         self._joining = {"TILES": self._tiles, "TILE_BLOCK": next_power_of_2(self._tiles)}
         self._draft_stride = cdiv(vocab, group) * group
-        self._adjusts = bool(host.penalised.any() or host.banned_until.any() or brief.steered)
-        self._samples, self._cuts = not host.greedy.all(), bool(brief.cutting.any())
-        self._heats = self._empty(brief.rows, self._tiles, f.SOURCES.value, 2)
+        self._adjusts = stages.penalties or stages.bans or metadata.steered
+        self._samples, self._cuts = stages.sampling, bool(stages.rank_few or stages.rank_all)
+        self._scratch = metadata.config.scratch
+        self._heats = self._empty(metadata.rows, self._tiles, f.SOURCES.value, 2)
         self._draft: View | None = None
 
     def score_draft(self, logits: Tensor, drafts: Tensor, slot: int, live: Tensor) -> None:
         if self._draft is None:
-            shape = self.brief.rows, self.brief.slots, self._draft_stride
-            self._draft = self._view(logits.new_empty(shape))
+            shape = self.metadata.rows, self.metadata.slots, self._draft_stride
+            self._draft = self._view("draft", self._scratch.take("draft logits", shape, logits))
         self._score(logits.contiguous(), self._draft, drafts, slot, live, keep=True)
 
     def draw_draft(self, drafts: Tensor, slot: int, live: Tensor) -> None:
-        brief, view = self.brief, self._draft
+        metadata, view = self.metadata, self._draft
         assert view is not None
         if self._samples:
-            drawing.race_draft[(brief.rows, self._tiles)](
-                *(view, self._heats, brief.settings, brief.uniforms, live),
-                *(brief.slots, slot),
+            drawing.race_draft[(metadata.rows, self._tiles)](
+                *(view, self._heats, metadata.params, metadata.uniforms, live),
+                *(metadata.slots, slot),
                 STRIDE=self._draft_stride,
                 **self._tiling,
             )
-        drawing.take_draft[(brief.rows,)](
-            *(view.statistics, self._heats, brief.settings, live, drafts, drafts.stride(0)),
-            *(brief.slots, slot),
+        drawing.take_draft[(metadata.rows,)](
+            *(view.statistics, self._heats, metadata.params, live, drafts, drafts.stride(0)),
+            *(metadata.slots, slot),
             **self._joining,
             num_warps=1,
         )
@@ -56,29 +59,36 @@ class FusedReferee(Referee):
     def verdict(
         self, logits: Tensor, hidden: Tensor | None, drafts: Tensor, counts: Tensor
     ) -> Tensor:
-        brief, (rows, slots, stride) = self.brief, logits.shape
-        assert slots == brief.slots
-        target = self._view(logits.contiguous())
+        metadata, (rows, slots, stride) = self.metadata, logits.shape
+        assert slots == metadata.slots
+        target = self._view("target", logits.contiguous())
         self._score(target.logits, target, drafts, 0, counts, keep=False)
         views = target, self._draft or target  # no row reads a draft that is absent
         strides = {"STRIDE": stride, "DRAFT_STRIDE": self._draft_stride}
-        drafted, vocab = (drafts, drafts.stride(0), slots), brief.house.vocab_size
+        drafted, vocab = (drafts, drafts.stride(0), slots), metadata.config.vocab_size
 
         distances = self._empty(rows, slots, self._tiles)
-        if any(rule.name in _COMPARING for rule in brief.rules):
+        if any(rule.name in _COMPARING for rule in metadata.stages.rules):
             rules.compare[(rows, slots, self._tiles)](
-                *(*views, distances, brief.settings, brief.numbers, counts, slots),
+                *(*views, distances, metadata.params, metadata.numbers, counts, slots),
                 **strides,
                 VOCAB=vocab,
                 TILE=self._tile,
             )
         scalars = target.statistics[..., f.RAW_ENTROPY.value : f.DRAFT_PROB.value + 1]
         endings = self._empty(rows, f.ENDING.value, dtype=torch.int32)
-        columns, openers = len(BY_SLOT) * slots + 2, brief.house.openers
+        columns, openers = len(BY_SLOT) * slots + 2, metadata.config.openers
         packed = self._empty(rows, columns, dtype=torch.float64)
         verdict.judge[(rows,)](
             *(*views, distances, self._pivots(hidden, scalars), endings, packed),
-            *(brief.settings, brief.numbers, brief.uniforms, brief.masks.forced, openers, counts),
+            *(
+                metadata.params,
+                metadata.numbers,
+                metadata.uniforms,
+                metadata.masks.forced,
+                openers,
+                counts,
+            ),
             *(*drafted, columns),
             **strides,
             **self._joining,
@@ -86,25 +96,25 @@ class FusedReferee(Referee):
         )
         if self._samples:
             drawing.race_ending[(rows, self._tiles)](
-                *(*views, self._heats, endings, brief.settings, brief.uniforms, *drafted),
+                *(*views, self._heats, endings, metadata.params, metadata.uniforms, *drafted),
                 **strides,
                 **self._tiling,
             )
         sums = self._empty(rows, slots, self._tiles, 2)
-        if self._samples and any(rule.keeps_ledger for rule in brief.rules):
+        if self._samples and any(rule.keeps_ledger for rule in metadata.stages.rules):
             ledger.excess[(rows, slots, self._tiles)](
-                *(*views, sums, endings, brief.settings, openers, counts, *drafted),
+                *(*views, sums, endings, metadata.params, openers, counts, *drafted),
                 **strides,
                 **self._tiling,
             )
         verdict.conclude[(rows,)](
-            *(*views, self._heats, sums, endings, packed, brief.settings, openers, counts),
+            *(*views, self._heats, sums, endings, packed, metadata.params, openers, counts),
             *(*drafted, columns),
             **strides,
             **self._joining,
             num_warps=1,
         )
-        if not brief.rejections:
+        if not metadata.rejections:
             return packed
         last = endings[:, f.LAST.value, None, None].long()
         features = drafts[..., None], scalars, None if hidden is None else hidden.roll(-1, dims=1)
@@ -115,13 +125,14 @@ class FusedReferee(Referee):
         self, source: Tensor, view: View, drafts: Tensor, first_slot: int, live: Tensor, keep: bool
     ) -> None:
         """source: [rows, n, head rows], of which a row's first live: [rows] are real."""
-        brief, (rows, steps, source_stride) = self.brief, source.shape
+        metadata, (rows, steps, source_stride) = self.metadata, source.shape
+        tables = metadata.tables
         parts = self._empty(rows, steps, self._tiles, f.STATISTICS.value)
         tiling = self._tiling | {"STRIDE": view.logits.shape[2]}
         scoring.survey[(rows, steps, self._tiles)](
-            *(source, view, parts, brief.settings),
-            *(brief.biases, brief.masks.bits, brief.uses, brief.banned, live),
-            *(drafts, drafts.stride(0), brief.banned.shape[1], brief.slots, first_slot),
+            *(source, view, parts, metadata.params),
+            *(tables.biases, metadata.masks.bits, tables.uses, metadata.banned, live),
+            *(drafts, drafts.stride(0), metadata.banned.shape[1], metadata.slots, first_slot),
             SOURCE_STRIDE=source_stride,
             KEEP=keep,
             **tiling,
@@ -129,34 +140,36 @@ class FusedReferee(Referee):
         )
         cutting = rows * steps * self._cuts
         chosen_groups = self._empty(cutting, view.groups.shape[2], dtype=torch.int32)
-        survivors = self._empty(cutting, brief.house.vocab_size)
+        survivors = self._scratch.take("survivors", (cutting, metadata.config.vocab_size), parts)
         scoring.settle[(rows, steps)](
-            *(view, parts, chosen_groups, survivors, brief.settings, live),
-            *(drafts, drafts.stride(0), brief.slots, first_slot),
+            *(view, parts, chosen_groups, survivors, metadata.params, live),
+            *(drafts, drafts.stride(0), metadata.slots, first_slot),
             TILE_BLOCK=self._joining["TILE_BLOCK"],
             **tiling,
             num_warps=8,
         )
 
     def _pivots(self, hidden: Tensor | None, scalars: Tensor) -> Tensor:
-        """hidden: [rows, slots, size]; scalars: [rows, slots, 2]. Only PAD's rows are filled."""
-        pivots, rows = self._empty(*scalars.shape[:2]), self.brief.pivot_rows
-        if len(rows):
-            assert self.brief.house.pivot_scorer is not None
+        """hidden: [rows, slots, size]; scalars: [rows, slots, 2]. Only PAD's rows are read."""
+        pivots, scorer = self._empty(*scalars.shape[:2]), self.metadata.config.pivot_scorer
+        if scalars.shape[1] > 1 and any(
+            rule.needs_pivot_head for rule in self.metadata.stages.rules
+        ):
+            assert scorer is not None
             # Row i of the logits predicts draft i, and row i + 1 of the hidden state has read it.
-            states = None if hidden is None else hidden[rows, 1:]
-            pivots[rows, :-1] = self.brief.house.pivot_scorer(states, scalars[rows, :-1])
+            pivots[:, :-1] = scorer(None if hidden is None else hidden[:, 1:], scalars[:, :-1])
         return pivots
 
-    def _view(self, logits: Tensor) -> View:
+    def _view(self, model: str, logits: Tensor) -> View:
         """logits: [rows, slots, stride]."""
         rows, slots, stride = logits.shape
+        adjusted = rows * self._adjusts, slots, stride
         return View(
             logits,
-            self._empty(rows * self._adjusts, slots, stride),
+            self._scratch.take(f"{model} adjusted", adjusted, self.metadata.params),
             self._empty(rows, slots, self._tiles * self._tile // self._group),
             self._empty(rows, slots, f.STATISTICS.value),
         )
 
     def _empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        return self.brief.settings.new_empty(shape, dtype=dtype)
+        return self.metadata.params.new_empty(shape, dtype=dtype)

@@ -1,31 +1,31 @@
 """The seam between a round and its maths, and the plain torch that the fused kernels must match."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from typing import ClassVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from draftgate.verify.block import Block
-from draftgate.verify.brief import PROMPT_USE, Brief
+from draftgate.verify.metadata import FEW_CANDIDATES, PROMPT_USE, SamplingMetadata
 from draftgate.verify.sampling import Bans, Cutoffs, Penalties, Sampler, Scores, pick, soft_probs
 from draftgate.verify.schedule import DECISIVE, DICTATED, leniency, positions
 from draftgate.verify.verdict import Chance, Origin, Verdict, Verifiers, decide
 
-_FEW_CANDIDATES = 128
-# What `Referee.verdict` gives for each slot. `counted` is what the token takes of the strict window.
+# What `RejectionSampler.verdict` gives for each slot. `counted` is what the token takes of the strict window.
 BY_SLOT = ("tokens", "origins", "log_probs", "counted", "charges")
 
 
-class Referee(ABC):
+class RejectionSampler(ABC):
     """Draws one round's drafts, and then rules on them. It reads nothing back to the host.
 
-    A slot is scored under `brief.masks`, which must have reached it.
+    A slot is scored under `metadata.masks`, which must have reached it.
     """
 
-    def __init__(self, brief: Brief) -> None:
-        self.brief = brief
+    capturable: ClassVar[bool] = False  # a CUDA graph can hold it
+
+    def __init__(self, metadata: SamplingMetadata) -> None:
+        self.metadata = metadata
 
     @abstractmethod
     def score_draft(self, logits: Tensor, drafts: Tensor, slot: int, live: Tensor) -> None:
@@ -52,17 +52,16 @@ class Referee(ABC):
 
     def confidence(self, logits: Tensor, slot: int) -> Tensor:
         """logits: [rows, 1, head rows]. Returns [rows]: the soft probability of the best token."""
-        logits = self.brief.masks.apply(logits[..., : self.brief.house.vocab_size].float(), slot)
-        return soft_probs(logits, self.brief.columns.temperature).amax(-1)[:, 0].nan_to_num()
+        logits = self.metadata.masks.apply(
+            logits[..., : self.metadata.config.vocab_size].float(), slot
+        )
+        return soft_probs(logits, self.metadata.columns.temperature).amax(-1)[:, 0].nan_to_num()
 
 
-MakeReferee = Callable[[Brief], Referee]
-
-
-class PlainReferee(Referee):
-    def __init__(self, brief: Brief) -> None:
-        super().__init__(brief)
-        self._sampler = _sampler(brief)
+class PlainRejectionSampler(RejectionSampler):
+    def __init__(self, metadata: SamplingMetadata) -> None:
+        super().__init__(metadata)
+        self._sampler = _sampler(metadata)
         self._steps: list[Scores] = []
 
     def score_draft(self, logits: Tensor, drafts: Tensor, slot: int, live: Tensor) -> None:
@@ -73,42 +72,44 @@ class PlainReferee(Referee):
             self._steps[slot] = scores.where(live[:, None] > 0, self._steps[slot])
 
     def draw_draft(self, drafts: Tensor, slot: int, live: Tensor) -> None:
-        drawn = self._steps[slot].draw(self.brief.uniforms[:, slot, :1])[:, 0]
+        drawn = self._steps[slot].draw(self.metadata.uniforms[:, slot, :1])[:, 0]
         drafts[:, slot] = drawn.where(live > 0, drafts[:, slot])
 
     def verdict(
         self, logits: Tensor, hidden: Tensor | None, drafts: Tensor, counts: Tensor
     ) -> Tensor:
-        brief, slots, k = self.brief, drafts.shape[1], counts[:, None] - 1
-        chance = Chance(*brief.uniforms[:, :slots, 1:].unbind(-1))
+        metadata, slots, k = self.metadata, drafts.shape[1], counts[:, None] - 1
+        chance = Chance(*metadata.uniforms[:, :slots, 1:].unbind(-1))
         scores = self._sampler.score(logits, drafts[:, :-1])
         # Row i of the logits predicts draft i, and row i + 1 of the hidden state has read it.
         hidden = None if hidden is None else hidden.roll(-1, dims=1)
-        counted = _counted(brief, scores)
+        counted = _counted(metadata, scores)
         rejected: list[Tensor] = []
         if slots == 1:
             token = scores.draw(chance.token)
             verdict = Verdict(token, torch.full_like(token, Origin.BONUS), token * 0, scores.broken)
         else:
-            house, asked = brief.house, brief.columns
+            config, asked = metadata.config, metadata.columns
             position = positions(asked.since_armed, counted)
             eta = leniency(position, asked.strict_tokens, asked.exponent, asked.floor)
             block = Block(
                 *(drafts, k, scores, self._draft_scores(drafts, scores)),
                 leniency=eta.masked_fill(counted == DICTATED, 0),
-                openers=house.openers,
+                openers=config.openers,
                 spent=asked.spent,
                 hidden=hidden,
-                pivot_scorer=house.pivot_scorer,
+                pivot_scorer=config.pivot_scorer,
             )
-            verdict = decide(block, Verifiers(brief.rules, asked.rule, brief.numbers), chance)
-            if brief.rejections:
+            verdict = decide(
+                block, Verifiers(metadata.stages.rules, asked.rule, metadata.numbers), chance
+            )
+            if metadata.rejections:
                 rejected = _rejected(block, verdict)
 
         log_probs = torch.zeros_like(verdict.tokens)
-        if brief.host.reported.any():
+        if metadata.stages.log_probs:
             log_probs = pick(scores.raw_log_probs, verdict.tokens.clamp(min=0))
-            log_probs = log_probs.where(brief.columns.reported > 0, 0)
+            log_probs = log_probs.where(metadata.columns.reported > 0, 0)
         by_slot = verdict.tokens, verdict.origins, log_probs, counted, verdict.charges
         columns = *by_slot, verdict.failed, k, *rejected
         return torch.cat([each.double() for each in columns], 1)
@@ -119,33 +120,33 @@ class PlainReferee(Referee):
             return Scores.certain(drafts, like=target)
         # Unless a rule asked for it, the draft's view of the bonus slot is a placeholder.
         scored = Scores.join(self._steps + self._steps[-1:] * (drafts.shape[1] - len(self._steps)))
-        if not self.brief.host.guessed.any():
+        if not self.metadata.stages.unscored_drafts:
             return scored
-        return scored.where(self.brief.columns.scored > 0, Scores.certain(drafts, like=target))
+        return scored.where(self.metadata.columns.scored > 0, Scores.certain(drafts, like=target))
 
 
-def _counted(brief: Brief, target: Scores) -> Tensor:
+def _counted(metadata: SamplingMetadata, target: Scores) -> Tensor:
     """[rows, slots]. A slot is dictated if a mask or a bias decides there, in the target's place.
 
     When sampling, a bias can do that anywhere, by lifting many tokens to just under the best.
     """
-    asked, counted = brief.columns, torch.ones_like(target.best)
-    if brief.host.counts_decisions.any():
+    asked, counted = metadata.columns, torch.ones_like(target.best)
+    if metadata.stages.decisions:
         counted *= (asked.counts_decisions == 0) | (target.raw_probs.amax(-1) < DECISIVE)
-    if brief.steered:
+    if metadata.steered:
         overruled = pick(target.logits, target.best) < target.logits.amax(-1)
         overruled = overruled & (asked.biased + asked.masked > 0) | (asked.biased > asked.greedy)
         counted.masked_fill_(overruled, DICTATED)
-    if brief.masks.constraints:
-        counted.masked_fill_(brief.masks.forced[:, : counted.shape[1]], DICTATED)
+    if metadata.masks.constraints:
+        counted.masked_fill_(metadata.masks.forced[:, : counted.shape[1]], DICTATED)
     return counted
 
 
-def _sampler(brief: Brief) -> Sampler:
-    host, asked, size = brief.host, brief.columns, brief.house.vocab_size
-    penalties = bans = None
-    if host.penalised.any():
-        uses = brief.uses[:, None]
+def _sampler(metadata: SamplingMetadata) -> Sampler:
+    stages, asked, size = metadata.stages, metadata.columns, metadata.config.vocab_size
+    penalties = biases = None
+    if stages.penalties:
+        uses = metadata.tables.uses[asked.state_row.long()]
         penalties = Penalties(
             uses >= PROMPT_USE,
             (uses % PROMPT_USE).float(),
@@ -153,18 +154,20 @@ def _sampler(brief: Brief) -> Sampler:
             asked.presence,
             asked.frequency,
         )
-    if host.banned_until.any():
-        bans = Bans(brief.banned, asked.banned_until)
+    if stages.biases:
+        biases = metadata.tables.biases[asked.state_row.long()] * asked.biased[..., None]
+    bans = Bans(metadata.banned, asked.banned_until) if stages.bans else None
     # One row's top-p must not have every row's vocabulary sorted.
-    few = (host.top_k <= _FEW_CANDIDATES) & ((host.top_k > 0) | (host.top_p == 1))
+    ranked = (stages.rank_few, min(FEW_CANDIDATES, size)), (stages.rank_all, size)
     cutoffs = tuple(
         Cutoffs(rows, asked.top_k[rows].long(), asked.top_p[rows], asked.min_p[rows], candidates)
-        for among, candidates in ((few, min(_FEW_CANDIDATES, size)), (~few, size))
-        if (rows := np.flatnonzero(brief.cutting & among).tolist())
+        for rows, candidates in ranked
+        if rows
     )
-    greedy = None if host.greedy.all() else asked.greedy > 0
-    biases = brief.biases[:, None] if host.biased.any() else None
-    return Sampler(size, asked.temperature, greedy, cutoffs, penalties, bans, biases, brief.masks)
+    greedy = asked.greedy > 0 if stages.sampling else None
+    return Sampler(
+        size, asked.temperature, greedy, cutoffs, penalties, bans, biases, metadata.masks
+    )
 
 
 def _rejected(block: Block, verdict: Verdict) -> list[Tensor]:

@@ -1,0 +1,143 @@
+"""Launches rounds: it brings the device's state up to date, and then runs the program."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple, Protocol
+
+from draftgate.drafters.protocol import Drafter, Followed
+from draftgate.round.graphs import RoundGraphs
+from draftgate.round.program import RoundOutput, RoundPlan, RoundProgram
+from draftgate.round.results import Outcome, read_outcomes
+from draftgate.round.state import LOSSLESS, NO_DRAFTER, RequestRow
+from draftgate.round.stopwatch import Stopwatch
+from draftgate.round.streams import Fetch, submit_on_cpu, submit_on_cuda
+from draftgate.runners.protocol import Batch
+from draftgate.verify.metadata import SamplingParams, Stages
+
+
+class Running(Protocol):
+    """What the executor sees of a request."""
+
+    @property
+    def sequence(self) -> Followed: ...
+
+    def request_row(self) -> RequestRow:
+        """As of its last committed token."""
+
+
+class PendingRound(NamedTuple):
+    """A round that the device may still be working on."""
+
+    plan: RoundPlan
+    fetch: Fetch
+
+    def read(self) -> tuple[list[Outcome], float]:
+        """Waits for the round's end. Returns each row's outcome, and the device's seconds."""
+        slots, arrays, seconds = self.fetch()
+        rows, tops, reported = self.plan.rows, self.plan.top_logprobs, self.plan.stages.log_probs
+        return read_outcomes(arrays, rows, slots, tops, reported), seconds
+
+
+@dataclass(eq=False, slots=True)
+class _Row:
+    """What the host has written to one row of the device's state."""
+
+    index: int
+    request: RequestRow
+    params: SamplingParams[float]  # under its present drafter
+    drafter: Drafter | None = None
+    k: int = -1
+
+
+class RoundExecutor:
+    def __init__(self, program: RoundProgram, stopwatch: Stopwatch) -> None:
+        self.program = program
+        self.graphs = RoundGraphs(program)
+        self._states, self._stopwatch = program.states, stopwatch
+        on_cpu = program.target.device.type == "cpu"
+        self._submit = submit_on_cpu if on_cpu else submit_on_cuda
+        self._free = list(reversed(range(program.states.most_rows)))
+        self._rows: dict[Followed, _Row] = {}
+        # The last round's rows and plan, of which the next round can usually keep the most.
+        self._batch: list[_Row] = []
+        self._plan: RoundPlan | None = None
+
+    def launch(self, requests: Sequence[Running], prefill: Batch | None = None) -> PendingRound:
+        sequences = [each.sequence for each in requests]
+        rows = [self._rows.get(each.sequence) or self._join(each) for each in requests]
+        widths: dict[Drafter, int] = {}
+        for row, sequence in zip(rows, sequences, strict=True):
+            self._stage(row, sequence)
+            if sequence.drafter and sequence.k > widths.get(sequence.drafter, 0):
+                widths[sequence.drafter] = sequence.k
+        if self._plan is None or rows != self._batch:
+            self._batch, self._plan = rows, self._plan_for(rows)
+        plan = self._plan._replace(widths=widths, sequences=sequences, prefill=prefill)
+        self._states.flush()
+        work = self.graphs.replay_for(plan) or partial(self.program.run, plan)
+        self._stopwatch.lap("staging inputs")
+        fetch = self._start(plan, work)
+        self._stopwatch.lap("program")
+        return PendingRound(plan, fetch)
+
+    def release(self, sequence: Followed) -> None:
+        """Its row is written afresh if it has another round. One in flight is not disturbed."""
+        if row := self._rows.pop(sequence, None):
+            self._free.append(row.index)
+
+    def _start(self, plan: RoundPlan, work: Callable[[], RoundOutput]) -> Fetch:
+        return self._submit(work)
+
+    def _join(self, running: Running) -> _Row:
+        sequence, request = running.sequence, running.request_row()
+        row = self._rows[sequence] = _Row(self._free.pop(), request, request.params)
+        self._states.write_request(row.index, request)
+        sequence.target.pages_sent = 0
+        self._set_drafter(row, sequence)
+        return row
+
+    def _stage(self, row: _Row, sequence: Followed) -> None:
+        """Sends what has changed since the row's last round."""
+        states, drafter = self._states, sequence.drafter
+        if drafter is not row.drafter:
+            self._set_drafter(row, sequence)
+        if sequence.k != row.k:
+            row.k = sequence.k
+            states.write_k(row.index, row.k)
+        states.write_target_pages(row.index, sequence.target)
+        if drafter is None:
+            return
+        if (holding := drafter.holding(sequence)) is None:
+            states.write_guesses(row.index, drafter.guesses(sequence))
+        else:
+            states.write_draft_pages(row.index, holding)
+            if not sequence.in_flight:  # a prefill may have moved it
+                states.write_draft_computed(row.index, holding.computed)
+
+    def _set_drafter(self, row: _Row, sequence: Followed) -> None:
+        drafter, asked = sequence.drafter, row.request.params
+        scored = drafter is not None and drafter.has_distribution
+        rule = asked.rule if scored or (drafter and row.request.judges_guesses) else LOSSLESS
+        # A lossy rule's log-probabilities are for the metrics of relaxed tokens.
+        reported = asked.reported or rule != LOSSLESS
+        row.drafter, row.params = (
+            drafter,
+            asked._replace(rule=rule, scored=scored, reported=reported),
+        )
+        number = self.program.drafters.index(drafter) if drafter else NO_DRAFTER
+        self._states.write_drafter(row.index, number, row.params)
+        if holding := drafter and drafter.holding(sequence):
+            holding.pages_sent = 0
+        self._plan = None
+
+    def _plan_for(self, rows: list[_Row]) -> RoundPlan:
+        self._states.write_batch([row.index for row in rows])
+        tops = {at: row.request.top_logprobs for at, row in enumerate(rows)}
+        return RoundPlan(
+            rows=len(rows),
+            widths={},
+            stages=Stages.of([row.params for row in rows]),
+            top_logprobs={at: count for at, count in tops.items() if count},
+            rejections=any(row.request.describes_rejection for row in rows),
+        )

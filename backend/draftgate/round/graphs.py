@@ -1,0 +1,141 @@
+"""Whole rounds as CUDA graphs, one for each rounded size. All are captured before the first request.
+
+A request's rule, sampling and k are data, so a graph serves any mix of them. What differs between
+graphs is the number of rows, the largest k, and whether the draft model runs.
+"""
+
+from bisect import bisect_left
+from collections.abc import Callable
+from functools import partial
+from itertools import product
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from draftgate.base.errors import SetupError
+from draftgate.base.progress import Report
+from draftgate.round.program import RoundOutput, RoundPlan, RoundProgram
+from draftgate.round.state import NEUTRAL, NO_DRAFTER, RequestRow
+from draftgate.runners.graphs import Capture, Grid
+from draftgate.runners.pages import Capacity, Chunk, Holding
+from draftgate.runners.protocol import Batch, Want
+from draftgate.verify.metadata import RULE_NUMBERS, Stages
+from draftgate.verify.rules.lossy import Lossy
+
+_LOG_PROB_TOLERANCE = 0.05
+_TRIAL_TOKENS, _TRIAL_LENGTH = [1, 0], 32
+
+
+class RoundSize(NamedTuple):
+    rows: int
+    k: int
+    with_draft_model: bool
+
+
+class RoundGraphs:
+    def __init__(self, program: RoundProgram) -> None:
+        self._program = program
+        self._rows: list[int] = []
+        self._ks: list[int] = []
+        self._replays: dict[RoundSize, Callable[[], RoundOutput]] = {}
+        self._scratch: list[Tensor] = []  # which the graphs point into
+
+    def __len__(self) -> int:
+        return len(self._replays)
+
+    def replay_for(self, plan: RoundPlan) -> Callable[[], RoundOutput] | None:
+        """None for a round that needs the host between its pieces, or more than the usual results."""
+        if not self._replays or plan.prefill or plan.top_logprobs or plan.rejections:
+            return None
+        if any(each.constraint for each in plan.sequences):
+            return None
+        k = max([each.drafter.graph_width(each) for each in plan.sequences if each.drafter] or [0])
+        if k > self._ks[-1]:
+            return None
+        size = RoundSize(
+            rows=self._rows[bisect_left(self._rows, plan.rows)],
+            k=self._ks[bisect_left(self._ks, k)],
+            with_draft_model=any(each.needs_draft_model for each in plan.widths),
+        )
+        return self._replays[size]
+
+    @torch.inference_mode()
+    def capture(self, capture: Capture, most_drafts: int, report: Report) -> None:
+        """Raises unless every graph gives what the program does. No request may be running: this
+        overwrites the first row of the state, and the first pages of the caches."""
+        program = self._program
+        grid = Grid.of(program.target.capacity, program.states.most_rows, most_drafts + 1)
+        rows, ks = grid.rows, [width - 1 for width in grid.widths]
+        kinds = {each.needs_draft_model for each in program.drafters}
+        sizes = {RoundSize(n, k, kind and k > 0) for n, k, kind in product(rows, ks, kinds)}
+        trial, replays = _Trial(program), {}
+        # Largest first, so that the smaller graphs fit in the memory that it has claimed.
+        for done, size in enumerate(sorted(sizes, reverse=True)):
+            report("Capturing rounds", done, len(sizes))
+            work = partial(program.run, self._plan_for(size))
+            expected = trial.results(size, work)  # which also compiles what a capture cannot
+            # On padding alone, so that a graph which froze one of its inputs is found out.
+            program.states.write_batch([])
+            program.states.flush()
+            replays[size] = capture(work)
+            check_round(trial.results(size, replays[size]), expected)
+            self._scratch = [*{*self._scratch, *program.config.scratch.buffers.values()}]
+        report("Capturing rounds", len(sizes), len(sizes))
+        self._rows, self._ks, self._replays = rows, ks, replays
+
+    def _plan_for(self, size: RoundSize) -> RoundPlan:
+        program = self._program
+        drafters = [
+            each for each in program.drafters if size.with_draft_model or not each.needs_draft_model
+        ]
+        stages = Stages.every(size.rows, with_pivot_head=bool(program.config.pivot_scorer))
+        return RoundPlan(size.rows, dict.fromkeys(drafters if size.k else [], size.k), stages)
+
+
+def check_round(found: Tensor, expected: Tensor) -> None:
+    """found, expected: [n]. All but the log-probabilities are whole numbers, and so must be equal."""
+    if not (found - expected).abs().max() <= _LOG_PROB_TOLERANCE:
+        raise SetupError("a replayed round differs from the same round run directly")
+
+
+class _Trial:
+    """One made-up request, sampled under a rule that takes every draft, so that each step shows."""
+
+    def __init__(self, program: RoundProgram) -> None:
+        self._program = program
+        target, self._caches = program.target, program.capacities
+        self._max_length = min(_TRIAL_LENGTH, *(each.context for each in self._caches))
+        prompt = Chunk(self._holding(self._caches[0]), 0, len(_TRIAL_TOKENS) - 1)
+        target.forward(Batch.reading([prompt], target.device), Want.NONE)
+
+    def results(self, size: RoundSize, run: Callable[[], RoundOutput]) -> Tensor:
+        """The tokens and log-probabilities of its round, and then the state that the round left."""
+        states, drafters = self._program.states, self._program.drafters
+        kinds = [each.needs_draft_model for each in drafters]
+        drafter = kinds.index(size.with_draft_model) if size.k else NO_DRAFTER
+        params = NEUTRAL._replace(
+            rule=RULE_NUMBERS[Lossy],
+            scored=size.with_draft_model,
+            reported=1,
+            greedy=0,
+            temperature=1,
+        )
+        request = RequestRow(_TRIAL_TOKENS, self._max_length, params, numbers=[1], key=size.rows)
+        states.write_request(0, request)
+        states.write_drafter(0, drafter, params)
+        states.write_k(0, size.k)
+        states.write_guesses(0, [1] * size.k)
+        states.write_target_pages(0, self._holding(self._caches[0]))
+        for draft_cache in self._caches[1:]:
+            states.write_draft_pages(0, self._holding(draft_cache))
+        states.write_batch([0])
+        states.flush()
+        slots, (packed,) = run()
+        tokens, log_probs = packed[0, 1 : 1 + slots], packed[0, 1 + 2 * slots : 1 + 3 * slots]
+        after = states.gather(1)
+        state = after.lengths, after.rounds, after.draft_computed, after.recent[0]
+        return torch.cat([tokens, log_probs.where(tokens >= 0, 0), *state])
+
+    def _holding(self, cache: Capacity) -> Holding:
+        return Holding(_TRIAL_TOKENS, pages=list(range(cache.pages_for(self._max_length))))

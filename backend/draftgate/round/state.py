@@ -1,0 +1,185 @@
+"""Each running request's row of state on the device.
+
+The host writes a row whole when its request joins. From then on the rounds advance it, and the host
+sends only new pages, and a change of drafter or k.
+"""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from draftgate.base.options import MAX_DRAFT_TOKENS
+from draftgate.drafters.protocol import RECENT_TOKENS
+from draftgate.round.randomness import as_int64
+from draftgate.round.staging import StagedTables, Table
+from draftgate.runners.pages import Capacity, Holding
+from draftgate.verify.metadata import RULE_NUMBERS, SamplingParams, TokenTables
+from draftgate.verify.rules import MAX_PARAMETERS
+from draftgate.verify.rules.lossless import Lossless
+
+LOSSLESS = RULE_NUMBERS[Lossless]
+NO_DRAFTER = -1
+
+# The columns of `progress`, which the rounds advance. The recent tokens follow them.
+_LENGTH, _ROUNDS, _DRAFT_COMPUTED, _RECENT = range(4)
+# The columns of `request`, which only the host writes. The end tokens follow them.
+_DRAFTER, _K, _NEEDS_BONUS, _MAX_LENGTH, _KEY, _END_IDS = range(6)
+_RULE = SamplingParams._fields.index("rule")
+NEUTRAL = SamplingParams[float](*[0] * len(SamplingParams._fields))._replace(
+    rule=LOSSLESS, greedy=1, top_p=1, repetition=1, exponent=1
+)
+
+
+class RequestRow(NamedTuple):
+    """What the device needs of a request."""
+
+    tokens: list[int]
+    max_length: int
+    params: SamplingParams[float]  # with its own rule, or the lossless one while it must be strict
+    numbers: list[float]  # its rule's
+    key: int  # of its random numbers
+    rounds: int = 0  # that it has had
+    prompt_length: int = 0
+    end_ids: frozenset[int] = frozenset()
+    biases: Mapping[int, float] = {}
+    needs_draft_bonus: bool = False
+    judges_guesses: bool = False  # its rule applies to drafts that have no distribution too
+    top_logprobs: int = 0
+    describes_rejection: bool = False
+
+
+class BatchState(NamedTuple):
+    """The rows of one round. Each is [rows] and int64, unless it says otherwise."""
+
+    state_rows: Tensor
+    lengths: Tensor  # 0 for padding
+    rounds: Tensor
+    draft_computed: Tensor
+    recent: Tensor  # [rows, RECENT_TOKENS]
+    drafters: Tensor
+    k: Tensor  # as planned by the host, which may not know yet how little room is left
+    needs_bonus: Tensor
+    max_lengths: Tensor
+    keys: Tensor
+    end_ids: Tensor  # [rows, n]
+    guesses: Tensor  # [rows, MAX_DRAFT_TOKENS]
+    target_pages: Tensor  # [rows, pages]
+    draft_pages: Tensor  # [rows, pages]
+    params: Tensor  # [rows, the fields of SamplingParams], float64
+    numbers: Tensor  # [rows, MAX_PARAMETERS], float64
+
+
+class RequestStates:
+    def __init__(
+        self,
+        most_rows: int,
+        target: Capacity,
+        draft: Capacity | None,
+        vocab_size: int,
+        most_end_ids: int,
+        device: torch.device,
+    ) -> None:
+        self.most_rows = most_rows
+        self._most_end_ids = max(1, most_end_ids)
+        rows = most_rows + 1  # the last one pads a batch to the size of its graph
+        shapes = {
+            "batch": (1, most_rows),
+            "progress": (rows, _RECENT + RECENT_TOKENS),
+            "request": (rows, _END_IDS + self._most_end_ids),
+            "guesses": (rows, MAX_DRAFT_TOKENS),
+            "target_pages": (rows, target.pages_for(target.context)),
+            "draft_pages": (rows, draft.pages_for(draft.context) if draft else 1),
+            "params": (rows, len(NEUTRAL)),
+            "numbers": (rows, MAX_PARAMETERS),
+        }
+        tables = StagedTables(shapes, device)
+        self.flush = tables.flush
+        self._batch, self._progress = tables["batch"], tables["progress"]
+        self._request, self._guesses = tables["request"], tables["guesses"]
+        self._target_pages, self._draft_pages = tables["target_pages"], tables["draft_pages"]
+        self._params, self._numbers = tables["params"], tables["numbers"]
+        self.token_tables = TokenTables(rows, vocab_size, device)
+        self._params.write_floats(most_rows, NEUTRAL._replace(state_row=most_rows))
+
+    # The host's side.
+
+    def write_batch(self, rows: list[int]) -> None:
+        self._batch.write(0, rows + [self.most_rows] * (self.most_rows - len(rows)))
+
+    def write_request(self, row: int, request: RequestRow) -> None:
+        tokens, params = request.tokens, request.params._replace(state_row=row)
+        recent = [0] * (RECENT_TOKENS - len(tokens)) + tokens[-RECENT_TOKENS:]
+        self._progress.write(row, [len(tokens), request.rounds, 0, *recent])
+        end_ids = ((sorted(request.end_ids) or [0]) * self._most_end_ids)[: self._most_end_ids]
+        fixed = [int(request.needs_draft_bonus), request.max_length, as_int64(request.key)]
+        self._request.write(row, fixed + end_ids, _NEEDS_BONUS)
+        self._params.write_floats(row, params)
+        self._numbers.write_floats(row, (request.numbers + [0] * MAX_PARAMETERS)[:MAX_PARAMETERS])
+        if params.penalised:
+            self.token_tables.write_uses(row, tokens, request.prompt_length)
+        if params.biased:
+            self.token_tables.write_biases(row, request.biases)
+
+    def write_drafter(self, row: int, drafter: int, params: SamplingParams[float]) -> None:
+        self._request.write(row, [drafter], _DRAFTER)
+        self._params.write_floats(row, [params.rule, params.scored, params.reported], _RULE)
+
+    def write_k(self, row: int, k: int) -> None:
+        self._request.write(row, [k], _K)
+
+    def write_guesses(self, row: int, tokens: list[int]) -> None:
+        self._guesses.write(row, tokens)
+
+    def write_draft_computed(self, row: int, computed: int) -> None:
+        self._progress.write(row, [computed], _DRAFT_COMPUTED)
+
+    def write_target_pages(self, row: int, holding: Holding) -> None:
+        _write_new_pages(self._target_pages, row, holding)
+
+    def write_draft_pages(self, row: int, holding: Holding) -> None:
+        _write_new_pages(self._draft_pages, row, holding)
+
+    # The device's side.
+
+    def gather(self, rows: int, pages: int | None = None) -> BatchState:
+        """The batch's first rows, with so many columns of their block tables, or with all."""
+        state_rows = self._batch.tensor[0, :rows]
+
+        def of(table: Table, columns: int | None = None) -> Tensor:
+            whole = table.tensor if columns is None else table.tensor[:, :columns]
+            return whole.index_select(0, state_rows)
+
+        progress, request = of(self._progress), of(self._request)
+        advanced, sent = progress[:, :_RECENT].unbind(1), request[:, :_END_IDS].unbind(1)
+        return BatchState(
+            state_rows=state_rows,
+            lengths=advanced[_LENGTH],
+            rounds=advanced[_ROUNDS],
+            draft_computed=advanced[_DRAFT_COMPUTED],
+            recent=progress[:, _RECENT:],
+            drafters=sent[_DRAFTER],
+            k=sent[_K],
+            needs_bonus=sent[_NEEDS_BONUS],
+            max_lengths=sent[_MAX_LENGTH],
+            keys=sent[_KEY],
+            end_ids=request[:, _END_IDS:].contiguous(),
+            guesses=of(self._guesses),
+            target_pages=of(self._target_pages, pages),
+            draft_pages=of(self._draft_pages, pages),
+            params=of(self._params).view(torch.float64),
+            numbers=of(self._numbers).view(torch.float64),
+        )
+
+    def scatter(self, batch: BatchState) -> None:
+        """Stores the fields that a round advances."""
+        counts = torch.stack([batch.lengths, batch.rounds, batch.draft_computed], 1)
+        self._progress.tensor.index_copy_(0, batch.state_rows, torch.cat([counts, batch.recent], 1))
+        self._params.tensor.index_copy_(0, batch.state_rows, batch.params.view(torch.int64))
+
+
+def _write_new_pages(table: Table, row: int, holding: Holding) -> None:
+    if holding.pages_sent < len(holding.pages):
+        table.write(row, holding.pages[holding.pages_sent :], holding.pages_sent)
+        holding.pages_sent = len(holding.pages)

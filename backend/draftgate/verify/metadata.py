@@ -1,0 +1,190 @@
+"""What the requests of one round ask of sampling and verification, as data."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Generic, NamedTuple, Self, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from draftgate.base.arrays import on_device
+from draftgate.verify.block import PivotScorer
+from draftgate.verify.masks import Masks
+from draftgate.verify.rule import Rule
+from draftgate.verify.rules import RULES
+
+T = TypeVar("T")
+
+RULE_NUMBERS = {rule: number for number, rule in enumerate(RULES.values())}
+PROMPT_USE = (
+    1 << 32
+)  # what a use in the prompt adds to `TokenTables.uses`. One in the output adds 1
+FEW_CANDIDATES = 128  # the largest top-k for which the plain sampler does not rank every token
+
+
+class SamplingParams(NamedTuple, Generic[T]):
+    """One request's numbers, or a column of each for a batch. A flag is 0 or 1."""
+
+    # These three change with every token.
+    since_armed: T  # SecureSD's j, for the latest token
+    spent: T  # by its ledger
+    banned_until: T  # the first slot at which its end tokens are allowed
+    # These three depend on who drafts for it.
+    rule: T  # from RULE_NUMBERS
+    scored: T  # its drafts come with a distribution
+    reported: T  # it wants the target's raw view: log-probabilities, or a rejection's features
+
+    temperature: T
+    greedy: T
+    top_k: T  # 0 is off
+    top_p: T  # 1 is off
+    min_p: T  # 0 is off
+    biased: T
+    masked: T
+    penalised: T
+    repetition: T
+    presence: T
+    frequency: T
+    strict_tokens: T
+    floor: T
+    exponent: T
+    counts_decisions: T  # only decisions use up its strict window
+    state_row: T  # where it lies in the `TokenTables`
+
+
+@dataclass(frozen=True)
+class Stages:
+    """The optional work that some row needs. A stage changes nothing in the rows that do not."""
+
+    rules: dict[type[Rule], int]  # each with its number
+    sampling: bool  # some row is not greedy
+    penalties: bool
+    bans: bool
+    biases: bool
+    decisions: bool
+    log_probs: bool
+    unscored_drafts: bool
+    # The rows to which top-k, top-p or min-p applies, by how many tokens must be ranked for them.
+    rank_few: list[int]
+    rank_all: list[int]
+
+    @classmethod
+    def of(cls, rows: Sequence[SamplingParams[float]]) -> Self:
+        columns = SamplingParams(*zip(*rows, strict=True))
+        ranked: tuple[list[int], list[int]] = [], []
+        for index, row in enumerate(rows):
+            if not row.greedy and (row.top_k or row.top_p < 1 or row.min_p):
+                ranked[row.top_k > FEW_CANDIDATES or (not row.top_k and row.top_p < 1)].append(
+                    index
+                )
+        return cls(
+            rules={rule: number for rule, number in RULE_NUMBERS.items() if number in columns.rule},
+            sampling=not all(columns.greedy),
+            penalties=any(columns.penalised),
+            bans=any(columns.banned_until),
+            biases=any(columns.biased),
+            decisions=any(columns.counts_decisions),
+            log_probs=any(columns.reported),
+            unscored_drafts=not all(columns.scored),
+            rank_few=ranked[0],
+            rank_all=ranked[1],
+        )
+
+    @classmethod
+    def every(cls, rows: int, with_pivot_head: bool) -> Self:
+        """For a CUDA graph, which must serve whatever its rows may ask for."""
+        return cls(
+            rules={
+                rule: number
+                for rule, number in RULE_NUMBERS.items()
+                if with_pivot_head or not rule.needs_pivot_head
+            },
+            sampling=True,
+            penalties=True,
+            bans=True,
+            biases=True,
+            decisions=True,
+            log_probs=True,
+            unscored_drafts=True,
+            rank_few=[],
+            rank_all=list(range(rows)),
+        )
+
+
+class TokenTables:
+    """For each running request, what it holds about every token. Only a request that is penalised
+    or biased writes its row, and what the others find there has no effect on them."""
+
+    def __init__(self, rows: int, vocab_size: int, device: torch.device) -> None:
+        self.uses = torch.zeros(rows, vocab_size, dtype=torch.int64, device=device)
+        self.biases = torch.zeros(rows, vocab_size, dtype=torch.float32, device=device)
+
+    def write_uses(self, row: int, tokens: list[int], prompt_length: int) -> None:
+        weights = np.where(np.arange(len(tokens)) < prompt_length, PROMPT_USE, 1)
+        sent = on_device({"ids": np.array(tokens), "weights": weights}, self.uses.device)
+        self.uses[row].zero_().scatter_add_(0, sent["ids"], sent["weights"])
+
+    def write_biases(self, row: int, biases: Mapping[int, float]) -> None:
+        arrays = {"ids": np.array([*biases]), "values": np.array([*biases.values()], np.float32)}
+        sent = on_device(arrays, self.biases.device)
+        self.biases[row].zero_().scatter_(0, sent["ids"], sent["values"])
+
+
+class Scratch:
+    """Buffers the size of a round's logits. Rounds in graphs and outside them share these, where
+    each kind would otherwise hold its own in a separate memory pool."""
+
+    def __init__(self) -> None:
+        self.buffers: dict[tuple[str, torch.dtype], Tensor] = {}
+
+    def take(self, name: str, shape: tuple[int, ...], like: Tensor) -> Tensor:
+        """like: any shape. The result is uninitialised, and valid until this name is next taken."""
+        key, size = (name, like.dtype), math.prod(shape)
+        if key not in self.buffers or len(self.buffers[key]) < size:
+            self.buffers.pop(key, None)
+            self.buffers[key] = like.new_empty(size)
+        return self.buffers[key][:size].view(shape)
+
+
+@dataclass(frozen=True)
+class SamplerConfig:
+    """What is the same in all of an engine's rounds."""
+
+    vocab_size: int
+    pivot_scorer: PivotScorer | None
+    openers: Tensor  # [vocab] bool, on the device: tokens that only lossless verification may give
+    scratch: Scratch = field(default_factory=Scratch)
+
+
+@dataclass
+class SamplingMetadata:
+    config: SamplerConfig
+    stages: Stages
+    params: Tensor  # [rows, the fields of SamplingParams], float32
+    numbers: Tensor  # [rows, MAX_PARAMETERS], float32: each row's `Rule.numbers`
+    uniforms: Tensor  # [rows, slots, 4]: for a draft's own draw, and then those of `verdict.Chance`
+    banned: Tensor  # [rows, n], the end tokens, padded by repeating one
+    tables: TokenTables
+    masks: Masks
+    rejections: bool = False  # the verdict also describes each row's rejected draft
+
+    @property
+    def rows(self) -> int:
+        return self.uniforms.shape[0]
+
+    @property
+    def slots(self) -> int:
+        return self.uniforms.shape[1]
+
+    @cached_property
+    def columns(self) -> SamplingParams[Tensor]:
+        """Each [rows, 1]."""
+        return SamplingParams(*self.params[..., None].unbind(1))
+
+    @property
+    def steered(self) -> bool:
+        """Some row may be biased or masked."""
+        return self.stages.biases or bool(self.masks.constraints)
