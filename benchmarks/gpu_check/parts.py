@@ -48,7 +48,7 @@ def parts(rehearsal: bool) -> dict[str, Part]:
     agreements = [f"--agreement={agreement}" for agreement in (0.5, 0.7, 0.8, 0.9)]
     build = ["draftgate_build", target, device, runtime, "--max-model-len=1024", f"--out={engines}"]
     eagle = bench(target, f"--draft={head}", *steady, "--agreement=0.7")
-    steady.append("--profile")
+    steady += ["--profile", "--host"]
     lossy = "--verifier=lossy:epsilon=0.8"  # with random weights, a synthetic agreement
     load = ["draftgate_load", target, device, lossy, users, "--ignore-eos", f"--out={engines}-load"]
     return {
