@@ -6,7 +6,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from draftgate.assembly.pairing import shared_vocabulary
 from draftgate.model.stored import open_checkpoint
-from draftgate.text.phrases import PhraseMatcher, Phrases
+from draftgate.text.phrases import Phrases
 from draftgate.text.pieces import byte_speller
 from draftgate.text.streaming import Detokenizer, Vocabulary
 
@@ -96,11 +96,11 @@ def test_phrases_are_found_where_a_search_of_the_whole_text_finds_them():
 
     for _ in range(500):
         phrases = [word(3) + word(3) for _ in range(2)]
-        matcher, whole, released = PhraseMatcher(Phrases(phrases)), "", ""
+        held, whole, released = "", "", ""
         for _ in range(8):
             piece = word(3)
             whole += piece
-            text, found = matcher.push(piece)
+            text, held, found = Phrases(phrases).scan(held + piece)
             released += text
             hits = [
                 (whole.find(one) + len(one), whole.find(one)) for one in phrases if one in whole
@@ -109,4 +109,4 @@ def test_phrases_are_found_where_a_search_of_the_whole_text_finds_them():
             if found:
                 assert released == whole[: min(hits)[1]]
                 break
-            assert released + matcher.held == whole
+            assert released + held == whole

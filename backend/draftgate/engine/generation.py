@@ -16,7 +16,7 @@ from draftgate.round.results import Outcome
 from draftgate.round.state import LOSSLESS, RequestRow
 from draftgate.text.dialects import UNKNOWN
 from draftgate.text.events import Parser, Reporter, opening_of
-from draftgate.text.phrases import PhraseMatcher, Phrases
+from draftgate.text.phrases import Phrases
 from draftgate.text.streaming import Detokenizer, Vocabulary
 from draftgate.verify.rules.lossless import Lossless
 from draftgate.verify.verdict import Origin
@@ -53,14 +53,16 @@ class AnswerGroup:
         self.end_ids = vocabulary.eos_ids
         if settings.end_id is not None:
             self.end_ids = frozenset({settings.end_id} - {-1})
-        # A block with none of these ids or characters cannot end the answer or concern the guard.
+        # A block with none of these ids or characters cannot concern the guard, or end the answer but by a
+        # stop word.
         self.notable_ids = vocabulary.unprinted_or_final
         if not self.end_ids <= self.notable_ids:
             self.notable_ids |= self.end_ids
-        readers = self.stop_words, self.markers, vocabulary.dialect
-        self.notable_characters = {first for each in readers for first in each.first_characters}
+        self.notable_characters = (
+            self.markers.first_characters | vocabulary.dialect.first_characters
+        )
         self.params = sampling_params(request)
-        self.answers: list[Generation] = []
+        self.answers: list[Generation] = []  # those that have not ended
         for _ in range(settings.num_return_sequences):
             self.answers.append(Generation(self))
 
@@ -92,7 +94,7 @@ class Generation:
 
         self._vocabulary = vocabulary
         self._detokenizer = Detokenizer(vocabulary, request.prompt)
-        self._stops = PhraseMatcher(group.stop_words)
+        self._held = ""  # text that may be the start of a stop word
         self._reporter = None
         has_tools = settings.has_tools or "{" in settings.tools
         if settings.return_events:
@@ -193,7 +195,7 @@ class Generation:
             self._at_rest = (
                 self.guard.at_rest
                 and self._detokenizer.started
-                and not (self._stops.held or self.sequence.constraint)
+                and not self.sequence.constraint
                 and self.request.settings.top_logprobs is None
             )
         accepted = len(outcome.tokens) - 1
@@ -210,7 +212,7 @@ class Generation:
 
     def report(self) -> None:
         """Tell the listener what is new: at the end, and after every round of a stream."""
-        if not (self.ended or self.request.settings.stream):
+        if not (self.request.settings.stream or self.ended):
             return
         update, self._update = self._update, self._blank_update()
         update.text, self._unsent = "".join(self._unsent), []
@@ -218,10 +220,12 @@ class Generation:
         if self.error:
             update.error = self.error
         elif self.finish_reason:
-            update.text += self._stops.held
+            update.text += self._held
             if self._reporter and update.events is not None:
-                update.events += self._reporter.finish(self._stops.held)
+                update.events += self._reporter.finish(self._held)
             update.summary = self._summary(self.finish_reason)
+        if update.final:  # which frees it at once, with no cycle left for the collector
+            self.group.answers = [each for each in self.group.answers if each is not self]
         self.group.listener(update)
 
     def _take_block(self, outcome: Outcome) -> bool:
@@ -233,12 +237,15 @@ class Generation:
         text, unfinished = self._detokenizer.peek(tokens)
         if not group.notable_characters.isdisjoint(text):
             return False
-        self._detokenizer.unfinished = unfinished
+        shown, held, stopped = group.stop_words.scan(self._held + text)
+        if stopped:
+            return False
+        self._detokenizer.unfinished, self._held = unfinished, held
         self._record(tokens, outcome.origins, outcome.log_probs, outcome.charges)
         self._offset += len(text)
-        self._unsent.append(text)
+        self._unsent.append(shown)
         if self._reporter and self._update.events is not None:
-            self._update.events += self._reporter.push(text)
+            self._update.events += self._reporter.push(shown)
         self.guard.take_block(outcome.counted)
         return True
 
@@ -297,10 +304,10 @@ class Generation:
             return False
         piece = self._detokenizer.push(token)
         self._offset += len(piece)
-        text, stopped = self._stops.push(piece)
+        text, self._held, stopped = self.group.stop_words.scan(self._held + piece)
         self._unsent.append(text)
         if stopped:
-            self.finish_reason, self._stops.held = "stop", ""
+            self.finish_reason, self._held = "stop", ""
         elif self.sequence.constraint and self.sequence.constraint.complete:
             self.finish_reason = "stop"
         elif self.generated == self.request.max_tokens:
@@ -309,7 +316,7 @@ class Generation:
         is_marker = token in self._vocabulary.marker_tokens
         if self._reporter and update.events is not None:
             if is_marker:
-                self._reporter.mark(spelling, len(self._stops.held))
+                self._reporter.mark(spelling, len(self._held))
             update.events += self._reporter.push(text)
         rearmed = self.guard.take(piece, spelling, is_marker, counted)
         if token in self.group.end_ids or token in self._vocabulary.eos_ids:

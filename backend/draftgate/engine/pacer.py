@@ -73,7 +73,8 @@ class _Share(NamedTuple):
     stakes: tuple[float, float] = 0, 0  # for a slot within the share, and for one beyond it
 
 
-class Drafted(NamedTuple):
+@dataclass(slots=True)
+class Drafted:
     """One row of a round that has been launched."""
 
     sequence: Sequence
@@ -137,11 +138,11 @@ class Pacer:
             return
         now = self._records.round = self._records.round + 1
         blocks = []
-        for (sequence, request, drafter, risks), outcome in zip(rows, outcomes, strict=True):
-            blocks.append((drafter, outcome.drafted))
-            if drafter and sequence in committed:
-                estimate = self._records.of(drafter.name, sequence, request)
-                estimate.note(now, risks, outcome.drafted, len(outcome.tokens) - 1)
+        for row, outcome in zip(rows, outcomes, strict=True):
+            blocks.append((row.drafter, outcome.drafted))
+            if row.drafter and row.sequence in committed:
+                estimate = self._records.of(row.drafter.name, row.sequence, row.request)
+                estimate.note(now, row.risks, outcome.drafted, len(outcome.tokens) - 1)
         if seconds is None:
             return
         if blocks != self._last_blocks:

@@ -23,7 +23,7 @@ _LAG = 1  # a round feeds the target the last token, and then the drafts
 ApiKey = str | None  # its name, or None on a server that has no keys
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Sequence:
     """To a drafter it is a `Followed`, which describes the fields that the pacer sets."""
 

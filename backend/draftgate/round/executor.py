@@ -105,15 +105,17 @@ class RoundExecutor:
         if sequence.k != row.k:
             row.k = sequence.k
             states.write_k(row.index, row.k)
-        states.write_target_pages(row.index, sequence.target)
+        if sequence.target.pages_sent < len(sequence.target.pages):
+            states.write_target_pages(row.index, sequence.target)
         if drafter is None:
             return
         if (holding := drafter.holding(sequence)) is None:
             states.write_guesses(row.index, drafter.guesses(sequence))
-        else:
+            return
+        if holding.pages_sent < len(holding.pages):
             states.write_draft_pages(row.index, holding)
-            if not sequence.in_flight:  # a prefill may have moved it
-                states.write_draft_computed(row.index, holding.computed)
+        if not sequence.in_flight:  # a prefill may have moved it
+            states.write_draft_computed(row.index, holding.computed)
 
     def _set_drafter(self, row: _Row, sequence: Followed) -> None:
         drafter, asked = sequence.drafter, row.request.params

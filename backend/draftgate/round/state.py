@@ -180,6 +180,5 @@ class RequestStates:
 
 
 def _write_new_pages(table: Table, row: int, holding: Holding) -> None:
-    if holding.pages_sent < len(holding.pages):
-        table.write(row, holding.pages[holding.pages_sent :], holding.pages_sent)
-        holding.pages_sent = len(holding.pages)
+    table.write(row, holding.pages[holding.pages_sent :], holding.pages_sent)
+    holding.pages_sent = len(holding.pages)

@@ -39,7 +39,7 @@ class Extent(NamedTuple):
         return cls(int(pages[:, 0].max()) + 1, length)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Holding:
     """One sequence's share of one cache."""
 

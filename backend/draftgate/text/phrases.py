@@ -34,16 +34,3 @@ class Phrases:
                 if index < len(phrases) and phrases[index].startswith(ending):
                     return at
         return len(text)
-
-
-class PhraseMatcher:
-    """Follows one stream, and holds back whatever could be the start of a phrase."""
-
-    def __init__(self, phrases: Phrases) -> None:
-        self._phrases = phrases
-        self.held = ""
-
-    def push(self, piece: str) -> tuple[str, bool]:
-        """The text that is now known to precede any phrase, and whether one was completed."""
-        released, self.held, found = self._phrases.scan(self.held + piece)
-        return released, found
