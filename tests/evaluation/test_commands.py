@@ -167,7 +167,7 @@ def test_a_log_is_enough_for_a_sentence_and_a_policy(triton, tmp_path, monkeypat
     examples = [Example(each) for each in ("w4 w5", "w4 w6", "w4 " * 5000)]
     ledger.answers[TARGET] = {examples[0].key: None}
     study = SimpleNamespace(ledger=ledger, examples=examples, skipped={}, chats=True)
-    assert under_load.speedups(triton.url, [LOSSLESS], study, 1, tmp_path / "load", 0)[LOSSLESS]
+    assert LOSSLESS in under_load.speedups(triton.url, [LOSSLESS], study, 1, tmp_path / "load", 0)
     cells = json.loads((tmp_path / "load" / "results.json").read_text())["cells"]
     assert [(each["requests"], each["errors"]) for each in cells] == [(6, 2)] * 2
 

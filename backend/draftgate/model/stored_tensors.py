@@ -18,6 +18,16 @@ _CONSTANTS = (
     ".attn.bias",
     ".attention.bias",
 )
+# We keep activations and the cache in floating point, so what would quantise them goes unused.
+_FOR_ACTIVATIONS = (
+    *UNUSED_SCALES,
+    ".q_scale",
+    ".prob_scale",
+    ".q_zero_point",
+    ".k_zero_point",
+    ".v_zero_point",
+    ".output_zero_point",
+)
 _NEUTRAL_VALUES = {"bias": 0, "scales": 1}  # quantisers write these where a model has none
 _LAYER = re.compile(r"(.*?\.\d+)\.")
 
@@ -40,7 +50,7 @@ def check_unused(
 ) -> None:
     """A tensor that is left out of a layer that runs would change the model's answers."""
     running = set(map(_owner, used))
-    weights = sorted(key for key in unused if not key.endswith(UNUSED_SCALES + _CONSTANTS))
+    weights = sorted(key for key in unused if not key.endswith(_FOR_ACTIVATIONS + _CONSTANTS))
     for key in weights:
         if _owner(key) in running and not _is_neutral(key, read(key)):
             raise SetupError(
