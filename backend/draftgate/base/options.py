@@ -16,6 +16,7 @@ MAX_DRAFT_TOKENS = 16
 DEFAULT_DRAFT_TOKENS = 5
 DEFAULT_STRICT_TOKENS = 4
 MAX_STRICT_TOKENS = 1_000_000
+MAX_LOG_PROBS = 2_000_000  # tokens and alternatives that one reply describes
 NO_DRAFT = "none"
 ALL_VERIFIERS = "all"
 

@@ -1,15 +1,15 @@
 """Admission: a request's settings against one server's terms."""
 
-import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from draftgate.base.errors import BelowFloorError, RequestError, SetupError, TooLongError, quoted
+from draftgate.base.errors import BelowFloorError, RequestError, SetupError, quoted
 from draftgate.base.options import DEFAULT_DRAFT_TOKENS, DEFAULT_STRICT_TOKENS, Limits
 from draftgate.base.seed_salt import server_seed_salt
+from draftgate.engine.answer_length import choose_max_tokens
 from draftgate.engine.bounds import BOUNDED_AS_SENT, BOUNDED_IF_SENT
 from draftgate.engine.permissions import check_permitted
 from draftgate.engine.policy import Policy
@@ -21,9 +21,7 @@ from draftgate.verify.rule import Rule
 from draftgate.verify.rules.lossless import Lossless
 from draftgate.verify.rules.pad import USUAL_SIGMA
 
-DEFAULT_MAX_TOKENS = 256
 DEFAULT_GAMMA = 2.0
-MAX_LOG_PROBS = 2_000_000  # tokens and alternatives that one reply describes, at 400 bytes each
 AUTO = "auto"  # as a drafter: the engine picks one for each round
 
 
@@ -201,7 +199,7 @@ class Request:
             prompt=prompt,
             rule=rule,
             settings=settings,
-            max_tokens=_max_tokens(len(prompt), settings, terms),
+            max_tokens=choose_max_tokens(len(prompt), settings, terms.context, terms.policy),
             drafter=_drafter(settings, terms, pinned=bool(pinned) or asked_k is not None),
             k=min(DEFAULT_DRAFT_TOKENS, largest_k) if asked_k is None else asked_k,
             adaptive=terms.adaptive and asked_k is None and not pinned and settings.max_tokens != 0,
@@ -287,44 +285,6 @@ def _drafter(settings: Settings, terms: Terms, pinned: bool) -> str:
             "drafter", f"must be one of {', '.join(names)} on this server; got {quoted(name)}"
         )
     return name
-
-
-def _max_tokens(prompt_length: int, settings: Settings, terms: Terms) -> int:
-    context = terms.context
-    room = context - prompt_length
-    if room < 1:
-        raise TooLongError(
-            "prompt", f"has {prompt_length} tokens; the context of {context} takes {context - 1}"
-        )
-    if settings.max_tokens == 0 and not settings.prompt_logprobs:
-        raise RequestError("max_tokens", "must be at least 1, unless prompt_logprobs is set")
-    usual = room if settings.fill_context else max(DEFAULT_MAX_TOKENS, settings.min_tokens)
-    allowed = int(terms.policy.range_of("max_tokens").max or room)
-    asked, describable = settings.max_tokens, _describable_tokens(prompt_length, settings)
-    max_tokens = max(1, min(usual, room, allowed, describable)) if asked is None else asked
-    if max_tokens > room:
-        raise TooLongError(
-            "max_tokens",
-            f"must be at most {room}: the prompt takes {prompt_length} of the context's {context} "
-            f"tokens; got {quoted(max_tokens)}",
-        )
-    if max_tokens > describable:
-        raise RequestError(
-            "prompt_logprobs" if settings.top_logprobs is None else "top_logprobs",
-            f"a reply holds at most {MAX_LOG_PROBS} log-probabilities, over all its answers, tokens "
-            "and alternatives. Ask for fewer of one of them",
-        )
-    if settings.min_tokens > max_tokens:
-        raise RequestError("min_tokens", f"must be at most max_tokens, which is {max_tokens}")
-    return max_tokens
-
-
-def _describable_tokens(prompt_length: int, settings: Settings) -> int:
-    """How long each answer may be, if the reply is to stay within MAX_LOG_PROBS."""
-    if settings.top_logprobs is None and not settings.prompt_logprobs:
-        return sys.maxsize
-    per_token = settings.num_return_sequences * (1 + (settings.top_logprobs or 0))
-    return MAX_LOG_PROBS // per_token - prompt_length * settings.prompt_logprobs
 
 
 def _strict_count(asked: Mapping[str, Any], settings: Settings, terms: Terms) -> StrictCount:
