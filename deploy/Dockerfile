@@ -13,5 +13,6 @@ ENV HOME=/home/draftgate
 
 EXPOSE 8000 8001 8002 9000
 HEALTHCHECK --start-period=20m --interval=10s CMD ["draftgate", "health"]
-# Inside a container, loopback would be reachable by nobody. Publish only the ports that you mean to.
+# Inside a container, loopback would be reachable by nobody. So it starts only with DRAFTGATE_API_KEY,
+# --keys or --allow-anonymous.
 ENTRYPOINT ["draftgate", "serve", "--host", "0.0.0.0", "--openai-port", "9000"]

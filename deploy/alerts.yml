@@ -45,6 +45,12 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} refused a new policy or keys, and still has the old ones"
 
+      - alert: DraftgateLogLinesLost
+        expr: sum by (job, instance) (increase(draftgate_request_log_lost_total[5m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} cannot write its request log"
+
       - alert: DraftgateRequestsFailing
         expr: |
           sum by (job, instance) (increase(draftgate_failures_total[5m]))

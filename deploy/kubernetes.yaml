@@ -44,21 +44,23 @@ spec:
           resources:
             requests: {cpu: "4", memory: 32Gi}
             limits: {nvidia.com/gpu: 1}
-          # /health asks the engine. Triton's own health routes stay 200 when it has stopped.
+          # /health asks the engine, and waits up to five seconds for it.
           startupProbe:
             httpGet: {path: /health, port: openai}
             periodSeconds: 10
+            timeoutSeconds: 6
             failureThreshold: 180
           readinessProbe:
             httpGet: {path: /health, port: openai}
             periodSeconds: 5
             timeoutSeconds: 6
             failureThreshold: 1
+          # Two minutes, in which `serve` can start a Triton that has died again by itself.
           livenessProbe:
             httpGet: {path: /health, port: openai}
             periodSeconds: 10
             timeoutSeconds: 6
-            failureThreshold: 3
+            failureThreshold: 12
           lifecycle:
             preStop:
               # So that the Service has stopped sending requests before the ports close.
@@ -84,7 +86,7 @@ spec:
   ports:
     - {name: openai, port: 80, targetPort: openai}
 ---
-# Without --keys, only the OpenAI port asks for a key, so other pods may not reach Triton's.
+# Other pods need only these two ports. Add 8000 or 8001 for Triton's clients; the key guards both.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:

@@ -23,6 +23,7 @@ from draftgate.serving.launcher import Address
 _CLIENTS, _STAGES, _RELOAD_EVERY = 8, 10, 40
 # The cache holds about three of the longer requests, so they preempt each other.
 _SERVER = ["--target=toy-target", "--device=cpu", "--kv-cache-tokens=768", "--max-batch-size=6"]
+_SERVER += ["--verifiers=all"]
 _POLICIES = [
     "min_strict_tokens = 2",
     "[keys.public]\nverifiers = ['lossless', 'bounded']\nmax_requests = 3",

@@ -52,14 +52,14 @@ class Traffic:
                     return [LEFT]
                 if conduct == "stops" and not stopped:
                     stopped, stop = True, {"id": name, "stop": True}
-                    self.http.post(self._ensemble("generate"), json=stop, headers=headers)
+                    self.http.post(self.ensemble("generate"), json=stop, headers=headers)
         return endings
 
-    def _ensemble(self, route: str) -> str:
+    def ensemble(self, route: str) -> str:
         return f"{self.address.url}/v2/models/ensemble/{route}"
 
     def _by_http(self, request: dict[str, Any], name: str, headers: dict[str, str]) -> Endings:
-        route = self._ensemble("generate_stream" if request["stream"] else "generate")
+        route = self.ensemble("generate_stream" if request["stream"] else "generate")
         for event in self._events(route, request | {"id": name}, headers):
             yield "error" if "error" in event else event.get("finish_reason")
 
@@ -67,7 +67,9 @@ class Traffic:
         body = {"prompt" if key == "text_input" else key: each for key, each in request.items()}
         route = f"http://127.0.0.1:{self.openai_port}/v1/completions"
         for event in self._events(route, body, headers):
-            yield "error" if "error" in event else event.get("receipt", {}).get("finish_reason")
+            # An answer that was cut short is an error on this port, with its reason in the receipt.
+            reason = event.get("receipt", {}).get("finish_reason")
+            yield reason or ("error" if "error" in event else None)
 
     def _by_grpc(self, request: dict[str, Any], name: str, headers: dict[str, str]) -> Endings:
         inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()

@@ -37,6 +37,7 @@ MANY_RELAXED = {'relaxed_tokens_total{verifier="pad"}': 200}
         (NO_DRAFTS | {"batch_size_count": 20}, 0, None),
         (dict.fromkeys(WELL, 0), 0, None),
         ({"failures_total": 1}, 0, "RequestsFailing"),
+        ({"request_log_lost_total": 1}, 0, "LogLinesLost"),
         ({}, 1, "ReloadFailed"),
     ],
 )

@@ -6,11 +6,14 @@ A prompt that names a file is tokenized only when that file has gone.
 import json
 from pathlib import Path
 
+import httpx
 import psutil
 import pytest
+from grpc import insecure_channel
 
 from draftgate import Client, DraftgateError
 from draftgate.serving import launcher
+from tests.support.gate import gate_before
 from tests.support.triton import eventually, serving
 
 FAULTY_MODEL = """
@@ -136,6 +139,31 @@ def test_a_stall_fails_the_probe_and_every_client_and_then_passes(client, triton
         with pytest.raises(DraftgateError, match=r"unhealthy: .* one step for over 3 s"):
             attempt()
     eventually(lambda: healthy(client) and triton.idle())
+
+
+def test_a_stall_fails_every_readiness_route_of_the_gate(client, triton):
+    def readiness():
+        paths = ["health", "models/ensemble", "models/speculator/versions/1"]
+        urls = [f"{gate.url}/v2/{each}/ready" for each in paths]
+        urls.append(gate.openai_url.replace("/v1", "/health"))
+        return {
+            *(httpx.get(url, trust_env=False).status_code == 200 for url in urls),
+            stream.client.is_server_ready(),
+            stream.client.is_model_ready("ensemble"),
+            channel.unary_unary("/grpc.health.v1.Health/Check")(b"") == b"\x08\x01",  # SERVING
+        }
+
+    with (
+        gate_before(triton) as gate,
+        gate.grpc() as stream,
+        insecure_channel(f"127.0.0.1:{gate.address.grpc_port}") as channel,
+    ):
+        assert readiness() == {True}
+        with pytest.raises(DraftgateError, match="one step for over"):
+            client.generate("a", cache_salt="stall")
+        assert readiness() == {False}
+        assert httpx.get(f"{gate.url}/v2/health/live", trust_env=False).status_code == 200
+        eventually(lambda: readiness() == {True})
 
 
 def test_a_dead_thread_fails_the_probe_and_every_client_until_a_reload(client, triton):

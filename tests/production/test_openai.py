@@ -35,6 +35,7 @@ def model(make_model, tmp_path_factory):
     content = json.loads(path.read_text())
     content["model"]["vocab"][CALL] = content["model"]["vocab"].pop(f"▁w{first}")
     path.write_text(json.dumps(content))
+    (folder / "generation_config.json").write_text('{"do_sample": true, "temperature": 0.6}')
     return str(folder)
 
 
@@ -252,6 +253,20 @@ def test_errors_have_openais_shape(client, model, extra, status, param, stream):
     )
 
 
+def test_with_no_temperature_a_chat_samples_as_the_models_makers_advise(client, model):
+    reply = client.chat.completions.create(model=model, messages=CHAT, max_tokens=1)
+    assert reply.receipt["temperature"] == 0.6
+
+
+def test_the_official_client_raises_when_a_stream_is_cut_short(client, model):
+    endless, chunks = ENDLESS | {"extra_body": {"end_id": -1, "timeout_s": 1}}, []
+    with pytest.raises(openai.APIError, match="time limit"):
+        chunks.extend(
+            client.chat.completions.create(model=model, messages=CHAT, stream=True, **endless)
+        )
+    assert {each.choices[0].finish_reason for each in chunks} == {None}
+
+
 def test_the_key_guards_all_but_the_probe(client, triton):
     with pytest.raises(openai.AuthenticationError):
         client.with_options(api_key="wrong").models.list()
@@ -264,8 +279,9 @@ def test_the_key_guards_all_but_the_probe(client, triton):
 def test_a_full_server_says_429_and_a_closed_stream_frees_it(client, model, triton):
     stream = client.chat.completions.create(model=model, messages=CHAT, stream=True, **ENDLESS)
     next(stream)
-    with pytest.raises(openai.RateLimitError):
+    with pytest.raises(openai.RateLimitError) as refusal:
         client.chat.completions.create(model=model, messages=CHAT)
+    assert refusal.value.response.headers["retry-after"] == "1"
     before = triton.metric("requests_total", "cancelled")
     stream.close()
     eventually(lambda: triton.metric("requests_total", "cancelled") == before + 1)

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import re
 import shutil
 import signal
 import stat
@@ -17,6 +18,7 @@ from draftgate import Client, DraftgateError
 from draftgate.base.dialogues import read_dialogues
 from draftgate.base.errors import SetupError
 from draftgate.cli import app
+from draftgate.engine.request import MAX_LOG_PROBS
 from draftgate.serving import control
 from tests.production import prometheus
 from tests.support.commands import invoke
@@ -25,6 +27,11 @@ from tests.support.triton import eventually
 
 SMALL = {"text_input": "w4", "max_tokens": 2}
 CHATS = "/v1/chat/completions"
+OPENAI_BODIES = {
+    CHATS: {"messages": CHAT},
+    "/v1/completions": {"prompt": "w4"},
+    "/v1/responses": {"input": "w4"},
+}
 
 
 @pytest.fixture(scope="module")
@@ -128,7 +135,9 @@ def test_sighup_replaces_the_policy_and_keys_and_drops_no_request(server):
         assert receipt["policy"] in said
         thinking = server.post(CHATS, {"messages": CHAT, "max_tokens": 1}).json()
         assert thinking["usage"]["prompt_tokens"] == 5
-        assert server.post(CHATS, {"messages": CHAT}).status_code == 429
+        refused = server.post(CHATS, {"messages": CHAT})
+        assert refused.status_code == 429
+        assert f"retry in {refused.headers['retry-after']} s" in refused.text
         assert "invalid_api_key" in server.post("generate", SMALL, TOOL).text
         server.post("generate", {"id": name, "stop": True}, fresh)
         last = json.loads([each for each in lines if each][-1].removeprefix("data:"))
@@ -152,6 +161,77 @@ def test_a_bad_file_keeps_the_old_one_in_force_and_says_why(server, file, conten
         invoke(app, "reload", server.triton.process.pid)
     assert server.receipt(TOOL)["policy"] == old
     eventually(lambda: server.triton.metric("reload_failed") == 1)
+
+
+def test_each_reload_leaves_one_line_in_the_servers_output(server):
+    def said():
+        return server.stderr.read_text()[known:].splitlines()
+
+    known = len(server.stderr.read_text())
+    invoke(app, "reload", server.triton.process.pid)
+    server.policy.write_text("not a policy")
+    with pytest.raises(SetupError):
+        invoke(app, "reload", server.triton.process.pid)
+    eventually(lambda: len(said()) == 2)
+    server.hang_up()
+    accepted, refused, hung_up = said()
+    assert accepted.startswith("Reloaded. The policy is policy.toml@")
+    assert refused == hung_up
+    assert refused.startswith("error: nothing was reloaded")
+
+
+@pytest.mark.parametrize(
+    ("policy", "openai", "triton"),
+    [
+        ("version = 1", 1, 0),
+        ("defaults.temperature = 0.3", 0.3, 0.3),
+        ("bounds.temperature.max = 0.7", 0.7, 0),
+        ("[keys.public]\ndefaults.temperature = 0", 0, 0),
+    ],
+)
+def test_with_no_temperature_openais_routes_sample_as_the_policy_allows(
+    server, policy, openai, triton
+):
+    server.policy.write_text(policy)
+    server.hang_up()
+    for route, body in OPENAI_BODIES.items():
+        reply = server.post(route, body | {"max_tokens": 1})
+        assert reply.json()["receipt"]["temperature"] == openai
+    assert server.receipt()["temperature"] == triton
+
+
+@pytest.mark.parametrize("route", OPENAI_BODIES)
+def test_an_answer_that_times_out_is_an_error_on_openais_routes(server, route):
+    body = OPENAI_BODIES[route] | {"fill_context": True, "end_id": -1, "timeout_s": 0.5}
+    whole = server.post(route, body)
+    assert (whole.status_code, whole.json()["error"]["code"]) == (504, "timeout")
+    assert server.logged(whole.headers["x-request-id"])["ending"] == "timeout"
+    streamed = server.post(route, body | {"stream": True, "timeout_s": 2}).text
+    *chunks, last = [each for each in streamed.splitlines() if each.startswith("data: {")]
+    assert chunks
+    assert "reached its time limit" in last
+    assert not re.search('"length"|"incomplete"', streamed)
+
+
+def test_lines_that_the_log_cannot_take_are_counted(server):
+    kept, before = server.log.with_suffix(".kept"), server.triton.metric("request_log_lost_total")
+    server.log.rename(kept)
+    server.log.mkdir()
+    try:
+        server.receipt()
+        server.post("generate", {"text_input": ""})  # which `preprocess` refuses
+        eventually(lambda: server.triton.metric("request_log_lost_total") == before + 2)
+    finally:
+        server.log.rmdir()
+        kept.rename(server.log)
+    assert server.logged(server.receipt()["request_id"])["ending"] == "length"
+
+
+def test_a_lone_surrogate_that_a_reply_repeats_comes_back_escaped(server):
+    reply = server.post(CHATS, {"messages": CHAT, "max_tokens": 1, "rearm_on": '["\\ud800"]'})
+    assert reply.status_code == 400 or reply.json()["receipt"]["rearm_on"][-1] == "\ud800"
+    body = {"input": "w4", "max_output_tokens": 1, "metadata": {"a": "\ud800"}}
+    assert server.post("/v1/responses", body).json()["metadata"] == body["metadata"]
 
 
 def test_a_reload_that_one_instance_does_not_answer_changes_nothing(server, monkeypatch):
@@ -297,6 +377,31 @@ HOSTILE = {
         "/v1/completions",
         {"prompt": ["a"] * 256, "cache_salt": "s" * 10**6},
         "fewer prompts",
+    ),
+    "prompts times log-probabilities": (
+        "/v1/completions",
+        {"prompt": ["a"] * 128, "n": 2, "logprobs": 20, "max_tokens": 400},
+        f"at most {MAX_LOG_PROBS} log-probabilities",
+    ),
+    "prompts times the context": (
+        "/v1/completions",
+        {"prompt": ["a"] * 256, "logprobs": 20, "fill_context": True},
+        "max_tokens: is required",
+    ),
+    "answers times echoed prompts": (
+        "/v1/completions",
+        {"prompt": ["w4 " * 9000] * 4, "n": 64, "echo": True},
+        "n times their length",
+    ),
+    "answers times one echoed prompt": (
+        "/v1/completions",
+        {"prompt": "w4 " * 20_000, "n": 128, "echo": True},
+        "n: must be at most 104",
+    ),
+    "tools times text": (
+        CHATS,
+        {"messages": CHAT, "tools": [{"name": "f"}] * 40_000},
+        "1024 tools",
     ),
     "the gate's own": ("generate", SMALL | {"gate_port": "openai"}, "is not a setting"),
 }

@@ -2,6 +2,7 @@
 
 import json
 
+import httpx
 import pytest
 
 from tests.released import surface, usage
@@ -42,6 +43,26 @@ def test_openais_routes_give_the_same_answers(triton, monkeypatch):
     released = snapshot("openai")
     del released["refusal"]["body"]["error"]["code"]  # it was null, for want of one
     assert_kept(released, usage.through_openai(triton.openai_port), COMPUTED)
+
+
+@pytest.mark.parametrize(
+    ("tool", "extra", "status"),
+    [
+        ({}, {}, 200),
+        ({"strict": True}, {}, 400),
+        ({}, {"tool_choice": "required"}, 400),
+        ({}, {"parallel_tool_calls": False}, 400),
+    ],
+)
+def test_tools_that_it_cannot_enforce_are_refused_with_advice(triton, tool, extra, status):
+    function = {"name": "tide", "parameters": {"required": ["days"]}} | tool
+    chat = {"messages": [{"role": "user", "content": 'Call "tide"'}], "max_tokens": 2} | extra
+    reply = httpx.post(
+        f"http://127.0.0.1:{triton.openai_port}/v1/chat/completions",
+        json=chat | {"tools": [{"type": "function", "function": function}]},
+        trust_env=False,
+    )
+    assert (reply.status_code, "draftgate repository" in reply.text) == (status, status == 400)
 
 
 def test_metrics_keep_their_names_and_labels(triton):

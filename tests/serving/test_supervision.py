@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from contextlib import contextmanager
 
 import psutil
 import pytest
@@ -9,6 +10,7 @@ import pytest
 from draftgate.base.errors import SetupError
 from draftgate.base.progress import silent
 from draftgate.serving import launcher
+from draftgate.serving.supervisor import MOST_RESTARTS, Supervisor
 
 READY = {"name": "speculator", "state": "READY"}
 # It starts a stub. Then, as its argument says, it ignores the stub's end, crashes on it, or exits.
@@ -27,8 +29,8 @@ os._exit(0) if sys.argv[1] == "exits" else os.kill(os.getpid(), 9)
 @pytest.mark.parametrize(
     ("reaction", "message"),
     [
-        ("hangs", "Python processes died"),
-        ("crashes", "Python processes died"),
+        ("hangs", "Python processes died: a stub was ended by signal 9"),
+        ("crashes", "Python processes died: .* was ended by signal 9"),
         ("exits", "Triton was stopped"),
     ],
 )
@@ -47,3 +49,26 @@ def test_the_launcher_gives_its_own_message(reaction, message, already_over, mon
         process.wait()
     with pytest.raises(SetupError, match=rf"(?s){message}.*last words"):
         server.supervise()
+
+
+def test_a_triton_that_keeps_dying_is_given_up_on():
+    history = []
+
+    class Dying:
+        def supervise(self, meanwhile):
+            raise launcher.TritonDiedError("it crashed", ["last words"])
+
+    @contextmanager
+    def start():
+        history.append("started")
+        yield Dying()
+        history.append("stopped")
+
+    said = []
+    with (
+        pytest.raises(SetupError, match=r"(?s)giving up.*it crashed.*last words"),
+        Supervisor(start, said.append) as supervisor,
+    ):
+        supervisor.run(lambda: None)
+    assert history == ["started", "stopped"] * (MOST_RESTARTS + 1)
+    assert sum("it crashed. Starting Triton again" in each for each in said) == MOST_RESTARTS

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from draftgate.gate.ports import Ports
     from draftgate.gate.processes import Gate
 
-GATE_MODULES = ("aiohttp", "httptools", "msgspec", "starlette", "tritonclient", "uvicorn", "uvloop")
+GATE_MODULES = ("aiohttp", "httptools", "starlette", "tritonclient", "uvicorn", "uvloop")
 
 ServedNames = Annotated[
     list[str] | None,

@@ -50,6 +50,7 @@ _USUAL_NOTICES = (
     "CudaDriverHelper",
     "NVML",
     "DCGM unable",
+    "no pinned memory pool",
     "Exit timeout expired",
 )
 

@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 from tritonclient.grpc.service_pb2 import ModelStreamInferResponse
 
+from draftgate.serving import quick_json
 from draftgate.serving.chunks import Chunk
 from draftgate.serving.grpc_messages import STRUCT_CODES, wire_type
 from draftgate.serving.signature import OUTPUTS, output_rank
@@ -36,9 +37,9 @@ def as_event(chunk: Chunk) -> bytes:
         event["id"] = tag.id
     for name, value in chunk.outputs.items():
         if isinstance(value, dict):
-            value = msgspec.json.encode(value).decode()
+            value = quick_json.dumps(value).decode()
         event[name] = value[0] if isinstance(value, list) and len(value) == 1 else value
-    return b"data: %b\n\n" % msgspec.json.encode(event)
+    return b"data: %b\n\n" % quick_json.dumps(event)
 
 
 def as_message(chunk: Chunk) -> bytes:
@@ -48,7 +49,7 @@ def as_message(chunk: Chunk) -> bytes:
         if tag.outputs and name not in tag.outputs:
             continue
         if isinstance(value, str | dict):
-            text = value.encode() if isinstance(value, str) else msgspec.json.encode(value)
+            text = value.encode() if isinstance(value, str) else quick_json.dumps(value)
             items, content = [text], len(text).to_bytes(4, "little") + text
         else:
             items = value if isinstance(value, list) else [value]

@@ -3,8 +3,10 @@
 import asyncio
 import re
 import zlib
+from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from starlette.datastructures import Headers, MutableHeaders
@@ -19,7 +21,7 @@ from draftgate.serving.caller import Caller
 T = TypeVar("T")
 
 _SMALL_BYTES = 1 << 15
-_LARGE_BODIES_AT_ONCE = 64  # at their largest
+_LARGE_BODIES_AT_ONCE = 64  # at their largest, for each key
 _MOST_CONTAINERS = 100_000  # lists, objects and their members, which cost far more than numbers
 _JSON_TEXT = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 _UPLOAD_SECONDS = 60
@@ -73,16 +75,26 @@ def json_object(content: bytes) -> dict[str, Any]:
         raise RequestError("body", f"must be valid UTF-8; byte {error.start} is not") from None
 
 
+@dataclass
+class _Share:
+    """One key's large bodies."""
+
+    held: int = 0  # bytes
+    turn: asyncio.Lock = field(default_factory=asyncio.Lock)  # so one at a time awaits the parser
+
+
 class Bodies:
-    """Large ones are parsed in turn on a thread, so that small ones and probes do not wait for them."""
+    """Large ones are parsed on a thread, so that small ones and probes do not wait. Keys take turns."""
 
     def __init__(self, upstream: Upstream, limit: int) -> None:
-        self._upstream, self._limit, self._held = upstream, limit, 0
+        self._upstream, self._limit = upstream, limit
+        self._shares: defaultdict[str | None, _Share] = defaultdict(_Share)
         self._parser = ThreadPoolExecutor(1, "draftgate-bodies")
 
     async def read(self, request: Request, parse: Callable[[bytes], T]) -> T:
         packed = request.headers.get("content-encoding", "").lower() in ("gzip", "deflate")
         content, held = bytearray(), 0
+        share: _Share | None = None
         try:
             async with asyncio.timeout(_UPLOAD_SECONDS):
                 async for part in request.stream():
@@ -90,20 +102,23 @@ class Bodies:
                     if len(content) > self._limit:
                         raise BodyTooLargeError(self._limit)
                     if packed or len(content) > _SMALL_BYTES:
-                        if not held:  # such work is only for those who have a key
-                            await self._upstream.describe(request.state.caller)
+                        if share is None:  # such work is only for those who have a key
+                            served = await self._upstream.describe(request.state.caller)
+                            share = self._shares[served["key"]]
                         size = self._limit if packed else len(content)
-                        self._held, held = self._held + size - held, size
-                        if self._held > _LARGE_BODIES_AT_ONCE * self._limit:
+                        share.held, held = share.held + size - held, size
+                        if share.held > _LARGE_BODIES_AT_ONCE * self._limit:
                             raise OverloadedError("too many large bodies are waiting; retry later")
-            if not held:
+            if share is None:
                 return parse(bytes(content))
             plain = self._unpacked if packed else bytes
-            return await asyncio.wrap_future(self._parser.submit(lambda: parse(plain(content))))
+            async with share.turn:
+                return await asyncio.wrap_future(self._parser.submit(lambda: parse(plain(content))))
         except (ClientDisconnect, TimeoutError):
             raise RequestError("body", f"was cut short, or took over {_UPLOAD_SECONDS} s") from None
         finally:
-            self._held -= held
+            if share:
+                share.held -= held
 
     def _unpacked(self, content: bytearray) -> bytes:
         try:

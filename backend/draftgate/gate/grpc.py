@@ -117,7 +117,7 @@ class GrpcPort:
             details = error.details() or ""
             if error.code() == grpc.StatusCode.UNAVAILABLE and not details.endswith("]"):
                 outage = OutageError()
-                self._upstream.outages.write(caller, "failed", outage)
+                self._upstream.log.write(caller, "failed", outage)
                 details = outage.to_wire()
             note_tritons_error(self._upstream, caller, details)
             return await context.abort(error.code(), details)

@@ -83,7 +83,7 @@ class InferStream:
             outage = OutageError()
             for callers in self._unanswered.values():
                 for caller in callers:
-                    self._upstream.outages.write(caller, "failed", outage)
+                    self._upstream.log.write(caller, "failed", outage)
             return error.code(), outage.to_wire()
         return None
 
@@ -120,7 +120,9 @@ class InferStream:
         try:
             message = parse_message(request)
             caller = caller_of(message, caller_in(self._context, message.id))
-            tag = Tag(message.model_name, message.id, [each.name for each in message.outputs])
+            tag = Tag(
+                message.model_name, message.id, sorted({each.name for each in message.outputs})
+            )
             caller = replace(caller, ticket=self._caller.ticket)
             screen_message(message, caller.by_channel(self._upstream.chunks.name, tag.encoded()))
         except RequestError as error:

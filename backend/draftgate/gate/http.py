@@ -95,7 +95,7 @@ class _Routes:
                 return self._whole(first, caller)
         except OutageError as error:
             if not screened.is_probe:
-                self._upstream.outages.write(caller, "failed", error)
+                self._upstream.log.write(caller, "failed", error)
             raise
         return StreamingResponse(self._events(first, relay, caller), media_type=_EVENT_STREAM)
 
@@ -120,7 +120,7 @@ class _Routes:
                     yield part.body if isinstance(part, _Reply) else part
                 part = await anext(relay, b"")
         except OutageError as error:
-            self._upstream.outages.write(caller, "failed", error)
+            self._upstream.log.write(caller, "failed", error)
             yield b"data: %b\n\n" % _error_body(error.to_wire())
 
     async def _exchange(

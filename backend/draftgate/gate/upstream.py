@@ -10,12 +10,13 @@ from pathlib import Path
 from typing import Any, Generic, Self, TypeVar
 
 import aiohttp
+import grpc
 from tritonclient.grpc.aio import InferenceServerClient
 from tritonclient.utils import InferenceServerException
 
 from draftgate.base.errors import DraftgateError, ServerError, UnhealthyError
 from draftgate.gate.chunk_reader import ChunkReader
-from draftgate.gate.outage_log import OutageLog
+from draftgate.gate.own_log import OwnLog
 from draftgate.serving.caller import GATE_ASKS, GATE_REFUSAL, Caller
 from draftgate.serving.chunks import Chunk
 from draftgate.serving.control import Control
@@ -30,7 +31,7 @@ CHANNEL_OPTIONS = [
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 500),
 ]
-_BRIEF_SECONDS = 5
+BRIEF_SECONDS = 5
 _DESCRIPTION_SECONDS = 1  # how long after a reload the old presets may still be listed
 _MOST_NOTES = 256
 _MOST_UNREAD = 1024
@@ -57,7 +58,7 @@ class OutageError(UnhealthyError):
 def error_from_triton(message: str) -> DraftgateError:
     error = DraftgateError.from_wire(message)
     if isinstance(error, ServerError) and _STUB_FAULT.search(message):
-        return OutageError(message)
+        return OutageError("one of its Python processes does not answer")
     return error
 
 
@@ -127,7 +128,7 @@ class Upstream:
         self.backend = backend
         self.relays: dict[str, Relay[Any]] = {}  # by ticket
         self.chunks = ChunkReader(self._deliver)
-        self.outages = OutageLog(backend.request_log, backend.keys)
+        self.log = OwnLog(backend.request_log, backend.keys)
         # No connection is kept, since an idle one would hold up Triton's exit.
         self.http = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, force_close=True),
@@ -148,7 +149,7 @@ class Upstream:
         await self._client.close()
         await self.http.close()
         self.chunks.close()
-        self.outages.close()
+        self.log.close()
 
     def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         """The loop itself keeps no task alive."""
@@ -172,7 +173,7 @@ class Upstream:
                     yield error_from_triton(fault.message())
                 else:
                     yield read_result(result) | {"id": result.get_response().id}
-        except InferenceServerException:
+        except (InferenceServerException, grpc.RpcError):
             yield OutageError()
 
     async def probe(self) -> dict[str, Any]:
@@ -217,13 +218,13 @@ class Upstream:
                 try:
                     await self._ask("speculator", caller.parameters | refusal(error))
                 except OutageError:
-                    self.outages.write(caller, "refused", error)
+                    self.log.write(caller, "refused", error)
                 except DraftgateError:  # the model answers with the refusal that it has recorded
                     pass
 
-        if isinstance(error, OutageError):
-            self.outages.write(caller, "refused", error)
-        elif not self._notes.locked():
+        if isinstance(error, OutageError) or self._notes.locked():
+            self.log.write(caller, "refused", error)
+        else:
             self.spawn(note())
 
     def _deliver(self, chunk: Chunk) -> None:
@@ -231,12 +232,12 @@ class Upstream:
             relay.deliver(chunk)
 
     async def _probe(self) -> dict[str, Any]:
-        deadline = time.monotonic() + _BRIEF_SECONDS
+        deadline = time.monotonic() + BRIEF_SECONDS
         await self.await_models()
         return await self._ask("ensemble", {}, deadline - time.monotonic())
 
     async def _ask(
-        self, model: str, parameters: Mapping[str, str], seconds: float = _BRIEF_SECONDS
+        self, model: str, parameters: Mapping[str, str], seconds: float = BRIEF_SECONDS
     ) -> dict[str, Any]:
         message = infer_arguments({"health": True, **parameters}, "") | {"model_name": model}
         try:
@@ -245,7 +246,7 @@ class Upstream:
         except TimeoutError:
             responses = []
         if not responses:
-            raise UnhealthyError(f"Triton gave no answer in {_BRIEF_SECONDS} s")
+            raise UnhealthyError(f"Triton gave no answer in {BRIEF_SECONDS} s")
         if isinstance(responses[0], DraftgateError):
             raise responses[0]
         return responses[0]["receipt"]

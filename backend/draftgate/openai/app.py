@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-import msgspec
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -23,6 +22,7 @@ from draftgate.openai.errors import INTERRUPTIONS, ApiError, UnknownModelError
 from draftgate.openai.replies import Choices, Reply, receipt_of
 from draftgate.openai.response_bodies import NO_STATE, read_response_call
 from draftgate.openai.response_replies import OutputItems
+from draftgate.serving import quick_json
 from draftgate.serving.caller import Caller
 from draftgate.serving.chunks import Chunk
 from draftgate.serving.grpc_messages import infer_arguments
@@ -32,6 +32,8 @@ from draftgate.serving.sizes import check_counts, check_field_count, largest_bod
 # It is given what the server serves to the request's key.
 Endpoint = Callable[[Request, Json], Awaitable[Response]]
 Translator = Callable[[Json, str], tuple[Call, Reply]]  # of a body and its model
+
+_ON_CARDS = ("draft", "quantize", "quantize_draft", "revision", "draft_revision")
 
 
 @dataclass(frozen=True)
@@ -95,7 +97,6 @@ class _Routes:
         def parse(content: bytes) -> tuple[Call, Reply, list[Json]]:
             body = json_object(content)
             check_field_count(len(body))
-            _check_unicode(body)
             model = body.pop("model", None) or self._names(served)[0]
             call, reply = translate(self._settings_of(model, served) | body, model)
             request.state.names = call.names
@@ -138,7 +139,7 @@ class _Routes:
                 continue
             if isinstance(response, DraftgateError):
                 if isinstance(response, OutageError):
-                    self._upstream.outages.write(caller, "failed", response)
+                    self._upstream.log.write(caller, "failed", response)
                 raise ApiError.of(response, call.names)
             response["prompt_index"], reason = int(response["id"]), response.get("finish_reason")
             if reason in INTERRUPTIONS:
@@ -166,17 +167,7 @@ class _Routes:
 
     def _card(self, name: str, served: Json) -> Json:
         card = {"id": name, "object": "model", "created": self._started, "owned_by": "draftgate"}
-        return card | {each: served[each] for each in ("draft", "quantize", "quantize_draft")}
-
-
-def _check_unicode(body: Json) -> None:
-    """A reply may repeat any part of its request."""
-    for name, value in body.items():
-        try:
-            msgspec.json.encode([name, value])
-        except UnicodeEncodeError:
-            field = name if name.isidentifier() else "body"
-            raise RequestError(field, "must be valid Unicode, with no lone surrogate") from None
+        return card | {each: served[each] for each in _ON_CARDS}
 
 
 def _completion(body: Json, model: str, chat: bool) -> tuple[Call, Reply]:
@@ -224,4 +215,4 @@ def make_app(upstream: Upstream, site: Site) -> ASGIApp:
 
 
 def _json(content: Json, status: int = 200, headers: dict[str, str] | None = None) -> Response:
-    return Response(msgspec.json.encode(content), status, headers, media_type="application/json")
+    return Response(quick_json.dumps(content), status, headers, media_type="application/json")

@@ -10,10 +10,13 @@ from draftgate.base.errors import RequestError, quoted
 from draftgate.base.schema import Schema
 from draftgate.serving.caller import GATE_PREFIX
 from draftgate.serving.signature import INPUT_IDS, PROMPT_INPUTS, answers_to, require_neutral
+from draftgate.serving.sizes import MAX_IDS
 
 Json = dict[str, Any]
 
 MAX_ANSWERS = 256
+MAX_LOG_PROBS = 2_000_000  # as the engine allows one request
+_USUAL_COMPLETION_TOKENS = 256
 _MOST_COPIED_BYTES = 1 << 23  # each prompt goes to Triton with all the settings
 _GUIDE, _GUIDE_TYPE = "guided_decoding_guide", "guided_decoding_guide_type"
 _RENAMED = {
@@ -76,10 +79,7 @@ def read_call(body: Json, chat: bool) -> Call:
 
     answers = request.get("num_return_sequences", 1)
     if len(prompts) > 1:
-        if len(prompts) * max(1, answers_to(request)) > MAX_ANSWERS:
-            raise RequestError("prompt", f"the prompts times n must be at most {MAX_ANSWERS}")
-        if len(prompts) * len(json.dumps(request)) > _MOST_COPIED_BYTES:
-            raise RequestError("prompt", "with settings so large, send fewer prompts at once")
+        _check_batch(prompts, request, rivals)
     names = _THEIR_NAMES | {_RENAMED[name]: name for name in _RENAMED.keys() & fields.keys()}
     return Call(
         chat,
@@ -92,6 +92,36 @@ def read_call(body: Json, chat: bool) -> Call:
         | dict.fromkeys(guide, "response_format")
         | ({} if chat else {"top_logprobs": "logprobs"}),
     )
+
+
+def _check_batch(prompts: list[Json], request: Json, rivals: int | None) -> None:
+    """The engine limits each prompt's request by itself, and a list of prompts multiplies them."""
+    each_has = max(1, answers_to(request))
+    if len(prompts) * each_has > MAX_ANSWERS:
+        raise RequestError("prompt", f"the prompts times n must be at most {MAX_ANSWERS}")
+    if len(prompts) * len(json.dumps(request)) > _MOST_COPIED_BYTES:
+        raise RequestError("prompt", "with settings so large, send fewer prompts at once")
+    echoed = sum(map(_most_tokens, prompts)) if not prompts[0]["exclude_input_in_output"] else 0
+    if each_has > 1 and each_has * echoed > MAX_IDS:
+        raise RequestError("prompt", f"with echo, n times their length must be at most {MAX_IDS}")
+    if rivals is None:
+        return
+    length = request.get("max_tokens")
+    if not isinstance(length, int):
+        if request.keys() & {"fill_context", "min_tokens", "min_length"}:
+            raise RequestError("max_tokens", "is required with these settings and several prompts")
+        length = _USUAL_COMPLETION_TOKENS
+    if each_has * (1 + rivals) * (echoed + len(prompts) * length) > MAX_LOG_PROBS:
+        raise RequestError(
+            "logprobs",
+            f"a reply holds at most {MAX_LOG_PROBS} log-probabilities, over all its prompts, "
+            "answers, tokens and alternatives. Ask for fewer of one of them",
+        )
+
+
+def _most_tokens(prompt: Json) -> int:
+    """A text has not been tokenized yet, so each of its bytes counts."""
+    return len(prompt.get("input_ids") or prompt["text_input"].encode(errors="replace"))
 
 
 def _settings(fields: Json) -> Json:

@@ -5,9 +5,8 @@ import uuid
 from collections import Counter
 from typing import Protocol
 
-import msgspec
-
 from draftgate.openai.bodies import Call, Json
+from draftgate.serving import quick_json
 from draftgate.serving.signature import RECEIPT_LISTS
 
 _FIELDS = {"text": "content", "reasoning": "reasoning_content"}
@@ -158,4 +157,4 @@ def _by_token(entry: Json) -> Json | None:
 
 
 def data_line(content: Json) -> str:
-    return f"data: {msgspec.json.encode(content).decode()}\n\n"
+    return f"data: {quick_json.dumps(content).decode()}\n\n"

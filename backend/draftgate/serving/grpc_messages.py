@@ -9,6 +9,7 @@ from tritonclient.grpc import InferInput
 from tritonclient.utils import triton_to_np_dtype
 
 from draftgate.base.errors import RequestError, quoted
+from draftgate.serving import quick_json
 from draftgate.serving.signature import (
     INPUTS,
     LIST_OUTPUTS,
@@ -44,7 +45,7 @@ def read_result(result: Any) -> dict[str, Any]:
             items = memoryview(content).cast(STRUCT_CODES[output.datatype]).tolist()
             event[output.name] = items if output.name in LIST_OUTPUTS else items[0]
     if "receipt" in event:
-        event["receipt"] = json.loads(event["receipt"])
+        event["receipt"] = quick_json.loads(event["receipt"])
     return event
 
 

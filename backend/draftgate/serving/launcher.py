@@ -1,12 +1,12 @@
 """Starts a real Triton on a fresh model repository, and leaves nothing behind."""
 
 import contextlib
-import ctypes
 import os
 import secrets
 import signal
 import socket
 import subprocess
+import sys
 import tempfile
 import threading
 import time
@@ -35,7 +35,11 @@ _CRASH_SECONDS = 2
 # After a drain nothing is left to lose, and Triton would wait for requests that were once cancelled.
 _UNLOAD_SECONDS = 1
 _EXIT_SECONDS = 10
-_PR_SET_PDEATHSIG = 1
+# Runs a command so that even SIGKILL on the launcher stops it. A `preexec_fn` would fork this process,
+# which is not safe once the gate's threads are running. 1 is PR_SET_PDEATHSIG, and 15 is SIGTERM.
+_DYING_WITH_PARENT = (
+    "import ctypes, os, sys; ctypes.CDLL(None).prctl(1, 15); os.execv(sys.argv[1], sys.argv[1:])"
+)
 
 
 class Address(Schema):
@@ -156,7 +160,7 @@ class Server:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.wait(_CRASH_SECONDS)  # for its own status, if it is on its way out
         status = self.process.poll()
-        cause = self._stubs.cause(status)
+        cause = self._stubs.cause(status, self._tail.copy())
         self.process.kill()
         self.stop()
         if status == 0:
@@ -207,7 +211,7 @@ def running_server(
             command += [f"--http-restricted-api={rule}", f"--grpc-restricted-protocol={rule}"]
         environment |= {"HF_HUB_DISABLE_PROGRESS_BARS": "1", SEED_SALT_VARIABLE: server_seed_salt()}
         process = subprocess.Popen(
-            command,
+            [sys.executable, "-I", "-S", "-c", _DYING_WITH_PARENT, *command],
             env=environment,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
@@ -215,7 +219,6 @@ def running_server(
             text=True,
             errors="replace",
             start_new_session=True,
-            preexec_fn=_dying_with_parent(),
         )
         server = Server(process, report, echo, "--log-info=true" in flags)
         try:
@@ -244,9 +247,3 @@ def _flags(address: Address, region: str) -> list[str]:
         "--log-info=false",
         f"--exit-timeout-secs={_UNLOAD_SECONDS}",
     ]
-
-
-def _dying_with_parent() -> Callable[[], object]:
-    """So that even SIGKILL on the launcher stops the server."""
-    prctl = ctypes.CDLL(None).prctl  # looked up here: after a fork, loading a library can deadlock
-    return lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)

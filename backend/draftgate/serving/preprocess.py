@@ -3,10 +3,9 @@
 A short prompt is answered at once. A long one waits for a thread that only long ones use.
 """
 
+import json
 import os
-from collections import deque
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -14,19 +13,23 @@ import numpy as np
 import triton_python_backend_utils as pb
 
 from draftgate.assembly.pairing import choose_target
-from draftgate.base.errors import OverloadedError
+from draftgate.base.errors import OverloadedError, RequestError
 from draftgate.engine.rulebook import Rulebook
 from draftgate.model.stored import open_checkpoint
 from draftgate.serving import access, wire
 from draftgate.serving.control import Apply, Controlled
+from draftgate.serving.fair_lane import FairLane
 from draftgate.serving.metrics import Metrics
 from draftgate.serving.repository import read_parameters
 from draftgate.serving.request_log import Entry, RequestLog
 from draftgate.serving.signature import PROMPT_INPUTS
+from draftgate.text.dialects import UNKNOWN, dialect_of, template_source
+from draftgate.text.guides import Guide
 from draftgate.text.prompts import PromptEncoder
 
 _SHORT_CHARACTERS = 8192
-_MOST_LONG_PROMPTS = 256
+_SHORT_OBJECTS = 256  # a template writes a line or more for each, however short its JSON is
+_MOST_LONG_PROMPTS = 256  # of one key
 _NO_PROMPT = [0]  # for a stop or a probe, since the next step runs only when it gets ids
 
 
@@ -45,10 +48,12 @@ class Preprocess:
         self._metrics = Metrics(args["model_instance_name"])
         self._metrics.flush()
         self._log = RequestLog(self._limits.request_log, self._metrics.lost_log_line)
-        self._lane = ThreadPoolExecutor(1, "draftgate-long-prompts")
-        self._in_lane: deque[tuple[str | None, str]] = (
-            deque()
-        )  # each request's key and id, in order
+        self._lane = FairLane("draftgate-long-prompts")
+        # Release 0.1.0 wrote no such parameter, and its ensemble does not show `speculator` the tools.
+        self._hides_tools = "dialect" not in json.loads(args["model_config"])["parameters"]
+        self._knows_calls = (
+            dialect_of(template_source(target.tokenizer), options.dialect) is not UNKNOWN
+        )
         self._controlled = Controlled(self._reread)
 
     def execute(self, requests: list[Any]) -> None:
@@ -61,7 +66,7 @@ class Preprocess:
 
     def finalize(self) -> None:
         self._controlled.close()
-        self._lane.shutdown()
+        self._lane.close()
         self._log.close()
         self._metrics.close()
 
@@ -73,33 +78,43 @@ class Preprocess:
             return
         entry.key = access.key_of(entry.caller, rulebook)
         request_id = str(parameters.get("id", request.request_id()))
-        policy, waiting = rulebook.policy_of(entry.key), self._in_lane.copy()
+        policy, waiting = rulebook.policy_of(entry.key), self._lane.ids_of(entry.key)
         if inputs.get("stop"):
             # It must not overtake the request that it stops.
-            job, is_long = partial(list[int], _NO_PROMPT), (entry.key, request_id) in waiting
+            job, is_long = partial(list[int], _NO_PROMPT), request_id in waiting
         else:
             prompt = {name: inputs.get(name) for name in PROMPT_INPUTS}
+            if self._hides_tools and prompt["tools"] not in (None, "", "[]"):
+                self._refuse_if_tools_matter(str(prompt["tools"]), parameters)
             usual = policy.template_variables(parameters.get("preset"))
             job = partial(self._encoder.encode, **prompt, usual_variables=usual)
-            is_long = sum(len(text or "") for text in prompt.values()) > _SHORT_CHARACTERS
-            most = policy.max_requests
-            if is_long and most and sum(key == entry.key for key, _ in waiting) >= most:
+            is_long, most = _is_long(prompt), policy.max_requests
+            if is_long and most and len(waiting) >= most:
                 raise OverloadedError(f"{most} requests are allowed at once; retry later")
         if not is_long:
             _send(responder, job())
-        elif len(self._in_lane) >= _MOST_LONG_PROMPTS:
+        elif len(waiting) >= _MOST_LONG_PROMPTS:
             raise OverloadedError(f"{_MOST_LONG_PROMPTS} long prompts are waiting; retry later")
         else:
-            self._in_lane.append((entry.key, request_id))
-            self._lane.submit(self._run_in_lane, job, responder, entry)
+            self._lane.submit(entry.key, request_id, partial(self._run, job, responder, entry))
 
-    def _run_in_lane(self, job: Callable[[], list[int]], responder: Any, entry: Entry) -> None:
+    def _refuse_if_tools_matter(self, tools: str, parameters: dict[str, Any]) -> None:
+        """Tools that only the chat template reads are fine. The rest would be ignored in silence."""
+        choice, parallel = parameters.get("tool_choice"), parameters.get("parallel_tool_calls")
+        guide = Guide(None, "", tools, choice or "auto", parallel in (None, True))
+        needs_telling = parameters.get("return_events") or not self._knows_calls
+        if guide.may_constrain or (needs_telling and not parameters.get("has_tools")):
+            raise RequestError(
+                "tools",
+                "cannot be enforced, because an older draftgate wrote this server's model "
+                "repository. The operator can rewrite it with `draftgate repository DIR --force`",
+            )
+
+    def _run(self, job: Callable[[], list[int]], responder: Any, entry: Entry) -> None:
         try:
             _send(responder, job())
         except Exception as error:
             self._refuse(responder, entry, error)
-        finally:
-            self._in_lane.popleft()
 
     def _refuse(self, responder: Any, entry: Entry, error: Exception) -> None:
         self._metrics.refused(error)
@@ -111,6 +126,12 @@ class Preprocess:
     def _reread(self) -> tuple[str | None, Apply]:
         rulebook = Rulebook.of(self._limits)
         return rulebook.policy.name, partial(setattr, self, "_rulebook", rulebook)
+
+
+def _is_long(prompt: dict[str, str | None]) -> bool:
+    if sum(len(text or "") for text in prompt.values()) > _SHORT_CHARACTERS:
+        return True
+    return sum((prompt[name] or "").count("{") for name in ("messages", "tools")) > _SHORT_OBJECTS
 
 
 def _send(responder: Any, ids: list[int]) -> None:

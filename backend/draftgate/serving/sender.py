@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from draftgate.base.errors import UnhealthyError
+from draftgate.base.errors import GenerationError, UnhealthyError
 from draftgate.engine.update import Update
 from draftgate.serving import wire
 from draftgate.serving.chunks import Chunk, ChunkWriter
@@ -137,8 +137,13 @@ class Sender:
         try:
             response = wire.response(update, stream.entry.caller.request_id)
             stream.responder.send(response, wire.FINAL if last else 0)
-        except Exception:  # one broken stream must not silence the others
+        except Exception as error:  # one broken stream must not silence the others
             _log.exception("could not send a response")
+            if not update.error:  # its client must not wait for ever, or miss a part unawares
+                self._send(
+                    stream, Update(0, error=GenerationError(f"a response was lost: {error}"))
+                )
+                return
         if last:
             self._request_log.write(stream.entry)
             stream.responder = None

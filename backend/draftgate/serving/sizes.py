@@ -28,6 +28,16 @@ def check_item_count(name: str, count: int) -> None:
         raise RequestError(field, f"has {count} items, which is too many")
 
 
+def check_echoed_count(prompt_tokens: int, answers: int) -> None:
+    """Each answer repeats the prompt, which takes no time to generate."""
+    if prompt_tokens * answers > MAX_IDS:
+        raise RequestError(
+            "num_return_sequences",
+            f"must be at most {MAX_IDS // prompt_tokens} when each answer repeats this prompt: "
+            f"a reply repeats at most {MAX_IDS} tokens",
+        )
+
+
 def check_counts(request: Mapping[str, Any]) -> None:
     """For a flat request."""
     check_field_count(len(request))

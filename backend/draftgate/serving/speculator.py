@@ -1,5 +1,6 @@
 """The `speculator` model. It only hands requests on: the engine and the sender have their own threads."""
 
+import gc
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -30,7 +31,7 @@ from draftgate.serving.repository import read_parameters
 from draftgate.serving.request_log import Entry, RequestLog
 from draftgate.serving.sender import Sender, Stream
 from draftgate.serving.signature import PROMPT_INPUTS, answers_to
-from draftgate.serving.sizes import largest_body
+from draftgate.serving.sizes import check_echoed_count, largest_body
 
 _FOR_LOG_ALONE = set(PROMPT_INPUTS) - {"tools"}
 _STOPPING = "the server is stopping"
@@ -51,9 +52,11 @@ class Speculator:
         engine.prepare_grammars()
         warn_if_thinking_greedily(engine, target.name)
         self._streams = config.get("model_transaction_policy", {}).get("decoupled", False)
-        self._models = as_served(draft, options).quantization | {
+        self._models: dict[str, str | None] = as_served(draft, options).quantization | {
             "draft": draft.name if draft else NO_DRAFT,
             "target": target.name,
+            "revision": target.commit,
+            "draft_revision": draft.commit if draft else None,
         }
         self._draining = False
         self._engine, self._worker = engine, Worker(engine, limits.stall_seconds)
@@ -63,6 +66,9 @@ class Speculator:
         self._sender = Sender(self._metrics, self._log, lambda: self._worker.outage)
         self._peers = Peers(args["model_name"], index, group["count"], self._answer)
         self._controlled = Controlled(self._reread, self._metrics.reloaded, self._drain)
+        # A full collection would walk all that torch and transformers made, and stall every stream.
+        gc.collect()
+        gc.freeze()
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
@@ -130,6 +136,8 @@ class Speculator:
         if not self._streams and answers_to(settings) > 1:
             raise RequestError("num_return_sequences", "must be 1: these models are --unary")
         request = Request.admit(prompt, settings, terms)
+        if not request.settings.exclude_input_in_output:
+            check_echoed_count(len(prompt), request.settings.num_return_sequences)
         stream.entry.settings = request.described()
         generation = self._worker.enqueue(request, partial(self._sender.deliver, stream))
         self._sender.watch(stream, generation.cancel)
@@ -173,6 +181,7 @@ class Speculator:
         if asks == "describe" or not keyed:
             own = self._terms_of(entry.caller)
             served |= self._models | {
+                "key": own.key,
                 "presets": own.presets,
                 "max_requests": own.policy.max_requests,
             }

@@ -3,12 +3,14 @@
 import re
 import signal
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
 _RECENT_SECONDS = 10
+_GAVE_UP = "interprocess::lock_exception"  # what Triton aborts with, after a stub was silent
 _MODEL_FILE = re.compile(r"/(\w+)/\d+/model\.py")
 
 
@@ -36,13 +38,16 @@ class StubWatch:
                 self._death = self._death or (name, None)
         return self._death is None
 
-    def cause(self, tritons_status: int | None) -> str:
+    def cause(self, tritons_status: int | None, log: Iterable[str]) -> str:
         """`tritons_status` is None if Triton itself still runs."""
-        if self._pause and time.monotonic() - self._pause[1] < _RECENT_SECONDS:
-            return f"{self._pause[0]} was paused, and Triton waits only a second for it"
         name, status = self._death or ("Triton", tritons_status)
         if status is None and tritons_status is not None:
             name, status = "Triton", tritons_status
+        if status != -signal.SIGKILL:
+            if self._pause and time.monotonic() - self._pause[1] < _RECENT_SECONDS:
+                return f"{self._pause[0]} was paused, and Triton waits only a second for it"
+            if name == "Triton" and any(_GAVE_UP in line for line in log):
+                return "a stub was frozen or swapped out, and Triton waits only a second for it"
         if status is None:
             return f"{name} ended"
         if status >= 0:

@@ -1,6 +1,5 @@
 """Triton's requests to plain values, and the engine's updates to Triton's responses."""
 
-import json
 import logging
 from typing import Any
 
@@ -16,6 +15,7 @@ from draftgate.base.errors import (
 )
 from draftgate.base.strict_json import parse_object
 from draftgate.engine.update import Update
+from draftgate.serving import quick_json
 from draftgate.serving.caller import Caller
 from draftgate.serving.signature import (
     OUTPUTS,
@@ -93,7 +93,7 @@ def tensors_response(values: dict[str, Any]) -> Any:
 def _tensor(name: str, value: Any) -> Any:
     spec = OUTPUTS[name]
     if spec.datatype == "STRING":
-        value = (value if isinstance(value, str) else json.dumps(value)).encode()
+        value = value.encode() if isinstance(value, str) else quick_json.dumps(value)
     return pb.Tensor(name, np.array(value, _NUMPY_TYPES[spec.datatype], ndmin=output_rank(name)))
 
 

@@ -1,0 +1,24 @@
+"""JSON for replies and receipts, which can be large and are written on threads that others wait for.
+
+A receipt repeats some of a client's text. That may hold a lone surrogate, which msgspec refuses and the
+standard library escapes.
+"""
+
+import json
+from typing import Any
+
+import msgspec
+
+
+def dumps(value: Any) -> bytes:
+    try:
+        return msgspec.json.encode(value)
+    except UnicodeEncodeError:
+        return json.dumps(value).encode()
+
+
+def loads(text: str) -> Any:
+    try:
+        return msgspec.json.decode(text)
+    except msgspec.DecodeError:
+        return json.loads(text)
