@@ -1,4 +1,5 @@
 import random
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -86,6 +87,17 @@ def test_invalid_bytes_read_as_the_tokenizer_reads_them_wherever_the_blocks_are_
         detokenizer, cut = Detokenizer(vocabulary, [300]), generator.randrange(13)
         first, detokenizer.unfinished = detokenizer.peek(ids[:cut])
         assert first + "".join(map(detokenizer.push, ids[cut:])) == vocabulary.decode(ids)
+
+
+def test_a_tokenizer_whose_words_end_with_a_mark_is_found_out():
+    pieces = ["a</w>", "T", "h", "e</w>", "?"]
+    backend = Tokenizer(models.WordLevel({piece: n for n, piece in enumerate(pieces)}, "?"))
+    backend.decoder = decoders.BPEDecoder()
+    parts = {"decode": backend.decode, "spell": byte_speller(backend)}
+    assert not Vocabulary(
+        5, frozenset(), {}, encode=lambda _: [1, 2, 3], **parts
+    ).streams_faithfully()
+    assert replace(sentencepiece(), encode=lambda _: [1, 3, 4]).streams_faithfully()
 
 
 def test_phrases_are_found_where_a_search_of_the_whole_text_finds_them():

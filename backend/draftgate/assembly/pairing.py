@@ -150,7 +150,7 @@ def shared_vocabulary(
     added = backend.get_added_tokens_decoder()
     template = template_source(target.tokenizer)
     spoken = dialect_of(template, dialect)
-    return Vocabulary(
+    vocabulary = Vocabulary(
         size=size,
         eos_ids=frozenset(index for index in target.eos_ids if 0 <= index < size),
         special={
@@ -163,3 +163,9 @@ def shared_vocabulary(
         spell=byte_speller(backend),
         handover=handover_of(target.tokenizer, spoken),
     )
+    if not vocabulary.streams_faithfully():
+        raise SetupError(
+            f"the tokenizer of {target.name} spells a token by its neighbours, so its text cannot "
+            "be streamed"
+        )
+    return vocabulary

@@ -9,6 +9,7 @@ from draftgate.text.dialects import HERMES, Dialect
 from draftgate.text.pieces import PieceIndex
 
 _REPLACEMENT = "\ufffd"
+_SAMPLE = "The unreconstructable tide at Brest, 12345 times over."
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,12 @@ class Vocabulary:
 
     def piece(self, token: int) -> bytes:
         return self.spell(token) if self.spell else self.decode([token]).encode()
+
+    def streams_faithfully(self) -> bool:
+        """Whether the tokens' bytes add up to the tokenizer's own text, as `Detokenizer` assumes."""
+        tokens = self.encode(_SAMPLE)
+        rest = b"".join(map(self.piece, tokens[1:])).decode(errors="replace")
+        return self.decode(tokens).strip() == (self.decode(tokens[:1]) + rest).strip()
 
     @cached_property
     def unprinted_or_final(self) -> frozenset[int]:
