@@ -33,6 +33,7 @@ def test_it_serves_https_takes_a_new_certificate_and_cancels_what_outlives_its_d
     port, triton = Address.on_free_ports().http_port, f"127.0.0.1:{shared_server.address.grpc_port}"
     command = [sys.executable, "-m", "draftgate", "openai", f"--url={triton}", f"--port={port}"]
     command += ["--tls-cert=cert.pem", "--tls-key=key.pem", "--drain-seconds=0"]
+    command.append("--port-processes=2")
     url, pipes = f"https://127.0.0.1:{port}", {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with (
         certify(tmp_path) as old,
@@ -49,10 +50,12 @@ def test_it_serves_https_takes_a_new_certificate_and_cancels_what_outlives_its_d
             with certify(tmp_path) as new:
                 front.send_signal(signal.SIGHUP)
                 assert "Reloaded" in front.stderr.readline()
+                for _ in range(10):  # each on a new connection, to whichever process takes it
+                    assert new.get(f"{url}/health", headers={"connection": "close"}).is_success
                 with new.stream("POST", f"{url}/v1/completions", json=request) as reply:
                     front.terminate()
                     *_, last, _ = filter(None, reply.iter_lines())
-            assert json.loads(last.removeprefix("data:"))["receipt"]["finish_reason"] == "cancelled"
+            assert json.loads(last.removeprefix("data:"))["error"]["code"] == "cancelled"
             assert (front.wait(60), front.stderr.read()) == (0, "")
         finally:
             front.kill()

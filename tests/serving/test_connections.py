@@ -15,6 +15,7 @@ from starlette.responses import Response
 from draftgate.gate import connections
 from draftgate.gate.options import PortOptions
 from draftgate.gate.ports import HttpPort
+from tests.support.gate import gate_before
 from tests.support.triton import PATIENCE, eventually
 
 GET = b"GET / HTTP/1.1\r\nhost: test\r\n\r\n"
@@ -89,6 +90,15 @@ def test_past_the_limit_a_connection_is_refused_unless_a_silent_one_can_give_way
         busy.sendall(b"ab")
         assert (reply_on(later), silent.recv(1)) == ((200, b"<0>"), b"")
         assert reply_on(busy) == (200, b"<2>")
+
+
+def test_the_grpc_port_refuses_connections_past_the_limit(shared_server):
+    with gate_before(shared_server, max_connections=2) as gate, ExitStack() as clients:
+        address, greetings = ("127.0.0.1", gate.address.grpc_port), []
+        for _ in range(3):
+            connection = clients.enter_context(socket.create_connection(address, PATIENCE))
+            greetings.append(bool(connection.recv(99)))
+    assert greetings == [True, True, False]
 
 
 def test_a_closed_connection_gives_its_place_back(monkeypatch):

@@ -15,7 +15,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from draftgate.base.errors import OverloadedError, RequestError
 from draftgate.base.strict_json import parse_object
-from draftgate.gate.upstream import Relay, Upstream
+from draftgate.gate.relay import Relay
+from draftgate.gate.upstream import Upstream
 from draftgate.serving.caller import Caller
 
 T = TypeVar("T")

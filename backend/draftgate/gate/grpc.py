@@ -9,8 +9,9 @@ import grpc
 from draftgate.base.errors import DraftgateError, RequestError, SetupError, UnauthorizedError
 from draftgate.gate.grpc_stream import SERVICE, InferStream, caller_in, note_tritons_error
 from draftgate.gate.options import PortOptions
+from draftgate.gate.relay import Relay
 from draftgate.gate.screening import caller_of, parse_message, screen_message
-from draftgate.gate.upstream import CHANNEL_OPTIONS, OutageError, Relay, Upstream
+from draftgate.gate.upstream import CHANNEL_OPTIONS, OutageError, Upstream
 
 _HEALTH = "grpc.health.v1.Health"
 _DETAIL_CALLS = (

@@ -13,6 +13,7 @@ from tritonclient.grpc.service_pb2 import ModelInferRequest, ModelStreamInferRes
 
 from draftgate.base.errors import DraftgateError, RequestError, ServerError, UnauthorizedError
 from draftgate.gate.chunk_forms import Tag, as_message
+from draftgate.gate.relay import Relay
 from draftgate.gate.screening import (
     LONGEST_ID,
     caller_of,
@@ -20,7 +21,7 @@ from draftgate.gate.screening import (
     screen_message,
     stamp_message,
 )
-from draftgate.gate.upstream import OutageError, Relay, Upstream, error_from_triton, refusal
+from draftgate.gate.upstream import OutageError, Upstream, error_from_triton, refusal
 from draftgate.serving.caller import Caller
 from draftgate.serving.chunks import Chunk
 

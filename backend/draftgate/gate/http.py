@@ -18,8 +18,9 @@ from starlette.types import ASGIApp
 from draftgate.base.errors import DraftgateError, ServerError, UnhealthyError
 from draftgate.gate.chunk_forms import as_event
 from draftgate.gate.exchange import Bodies, BodyTooLargeError, abandon_when_gone, with_callers
+from draftgate.gate.relay import Relay
 from draftgate.gate.screening import Screened, screen_generate, screen_infer
-from draftgate.gate.upstream import OutageError, Relay, Upstream, error_from_triton
+from draftgate.gate.upstream import OutageError, Upstream, error_from_triton
 from draftgate.serving.caller import Caller
 from draftgate.serving.chunks import Chunk
 

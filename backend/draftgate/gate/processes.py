@@ -16,7 +16,7 @@ from draftgate.gate.options import PortOptions
 from draftgate.gate.ports import Ports
 from draftgate.gate.upstream import Backend
 
-_EXIT_SECONDS = 10
+_PATIENCE_SECONDS = 10
 
 _log = logging.getLogger(__name__)
 
@@ -68,6 +68,12 @@ class PortProcess:
         if problem:
             raise SetupError(f"a port process did not start: {problem}")
 
+    def reload(self) -> None:
+        with suppress(EOFError, OSError):  # it has died, and its replacement will read the files
+            self.pipe.send("reload")
+            if self.pipe.poll(_PATIENCE_SECONDS):
+                self.pipe.recv()
+
 
 class Gate:
     def __init__(self, plan: Plan) -> None:
@@ -83,14 +89,17 @@ class Gate:
         for service in self._plan.services:
             service.reload()
         for each in self._others:
-            with suppress(OSError):  # its replacement will read the files
-                each.pipe.send("reload")
+            each.reload()
 
     def replace_dead(self) -> None:
         for at, each in enumerate(self._others):
             if (status := each.process.exitcode) is not None:
                 _log.warning("a port process ended with status %s; starting another", status)
                 self._others[at] = PortProcess(self._plan)
+                try:
+                    self._others[at].wait_until_open()
+                except SetupError as error:  # the next call tries again
+                    _log.warning("%s", error)
 
     def begin_closing(self) -> None:
         for each in self._others:
@@ -99,7 +108,7 @@ class Gate:
     def wait_until_closed(self) -> None:
         try:
             for each in self._others:
-                each.process.join(self._plan.drain_seconds + _EXIT_SECONDS)
+                each.process.join(self._plan.drain_seconds + _PATIENCE_SECONDS)
         finally:  # a second Ctrl-C lands here
             for each in self._others:
                 each.process.kill()
@@ -132,6 +141,7 @@ def _serve(plan: Plan, pipe: Connection) -> None:
                 for service in plan.services:
                     with suppress(SetupError):  # the files have changed again, and the old stay
                         service.reload()
+                pipe.send(None)
     except DraftgateError as error:
         with suppress(OSError):
             pipe.send(str(error))

@@ -4,10 +4,10 @@ import asyncio
 import contextlib
 import re
 import time
-from collections.abc import AsyncIterator, Coroutine, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import aiohttp
 import grpc
@@ -34,7 +34,6 @@ CHANNEL_OPTIONS = [
 BRIEF_SECONDS = 5
 _DESCRIPTION_SECONDS = 1  # how long after a reload the old presets may still be listed
 _MOST_NOTES = 256
-_MOST_UNREAD = 1024
 _STUB_FAULT = re.compile(r"Stub process '\w+' is not healthy|Failed to process the request\(s\)")
 
 
@@ -62,63 +61,12 @@ def error_from_triton(message: str) -> DraftgateError:
     return error
 
 
-class Relay(Generic[T]):
-    """One caller's responses from Triton, with its chunks from the channel, in order.
+class Receiver(Protocol):
+    """A caller whose request is still open."""
 
-    It is read to its end even if the client has gone, because Triton never frees an ensemble's request
-    that was cancelled, and does not stop its generation.
-    """
+    def deliver(self, chunk: Chunk) -> None: ...
 
-    def __init__(self, upstream: "Upstream", caller: Caller, source: AsyncIterator[T]) -> None:
-        self._upstream, self._caller = upstream, caller
-        self._unread: asyncio.Queue[T | Chunk | _End] = asyncio.Queue()
-        self._settled = False
-        upstream.relays[caller.ticket] = self
-        self._reading = upstream.spawn(self._read(source))
-
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> T | Chunk:
-        item = await self._unread.get()
-        if isinstance(item, _End):
-            raise item.cause
-        return item
-
-    @property
-    def is_backed_up(self) -> bool:
-        return self._unread.qsize() > _MOST_UNREAD
-
-    def deliver(self, chunk: Chunk) -> None:
-        self._unread.put_nowait(chunk)
-
-    def finish(self) -> None:
-        """Every answer has come, though Triton may not have closed its stream yet."""
-        self._settled = True
-
-    def abandon(self) -> None:
-        """Whatever still runs ends as cancelled."""
-        if not (self._settled or self._reading.done()):
-            self._settled = True
-            self._upstream.spawn(self._upstream.abandon(self._caller))
-
-    async def _read(self, source: AsyncIterator[T]) -> None:
-        cause: Exception = StopAsyncIteration()
-        try:
-            async for item in source:
-                self._upstream.chunks.catch_up()
-                self._unread.put_nowait(item)
-        except Exception as error:
-            self._upstream.chunks.catch_up()
-            cause = error
-        finally:
-            del self._upstream.relays[self._caller.ticket]
-            self._unread.put_nowait(_End(cause))
-
-
-@dataclass
-class _End:
-    cause: Exception
+    def abandon(self) -> None: ...
 
 
 class Upstream:
@@ -126,7 +74,7 @@ class Upstream:
 
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
-        self.relays: dict[str, Relay[Any]] = {}  # by ticket
+        self.relays: dict[str, Receiver] = {}  # by ticket
         self.chunks = ChunkReader(self._deliver)
         self.log = OwnLog(backend.request_log, backend.keys)
         # No connection is kept, since an idle one would hold up Triton's exit.
@@ -139,7 +87,7 @@ class Upstream:
         self._client = InferenceServerClient(backend.authority, channel_args=CHANNEL_OPTIONS)
         self._tasks: set[asyncio.Task[Any]] = set()
         self._notes = asyncio.Semaphore(_MOST_NOTES)
-        self._probing: asyncio.Task[dict[str, Any]] | None = None
+        self._checks: dict[Any, asyncio.Task[Any]] = {}  # the latest run of each
         self._descriptions: dict[str | None, dict[str, Any]] = {}  # by secret
         self._described_at = 0.0
 
@@ -177,13 +125,8 @@ class Upstream:
             yield OutageError()
 
     async def probe(self) -> dict[str, Any]:
-        """Raises DraftgateError unless both models work. Returns the server's limits.
-
-        Anyone may ask, so those who ask at the same time share one probe.
-        """
-        if self._probing is None or self._probing.done():
-            self._probing = self.spawn(self._probe())
-        return await asyncio.shield(self._probing)
+        """Raises DraftgateError unless both models work. Returns the server's limits."""
+        return await self._shared(self._probe)
 
     async def await_models(self) -> None:
         """Wait a moment for any of the models' processes that is paused. Raises UnhealthyError.
@@ -191,8 +134,7 @@ class Upstream:
         Triton gives up for good on one that ignores a request for a second, and a probe must not be
         that request.
         """
-        pid = self.backend.launcher_pid
-        if pid and not await asyncio.to_thread(lambda: Control(pid).all_answer()):
+        if not await self._shared(self._models_answer):
             raise UnhealthyError("a model's process does not answer")
 
     async def describe(self, caller: Caller) -> dict[str, Any]:
@@ -230,6 +172,16 @@ class Upstream:
     def _deliver(self, chunk: Chunk) -> None:
         if relay := self.relays.get(chunk.ticket):
             relay.deliver(chunk)
+
+    async def _shared(self, check: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        """Anyone may ask for a health check, so those who ask at the same time share one."""
+        if check not in self._checks or self._checks[check].done():
+            self._checks[check] = self.spawn(check())
+        return await asyncio.shield(self._checks[check])
+
+    async def _models_answer(self) -> bool:
+        pid = self.backend.launcher_pid
+        return pid is None or await asyncio.to_thread(lambda: Control(pid).all_answer())
 
     async def _probe(self) -> dict[str, Any]:
         deadline = time.monotonic() + BRIEF_SECONDS

@@ -16,7 +16,8 @@ from starlette.types import ASGIApp
 
 from draftgate.base.errors import DraftgateError, RequestError, UnauthorizedError, quoted
 from draftgate.gate.exchange import Bodies, abandon_when_gone, json_object, with_callers
-from draftgate.gate.upstream import OutageError, Relay, Upstream
+from draftgate.gate.relay import Relay
+from draftgate.gate.upstream import OutageError, Upstream
 from draftgate.openai.bodies import Call, Json, read_call
 from draftgate.openai.errors import INTERRUPTIONS, ApiError, UnknownModelError
 from draftgate.openai.replies import Choices, Reply, receipt_of
