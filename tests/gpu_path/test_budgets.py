@@ -17,12 +17,12 @@ from draftgate.assembly.pairing import open_pair
 from draftgate.base.options import ModelOptions
 from draftgate.base.progress import silent
 from draftgate.bench.arrivals import mixed_settings
+from draftgate.drafters.registry import drafter_for
 from draftgate.engine.core import Engine, Pair
-from draftgate.model.eagle import EagleHead
 from draftgate.model.gpu.attention import SplitAttention
 from draftgate.model.gpu.folded import FoldedOps
 from draftgate.model.gpu.fused import FusedOps
-from draftgate.model.linear import plain_linear
+from draftgate.model.linear import make_linear
 from draftgate.model.stored import open_checkpoint
 from draftgate.round import graphs as round_graphs
 from draftgate.runners import graphs, job
@@ -30,7 +30,6 @@ from draftgate.runners.graphs import Grid
 from draftgate.runners.job import LoadJob
 from draftgate.runners.memory import working_bytes
 from draftgate.runners.protocol import Batch, Output, Want
-from draftgate.runners.relay import Relay
 from draftgate.runners.torch_runner import TorchRunner
 from draftgate.text.streaming import Vocabulary
 from draftgate.verify.fused.rejection_sampler import FusedRejectionSampler
@@ -98,10 +97,10 @@ def runner(name, kind=FusedOps, layers=2, taps=()):
     return TorchRunner(weightless(name, layers), ops, 200_000, CONTEXT, taps)
 
 
-def weightless_engine(target, draft, rows, relay=None):
+def weightless_engine(target, draft, rows, **head):
     scorer = mixed_metadata(1, 1, VOCAB, META).config.pivot_scorer
     vocabulary = Vocabulary(VOCAB, frozenset({2}), {}, lambda ids: "word ")
-    pair = Pair(target, draft, vocabulary, scorer, sampler=FusedRejectionSampler, relay=relay)
+    pair = Pair(target, draft, vocabulary, scorer, sampler=FusedRejectionSampler, **head)
     return Engine(pair, *tiny.split_options({"max_batch_size": rows, "prefill_tokens": 2048}))
 
 
@@ -315,7 +314,7 @@ class Stream(Ledger):
 @pytest.fixture(params=["qwen3-0.6b", "qwen3-8b-eagle3"])
 def on_stream(request, ledger, monkeypatch):
     """An engine as it runs on CUDA, with eight requests of every rule and option."""
-    stream, relay = Stream(), None
+    stream, head = Stream(), {}
     intercept_launches(
         lambda name, *_, **__: stream.launches.append((name, None)), monkeypatch.setattr
     )
@@ -324,17 +323,17 @@ def on_stream(request, ledger, monkeypatch):
     ops, target = FusedOps(1e-6, SplitAttention()), weightless("qwen3-8b")
     if "eagle" in request.param:
         checkpoint, _ = open_pair(ModelOptions(draft=request.param, target="qwen3-8b"))
-        make = partial(plain_linear, dtype=torch.bfloat16)
-        head = EagleHead(checkpoint, target.embedding, torch.bfloat16, make)
-        network = relay = Relay(head, 200_000)
+        make = partial(make_linear, dtype=torch.bfloat16)
+        network = checkpoint.load(target.embedding, torch.bfloat16, make).network(200_000)
+        head = {"head": network, "drafter": drafter_for(checkpoint)}
         target = weightless("qwen3-8b", layers=36)
     else:
         network = weightless(request.param)
     runners = (
-        TorchRunner(target, ops, 200_000, CONTEXT, (1,), keeper=relay),
+        TorchRunner(target, ops, 200_000, CONTEXT, (1,), sink=head.get("head")),
         TorchRunner(network, ops, 200_000, CONTEXT),
     )
-    engine = weightless_engine(*runners, rows=10, relay=relay)
+    engine = weightless_engine(*runners, rows=10, **head)
     engine.executor.graphs.capture(stream.capture, 5, silent)
     settings = {"top_p": 0.9, "presence_penalty": 1, "min_tokens": 4, "return_log_probs": True}
     for name in RULES.keys() - {"cascade"}:

@@ -11,7 +11,9 @@ from draftgate.base.errors import SetupError
 from draftgate.verify.fused import check
 from draftgate.verify.fused.rejection_sampler import FusedRejectionSampler
 from draftgate.verify.rejection_sampler import BY_SLOT, PlainRejectionSampler
+from draftgate.verify.rule import Ruling
 from draftgate.verify.rules import RULES
+from draftgate.verify.verdict import Origin
 from tests.support.gpu_path import DEVICE, mixed_metadata, play_round
 from tests.support.script import constant, drain, scripted, submit
 from tests.verify import test_against_reference, test_oracles
@@ -73,6 +75,26 @@ def test_a_rejected_draft_is_described_as_plain_torch_describes_it():
     logits = torch.randn(3, 3, 20, device=DEVICE) * 3
     packed = assert_same_verdicts(metadata, (-logits).split(1, 1), logits)
     assert packed.shape == (3, 3 * len(BY_SLOT) + 2 + 3 + 8)
+
+
+def test_a_rule_with_no_kernel_takes_the_plain_path_in_its_own_rows_only(monkeypatch):
+    judged = []
+
+    def accept_all(block, threshold):
+        judged.append(len(block.tokens))
+        return Ruling(torch.ones_like(block.lossless))
+
+    monkeypatch.setattr(RULES["mars"], "judge", accept_all)  # which the kernels know nothing of
+    monkeypatch.setattr(FusedRejectionSampler, "plain_rules", {"mars"})
+    torch.manual_seed(0)
+    logits = torch.randn(len(RULES), 3, 20, device=DEVICE) * 3
+    metadata = mixed_metadata(len(RULES), 2, 20, DEVICE, 8, masked=1, penalised=1, presence=1)
+    metadata.masks.reach({row: [0, 0] for row in range(len(RULES))})
+    metadata.config.openers.zero_()
+    metadata.masks.bits.fill_(0xFFFF0), metadata.masks.forced.zero_()
+    packed = assert_same_verdicts(metadata, (-logits).split(1, 1), logits)
+    assert judged == [1, len(RULES)]
+    assert packed[[*RULES].index("mars"), 3] == Origin.RELAXED
 
 
 def test_the_check_at_start_up_passes_and_can_fail(monkeypatch):

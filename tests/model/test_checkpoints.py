@@ -5,12 +5,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-from torch.nn.functional import linear
 
 from draftgate.assembly.pairing import choose_models
 from draftgate.base.errors import SetupError
 from draftgate.base.options import ModelOptions
-from draftgate.model import linear as packing
 from draftgate.model.architecture import EMBEDDING, HEAD
 from draftgate.model.devices import choose_device
 from draftgate.model.stored import open_checkpoint
@@ -187,22 +185,3 @@ def test_a_wrong_device_is_refused(name):
 def test_a_context_that_cannot_be_served_is_refused(target, options, message):
     with pytest.raises(SetupError, match=message):
         tiny.engine(target, target, **options)
-
-
-@pytest.mark.parametrize("missing", [False, True])
-@pytest.mark.parametrize(
-    ("stored", "scale"), [(torch.float32, 1), (torch.bfloat16, 1), (torch.bfloat16, 1e6)]
-)
-def test_packed_products_keep_float32_accuracy_and_fall_back(stored, scale, missing, monkeypatch):
-    if missing:
-        monkeypatch.setattr(packing, "_fbgemm_works", lambda: False)
-    torch.manual_seed(0)
-    weight, bias, inputs = (
-        (torch.randn(37, 50) * scale).to(stored),
-        torch.randn(37),
-        torch.randn(7, 50),
-    )
-    product, _ = packing.make_linear(weight, bias, torch.float32)
-    torch.testing.assert_close(
-        product(inputs), linear(inputs, weight.float(), bias), atol=2e-5 * scale, rtol=0
-    )

@@ -8,7 +8,6 @@ import torch
 
 from draftgate.model.decoder import Decoder
 from draftgate.model.gpu import attention_kernels, folded_kernels, kernels
-from draftgate.model.linear import plain_linear
 from draftgate.model.pivot_head import HeadInfo, PivotHead
 from draftgate.model.stored import open_checkpoint
 from draftgate.round.state import NEUTRAL
@@ -36,7 +35,6 @@ def choose_gpu_kernels(monkeypatch, capture=lambda work: work):
     if DEVICE.type == "cpu":
         monkeypatch.setattr(torch_loader, "uses_gpu_kernels", lambda options: not options.eager)
         monkeypatch.setattr(torch_loader, "_cpu_kernels", lambda job: None)
-        monkeypatch.setattr("draftgate.model.decoder.make_linear", plain_linear)
         monkeypatch.setattr(job, "capture_on", lambda device: capture)
 
 

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -14,13 +13,12 @@ from draftgate.base.errors import SetupError, require_extra
 from draftgate.base.fallbacks import Fallbacks
 from draftgate.base.options import Limits, ModelOptions
 from draftgate.base.progress import Report, silent
-from draftgate.drafters.registry import usable
+from draftgate.drafters.registry import drafter_for, drafter_names
 from draftgate.engine.core import Engine, Pair
 from draftgate.engine.request import Request, Terms
 from draftgate.engine.rulebook import empty_policy_warning
 from draftgate.model.checkpoint import Checkpoint
 from draftgate.model.devices import choose_device, choose_dtype
-from draftgate.model.eagle_checkpoint import EagleCheckpoint
 from draftgate.model.pivot_head import INCLUDED_HEADS, PivotHead
 from draftgate.runners import torch_loader
 from draftgate.runners.choice import served_context
@@ -63,20 +61,35 @@ def load_engine(
         taps = () if head is None or head.layer is None else (head.layer,)
     fallbacks = Fallbacks()
     fused = _fused_sampler(draft, target, options, fallbacks)
+    drafter = drafter_for(draft)
     job = LoadJob(
-        draft, target, options, taps, limits.max_draft_tokens, bool(fused), report, fallbacks
+        draft=draft,
+        target=target,
+        options=options,
+        taps=taps,
+        most_drafts=limits.max_draft_tokens,
+        draft_step_width=drafter.step_width,
+        fused_verifier=bool(fused),
+        report=report,
+        fallbacks=fallbacks,
     )
-    loader = torch_loader if options.runtime == "torch" else compiled_loader
-    draft_runner, target_runner, relay = loader.load_runners(job)
-    if draft and draft_runner and not relay and draft.outline.vocab_size < vocabulary.size:
+    runners = (torch_loader if options.runtime == "torch" else compiled_loader).load_runners(job)
+    draft_runner = runners.draft
+    if draft and draft_runner and _draft_logits(draft, target) < vocabulary.size:
         draft_runner = WidenedRunner(draft_runner, draft.outline.vocab_size, vocabulary.size)
-    synthetic = any(each.random for each in (draft, target) if each)
-    sampler = fused or PlainRejectionSampler
-    parts = vocabulary, head, synthetic, sampler, fallbacks, target.sampling_defaults, relay
-    pair = Pair(target_runner, draft_runner, *parts)
-    if head:
-        head.to(target_runner.device)
-        pair = replace(pair, pivot_sigma=head.info.sigma)
+    pair = Pair(
+        target=runners.target,
+        draft=draft_runner,
+        vocabulary=vocabulary,
+        pivot_scorer=head.to(runners.target.device) if head else None,
+        pivot_sigma=head.info.sigma if head else USUAL_SIGMA,
+        random_weights=any(each.random for each in (draft, target) if each),
+        sampler=fused or PlainRejectionSampler,
+        fallbacks=fallbacks,
+        sampling_defaults=target.sampling_defaults,
+        drafter=drafter,
+        head=runners.head,
+    )
     engine = Engine(pair, options, limits)
     if warning := empty_policy_warning(limits, engine.terms.policy):
         _log.warning("%s", warning)
@@ -133,10 +146,10 @@ def survey(
 
 
 def as_served(draft: Checkpoint | None, options: ModelOptions) -> ModelOptions:
-    if not isinstance(draft, EagleCheckpoint):
+    if draft is None or draft.standalone:
         return options
     if options.quantize_draft == "int8":
-        raise SetupError(f"{draft.name} is an EAGLE head, which is never quantised")
+        raise SetupError(f"{draft.name} is a draft head, which is never quantised")
     return options.model_copy(update={"quantize_draft": "none"})
 
 
@@ -152,7 +165,7 @@ def prepare(
         tell(str(placed))
     sizing.check_fits(loading=False)
     # The policy is read before the download, though only the weights say if a head is included.
-    drafters = tuple(usable(with_draft_model=bool(draft)))
+    drafters = drafter_names(bool(draft))
     terms = partial(Terms.of, limits, context, target.readable_ids)
     terms(True, drafters, target.sampling_defaults)
     for each in filter(None, (draft, target)):
@@ -168,7 +181,7 @@ def check_without_weights(options: ModelOptions, limits: Limits) -> None:
     options = options.model_copy(update={"device": "cpu"})
     draft, target = open_pair(options)
     shared_vocabulary(draft, target, options.dialect)
-    drafters, context = tuple(usable(bool(draft))), served_context(target, options)
+    drafters, context = drafter_names(bool(draft)), served_context(target, options)
     Terms.of(limits, context, target.readable_ids, True, drafters, target.sampling_defaults)
 
 
@@ -218,8 +231,7 @@ def _fused_sampler(
     device = choose_device(options.device)
     name = Manifest.read(options.engines / "target").dtype if options.engines else options.dtype
     dtype = torch.float32 if options.runtime == "trtllm" else choose_dtype(name, device)
-    drafting = target if isinstance(draft, EagleCheckpoint) else draft or target
-    heads = max(drafting.outline.vocab_size, target.readable_ids), target.outline.vocab_size
+    heads = max(_draft_logits(draft, target), target.readable_ids), target.outline.vocab_size
     with fallbacks.attempt("fused_verifier"), allocating_on(device):
         require_extra("cuda", "triton")
         from draftgate.verify.fused.check import check_fused
@@ -228,6 +240,11 @@ def _fused_sampler(
         check_fused(target.readable_ids, heads, dtype, device)
         return FusedRejectionSampler
     return None
+
+
+def _draft_logits(draft: Checkpoint | None, target: Checkpoint) -> int:
+    """The width of the draft's logits. A head gives them over the target's ids."""
+    return (draft if draft and draft.standalone else target).outline.vocab_size
 
 
 def _check_runtime(options: ModelOptions, report: Report) -> None:

@@ -8,10 +8,10 @@ import torch
 
 from draftgate.base.errors import SetupError, quoted
 from draftgate.base.options import NO_DRAFT, ModelOptions, split_revision
+from draftgate.drafters.registry import HEAD_SHAPES, open_draft
 from draftgate.model.checkpoint import Checkpoint
 from draftgate.model.devices import choose_device
-from draftgate.model.eagle_checkpoint import open_draft
-from draftgate.model.shapes import HEAD_SHAPES, SHAPES
+from draftgate.model.shapes import SHAPES
 from draftgate.model.stored import open_checkpoint
 from draftgate.runners.compiled.manifest import Manifest
 from draftgate.text.dialects import dialect_of, handover_of, template_source
@@ -57,7 +57,7 @@ def choose_models(options: ModelOptions) -> tuple[str, str]:
     if draft is None:
         raise SetupError(
             f"--target {target} needs --draft: a smaller model with the same tokenizer, "
-            "an EAGLE-3 head, or none, for look-up alone"
+            "a draft head, or none, for look-up alone"
         )
     return _at_revision(draft, options.draft_revision, "--draft-revision"), target
 
@@ -87,6 +87,8 @@ def _built_from(engine: Path, revision: str | None) -> str:
 
 def open_pair(options: ModelOptions) -> tuple[Checkpoint | None, Checkpoint]:
     draft, name = choose_models(options)
+    if name in HEAD_SHAPES and not Path(name).is_dir():
+        raise SetupError(f"{name} is a draft head, which can only be the --draft")
     target = open_checkpoint(name)
     return None if draft == NO_DRAFT else open_draft(draft, target), target
 

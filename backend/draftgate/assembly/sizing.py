@@ -11,10 +11,10 @@ from draftgate.base.options import ModelOptions
 from draftgate.model.architecture import EMBEDDING, HEAD, Architecture
 from draftgate.model.checkpoint import Checkpoint
 from draftgate.model.devices import choose_device, choose_dtype
-from draftgate.model.eagle_checkpoint import EagleCheckpoint
 from draftgate.model.families import model_class
 from draftgate.runners.choice import Choice, choose_runner, served_context
 from draftgate.runners.compiled.manifest import Manifest
+from draftgate.runners.heads import HeadCheckpoint
 from draftgate.runners.memory import cpu_cache_tokens, free_bytes
 from draftgate.runners.torch_loader import against_cpu_kernels
 
@@ -139,8 +139,8 @@ def _place(
             passing = copied * (checkpoint.stored_dtype.itemsize - matrices.itemsize)
         count += tied  # the head is a packed copy
     cached = checkpoint.outline.kv_values_per_token
-    if choice.runner == "EAGLE-3":
-        cached += 2 * checkpoint.outline.hidden_size
+    if isinstance(checkpoint, HeadCheckpoint):
+        cached += checkpoint.state_values_per_token
     weight_bytes = count * matrices.itemsize + embedded * embedding.itemsize
     storage = str(matrices).removeprefix("torch.")
     return Placed(role, checkpoint, choice, storage, weight_bytes, cached * cache.itemsize, passing)
@@ -155,9 +155,9 @@ class _Count(NamedTuple):
 
 def _count(checkpoint: Checkpoint, choice: Choice) -> _Count:
     outline = checkpoint.outline
-    if isinstance(checkpoint, EagleCheckpoint):  # which may have an embedding of its own
+    if isinstance(checkpoint, HeadCheckpoint):  # which may have an embedding of its own
         embedded = outline.vocab_size * outline.hidden_size
-        return _Count(sum(map(math.prod, checkpoint.shapes.values())), embedded, 0)
+        return _Count(checkpoint.matrix_parameters, embedded, 0)
     if choice.runner == "native":
         shapes = Architecture.from_config(checkpoint.config, checkpoint.name).tensor_shapes()
         embedded = math.prod(shapes.pop(EMBEDDING))

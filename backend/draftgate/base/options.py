@@ -50,7 +50,7 @@ def describe_pair(draft: str | None, target: str | None) -> str:
 class ModelOptions(Schema):
     draft: str | None = Field(
         None,
-        description="Draft model or EAGLE-3 head: hub name, folder or named shape. "
+        description="Draft model or draft head: hub name, folder or named shape. "
         "Or none, for look-up alone.",
     )
     target: str | None = Field(None, description="Target model: hub name, folder or named shape.")

@@ -204,8 +204,8 @@ def _transformers(
     load = partial(load_model, device=pair.target.device, dtype=dtype)
     model, end_ids = load(target), [] if pair.random_weights else sorted(pair.vocabulary.eos_ids)
     contenders = [Contender("transformers generate", theirs(model, end_ids))]
-    # It has no way to make up an acceptance, and runs no EAGLE head.
-    if draft and not (pair.random_weights or pair.relay):
+    # It has no way to make up an acceptance, and runs no draft head.
+    if draft and draft.standalone and not pair.random_weights:
         assisted = theirs(model, end_ids, load(draft))
         contenders.append(Contender("transformers assisted", assisted, speculates=True))
     return contenders

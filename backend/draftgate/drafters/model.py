@@ -29,7 +29,7 @@ class DraftModel(Drafter):
     name = "model"
     has_distribution = needs_draft_model = True
     cache: PagePool
-    _step_width = DRAFT_STEP_WIDTH  # the most unread tokens that a round's first step can take
+    step_width = DRAFT_STEP_WIDTH
     _skips_forced = True
 
     def __init__(self, kit: Kit) -> None:
@@ -68,7 +68,7 @@ class DraftModel(Drafter):
         return self.cache.grow(holding, min(sequence.reach, self._context))
 
     def prefill(self, sequences: list[Followed]) -> set[Followed]:
-        holdings, width = self._holdings, self._step_width
+        holdings, width = self._holdings, self.step_width
         behind = {holdings[each]: each for each in sequences if holdings[each].unread > width}
         if not behind:
             return set()
@@ -129,9 +129,9 @@ class DraftModel(Drafter):
     def _first_step(self, inputs: DraftInputs, live: Tensor) -> Batch:
         """live: [rows], each 0 or 1. The pass that reads all that the cache lacks."""
         sequences, extent = [each for each in inputs.sequences if each], None
-        width = min(self._step_width, inputs.width + 1)
+        width = min(self.step_width, inputs.width + 1)
         if sequences:
-            width = min(self._step_width, max(map(self._most_unread, sequences)))
+            width = min(self.step_width, max(map(self._most_unread, sequences)))
             pages = 1 + max(self._holdings[each].pages[0] for each in sequences)
             extent = Extent(pages, min(self._context, max(each.reach for each in sequences)))
         unread = self._unread(inputs) * live
@@ -155,7 +155,7 @@ class DraftModel(Drafter):
         if not self._skips_forced or self._blank is None:
             return 0
         # No runner takes more than a verify pass, and graphs exist for usual steps alone.
-        return self._step_width if self._runner.capturable else slots
+        return self.step_width if self._runner.capturable else slots
 
     def _logits(self, batch: Batch | None, rows: int) -> Tensor:
         """Under a mask that allows one token, any logits will do."""
@@ -189,7 +189,7 @@ class DraftModel(Drafter):
         elif (read := self._reusable.get(sequence, -1)) < 0:
             read = self._reusable[sequence] = self.cache.reusable(sequence.tokens, sequence.salt)
         unread = len(sequence.tokens) - read
-        return max(self._steps(1), unread * self._token_seconds) if unread > self._step_width else 0
+        return max(self._steps(1), unread * self._token_seconds) if unread > self.step_width else 0
 
 
 class _MaskedFeed:

@@ -10,9 +10,9 @@ from typing import ClassVar, NamedTuple, Protocol
 from torch import Tensor
 
 from draftgate.base.options import MAX_DRAFT_TOKENS
+from draftgate.runners.heads import HeadNetwork
 from draftgate.runners.pages import Holding, PagePool
 from draftgate.runners.protocol import Runner
-from draftgate.runners.relay import Relay
 from draftgate.text.constraint import Constraint
 from draftgate.verify.rejection_sampler import RejectionSampler
 
@@ -51,7 +51,7 @@ class Kit:
     draft: Runner | None
     prefix_reuse: bool
     prefill_tokens: int
-    relay: Relay | None = None  # if the draft is an EAGLE-3 head
+    head: HeadNetwork | None = None  # the draft's network, if it is a head
 
 
 class DraftInputs(NamedTuple):
@@ -85,7 +85,7 @@ class Drafter(ABC):
     # them, and they may be copied from text that an attacker wrote.
     has_distribution: ClassVar[bool] = False
     needs_draft_model: ClassVar[bool] = False  # and so is left out under `--draft none`
-    reads_target: ClassVar[bool] = False  # that model must be an EAGLE-3 head, or must not
+    step_width: ClassVar[int] = 0  # the most tokens that its model reads in one pass of a round
     stops_early = False  # it obeys `stakes`, and so may be given a larger k
     cache: PagePool | None = None
 

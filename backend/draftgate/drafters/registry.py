@@ -1,18 +1,31 @@
-"""The drafters that a request can name. To add one, write its file and list it here."""
+"""The drafters that a server can use. To add one, write its file and list it here."""
 
-from draftgate.drafters import eagle, lookup, model
+from draftgate.drafters import lookup, model
+from draftgate.drafters.eagle.checkpoint import EagleCheckpoint
+from draftgate.drafters.eagle.drafter import EagleDrafter
 from draftgate.drafters.protocol import Drafter
+from draftgate.model.checkpoint import Checkpoint
+from draftgate.model.stored import open_checkpoint
+from draftgate.runners.heads import HeadCheckpoint
 
-DRAFTERS: list[type[Drafter]] = [
-    model.DraftModel,
-    eagle.Eagle,
-    lookup.Lookup,
-]
+# Drafters that need no weights. Every server has them.
+DRAFTERS: list[type[Drafter]] = [lookup.Lookup]
+# Each kind of head, with the drafter that runs it. Any other checkpoint is a draft model.
+HEADS: dict[type[HeadCheckpoint], type[Drafter]] = {EagleCheckpoint: EagleDrafter}
+HEAD_SHAPES = [name for kind in HEADS for name in kind.named_shapes]
 
 
-def usable(with_draft_model: bool, is_head: bool = False) -> dict[str, type[Drafter]]:
-    return {
-        kind.name: kind
-        for kind in DRAFTERS
-        if not kind.needs_draft_model or (with_draft_model and kind.reads_target == is_head)
-    }
+def open_draft(name: str, target: Checkpoint) -> Checkpoint:
+    heads = (kind.open(name, target) for kind in HEADS)
+    return next(filter(None, heads), None) or open_checkpoint(name)
+
+
+def drafter_for(draft: Checkpoint | None) -> type[Drafter]:
+    """The drafter that runs this checkpoint."""
+    heads = (drafter for kind, drafter in HEADS.items() if isinstance(draft, kind))
+    return next(heads, model.DraftModel)
+
+
+def drafter_names(with_draft: bool) -> tuple[str, ...]:
+    """The names that a request's `drafter` may take, with the loaded draft's first."""
+    return (model.DraftModel.name,) * with_draft + tuple(each.name for each in DRAFTERS)

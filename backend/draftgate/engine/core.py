@@ -12,8 +12,9 @@ import torch
 from draftgate.base.errors import GenerationError, RequestError, SetupError
 from draftgate.base.fallbacks import Fallbacks
 from draftgate.base.options import DEFAULT_DRAFT_TOKENS, Limits, ModelOptions
+from draftgate.drafters import registry
+from draftgate.drafters.model import DraftModel
 from draftgate.drafters.protocol import Drafter, Followed, Kit
-from draftgate.drafters.registry import usable
 from draftgate.engine.costs import Costs
 from draftgate.engine.generation import AnswerGroup, Generation, Listener
 from draftgate.engine.intake import Intake
@@ -30,9 +31,9 @@ from draftgate.round.program import RoundProgram
 from draftgate.round.simulation import SimulatedExecutor
 from draftgate.round.state import RequestStates
 from draftgate.round.stopwatch import Stopwatch
+from draftgate.runners.heads import HeadNetwork
 from draftgate.runners.pages import Chunk, PagePool
 from draftgate.runners.protocol import Batch, Runner, Want
-from draftgate.runners.relay import Relay
 from draftgate.runners.timing import measure_curve
 from draftgate.text.streaming import Vocabulary
 from draftgate.verify.block import PivotScorer
@@ -59,7 +60,8 @@ class Pair:
     sampler: type[RejectionSampler] = PlainRejectionSampler
     fallbacks: Fallbacks = field(default_factory=Fallbacks)
     sampling_defaults: Mapping[str, Any] = field(default_factory=dict)
-    relay: Relay | None = None  # if the draft is an EAGLE-3 head
+    drafter: type[Drafter] = DraftModel  # which runs the draft
+    head: HeadNetwork | None = None  # the draft's network, if it is a head
     pivot_sigma: float = USUAL_SIGMA
 
     @property
@@ -80,9 +82,9 @@ class Engine:
         self.pair = pair
         device = pair.target.device
         prefill_tokens = options.prefill_tokens or (2048 if device.type == "cuda" else 256)
-        kit = Kit(pair.draft, options.prefix_reuse, prefill_tokens, pair.relay)
-        kinds = usable(bool(pair.draft), bool(pair.relay))
-        self.drafters = {name: kind(kit) for name, kind in kinds.items()}
+        kit = Kit(pair.draft, options.prefix_reuse, prefill_tokens, pair.head)
+        kinds = [pair.drafter] * bool(pair.draft) + registry.DRAFTERS
+        self.drafters = {kind.name: kind(kit) for kind in kinds}
         self.terms = Terms.of(
             limits,
             pair.target.capacity.context,

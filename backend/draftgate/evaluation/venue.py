@@ -74,10 +74,9 @@ class Local(Venue):
         from draftgate.assembly.loading import as_served, choose_head
         from draftgate.assembly.pairing import open_both, pinned
         from draftgate.model.devices import choose_device, describe_hardware
-        from draftgate.model.eagle_checkpoint import EagleCheckpoint
 
         draft, target = open_both(models, "an evaluation")
-        models, self.times_draft = as_served(draft, models), not isinstance(draft, EagleCheckpoint)
+        models, self.times_draft = as_served(draft, models), draft.standalone
         self.draft, self.target = draft.name, target.name
         self.identity = f"{draft.fingerprint} for {target.fingerprint}"
         head = choose_head(models, target)

@@ -18,6 +18,7 @@ _SAMPLING = ("temperature", "top_k", "top_p", "min_p")
 
 class Checkpoint(ABC):
     random = False
+    standalone = True  # False for a draft head, which cannot generate without its target
     quantized_by: str | None = None  # the method, if its tensors are expanded as they are read
 
     def __init__(self, name: str, config: Any, commit: str | None = None) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from draftgate.model.architecture import Architecture
 from draftgate.model.checkpoint import Checkpoint
-from draftgate.model.linear import Dense, Linear, make_linear, plain_linear
+from draftgate.model.linear import Dense, Linear, make_linear
 from draftgate.model.ops import HeadNorms, Layout, Ops
 from draftgate.model.weights import Weights
 
@@ -102,7 +102,7 @@ class Decoder:
     def for_one_pass(checkpoint: Checkpoint, on_layer: Callable[[int], None]) -> "Decoder":
         """In float32 on the CPU, holding one layer at a time, so that any size of model fits."""
         weights, dtype = Weights(checkpoint, torch.device("cpu")), torch.float32
-        builder = _Builder(weights, dtype, lambda name: plain_linear(*weights.product(name), dtype))
+        builder = _Builder(weights, dtype, lambda name: make_linear(*weights.product(name), dtype))
         return builder.around(builder.layers(on_layer))
 
 

@@ -32,9 +32,6 @@ SHAPES = {
     "toy-target": Shape(2, 64, 128, 4, 2, tied_head=False, head_size=16, vocab_size=1024),
 }
 
-# EAGLE-3 heads, each with its target and the size of its own vocabulary.
-HEAD_SHAPES = {"qwen3-8b-eagle3": ("qwen3-8b", 32_000), "toy-eagle3": ("toy-target", 256)}
-
 _POOL_SIZE = 4_194_301  # a prime, so that no two rows of a matrix start at the same place in it
 _END = "<|end|>"
 _TEMPLATE = (

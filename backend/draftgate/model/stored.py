@@ -15,7 +15,7 @@ from draftgate.model.architecture import EMBEDDING, FAMILIES, HEAD, Architecture
 from draftgate.model.checkpoint import Checkpoint, digest_of
 from draftgate.model.expansion import UNUSED_SCALES, expander, quantized_modules
 from draftgate.model.families import model_class, read_config
-from draftgate.model.shapes import HEAD_SHAPES, SHAPES, RandomCheckpoint
+from draftgate.model.shapes import SHAPES, RandomCheckpoint
 from draftgate.model.stored_tensors import check_tensors, check_unused
 from draftgate.model.tensor_files import Location, TensorFiles, locate, read_json
 
@@ -26,8 +26,8 @@ class StoredCheckpoint(Checkpoint):
     def __init__(self, location: Location) -> None:
         name, self.folder = location.name, location.folder
         self._written = config_of(self.folder, name)
-        if is_eagle_config(self._written):
-            raise SetupError(f"{name} is an EAGLE head, which can only be the --draft")
+        if is_head_config(self._written):
+            raise SetupError(f"{name} is a draft head, which can only be the --draft")
         quantization = self._written.get("quantization_config")
         self._expand = expander(quantization, name) if quantization else None
         self.quantized_by = quantization["quant_method"] if quantization else None
@@ -158,7 +158,7 @@ def config_of(folder: Path, name: str) -> dict[str, Any]:
     return read_json(folder / "config.json")
 
 
-def is_eagle_config(written: dict[str, Any]) -> bool:
+def is_head_config(written: dict[str, Any]) -> bool:
     named = f"{written.get('architectures')} {written.get('speculators_model_type')}"
     return "eagle" in named.lower() or "draft_vocab_size" in written
 
@@ -167,6 +167,4 @@ def open_checkpoint(name: str) -> Checkpoint:
     """`name` is a named shape, a folder, or owner/model with or without @REVISION."""
     if name in SHAPES and not Path(name).is_dir():
         return RandomCheckpoint(name)
-    if name in HEAD_SHAPES and not Path(name).is_dir():
-        raise SetupError(f"{name} is an EAGLE head, which can only be the --draft")
     return StoredCheckpoint(locate(name))

@@ -36,6 +36,12 @@ class RoundSize(NamedTuple):
 class RoundGraphs:
     def __init__(self, program: RoundProgram) -> None:
         self._program = program
+        self._rules = {
+            rule
+            for rule in RULE_NUMBERS
+            if rule.name not in program.make_sampler.plain_rules
+            and (program.config.pivot_scorer or not rule.needs_pivot_head)
+        }
         self._rows: list[int] = []
         self._ks: list[int] = []
         self._replays: dict[RoundSize, Callable[[], RoundOutput]] = {}
@@ -49,6 +55,8 @@ class RoundGraphs:
         if not self._replays or plan.prefill or plan.top_logprobs or plan.rejections:
             return None
         if any(each.constraint for each in plan.sequences):
+            return None
+        if not plan.stages.rules.keys() <= self._rules:
             return None
         k = max([each.drafter.graph_width(each) for each in plan.sequences if each.drafter] or [0])
         if k > self._ks[-1]:
@@ -89,7 +97,7 @@ class RoundGraphs:
         drafters = [
             each for each in program.drafters if size.with_draft_model or not each.needs_draft_model
         ]
-        stages = Stages.every(size.rows, with_pivot_head=bool(program.config.pivot_scorer))
+        stages = Stages.every(size.rows, self._rules)
         return RoundPlan(size.rows, dict.fromkeys(drafters if size.k else [], size.k), stages)
 
 

@@ -1,26 +1,26 @@
 """Which runner serves a checkpoint, and why."""
 
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from draftgate.base.errors import SetupError
 from draftgate.base.options import ModelOptions
 from draftgate.model.checkpoint import Checkpoint
-from draftgate.model.eagle_checkpoint import EagleCheckpoint
 from draftgate.model.families import model_class
+from draftgate.runners.heads import HeadCheckpoint
 
 
 class Choice(NamedTuple):
-    runner: Literal["native", "transformers", "EAGLE-3"]
+    runner: str  # native, transformers, or a head's kind
     context: int  # the longest sequence that it takes
     reason: str = ""  # why it is not the native one
 
 
 def choose_runner(checkpoint: Checkpoint, options: ModelOptions, is_draft: bool) -> Choice:
     outline = checkpoint.outline
-    if isinstance(checkpoint, EagleCheckpoint):
+    if isinstance(checkpoint, HeadCheckpoint):
         if options.runtime != "torch":
-            raise SetupError(f"{checkpoint.name} is an EAGLE head, which needs --runtime torch")
-        return Choice("EAGLE-3", outline.windowless_context)
+            raise SetupError(f"{checkpoint.name} is a draft head, which needs --runtime torch")
+        return Choice(checkpoint.kind, outline.windowless_context)
     native_only = None
     if options.runtime != "torch":
         native_only = f"--runtime {options.runtime}"

@@ -9,16 +9,15 @@ from draftgate.base.fallbacks import Fallbacks
 from draftgate.base.options import MAX_DRAFT_TOKENS, ModelOptions
 from draftgate.base.progress import Report, silent
 from draftgate.model.checkpoint import Checkpoint
-from draftgate.model.eagle_checkpoint import EagleCheckpoint
 from draftgate.runners.graphs import Capture, CudaCapture, GraphedRunner, Grid
+from draftgate.runners.heads import HeadNetwork
 from draftgate.runners.protocol import DRAFT_STEP_WIDTH, Capturable, Runner, Want
-from draftgate.runners.relay import Relay
 
 
 class Runners(NamedTuple):
     draft: Runner | None
     target: Runner
-    relay: Relay | None = None  # if the draft is an EAGLE-3 head
+    head: HeadNetwork | None = None  # the draft's network, if it is a head
 
 
 @dataclass(frozen=True)
@@ -28,6 +27,7 @@ class LoadJob:
     options: ModelOptions
     taps: tuple[int, ...] = ()  # the target's layers whose inputs it returns
     most_drafts: int = MAX_DRAFT_TOKENS
+    draft_step_width: int = DRAFT_STEP_WIDTH  # the most tokens in one of the draft's passes
     fused_verifier: bool = False  # which needs far less memory than the plain one
     report: Report = silent
     fallbacks: Fallbacks = field(default_factory=Fallbacks)
@@ -36,8 +36,10 @@ class LoadJob:
         """`want` is LAST for the draft and ALL for the target."""
         if not runner.capturable:
             return runner
-        whole_blocks = want is Want.ALL or isinstance(self.draft, EagleCheckpoint)
-        width = self.most_drafts + 1 if whole_blocks else DRAFT_STEP_WIDTH
+        block = self.most_drafts + 1
+        width = (
+            block if want is Want.ALL else min(self.draft_step_width, max(block, DRAFT_STEP_WIDTH))
+        )
         grid = Grid.of(runner.capacity, self.options.max_batch_size, width)
         self.report("Capturing graphs", 0, 1)
         graphed = GraphedRunner(runner, want, grid, self.capture(runner.device), self.fallbacks)

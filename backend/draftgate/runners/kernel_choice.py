@@ -12,12 +12,11 @@ from torch import Tensor
 from draftgate.base.errors import SetupError, require_extra
 from draftgate.base.fallbacks import Fallbacks
 from draftgate.model.decoder import Decoder
-from draftgate.model.eagle import EagleHead
 from draftgate.model.ops import PAGE_SIZE, Ops, PlainOps
 from draftgate.runners.graphs import Capture, GraphedRunner, Grid
+from draftgate.runners.heads import HeadWeights
 from draftgate.runners.probe import relative_error, run_probe
 from draftgate.runners.protocol import Batch, Want
-from draftgate.runners.relay import Relay
 from draftgate.runners.timing import one_pass, pass_arrays, seconds_of
 from draftgate.runners.torch_runner import TorchRunner
 
@@ -62,17 +61,17 @@ def choose_ops(
     return chosen
 
 
-def choose_head_ops(head: EagleHead, fallbacks: Fallbacks) -> Ops:
+def choose_head_ops(head: HeadWeights, norm_eps: float, fallbacks: Fallbacks) -> Ops:
     """A head's one layer has few launches, so there is nothing to race."""
-    plain = PlainOps(head.architecture.norm_eps)
+    plain = PlainOps(norm_eps)
     with fallbacks.attempt("gpu_kernels"):
         require_extra("cuda", "triton")
         from draftgate.model.gpu.attention import SplitAttention
         from draftgate.model.gpu.fused import FusedOps
 
-        fused = FusedOps(head.architecture.norm_eps, SplitAttention())
+        fused = FusedOps(norm_eps, SplitAttention())
         length, vocab_size = sum(_CHUNKS), len(head.embedding)
-        runners = (TorchRunner(Relay(head, length), ops, length, length) for ops in (fused, plain))
+        runners = (TorchRunner(head.network(length), ops, length, length) for ops in (fused, plain))
         # The ids that it lacks would drown the rest.
         _compare(*(_read_chunks(each, vocab_size)[:, head.ids.cpu()] for each in runners))
         return fused

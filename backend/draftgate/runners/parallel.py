@@ -23,7 +23,7 @@ from draftgate.model.decoder import Decoder
 from draftgate.model.linear import Linear
 from draftgate.model.ops import Ops
 from draftgate.runners.protocol import Batch, Output, Want
-from draftgate.runners.torch_runner import Keeper, TorchRunner
+from draftgate.runners.torch_runner import StateSink, TorchRunner
 
 _PATIENCE = timedelta(minutes=2)
 
@@ -38,7 +38,7 @@ def rank_runner(
     rank: int,
     plan: dict[str, Any],
     taps: tuple[int, ...] = (),
-    keeper: Keeper | None = None,
+    sink: StateSink | None = None,
 ) -> TorchRunner:
     """Joins the group, and so waits for every other rank."""
     for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
@@ -65,7 +65,7 @@ def rank_runner(
         for each in decoder.layers
     ]
     sizes = plan["cache_tokens"], plan["context"]
-    runner = TorchRunner(replace(decoder, layers=layers), ops, *sizes, taps, keeper=keeper)
+    runner = TorchRunner(replace(decoder, layers=layers), ops, *sizes, taps, sink=sink)
     runner.capturable = False  # the ranks would have to capture and replay in step
     return runner
 

@@ -17,39 +17,36 @@ from draftgate.model.cpu.matrix import Arena, Packed
 from draftgate.model.cpu.ops import CpuOps
 from draftgate.model.decoder import Decoder
 from draftgate.model.devices import choose_device, choose_dtype
-from draftgate.model.eagle import EagleHead
-from draftgate.model.eagle_checkpoint import EagleCheckpoint
 from draftgate.model.linear import Linear, make_linear
 from draftgate.model.ops import PAGE_SIZE, Ops, PlainOps
 from draftgate.model.sharding import Shard
 from draftgate.runners.choice import choose_runner, served_context
+from draftgate.runners.heads import HeadCheckpoint, HeadWeights
 from draftgate.runners.job import LoadJob, Runners, capture_on
 from draftgate.runners.kernel_choice import choose_head_ops, choose_ops
 from draftgate.runners.memory import allocating_on, cache_tokens, warm_tokens
 from draftgate.runners.parallel import Followers, ParallelRunner, rank_device, rank_runner
 from draftgate.runners.protocol import Want
-from draftgate.runners.relay import Relay
 from draftgate.runners.torch_runner import Network, TorchRunner
 
 _REHEARSAL_TOKENS = 2 * PAGE_SIZE  # for the widest row that a graph is tried on
 
 
 class _Loaded(NamedTuple):
-    network: Network | EagleHead
+    """A model whose weights are on the device, and whose cache has not been made yet."""
+
+    network: Network
     ops: Ops
     context: int
     embedding: Tensor
+    capturable: bool = True  # transformers' code reads values back, which no graph can hold
+    head: HeadWeights | None = None  # if set, it makes a new network for each size of cache
+    state_values_per_token: int = 0
 
     @property
     def token_bytes(self) -> int:
-        network = self.network
-        size = sum(layer.nbytes for layer in network.new_cache(self.ops, 1))
-        return size + (Relay.token_bytes(network) if isinstance(network, EagleHead) else 0)
-
-    @property
-    def eager(self) -> bool:
-        """transformers' code reads values back to the host, which no graph can hold."""
-        return not isinstance(self.network, Decoder | EagleHead)
+        cache = sum(layer.nbytes for layer in self.network.new_cache(self.ops, 1))
+        return cache + self.state_values_per_token * self.network.like.itemsize
 
 
 def load_runners(job: LoadJob) -> Runners:
@@ -68,7 +65,7 @@ def load_runners(job: LoadJob) -> Runners:
     with allocating_on(device):
         loader = _Loader(job, _cpu_kernels(job), device, dtype, context)
         large, small = loader.model(target, is_draft=False), None
-        if isinstance(job.draft, EagleCheckpoint):
+        if isinstance(job.draft, HeadCheckpoint):
             small = loader.head(job.draft, large.embedding)
         elif job.draft:
             small = loader.model(job.draft, is_draft=True)
@@ -93,23 +90,21 @@ def _runners(
     context: int,
     followers: Followers | None,
 ) -> Runners:
-    draft = relay = None
+    draft = head = None
     if small:
-        network = small.network
-        if isinstance(network, EagleHead):
-            network = relay = Relay(network, tokens)
-        runner = TorchRunner(network, small.ops, tokens, min(context, small.context), (), warm)
-        runner.capturable &= not small.eager
+        head = small.head.network(tokens) if small.head else None
+        draft_context = min(context, small.context)
+        runner = TorchRunner(head or small.network, small.ops, tokens, draft_context, (), warm)
+        runner.capturable &= small.capturable
         draft = job.graphed(runner, Want.LAST)
-    assert not isinstance(large.network, EagleHead)
     if followers:
         assert isinstance(large.network, Decoder)
         plan = followers.agree(tokens, context)
-        own = rank_runner(large.network, large.ops, 0, plan, job.taps, relay)
-        return Runners(draft, ParallelRunner(own, followers), relay)
-    runner = TorchRunner(large.network, large.ops, tokens, context, job.taps, warm, relay)
-    runner.capturable &= not large.eager
-    return Runners(draft, job.graphed(runner, Want.ALL), relay)
+        own = rank_runner(large.network, large.ops, 0, plan, job.taps, head)
+        return Runners(draft, ParallelRunner(own, followers), head)
+    runner = TorchRunner(large.network, large.ops, tokens, context, job.taps, warm, head)
+    runner.capturable &= large.capturable
+    return Runners(draft, job.graphed(runner, Want.ALL), head)
 
 
 def uses_gpu_kernels(options: ModelOptions) -> bool:
@@ -137,7 +132,7 @@ class _Loader:
 
         place = self.device, self.dtype, self.kernels, uses_gpu_kernels(options)
         network, ops = load_network(checkpoint, job, context, *place, int8)
-        return _Loaded(network, ops, context, network.embedding)
+        return _Loaded(network, ops, context, network.embedding, capturable=False)
 
     def _native(self, checkpoint: Checkpoint, is_draft: bool, int8: bool) -> tuple[Decoder, Ops]:
         job, options, shape = self.job, self.job.options, checkpoint.architecture
@@ -152,7 +147,7 @@ class _Loader:
         race = capture_on(self.device) if is_draft else None
         return decoder, choose_ops(decoder, job.fallbacks, options.experimental_kernels, race)
 
-    def head(self, checkpoint: EagleCheckpoint, embedding: Tensor) -> _Loaded:
+    def head(self, checkpoint: HeadCheckpoint, embedding: Tensor) -> _Loaded:
         """embedding: [vocab, hidden], the target's."""
         kernels, arena, eps = self.kernels, Arena(), checkpoint.architecture.norm_eps
 
@@ -162,11 +157,18 @@ class _Loader:
             packed = Packed(kernels, arena, weight, bias, weight.shape[1])
             return packed, packed.nbytes
 
-        head = EagleHead(checkpoint, embedding, self.dtype, make)
+        head = checkpoint.load(embedding, self.dtype, make)
         ops: Ops = CpuOps(eps, kernels, torch.float32) if kernels else PlainOps(eps)
         if uses_gpu_kernels(self.job.options):
-            ops = choose_head_ops(head, self.job.fallbacks)
-        return _Loaded(head, ops, checkpoint.architecture.context, head.embedding)
+            ops = choose_head_ops(head, eps, self.job.fallbacks)
+        return _Loaded(
+            network=head.network(0),
+            ops=ops,
+            context=checkpoint.architecture.context,
+            embedding=head.embedding,
+            head=head,
+            state_values_per_token=checkpoint.state_values_per_token,
+        )
 
 
 def _cache_size(job: LoadJob, room: int, context: int) -> int:

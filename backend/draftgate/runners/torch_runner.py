@@ -15,7 +15,7 @@ from draftgate.runners.protocol import Batch, Output, Want
 
 
 class Network(Protocol):
-    """Our decoder, which describes these; one of transformers' models; or an EAGLE-3 head."""
+    """Our decoder, which describes these; one of transformers' models; or a draft head."""
 
     @property
     def like(self) -> Tensor: ...
@@ -42,7 +42,7 @@ class Network(Protocol):
     ) -> tuple[Tensor, dict[int, Tensor]]: ...
 
 
-class Keeper(Protocol):
+class StateSink(Protocol):
     """Is shown some layers' inputs for every token that enters the cache."""
 
     taps: tuple[int, ...]
@@ -60,14 +60,14 @@ class TorchRunner:
         context: int,
         taps: tuple[int, ...] = (),
         warm_tokens: int | None = None,
-        keeper: Keeper | None = None,
+        sink: StateSink | None = None,
     ) -> None:
         self.device = decoder.like.device
         warm = None if warm_tokens is None else warm_tokens // PAGE_SIZE
         self.capacity = Capacity(PAGE_SIZE, -(-cache_tokens // PAGE_SIZE), context, warm)
         self.capturable = ops.capturable
         self.mixes_prefill = not ops.capturable
-        self._decoder, self._ops, self._taps, self._keeper = decoder, ops, taps, keeper
+        self._decoder, self._ops, self._taps, self._sink = decoder, ops, taps, sink
         self._rope = decoder.rope_table(context).to(self.device)
         self.cache = decoder.new_cache(ops, self.capacity.pages * PAGE_SIZE)
 
@@ -119,11 +119,11 @@ class TorchRunner:
         self, batch: Batch, layout: Layout, want: Want, wanted: Tensor | slice
     ) -> tuple[Tensor, Tensor | None]:
         taps = self._taps if want is Want.ALL else ()
-        read = taps + (self._keeper.taps if self._keeper else ())
+        read = taps + (self._sink.taps if self._sink else ())
         tokens = layout.flat(batch.tokens)
         states, tapped = self._decoder(tokens, layout, self.cache, self._ops, read, wanted)
-        if self._keeper:
-            self._keeper.keep(layout.cells, tapped)
+        if self._sink:
+            self._sink.keep(layout.cells, tapped)
         if not taps:
             return states, None
         asked = [tapped[index][wanted] for index in taps]

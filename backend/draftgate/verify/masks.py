@@ -1,6 +1,8 @@
 """A round's token masks. The host works out each slot's, from the drafts before it."""
 
 from collections.abc import Mapping
+from copy import copy
+from typing import Self
 
 import numpy as np
 import torch
@@ -24,6 +26,17 @@ class Masks:
         self.bits = torch.empty((*size, words_for(shape[2])), dtype=torch.int32, device=on)
         if constraints:
             self.bits.fill_(-1)
+        self._rows: list[int] | slice = slice(None)
+
+    def select(self, rows: list[int]) -> Self:
+        """A view of some rows. It sees the masks that are made later, and makes none itself."""
+        view = copy(self)
+        view._rows = rows
+        return view
+
+    def forced_slots(self, slots: int) -> Tensor:
+        """[rows, slots] bool: the mask allows one token only."""
+        return self.forced[self._rows, :slots]
 
     def reach(self, drafts: Mapping[int, list[int]]) -> None:
         """Each of these rows gets its masks, as far as the slot after these drafts."""
@@ -46,6 +59,6 @@ class Masks:
         """logits: [rows, n, vocab], for the slots from that one on."""
         if not self.constraints:
             return logits
-        words = self.bits[:, first_slot : first_slot + logits.shape[1], :, None]
+        words = self.bits[self._rows, first_slot : first_slot + logits.shape[1], :, None]
         allowed = (words >> torch.arange(WORD_BITS, dtype=words.dtype, device=words.device)) & 1
         return logits.masked_fill(allowed.flatten(2)[..., : self._vocab_size] == 0, -torch.inf)

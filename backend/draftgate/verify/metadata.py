@@ -1,8 +1,8 @@
 """What the requests of one round ask of sampling and verification, as data."""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Generic, NamedTuple, Self, TypeVar
 
@@ -60,6 +60,7 @@ class Stages:
     """The optional work that some row needs. A stage changes nothing in the rows that do not."""
 
     rules: dict[type[Rule], int]  # each with its number
+    rule_of_row: list[int]  # empty for a graph, whose rows may use any of them
     sampling: bool  # some row is not greedy
     penalties: bool
     bans: bool
@@ -82,6 +83,7 @@ class Stages:
                 )
         return cls(
             rules={rule: number for rule, number in RULE_NUMBERS.items() if number in columns.rule},
+            rule_of_row=[int(each) for each in columns.rule],
             sampling=not all(columns.greedy),
             penalties=any(columns.penalised),
             bans=any(columns.banned_until),
@@ -94,14 +96,11 @@ class Stages:
         )
 
     @classmethod
-    def every(cls, rows: int, with_pivot_head: bool) -> Self:
-        """For a CUDA graph, which must serve whatever its rows may ask for."""
+    def every(cls, rows: int, rules: Iterable[type[Rule]]) -> Self:
+        """For a CUDA graph, which must serve whatever its rows may ask for under these rules."""
         return cls(
-            rules={
-                rule: number
-                for rule, number in RULE_NUMBERS.items()
-                if with_pivot_head or not rule.needs_pivot_head
-            },
+            rules={rule: RULE_NUMBERS[rule] for rule in rules},
+            rule_of_row=[],
             sampling=True,
             penalties=True,
             bans=True,
@@ -183,6 +182,27 @@ class SamplingMetadata:
     def columns(self) -> SamplingParams[Tensor]:
         """Each [rows, 1]."""
         return SamplingParams(*self.params[..., None].unbind(1))
+
+    def select(self, rows: list[int]) -> Self:
+        """The same round for some of its rows."""
+        stages = self.stages
+        rule_of_row = [stages.rule_of_row[row] for row in rows]
+        stages = replace(
+            stages,
+            rules={rule: number for rule, number in stages.rules.items() if number in rule_of_row},
+            rule_of_row=rule_of_row,
+            rank_few=[at for at, row in enumerate(rows) if row in stages.rank_few],
+            rank_all=[at for at, row in enumerate(rows) if row in stages.rank_all],
+        )
+        return replace(
+            self,
+            stages=stages,
+            params=self.params[rows],
+            numbers=self.numbers[rows],
+            uniforms=self.uniforms[rows],
+            banned=self.banned[rows],
+            masks=self.masks.select(rows),
+        )
 
     @property
     def steered(self) -> bool:

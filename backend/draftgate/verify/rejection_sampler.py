@@ -23,6 +23,7 @@ class RejectionSampler(ABC):
     """
 
     capturable: ClassVar[bool] = False  # a CUDA graph can hold it
+    plain_rules: ClassVar[frozenset[str]] = frozenset()  # but not a round that has one of these
 
     def __init__(self, metadata: SamplingMetadata) -> None:
         self.metadata = metadata
@@ -138,7 +139,7 @@ def _counted(metadata: SamplingMetadata, target: Scores) -> Tensor:
         overruled = overruled & (asked.biased + asked.masked > 0) | (asked.biased > asked.greedy)
         counted.masked_fill_(overruled, DICTATED)
     if metadata.masks.constraints:
-        counted.masked_fill_(metadata.masks.forced[:, : counted.shape[1]], DICTATED)
+        counted.masked_fill_(metadata.masks.forced_slots(counted.shape[1]), DICTATED)
     return counted
 
 

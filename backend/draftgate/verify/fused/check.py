@@ -11,7 +11,6 @@ from draftgate.base.arrays import on_device, table
 from draftgate.base.errors import SetupError
 from draftgate.text.bitmask import Bitmask, bitmask_of
 from draftgate.text.constraint import Constraint
-from draftgate.verify.fused.fields import FUSED_RULES
 from draftgate.verify.fused.rejection_sampler import FusedRejectionSampler
 from draftgate.verify.masks import Masks
 from draftgate.verify.metadata import (
@@ -23,7 +22,7 @@ from draftgate.verify.metadata import (
     TokenTables,
 )
 from draftgate.verify.rejection_sampler import BY_SLOT, PlainRejectionSampler, RejectionSampler
-from draftgate.verify.rules import MAX_PARAMETERS, RULES
+from draftgate.verify.rules import MAX_PARAMETERS
 
 _SLOTS = 3
 _CONTENDERS = 12  # tokens that stand out, so that every rule both accepts and rejects
@@ -37,8 +36,6 @@ def check_fused(
     vocab_size: int, head_rows: tuple[int, int], dtype: torch.dtype, device: torch.device
 ) -> None:
     """Raises unless the two agree. `head_rows` are the draft's and the target's."""
-    if unknown := RULES.keys() - FUSED_RULES:
-        raise SetupError(f"the verifier {min(unknown)} has no kernel")
     found, expected = (
         sample_round(sampler, vocab_size, head_rows, dtype, device).cpu()
         for sampler in (FusedRejectionSampler, PlainRejectionSampler)

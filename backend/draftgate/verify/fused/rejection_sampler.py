@@ -8,15 +8,20 @@ from draftgate.verify.fused import drawing, ledger, rules, scoring, verdict
 from draftgate.verify.fused import fields as f
 from draftgate.verify.fused.shared import View
 from draftgate.verify.metadata import SamplingMetadata
-from draftgate.verify.rejection_sampler import BY_SLOT, RejectionSampler
+from draftgate.verify.rejection_sampler import BY_SLOT, PlainRejectionSampler, RejectionSampler
+from draftgate.verify.rules import RULES
 
 _COMPARING = {"fsd", "cascade"}
 
 
 class FusedRejectionSampler(RejectionSampler):
-    """Every slot of its metadata must be verified: it does not serve a drafter that stops early."""
+    """Every slot of its metadata must be verified: it does not serve a drafter that stops early.
+
+    The rows whose rule has no kernel are verified again by the plain sampler, and take its verdict.
+    """
 
     capturable = True
+    plain_rules = frozenset(RULES.keys() - f.FUSED_RULES)
 
     def __init__(self, metadata: SamplingMetadata, tile: int = 4096, group: int = 64) -> None:
         """A program reads a tile of so many ids. Top-k and top-p skip them in groups of so many."""
@@ -32,12 +37,20 @@ class FusedRejectionSampler(RejectionSampler):
         self._scratch = metadata.config.scratch
         self._heats = self._empty(metadata.rows, self._tiles, f.SOURCES.value, 2)
         self._draft: View | None = None
+        plain = [number for rule, number in stages.rules.items() if rule.name in self.plain_rules]
+        rows = self._plain_rows = [
+            at for at, rule in enumerate(stages.rule_of_row) if rule in plain
+        ]
+        self._plain = PlainRejectionSampler(metadata.select(rows)) if rows else None
 
     def score_draft(self, logits: Tensor, drafts: Tensor, slot: int, live: Tensor) -> None:
         if self._draft is None:
             shape = self.metadata.rows, self.metadata.slots, self._draft_stride
             self._draft = self._view("draft", self._scratch.take("draft logits", shape, logits))
         self._score(logits.contiguous(), self._draft, drafts, slot, live, keep=True)
+        if self._plain:
+            rows = self._plain_rows
+            self._plain.score_draft(logits[rows], drafts[rows], slot, live[rows])
 
     def draw_draft(self, drafts: Tensor, slot: int, live: Tensor) -> None:
         metadata, view = self.metadata, self._draft
@@ -57,6 +70,16 @@ class FusedRejectionSampler(RejectionSampler):
         )
 
     def verdict(
+        self, logits: Tensor, hidden: Tensor | None, drafts: Tensor, counts: Tensor
+    ) -> Tensor:
+        packed = self._fused_verdict(logits, hidden, drafts, counts)
+        if self._plain:
+            rows = self._plain_rows
+            hidden = None if hidden is None else hidden[rows]
+            packed[rows] = self._plain.verdict(logits[rows], hidden, drafts[rows], counts[rows])
+        return packed
+
+    def _fused_verdict(
         self, logits: Tensor, hidden: Tensor | None, drafts: Tensor, counts: Tensor
     ) -> Tensor:
         metadata, (rows, slots, stride) = self.metadata, logits.shape

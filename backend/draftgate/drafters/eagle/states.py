@@ -6,31 +6,30 @@ along, and a pass of the head takes only integers, as any other pass does, and c
 
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from draftgate.model.decoder import EVERY_TOKEN
-from draftgate.model.eagle import EagleHead
 from draftgate.model.ops import PAGE_SIZE, Layout, Ops
 from draftgate.runners.protocol import Batch
 
+if TYPE_CHECKING:
+    from draftgate.drafters.eagle.network import EagleHead
 
-class Relay:
-    """To a `TorchRunner` it is the head's `Network`, and the target's `Keeper`."""
 
-    def __init__(self, head: EagleHead, cache_tokens: int) -> None:
-        self._head, self.taps = head, head.recipe.taps
+class StatefulEagle:
+    """The head with its two tables of states: a `HeadNetwork`."""
+
+    def __init__(self, head: "EagleHead", cache_tokens: int) -> None:
+        self._head, self.taps = head, head.settings.taps
         self.like, self.step_bytes, self.head = head.like, head.step_bytes, head.head
         self.rope_table, self.new_cache = head.architecture.rope_table, head.new_cache
         # Padding has the cell -1, and so writes to a last row that nobody needs.
         shape = cache_tokens + PAGE_SIZE, head.architecture.hidden_size
         self._of_target, self._for_head = head.like.new_empty(shape), head.like.new_zeros(shape)
-
-    @staticmethod
-    def token_bytes(head: EagleHead) -> int:
-        return 2 * head.architecture.hidden_size * head.like.itemsize
 
     def keep(self, cells: Tensor, tapped: Mapping[int, Tensor]) -> None:
         """cells: [tokens], of the target's cache; tapped: each [tokens, hidden]."""

@@ -1,28 +1,30 @@
 """An EAGLE-3 head: one layer that reads a token beside the target's state before that token."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 from torch.nn.functional import rms_norm
 
+from draftgate.drafters.eagle.states import StatefulEagle
 from draftgate.model.architecture import EMBEDDING, HEAD
 from draftgate.model.decoder import EVERY_TOKEN
-from draftgate.model.eagle_checkpoint import HIDDEN_NORM, EagleCheckpoint
 from draftgate.model.linear import NEVER, Linear
 from draftgate.model.ops import HeadNorms, Layout, Ops
+from draftgate.runners.heads import MakeLinear
 
-# From a weight [outputs, inputs] and its bias [outputs] to a product, and the bytes that it reads.
-MakeLinear = Callable[[Tensor, Tensor | None], tuple[Linear, int]]
+if TYPE_CHECKING:
+    from draftgate.drafters.eagle.checkpoint import EagleCheckpoint
 
 
 class EagleHead:
     def __init__(
-        self, checkpoint: EagleCheckpoint, embedding: Tensor, dtype: torch.dtype, make: MakeLinear
+        self, checkpoint: "EagleCheckpoint", embedding: Tensor, dtype: torch.dtype, make: MakeLinear
     ) -> None:
         """embedding: [vocab, hidden], the target's, which serves unless the head has its own."""
         device, layer = embedding.device, "model.layers.0"
-        self.architecture, self.recipe = checkpoint.architecture, checkpoint.recipe
+        self.architecture, self.settings = checkpoint.architecture, checkpoint.settings
         self.embedding = (
             checkpoint.tensor(EMBEDDING, device) if checkpoint.has_embedding else embedding
         )
@@ -45,10 +47,13 @@ class EagleHead:
             return linear
 
         self._fc, self.step_bytes = product("model.fc"), 0  # which the target's pass runs
-        self._input_norm = norm("model.input_norm") if self.recipe.norm_before_fc else None
-        taps = range(len(self.recipe.taps) * self.recipe.fc_norm)
+        self._input_norm = norm("model.input_norm") if self.settings.norm_before_fc else None
+        taps = range(len(self.settings.taps) * self.settings.fc_norm)
         self._tap_norms = [norm(f"model.fc_norm.{index}") for index in taps]
-        self._token_norm, self._state_norm = norm(f"{layer}.input_layernorm"), norm(HIDDEN_NORM)
+        self._token_norm, self._state_norm = (
+            norm(f"{layer}.input_layernorm"),
+            norm(f"{layer}.hidden_norm"),
+        )
         self._qkv = product(*(f"{layer}.self_attn.{part}_proj" for part in "qkv"))
         self._head_norms = None
         if self.architecture.head_norms:
@@ -59,12 +64,15 @@ class EagleHead:
         self._down = product(f"{layer}.mlp.down_proj")
         self._final_norm, self._head = norm("model.norm"), product(HEAD.removesuffix(".weight"))
 
+    def network(self, cache_tokens: int) -> StatefulEagle:
+        return StatefulEagle(self, cache_tokens)
+
     def new_cache(self, ops: Ops, cells: int) -> Tensor:
         return ops.new_cache(self.architecture, cells, self.like)
 
     def fuse(self, tapped: Mapping[int, Tensor]) -> Tensor:
         """tapped: the target's layers' inputs, each [tokens, its hidden]. Returns [tokens, hidden]."""
-        joined = torch.cat([tapped[index] for index in self.recipe.taps], 1).to(self.like.dtype)
+        joined = torch.cat([tapped[index] for index in self.settings.taps], 1).to(self.like.dtype)
         if self._input_norm is not None:
             joined = self._norm(joined, self._input_norm)
         if self._tap_norms:
@@ -90,13 +98,13 @@ class EagleHead:
         both = torch.cat([ops.add_norm(embedded, None, self._token_norm), normed], 1)
         qkv = self._qkv(both).view(len(tokens), -1, self.architecture.head_size)
         attended = ops.attend(qkv, self._head_norms, cache, layout)[wanted]
-        residual = (normed if self.recipe.norm_before_residual else states)[wanted]
+        residual = (normed if self.settings.norm_before_residual else states)[wanted]
         if not len(residual):
             return residual, residual
         update = ops.contract(residual, attended, self._attention_out)
         gated = ops.expand(residual, update, self._mlp_norm, self._gate_up)
         final = ops.add_norm(residual, ops.contract(residual, gated, self._down), self._final_norm)
-        return final, final if self.recipe.norm_output else residual
+        return final, final if self.settings.norm_output else residual
 
     def head(self, states: Tensor) -> Tensor:
         """states: [tokens, hidden]. Returns logits over the target's ids."""

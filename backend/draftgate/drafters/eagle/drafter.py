@@ -9,23 +9,23 @@ from dataclasses import replace
 from torch import Tensor
 
 from draftgate.base.arrays import on_device, table
+from draftgate.drafters.eagle.states import StatefulEagle
 from draftgate.drafters.model import DraftModel
 from draftgate.drafters.protocol import RECENT_TOKENS, DraftInputs, Followed, Kit
 from draftgate.runners.pages import Chunk, Holding
 from draftgate.runners.protocol import Batch, Want
 
 
-class Eagle(DraftModel):
-    reads_target = True
+class EagleDrafter(DraftModel):
     # Accepted drafts were read beside the head's guesses at the states, and are read again.
-    _step_width = RECENT_TOKENS
+    step_width = RECENT_TOKENS
     _skips_forced = False  # each step makes the state that the next one reads
 
     def __init__(self, kit: Kit) -> None:
         # With one layer, a prompt costs too little to be worth sharing.
         super().__init__(replace(kit, prefix_reuse=False))
-        assert kit.relay is not None
-        self._relay = kit.relay
+        assert isinstance(kit.head, StatefulEagle)
+        self._head = kit.head
 
     def risks(self, sequence: Followed, most: int) -> list[float]:
         return super().risks(sequence, most) if len(sequence.tokens) > 1 else []
@@ -50,12 +50,12 @@ class Eagle(DraftModel):
             Batch.reading(chunks, device),
             table([each.target.pages for each in sequences]),
         )
-        self._relay.hand_over(batch, on_device({"pages": pages}, device)["pages"])
+        self._head.hand_over(batch, on_device({"pages": pages}, device)["pages"])
         self._runner.forward(batch, Want.NONE)
 
     def _first_step(self, inputs: DraftInputs, live: Tensor) -> Batch:
         batch = super()._first_step(inputs, live)
-        self._relay.hand_over(batch, inputs.target_pages)
+        self._head.hand_over(batch, inputs.target_pages)
         return batch
 
     def _unread(self, inputs: DraftInputs) -> Tensor:

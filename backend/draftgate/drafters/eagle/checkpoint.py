@@ -1,5 +1,6 @@
 """An EAGLE-3 head's files, in the paper's layout or in that of the `speculators` package."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -9,22 +10,26 @@ import torch
 from torch import Tensor
 
 from draftgate.base.errors import SetupError, quoted
+from draftgate.drafters.eagle.network import EagleHead
 from draftgate.model.architecture import EMBEDDING, HEAD
 from draftgate.model.checkpoint import Checkpoint, digest_of
 from draftgate.model.families import read_config
-from draftgate.model.shapes import HEAD_SHAPES, SHAPES, RandomTensors, config_of_shape
-from draftgate.model.stored import StoredCheckpoint, config_of, is_eagle_config, open_checkpoint
+from draftgate.model.shapes import SHAPES, RandomTensors, config_of_shape
+from draftgate.model.stored import config_of, is_head_config
 from draftgate.model.stored_tensors import check_tensors, check_unused
 from draftgate.model.tensor_files import TensorFiles, locate
+from draftgate.runners.heads import HeadCheckpoint, MakeLinear
 
+# Heads with random weights, each with its target's shape and the size of its own vocabulary.
+_NAMED_SHAPES = {"qwen3-8b-eagle3": ("qwen3-8b", 32_000), "toy-eagle3": ("toy-target", 256)}
 _LAYER = "model.layers.0."
-HIDDEN_NORM = f"{_LAYER}hidden_norm.weight"
+_HIDDEN_NORM = f"{_LAYER}hidden_norm.weight"
 # The draft's ids among the target's, as a mask; and what only training reads.
 _REDUNDANT = ("t2d", "model.verifier_")
 
 
 @dataclass(frozen=True)
-class Recipe:
+class EagleSettings:
     """What a head's config says beyond its one layer."""
 
     taps: tuple[int, ...]  # the target's layers whose inputs it reads
@@ -35,8 +40,22 @@ class Recipe:
     norm_output: bool = False  # the next step reads the state after the final norm
 
 
-class EagleCheckpoint(Checkpoint):
+class EagleCheckpoint(HeadCheckpoint):
     """Its tensors go by the names of a one-layer Llama. Its tokenizer is the target's."""
+
+    kind, named_shapes = "EAGLE-3", tuple(_NAMED_SHAPES)
+
+    @classmethod
+    def open(cls, name: str, target: Checkpoint) -> "EagleCheckpoint | None":
+        if not Path(name).is_dir() and name in (*SHAPES, *_NAMED_SHAPES):
+            return RandomEagle(name, target) if name in _NAMED_SHAPES else None
+        location = locate(name)
+        written = config_of(location.folder, location.name)
+        return (
+            cls(location.name, written, target, location.commit)
+            if is_head_config(written)
+            else None
+        )
 
     def __init__(
         self, name: str, written: dict[str, Any], target: Checkpoint, commit: str | None = None
@@ -46,18 +65,16 @@ class EagleCheckpoint(Checkpoint):
         layer |= {"max_position_embeddings": target.outline.context, "tie_word_embeddings": False}
         super().__init__(name, read_config({"model_type": "llama"} | layer, name), commit)
         self.target = target
-        self.recipe = Recipe(
-            _taps(written, target.outline.layers),
-            written.get("draft_vocab_size") or self.outline.vocab_size,
-            *(
-                bool(written.get(each))
-                for each in ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")
-            ),
+        norms = "norm_before_residual", "norm_before_fc", "fc_norm", "norm_output"
+        self.settings = EagleSettings(
+            taps=_taps(written, target.outline.layers),
+            rows=written.get("draft_vocab_size") or self.outline.vocab_size,
+            **{name: bool(written.get(name)) for name in norms},
         )
         self._check(written)
 
     def _check(self, written: dict[str, Any]) -> None:
-        ours, theirs, taps = self.outline, self.target.outline, self.recipe.taps
+        ours, theirs, taps = self.outline, self.target.outline, self.settings.taps
         kind = f"{written.get('speculators_model_type')} {written.get('architectures')}".lower()
         read = written.get("target_hidden_size") or ours.hidden_size
         faults = {
@@ -77,20 +94,31 @@ class EagleCheckpoint(Checkpoint):
     @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Of what it must hold. It may hold an embedding too."""
-        recipe, hidden = self.recipe, self.outline.hidden_size
+        settings, hidden = self.settings, self.outline.hidden_size
         tapped = self.target.outline.hidden_size
         shapes = self.architecture.tensor_shapes()
         del shapes[EMBEDDING]
         for part in "qkv":  # they read a token and a state, side by side
             key = f"{_LAYER}self_attn.{part}_proj.weight"
             shapes[key] = shapes[key][0], 2 * hidden
-        shapes |= {HEAD: (recipe.rows, hidden), HIDDEN_NORM: (hidden,)}
-        shapes["model.fc.weight"] = hidden, len(recipe.taps) * tapped
-        if recipe.norm_before_fc:
-            shapes["model.input_norm.weight"] = (len(recipe.taps) * tapped,)
-        for index in range(len(recipe.taps) * recipe.fc_norm):
+        shapes |= {HEAD: (settings.rows, hidden), _HIDDEN_NORM: (hidden,)}
+        shapes["model.fc.weight"] = hidden, len(settings.taps) * tapped
+        if settings.norm_before_fc:
+            shapes["model.input_norm.weight"] = (len(settings.taps) * tapped,)
+        for index in range(len(settings.taps) * settings.fc_norm):
             shapes[f"model.fc_norm.{index}.weight"] = (tapped,)
         return shapes
+
+    @property
+    def matrix_parameters(self) -> int:
+        return sum(map(math.prod, self.shapes.values()))
+
+    @property
+    def state_values_per_token(self) -> int:
+        return 2 * self.outline.hidden_size
+
+    def load(self, embedding: Tensor, dtype: torch.dtype, make: MakeLinear) -> EagleHead:
+        return EagleHead(self, embedding, dtype, make)
 
     @property
     def has_embedding(self) -> bool:
@@ -98,7 +126,7 @@ class EagleCheckpoint(Checkpoint):
 
     def target_ids(self) -> Tensor:
         """[rows]: the id that each row of its output head stands for."""
-        ids = torch.arange(self.recipe.rows)
+        ids = torch.arange(self.settings.rows)
         if "d2t" in self._keys:  # which holds the distance to each id, not the id
             ids += self.tensor("d2t", ids.device).long()
         if ids.min() < 0 or ids.max() >= self.target.outline.vocab_size or (ids.diff() <= 0).any():
@@ -129,8 +157,8 @@ class EagleCheckpoint(Checkpoint):
         keys = {ours: key for ours, key in keys.items() if not ours.startswith(_REDUNDANT)}
         found = {ours: self._files.shapes[key] for ours, key in keys.items()}
         expected, outline = dict(self.shapes), self.outline
-        if "d2t" in found or self.recipe.rows < outline.vocab_size:
-            expected["d2t"] = (self.recipe.rows,)
+        if "d2t" in found or self.settings.rows < outline.vocab_size:
+            expected["d2t"] = (self.settings.rows,)
         if EMBEDDING in found or outline.hidden_size != self.target.outline.hidden_size:
             expected[EMBEDDING] = self.target.outline.vocab_size, outline.hidden_size
         check_tensors(self.name, expected, found)
@@ -143,7 +171,7 @@ class RandomEagle(EagleCheckpoint):
     random = True
 
     def __init__(self, name: str, target: Checkpoint) -> None:
-        made_for, rows = HEAD_SHAPES[name]
+        made_for, rows = _NAMED_SHAPES[name]
         written = config_of_shape(SHAPES[made_for]._replace(layers=1)).to_dict()
         changes = {"model_type": "llama", "draft_vocab_size": rows}
         if made_for == "toy-target":  # which has too few layers for the usual three
@@ -151,17 +179,6 @@ class RandomEagle(EagleCheckpoint):
         super().__init__(name, written | changes, target)
         self._files = RandomTensors(name, self.shapes)
         self._keys = {key: key for key in self.shapes}
-
-
-def open_draft(name: str, target: Checkpoint) -> Checkpoint:
-    """A head is told from a model by its config."""
-    if not Path(name).is_dir() and name in (*SHAPES, *HEAD_SHAPES):
-        return RandomEagle(name, target) if name in HEAD_SHAPES else open_checkpoint(name)
-    location = locate(name)
-    written = config_of(location.folder, location.name)
-    if is_eagle_config(written):
-        return EagleCheckpoint(location.name, written, target, location.commit)
-    return StoredCheckpoint(location)
 
 
 def _taps(written: dict[str, Any], layers: int) -> tuple[int, ...]:
