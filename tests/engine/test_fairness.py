@@ -124,3 +124,16 @@ def test_a_prompt_is_scored_and_described_once_for_all_its_answers(keyed, max_to
     assert [len(each.token_ids) for each in answers] == [max_tokens] * 10
     scored = sum(sum(counts) for want, counts in engine.pair.target.passes if want is Want.ALL)
     assert scored == length - 1 + 10 * max_tokens
+
+
+@pytest.mark.parametrize("max_tokens", [0, 2])
+def test_answers_that_wait_for_scores_fail_with_the_one_that_was_scoring(keyed, max_tokens):
+    engine = keyed()
+    answers = send(
+        engine, "a", [1] * 9, num_return_sequences=3, max_tokens=max_tokens, prompt_logprobs=True
+    )
+    engine.pair.target.logits = lambda context: 1 / 0
+    engine.step()
+    engine.pair.target.logits = counting
+    drain(engine)
+    assert ["division by zero" in str(each.error) for each in answers] == [True] * 3

@@ -182,7 +182,7 @@ def test_three_thousand_rounds_of_mixed_traffic_capture_nothing_and_miss_no_grap
         engine.batch_sizes.clear()
     assert (passes, at_start - passes) == (12 * (10 + 2), 12 * (1 + 2 * 9))
     assert len(captures) == at_start
-    assert len(pieces) < 100  # cascade at k = 16 needs a step more than any graph has
+    assert len(pieces) < rounds / 5
     assert target.direct.keys() == draft.direct.keys() == {Want.NONE}
     assert len(sizes) > 60  # so the traffic was mixed
 

@@ -30,9 +30,9 @@ def assert_same_verdicts(metadata, steps, logits, make=SMALL_TILES):
         for each in (make, PlainRejectionSampler)
     )
     for packed in (found, expected):
-        failed = packed[:, 3 * slots, None] > 0
+        failed = packed[:, len(BY_SLOT) * slots, None] > 0
         void = (packed[:, :slots] < 0) | failed
-        packed[:, : 3 * slots][void.repeat(1, 3)] = -1
+        packed[:, : len(BY_SLOT) * slots][void.repeat(1, len(BY_SLOT))] = -1
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
     return expected
 

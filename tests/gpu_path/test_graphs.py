@@ -111,12 +111,18 @@ def test_a_capture_that_fails_or_lies_is_done_without(capture, why, caplog):
 
 
 @pytest.mark.parametrize("ahead", [False, True])
-def test_graphs_of_whole_rounds_serve_any_mix_without_the_program(monkeypatch, ahead):
+def test_graphs_of_whole_rounds_serve_any_mix(monkeypatch, ahead):
     expected, engine = answers(Table(0), Table(1)), engine_over(Table(0), Table(1))
     engine.executor.graphs.capture(recording.capture, 6, silent)
-    engine.runs_ahead = ahead
-    monkeypatch.delattr(RoundProgram, "run")
+    engine.runs_ahead, in_pieces, run = ahead, [], RoundProgram.run
+    monkeypatch.setattr(
+        RoundProgram, "run", lambda *given: in_pieces.append(given[1]) or run(*given)
+    )
     assert answers_of(engine) == expected
+    # Only a look-up that is longer than the model's drafts is left out, as it would add draft steps.
+    for plan in in_pieces:
+        assert plan.widths[engine.drafters["lookup"]] > plan.widths[engine.drafters["model"]]
+    assert len(in_pieces) < len(engine.batch_sizes) / 2
 
 
 @pytest.mark.parametrize(

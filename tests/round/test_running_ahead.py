@@ -82,7 +82,7 @@ def redone(monkeypatch):
         later = [*pipeline._rounds[1].wanted] if len(pipeline) > 1 else []
         generations = commit(pipeline)
         going_on = (each for each in generations if each.sequence in later and not each.ended)
-        found.extend(each for each in going_on if not each.sequence.in_flight)
+        found.extend(each for each in going_on if not each.sequence.pending_tokens)
         return generations
 
     monkeypatch.setattr(Pipeline, "commit", spy)
@@ -118,6 +118,15 @@ def test_beside_requests_whose_rounds_wait(waits, redone):
         settings |= waits | {"max_tokens": 12, "num_draft_tokens": 3, "has_tools": False}
     assert serve(requests, True, max_batch_size=4) == serve(requests, False, max_batch_size=4)
     assert redone
+
+
+def test_with_shared_prefixes_only_the_count_of_cached_tokens_may_differ():
+    chance = random.Random(0)
+    requests = [([1] * 9 + prompt, each) for prompt, each in map(random_request, [chance] * 12)]
+    both = [serve(requests, ahead, prefix_reuse=True, max_batch_size=3) for ahead in (True, False)]
+    cached = [answer.summary.receipt.pop("cached_tokens") for each in both for answer in each]
+    assert both[0] == both[1]
+    assert max(cached) >= 8
 
 
 def test_through_cancels():

@@ -144,7 +144,7 @@ class DraftModel(Drafter):
         return inputs.lengths - inputs.computed
 
     def _most_unread(self, sequence: Followed) -> int:
-        return sequence.in_flight or self._holdings[sequence].unread
+        return sequence.pending_tokens or self._holdings[sequence].unread
 
     def _kept(self, read: Tensor, first: Batch) -> Tensor:
         """read: [rows], the tokens that all the steps read. Returns those that may stay cached."""

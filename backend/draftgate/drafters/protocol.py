@@ -16,9 +16,8 @@ from draftgate.runners.protocol import Runner
 from draftgate.text.constraint import Constraint
 from draftgate.verify.rejection_sampler import RejectionSampler
 
-RECENT_TOKENS = (
-    MAX_DRAFT_TOKENS + 1
-)  # that the device keeps of each sequence: all that a round adds
+# The device keeps this many of each sequence's last tokens, which is all that a round can add.
+RECENT_TOKENS = MAX_DRAFT_TOKENS + 1
 
 
 class Followed(Protocol):
@@ -26,7 +25,9 @@ class Followed(Protocol):
 
     tokens: list[int]
     max_length: int
-    in_flight: int  # the most tokens that a round which the host has not read yet may add to them
+    pending_tokens: (
+        int  # the most tokens that a round which the host has not read yet may add to them
+    )
     target: Holding  # how far the target has read them, and into which pages
     salt: bytes  # nothing may be shared between sequences whose salts differ
     constraint: Constraint | None  # a draft that it forbids is rejected, whoever made it

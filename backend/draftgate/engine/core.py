@@ -195,14 +195,14 @@ class Engine:
     def cancel(self, request_id: str, key: str | None = None) -> bool:
         """Returns whether a request had this id and this key."""
         check_cancellable(request_id)
-        own = [each for each in self._generations.in_flight() if each.request.terms.key == key]
+        own = [each for each in self._generations.snapshot() if each.request.terms.key == key]
         found = [each for each in own if each.request.settings.id == request_id]
         for generation in found:
             generation.cancel()
         return bool(found)
 
     def cancel_all(self) -> None:
-        for generation in self._generations.in_flight():
+        for generation in self._generations.snapshot():
             generation.cancel()
 
     def stop_all(self) -> None:
@@ -261,7 +261,7 @@ class Engine:
             return None
         self.stopwatch.lap("scheduling")
         assigned = self._pacer.assign(
-            batch, stalled=set(in_line if scheduler.short_of_pages else ())
+            batch, stalled=set(in_line if scheduler.short_of_room else ())
         )
         self.stopwatch.lap("choosing k")
         plan = scheduler.plan(in_line, ahead) if assigned else None

@@ -219,6 +219,8 @@ class Generation:
         update.cum_log_prob = self._cum_log_prob
         if self.error:
             update.error = self.error
+            for other in self.group.answers if self.sequence.scoring else ():
+                other.error = self.error  # they were waiting for this one's scores of the prompt
         elif self.finish_reason:
             update.text += self._held
             if self._reporter and update.events is not None:

@@ -48,7 +48,7 @@ class Intake:
     def compiler(self) -> GrammarCompiler:
         return GrammarCompiler(self._vocabulary)
 
-    def in_flight(self) -> list[Generation]:
+    def snapshot(self) -> list[Generation]:
         with self._lock:
             return list(self._generations.values())
 
@@ -77,11 +77,12 @@ class Intake:
             generations, arrivals = list(self._generations.values()), dict(self._arrivals)
         for generation in generations:
             generation.check_interruption(now)
-        ready = []
+        # Each job is asked once, so that the answers of a request come out together and in order.
+        ready, done = [], {job for job in set(arrivals.values()) if job and job.done()}
         for generation, job in arrivals.items():
-            if job and not job.done() and not generation.ended:
+            if job and job not in done and not generation.ended:
                 continue
-            if job and job.done() and (error := job.exception()):
+            if job in done and (error := job.exception()):
                 unforeseen = GenerationError(f"the grammar failed: {error!r}")
                 generation.error = error if isinstance(error, DraftgateError) else unforeseen
             ready.append(generation.sequence)

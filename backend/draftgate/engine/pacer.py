@@ -121,7 +121,7 @@ class Pacer:
         self._weigh({each: one for each, one in batch.items() if each not in stalled})
         for sequence in adaptive:
             share = None if sequence in stalled else self._shares.get(sequence)
-            if share and sequence.in_flight and not share.drafter.can_run_ahead(sequence):
+            if share and sequence.pending_tokens and not share.drafter.can_run_ahead(sequence):
                 return False
             self._apply(sequence, share)
         return True
@@ -155,7 +155,7 @@ class Pacer:
         best: Drafter | None = None
         risks: list[float] = []
         for drafter in self._candidates[request.drafter] if most else ():
-            if sequence.in_flight and not drafter.can_run_ahead(sequence):
+            if sequence.pending_tokens and not drafter.can_run_ahead(sequence):
                 return False
             offer = drafter.risks(sequence, most)
             if best is None or sum(_chances(offer, doubt=1)) > sum(_chances(risks, doubt=1)):

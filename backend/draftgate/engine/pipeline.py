@@ -34,7 +34,7 @@ class Pipeline:
         pending, rows = self._executor.launch(generations, prefill), []
         for generation in generations:
             sequence = generation.sequence
-            sequence.in_flight = sequence.k + 1
+            sequence.pending_tokens = sequence.k + 1
             rows.append(Drafted(sequence, generation.request, sequence.drafter, sequence.risks))
         wanted = {row.sequence: index for index, row in enumerate(rows)}
         self._rounds.append(_Launched(pending, generations, rows, wanted))
@@ -59,7 +59,7 @@ class Pipeline:
             if not in_step:
                 self.drop(sequence)
             elif sequence not in following:
-                sequence.in_flight = 0
+                sequence.pending_tokens = 0
         return [generations[index] for index in wanted.values()]
 
     def drop(self, sequence: Sequence) -> None:
@@ -69,7 +69,7 @@ class Pipeline:
         it has that round again, with the same random numbers.
         """
         self._executor.release(sequence)
-        sequence.in_flight = 0
+        sequence.pending_tokens = 0
         for launched in self._rounds:
             launched.wanted.pop(sequence, None)
         self._rounds = [each for each in self._rounds if each.wanted]

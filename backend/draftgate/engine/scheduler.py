@@ -42,7 +42,7 @@ class Sequence:
     optional: bool = False  # the pacer chose that k, and the request did not
     doubt: float = 1
     stakes: list[float] = field(default_factory=list)
-    in_flight: int = 0
+    pending_tokens: int = 0
     preemptions: int = 0
     reused_pages: int = 0  # of the target's cache, that it found already filled
     cached_tokens: int = 0  # of its prompt, that it did not have to read
@@ -53,7 +53,7 @@ class Sequence:
 
     @property
     def reach(self) -> int:
-        return min(len(self.tokens) + self.in_flight + self.k, self.max_length)
+        return min(len(self.tokens) + self.pending_tokens + self.k, self.max_length)
 
 
 class Plan(NamedTuple):
@@ -76,7 +76,7 @@ class Scheduler:
         self._prefill_tokens, self._on_release = prefill_tokens, on_release
         self.waiting: dict[ApiKey, deque[Sequence]] = {}  # no queue is empty
         self.running: list[Sequence] = []  # oldest first
-        self.short_of_pages = False  # at the last plan
+        self.short_of_room = False  # the last plan lacked pages, or had to preempt
 
     def add(self, sequence: Sequence) -> None:
         self.waiting.setdefault(sequence.api_key, deque()).append(sequence)
@@ -116,12 +116,12 @@ class Scheduler:
         Returns None if that round must be committed first, which may free pages or places. So nobody
         is preempted, or kept waiting for pages, because of tokens that the round might only add.
         """
-        if self.short_of_pages:
+        if self.short_of_room:
             if ahead:
                 return None
             self._trim()
-        self.short_of_pages = not (self._keep_running(ahead) and self._admit(in_line, ahead))
-        if self.short_of_pages and ahead:
+        self.short_of_room = not (self._keep_running(ahead) and self._admit(in_line, ahead))
+        if self.short_of_room and ahead:
             return None
         behind = [each for each in self.running if each.target.unread > _LAG]
         chunks = self._share_prefill(behind)
@@ -131,7 +131,8 @@ class Scheduler:
         ready = [
             each
             for each in self.running
-            if each not in unready and len(each.tokens) + bool(each.in_flight) < each.max_length
+            if each not in unready
+            and len(each.tokens) + bool(each.pending_tokens) < each.max_length
         ]
         return Plan(chunks, ready)
 
@@ -167,10 +168,13 @@ class Scheduler:
             # Waiting for the prefill lets later arrivals reuse what this step computes.
             if led or backlogs[key] >= self._prefill_tokens or sequence is not self.waiting[key][0]:
                 continue
-            while (full := len(self.running) >= self.max_batch_size) or not self._start(sequence):
+            while not (has_place := len(self.running) < self.max_batch_size) or not self._start(
+                sequence
+            ):
                 counts = self._running_by_key()
                 if max(counts.values(), default=0) < counts[key] + 2:
-                    return full
+                    lacks_pages = has_place
+                    return not lacks_pages
                 if ahead:
                     return False
                 self._preempt(self._next_victim())

@@ -114,7 +114,7 @@ class RoundExecutor:
             return
         if holding.pages_sent < len(holding.pages):
             states.write_draft_pages(row.index, holding)
-        if not sequence.in_flight:  # a prefill may have moved it
+        if not sequence.pending_tokens:  # a prefill may have moved it
             states.write_draft_computed(row.index, holding.computed)
 
     def _set_drafter(self, row: _Row, sequence: Followed) -> None:

@@ -18,6 +18,7 @@ from draftgate.base.progress import Report
 from draftgate.round.program import RoundOutput, RoundPlan, RoundProgram
 from draftgate.round.state import NEUTRAL, NO_DRAFTER, RequestRow
 from draftgate.runners.graphs import Capture, Grid
+from draftgate.runners.memory import check_headroom
 from draftgate.runners.pages import Capacity, Chunk, Holding
 from draftgate.runners.protocol import Batch, Want
 from draftgate.verify.metadata import RULE_NUMBERS, Stages
@@ -58,14 +59,20 @@ class RoundGraphs:
             return None
         if not plan.stages.rules.keys() <= self._rules:
             return None
-        k = max([each.drafter.graph_width(each) for each in plan.sequences if each.drafter] or [0])
-        if k > self._ks[-1]:
+        widest = widest_of_model = 0
+        for sequence in plan.sequences:
+            if drafter := sequence.drafter:
+                width = drafter.graph_width(sequence)
+                widest = max(widest, width)
+                if drafter.needs_draft_model:
+                    widest_of_model = max(widest_of_model, width)
+        if widest > self._ks[-1]:
             return None
-        size = RoundSize(
-            rows=self._rows[bisect_left(self._rows, plan.rows)],
-            k=self._ks[bisect_left(self._ks, k)],
-            with_draft_model=any(each.needs_draft_model for each in plan.widths),
-        )
+        k = _rounded_up(widest, self._ks)
+        # A graph runs the draft model for its whole k, so a long look-up must not stretch it.
+        if widest_of_model and _rounded_up(widest_of_model, self._ks) < k:
+            return None
+        size = RoundSize(_rounded_up(plan.rows, self._rows), k, widest_of_model > 0)
         return self._replays[size]
 
     @torch.inference_mode()
@@ -88,6 +95,7 @@ class RoundGraphs:
             program.states.flush()
             replays[size] = capture(work)
             check_round(trial.results(size, replays[size]), expected)
+            check_headroom(program.target.device)
             self._scratch = [*{*self._scratch, *program.config.scratch.buffers.values()}]
         report("Capturing rounds", len(sizes), len(sizes))
         self._rows, self._ks, self._replays = rows, ks, replays
@@ -99,6 +107,10 @@ class RoundGraphs:
         ]
         stages = Stages.every(size.rows, self._rules)
         return RoundPlan(size.rows, dict.fromkeys(drafters if size.k else [], size.k), stages)
+
+
+def _rounded_up(value: int, steps: list[int]) -> int:
+    return steps[bisect_left(steps, value)]
 
 
 def check_round(found: Tensor, expected: Tensor) -> None:
@@ -137,12 +149,12 @@ class _Trial:
         states.write_target_pages(0, self._holding(self._caches[0]))
         for draft_cache in self._caches[1:]:
             states.write_draft_pages(0, self._holding(draft_cache))
-        states.write_batch([0])
+        states.write_batch([states.most_rows] * (size.rows - 1) + [0])  # it comes after the padding
         states.flush()
         slots, (packed,) = run()
-        tokens, log_probs = packed[0, 1 : 1 + slots], packed[0, 1 + 2 * slots : 1 + 3 * slots]
-        after = states.gather(1)
-        state = after.lengths, after.rounds, after.draft_computed, after.recent[0]
+        tokens, log_probs = packed[-1, 1 : 1 + slots], packed[-1, 1 + 2 * slots : 1 + 3 * slots]
+        after = states.gather(size.rows)
+        state = after.lengths[-1:], after.rounds[-1:], after.draft_computed[-1:], after.recent[-1]
         return torch.cat([tokens, log_probs.where(tokens >= 0, 0), *state])
 
     def _holding(self, cache: Capacity) -> Holding:

@@ -1,6 +1,7 @@
 """The round itself: the drafts, one pass of the target, the verdict, and each row's new state.
 
-Nothing here waits for the device, unless a request has a constraint, whose masks follow the drafts.
+With runners that a graph can hold, nothing here waits for the device. The exception is a request
+with a constraint, whose masks follow the drafts.
 """
 
 from collections.abc import Mapping, Sequence

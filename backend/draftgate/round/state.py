@@ -26,7 +26,6 @@ NO_DRAFTER = -1
 _LENGTH, _ROUNDS, _DRAFT_COMPUTED, _RECENT = range(4)
 # The columns of `request`, which only the host writes. The end tokens follow them.
 _DRAFTER, _K, _NEEDS_BONUS, _MAX_LENGTH, _KEY, _END_IDS = range(6)
-_RULE = SamplingParams._fields.index("rule")
 NEUTRAL = SamplingParams[float](*[0] * len(SamplingParams._fields))._replace(
     rule=LOSSLESS, greedy=1, top_p=1, repetition=1, exponent=1
 )
@@ -124,7 +123,8 @@ class RequestStates:
 
     def write_drafter(self, row: int, drafter: int, params: SamplingParams[float]) -> None:
         self._request.write(row, [drafter], _DRAFTER)
-        self._params.write_floats(row, [params.rule, params.scored, params.reported], _RULE)
+        for name in ("rule", "scored", "reported"):
+            self._params.write_floats(row, [getattr(params, name)], params._fields.index(name))
 
     def write_k(self, row: int, k: int) -> None:
         self._request.write(row, [k], _K)
@@ -164,7 +164,7 @@ class RequestStates:
             needs_bonus=sent[_NEEDS_BONUS],
             max_lengths=sent[_MAX_LENGTH],
             keys=sent[_KEY],
-            end_ids=request[:, _END_IDS:].contiguous(),
+            end_ids=request[:, _END_IDS:].clone(memory_format=torch.contiguous_format),
             guesses=of(self._guesses),
             target_pages=of(self._target_pages, pages),
             draft_pages=of(self._draft_pages, pages),

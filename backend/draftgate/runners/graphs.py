@@ -161,10 +161,13 @@ class CudaCapture:
     def __init__(self, device: torch.device) -> None:
         self._stream = torch.cuda.Stream(device)
         self._pool = torch.cuda.graph_pool_handle()
-        self._first: torch.cuda.CUDAGraph | None = None
+        # Destroying a graph can free the pool, or cuBLAS's workspace, under the others. So every
+        # replay keeps them all alive, even one whose capture failed.
+        self._graphs: list[torch.cuda.CUDAGraph] = []
 
     def __call__(self, work: Callable[[], T]) -> Callable[[], T]:
-        graph = torch.cuda.CUDAGraph()
+        index = len(self._graphs)
+        self._graphs.append(graph := torch.cuda.CUDAGraph())
         torch.cuda.synchronize(self._stream.device)
         # The outer block restores the stream even if the capture cannot be ended.
         with torch.cuda.stream(self._stream):
@@ -174,10 +177,9 @@ class CudaCapture:
                 graph, self._pool, self._stream, capture_error_mode="thread_local"
             ):
                 result = work()
-        self._first = self._first or graph  # a pool dies with its last graph
 
         def replay() -> T:
-            graph.replay()
+            self._graphs[index].replay()
             return result
 
         return replay

@@ -28,6 +28,14 @@ def working_bytes(job: LoadJob) -> int:
     return _GPU_ACTIVATION_BYTES + logits * each
 
 
+def check_headroom(device: torch.device) -> None:
+    """Raises SetupError if a GPU is too full for a prefill. Graphs take memory from the driver."""
+    if device.type == "cuda" and (free := free_bytes(device, ask_driver=True)) < _GIB:
+        raise SetupError(
+            f"only {free >> 20} MiB would be left for prefill. Lower --kv-cache-tokens"
+        )
+
+
 def cache_tokens(job: LoadJob, device: torch.device, token_bytes: int) -> int:
     """For each model, when a token takes so many bytes in the two. Ask once the weights are loaded."""
     if job.options.kv_cache_tokens:

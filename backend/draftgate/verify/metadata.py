@@ -19,9 +19,8 @@ from draftgate.verify.rules import RULES
 T = TypeVar("T")
 
 RULE_NUMBERS = {rule: number for number, rule in enumerate(RULES.values())}
-PROMPT_USE = (
-    1 << 32
-)  # what a use in the prompt adds to `TokenTables.uses`. One in the output adds 1
+# What a use in the prompt adds to `TokenTables.uses`. A use in the output adds 1.
+PROMPT_USE = 1 << 32
 FEW_CANDIDATES = 128  # the largest top-k for which the plain sampler does not rank every token
 
 
