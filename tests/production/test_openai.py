@@ -12,6 +12,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from draftgate.openai.bodies import read_call
 from draftgate.openai.replies import Choices
+from draftgate.serving import quick_json
 from draftgate.serving.launcher import Address
 from tests.production.test_policy import EXAMPLE
 from tests.support import tiny
@@ -209,7 +210,9 @@ def test_reasoning_and_arguments_stream_and_add_up_to_the_whole_reply():
     for each in said:
         chunk = streaming.part(event([each], each is said[-1])).removeprefix("data:")
         state.handle_chunk(ChatCompletionChunk.model_validate_json(chunk))
-    whole = ChatCompletion.model_validate(reply(False).whole([event(said, True)]))
+    gathering = reply(False)
+    gathering.gather(event(said, True))
+    whole = ChatCompletion.model_validate_json(quick_json.dumps(gathering.whole()))
     for (choice,) in (state.get_final_completion().choices, whole.choices):
         message = choice.message
         assert (message.reasoning_content, message.content) == ("ab", "c")

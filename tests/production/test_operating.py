@@ -17,8 +17,8 @@ from tritonclient.utils import InferenceServerException
 from draftgate import Client, DraftgateError
 from draftgate.base.dialogues import read_dialogues
 from draftgate.base.errors import SetupError
+from draftgate.base.options import MAX_LOG_PROBS
 from draftgate.cli import app
-from draftgate.engine.request import MAX_LOG_PROBS
 from draftgate.serving import control
 from tests.production import prometheus
 from tests.support.commands import invoke
@@ -248,6 +248,15 @@ def test_a_reload_that_one_instance_does_not_answer_changes_nothing(server, monk
     assert server.receipt(TOOL)["key"] == "tool"
     server.hang_up()
     assert "invalid_api_key" in server.post("generate", SMALL, TOOL).text
+
+
+def test_a_long_list_of_prompts_is_answered_whole_and_in_order(server):
+    prompts = [[4] * length for length in range(1, 21)]
+    body = {"prompt": prompts, "n": 2, "echo": True, "logprobs": 1, "max_tokens": 1}
+    reply = server.post("/v1/completions", body | {"embedding_bias_weights": [0, 0]}).json()
+    found = [(each["index"], len(each["logprobs"]["tokens"])) for each in reply["choices"]]
+    assert found == [(index, index // 2 + 2) for index in range(40)]
+    assert reply["receipt"] == reply["choices"][0]["receipt"]
 
 
 def test_more_prompts_than_a_key_may_ever_run_are_not_worth_a_retry(server):

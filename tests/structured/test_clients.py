@@ -52,7 +52,7 @@ def client(triton):
 
 def test_parse_and_its_streaming_helper(client):
     assert [each.id for each in client.models.list()] == [MODEL]
-    request = {"model": MODEL, "messages": ASK, "response_format": Person}
+    request = {"model": MODEL, "messages": ASK, "response_format": Person, "temperature": 0}
     person = client.chat.completions.parse(**request).choices[0].message.parsed
     assert person.city == "Oslo"
     with client.chat.completions.stream(**request) as stream:
@@ -78,8 +78,8 @@ def test_n_forced_calls_whole_and_streamed(client):
 
 
 def test_responses_with_text_a_format_and_a_tool_loop(client):
-    request = {"model": MODEL, "input": ASK[0]["content"]}
-    chat = client.chat.completions.create(model=MODEL, messages=ASK, max_tokens=5)
+    request = {"model": MODEL, "input": ASK[0]["content"], "temperature": 0}
+    chat = client.chat.completions.create(model=MODEL, messages=ASK, max_tokens=5, temperature=0)
     cut = client.responses.create(**request, max_output_tokens=5)
     assert (cut.output_text, cut.status) == (chat.choices[0].message.content, "incomplete")
     assert cut.usage.total_tokens == chat.usage.total_tokens
@@ -108,7 +108,7 @@ def test_echoed_log_probabilities_of_a_list_of_prompts_are_transformers(client, 
     ]
     tokenizer, model = AutoTokenizer.from_pretrained(smol[0]), tiny.reference_model(smol[0])
     reply = client.completions.create(
-        model=MODEL, prompt=prompts, echo=True, logprobs=1, max_tokens=max_tokens
+        model=MODEL, prompt=prompts, echo=True, logprobs=1, max_tokens=max_tokens, temperature=0
     )
     for prompt, choice in zip(prompts, reply.choices, strict=True):
         ids, found = tokenizer.encode(prompt), choice.logprobs
@@ -125,6 +125,7 @@ def test_echoed_log_probabilities_of_a_list_of_prompts_are_transformers(client, 
 def test_an_emojis_bytes_join_to_the_text_and_offsets_index_it(client):
     text = "Hi 🦒 and 🧊 there"
     guide = {"guided_decoding_guide_type": "regex", "guided_decoding_guide": text}
+    guide["temperature"] = 0
     (chat,) = client.chat.completions.create(
         model=MODEL, messages=ASK, logprobs=True, top_logprobs=2, extra_body=guide
     ).choices

@@ -17,6 +17,7 @@ from draftgate.gate.ports import Ports
 from draftgate.gate.upstream import Backend
 
 _PATIENCE_SECONDS = 10
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 _log = logging.getLogger(__name__)
 
@@ -43,11 +44,21 @@ class Plan:
         with Ports(self.backend, self.options, self.drain_seconds) as ports:
             for service in self.services:
                 service.open(ports)
-            gc.freeze()  # or each full collection would walk every imported module, and stall streams
-            try:
+            with _rare_collections():
                 yield
-            finally:
-                gc.unfreeze()
+
+
+@contextmanager
+def _rare_collections() -> Iterator[None]:
+    """A collection stalls every stream, and a reply's log-probabilities set off thousands."""
+    usual = gc.get_threshold()
+    gc.freeze()  # or each full one would walk every imported module
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
+        gc.unfreeze()
 
 
 class PortProcess:

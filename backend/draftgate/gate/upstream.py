@@ -11,6 +11,7 @@ from typing import Any, Protocol, TypeVar
 
 import aiohttp
 import grpc
+from tritonclient.grpc import InferResult
 from tritonclient.grpc.aio import InferenceServerClient
 from tritonclient.utils import InferenceServerException
 
@@ -33,6 +34,7 @@ CHANNEL_OPTIONS = [
 ]
 BRIEF_SECONDS = 5
 _DESCRIPTION_SECONDS = 1  # how long after a reload the old presets may still be listed
+_MOST_AHEAD = 8
 _MOST_NOTES = 256
 _STUB_FAULT = re.compile(r"Stub process '\w+' is not healthy|Failed to process the request\(s\)")
 
@@ -106,21 +108,23 @@ class Upstream:
         task.add_done_callback(self._tasks.discard)
         return task
 
-    async def responses(
+    async def results(
         self, messages: Sequence[dict[str, Any]]
-    ) -> AsyncIterator[dict[str, Any] | DraftgateError]:
-        """`messages` are from `infer_arguments`. Each response gains its request's `id`."""
+    ) -> AsyncIterator[InferResult | DraftgateError]:
+        """`messages` are from `infer_arguments`. Results are left unread, since they grow when read."""
 
         async def each_in_turn() -> AsyncIterator[dict[str, Any]]:
-            for each in messages:
+            for sent, each in enumerate(messages, 1):
                 yield each
+                # Triton's models take requests in order. Waiting for a probe to pass through both
+                # keeps a long list from standing ahead of other callers' requests.
+                if sent % _MOST_AHEAD == 0:
+                    with contextlib.suppress(DraftgateError):
+                        await self._ask("ensemble", {})
 
         try:
             async for result, fault in self._client.stream_infer(each_in_turn()):
-                if fault:
-                    yield error_from_triton(fault.message())
-                else:
-                    yield read_result(result) | {"id": result.get_response().id}
+                yield error_from_triton(fault.message()) if fault else result
         except (InferenceServerException, grpc.RpcError):
             yield OutageError()
 
@@ -194,14 +198,14 @@ class Upstream:
         message = infer_arguments({"health": True, **parameters}, "") | {"model_name": model}
         try:
             async with asyncio.timeout(seconds):
-                responses = [each async for each in self.responses([message])]
+                responses = [each async for each in self.results([message])]
         except TimeoutError:
             responses = []
         if not responses:
             raise UnhealthyError(f"Triton gave no answer in {BRIEF_SECONDS} s")
         if isinstance(responses[0], DraftgateError):
             raise responses[0]
-        return responses[0]["receipt"]
+        return read_result(responses[0])["receipt"]
 
 
 def refusal(error: DraftgateError) -> dict[str, str]:

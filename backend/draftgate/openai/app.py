@@ -1,5 +1,6 @@
 """The routes."""
 
+import asyncio
 import time
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -13,6 +14,7 @@ from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 from starlette.types import ASGIApp
+from tritonclient.grpc import InferResult
 
 from draftgate.base.errors import DraftgateError, RequestError, UnauthorizedError, quoted
 from draftgate.gate.exchange import Bodies, abandon_when_gone, json_object, with_callers
@@ -26,7 +28,7 @@ from draftgate.openai.response_replies import OutputItems
 from draftgate.serving import quick_json
 from draftgate.serving.caller import Caller
 from draftgate.serving.chunks import Chunk
-from draftgate.serving.grpc_messages import infer_arguments
+from draftgate.serving.grpc_messages import infer_arguments, read_result
 from draftgate.serving.signature import answers_to
 from draftgate.serving.sizes import check_counts, check_field_count, largest_body
 
@@ -107,12 +109,15 @@ class _Routes:
             return call, reply, _messages(call, caller, self._upstream.chunks.name)
 
         call, reply, messages = await self._bodies.read(request, parse)
-        relay = Relay(self._upstream, caller, self._upstream.responses(messages))
+        relay = Relay(self._upstream, caller, self._upstream.results(messages))
         abandon_when_gone(self._upstream, request, relay)
         responses = self._in_openais_terms(relay, call, caller)
         first = await anext(responses)  # before the status line, so that a refusal has its own
         if not call.stream:
-            return _json(reply.whole([first, *[each async for each in responses]]))
+            reply.gather(first)
+            async for response in responses:
+                reply.gather(response)
+            return _json(reply.whole())
 
         async def lines() -> AsyncIterator[str]:
             try:
@@ -129,20 +134,21 @@ class _Routes:
         )
 
     async def _in_openais_terms(
-        self, relay: Relay[Json | DraftgateError], call: Call, caller: Caller
+        self, relay: Relay[InferResult | DraftgateError], call: Call, caller: Caller
     ) -> AsyncIterator[Json]:
         """Each response gains `prompt_index`, its request's place."""
         unfinished = sum(map(answers_to, call.requests))
-        async for response in relay:
-            if isinstance(response, Chunk):
-                response.outputs["prompt_index"] = int(response.tag)
-                yield response.outputs
+        async for item in relay:
+            if isinstance(item, Chunk):
+                item.outputs["prompt_index"] = int(item.tag)
+                yield item.outputs
                 continue
-            if isinstance(response, DraftgateError):
-                if isinstance(response, OutageError):
-                    self._upstream.log.write(caller, "failed", response)
-                raise ApiError.of(response, call.names)
-            response["prompt_index"], reason = int(response["id"]), response.get("finish_reason")
+            if isinstance(item, DraftgateError):
+                if isinstance(item, OutageError):
+                    self._upstream.log.write(caller, "failed", item)
+                raise ApiError.of(item, call.names)
+            response = read_result(item) | {"prompt_index": int(item.get_response().id)}
+            reason = response.get("finish_reason")
             if reason in INTERRUPTIONS:
                 # OpenAI has no finish reason for these, and `length` would pass for a whole answer.
                 if call.stream and response["num_output_tokens"]:
@@ -153,6 +159,7 @@ class _Routes:
             if not unfinished:
                 relay.finish()
                 return
+            await asyncio.sleep(0)  # others go between two answers, which may be large
         raise ApiError(502, "Triton ended the stream before its last response")
 
     def _names(self, served: Json) -> list[str]:

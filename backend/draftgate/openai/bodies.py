@@ -7,15 +7,21 @@ from typing import Any, Literal
 from pydantic import Field, StrictBool
 
 from draftgate.base.errors import RequestError, quoted
+from draftgate.base.options import MAX_LOG_PROBS
 from draftgate.base.schema import Schema
 from draftgate.serving.caller import GATE_PREFIX
-from draftgate.serving.signature import INPUT_IDS, PROMPT_INPUTS, answers_to, require_neutral
+from draftgate.serving.signature import (
+    INPUT_IDS,
+    PROMPT_INPUTS,
+    UNSUPPORTED_INPUTS,
+    answers_to,
+    require_neutral,
+)
 from draftgate.serving.sizes import MAX_IDS
 
 Json = dict[str, Any]
 
 MAX_ANSWERS = 256
-MAX_LOG_PROBS = 2_000_000  # as the engine allows one request
 _USUAL_COMPLETION_TOKENS = 256
 _MOST_COPIED_BYTES = 1 << 23  # each prompt goes to Triton with all the settings
 _GUIDE, _GUIDE_TYPE = "guided_decoding_guide", "guided_decoding_guide_type"
@@ -129,7 +135,10 @@ def _settings(fields: Json) -> Json:
     for name, value in fields.items():
         if name in _OURS_TO_SET or name.startswith(GATE_PREFIX):
             raise RequestError(name, "is not a field of this route")
-        if request.setdefault(_RENAMED.get(name, name), value) != value:
+        if name in UNSUPPORTED_INPUTS:  # checked once here, and not once for each prompt
+            values = value if isinstance(value, list) else [value]
+            require_neutral(name, values, UNSUPPORTED_INPUTS[name][1])
+        elif request.setdefault(_RENAMED.get(name, name), value) != value:
             raise RequestError(name, f"contradicts {_RENAMED.get(name, 'its other name')}")
     if isinstance(request.get("seed"), int) and -(2**63) <= request["seed"] < 0:
         request["seed"] += 2**64  # OpenAI's is signed

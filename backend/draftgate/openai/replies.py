@@ -5,6 +5,8 @@ import uuid
 from collections import Counter
 from typing import Protocol
 
+from msgspec import Raw
+
 from draftgate.openai.bodies import Call, Json
 from draftgate.serving import quick_json
 from draftgate.serving.signature import RECEIPT_LISTS
@@ -15,7 +17,10 @@ _FIELDS = {"text": "content", "reasoning": "reasoning_content"}
 class Reply(Protocol):
     """A response from Triton comes with `prompt_index`. A stream's parts are server-sent events."""
 
-    def whole(self, responses: list[Json]) -> Json: ...
+    def gather(self, response: Json) -> None:
+        """For a reply that is not streamed."""
+
+    def whole(self) -> Json: ...
 
     def part(self, response: Json) -> str: ...
 
@@ -37,6 +42,9 @@ class Choices:
         self._tokens = 0
         self._calls_sent: Counter[int] = Counter()  # by choice
         self._opened = 0  # choices
+        # By index. Each is kept as JSON, in which log-probabilities take a tenth of the memory.
+        self._gathered: dict[int, Raw] = {}
+        self._first_receipt: Json = {}
 
     def part(self, response: Json) -> str:
         said, choice = self._advance(response)
@@ -57,19 +65,23 @@ class Choices:
             last = data_line(self._header | {"choices": [], "usage": self._usage()})
         return f"{last}data: [DONE]\n\n"
 
-    def whole(self, responses: list[Json]) -> Json:
-        responses, choices = sorted(responses, key=self._index), []
-        for response in responses:
-            said, choice = self._advance(response)
-            if self._call.chat:
-                choice["message"] = {"role": "assistant"} | said
-                for call in said.get("tool_calls", []):
-                    del call["index"]
-                    choice["message"]["content"] = said["content"].strip() or None
-            choices.append(choice | (receipt_of(response) if len(responses) > 1 else {}))
-        return (
-            self._header | {"choices": choices, "usage": self._usage()} | receipt_of(responses[0])
-        )
+    def gather(self, response: Json) -> None:
+        said, choice = self._advance(response)
+        if self._call.chat:
+            choice["message"] = {"role": "assistant"} | said
+            for call in said.get("tool_calls", []):
+                del call["index"]
+                choice["message"]["content"] = said["content"].strip() or None
+        receipt = receipt_of(response)
+        if len(self._call.requests) * self._call.answers > 1:
+            choice |= receipt
+        if choice["index"] == 0:
+            self._first_receipt = {"receipt": Raw(quick_json.dumps(receipt["receipt"]))}
+        self._gathered[choice["index"]] = Raw(quick_json.dumps(choice))
+
+    def whole(self) -> Json:
+        choices = [self._gathered[index] for index in sorted(self._gathered)]
+        return self._header | {"choices": choices, "usage": self._usage()} | self._first_receipt
 
     def _index(self, response: Json) -> int:
         return response["prompt_index"] * self._call.answers + response["sequence_index"]

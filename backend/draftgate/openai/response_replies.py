@@ -42,9 +42,10 @@ class OutputItems:
         for stage in ("created", "in_progress"):
             self._emit(stage, response=self._response)
 
-    def whole(self, responses: list[Json]) -> Json:
-        for response in responses:
-            self.part(response)
+    def gather(self, response: Json) -> None:
+        self.part(response)
+
+    def whole(self) -> Json:
         return self._response
 
     def part(self, response: Json) -> str:
