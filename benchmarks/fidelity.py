@@ -15,7 +15,7 @@ from draftgate.assembly.pairing import SMALL_TARGET
 from draftgate.base.progress import silent
 from draftgate.model.cpu.loading import checked_kernels, load_decoder
 from draftgate.model.stored import open_checkpoint
-from draftgate.runners.protocol import Batch, Want
+from draftgate.runners.protocol import Batch, ReturnLogits
 from draftgate.runners.torch_runner import TorchRunner
 
 CHUNK = 256
@@ -30,7 +30,9 @@ def compare(runners, ids):
     for start in range(0, len(ids), CHUNK):
         tokens = torch.tensor([ids[start : start + CHUNK]])
         batch = Batch(tokens, torch.tensor([start]), torch.tensor([tokens.shape[1]]), pages)
-        exact, rounded = (one.forward(batch, Want.ALL).logits[0].log_softmax(-1) for one in runners)
+        exact, rounded = (
+            one.forward(batch, ReturnLogits.ALL).logits[0].log_softmax(-1) for one in runners
+        )
         divergence = (exact.exp() * (exact - rounded)).sum(-1)
         parts.append(torch.stack([divergence, exact.argmax(-1) == rounded.argmax(-1)]))
     return torch.cat(parts, 1).numpy()

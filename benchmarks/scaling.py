@@ -13,8 +13,8 @@ from draftgate.assembly.pairing import shared_vocabulary
 from draftgate.base.options import Limits, ModelOptions
 from draftgate.engine.core import Engine, Pair
 from draftgate.model.stored import open_checkpoint
-from draftgate.runners.pages import Capacity
-from draftgate.runners.protocol import Batch, Output, Want
+from draftgate.runners.pages import CacheCapacity
+from draftgate.runners.protocol import Batch, Output, ReturnLogits
 
 # Each is (requests, prompt tokens, output tokens).
 CASES = {
@@ -27,14 +27,14 @@ SETTINGS = {"end_id": -1, "stop_words": [f" w{n} w{n} w{n}" for n in range(300, 
 
 class Table:
     device = torch.device("cpu")
-    capacity = Capacity(page_size=16, pages=1 << 14, context=1 << 15)
+    capacity = CacheCapacity(page_size=16, pages=1 << 14, context=1 << 15)
     capturable = mixes_prefill = False
 
     def __init__(self, size: int) -> None:
         self._logits = torch.eye(size).roll(1, 1)  # each token is followed by the next id
 
-    def forward(self, batch: Batch, want: Want) -> Output:
-        if want is Want.ALL:
+    def forward(self, batch: Batch, want: ReturnLogits) -> Output:
+        if want is ReturnLogits.ALL:
             return Output(self._logits[batch.tokens])
         return Output(
             self._logits[batch.tokens.gather(1, (batch.counts[:, None] - 1).clamp(min=0))]

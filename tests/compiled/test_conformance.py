@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from draftgate.runners.protocol import Want
+from draftgate.runners.protocol import ReturnLogits
 from tests.compiled.conformance import Conformance, Driver
 from tests.engine.test_tiny_models import mixed
 from tests.support import engines, tiny
@@ -34,9 +34,9 @@ class TestOnTheCpu(Conformance):
 def test_a_slot_is_not_poisoned_by_a_request_that_produced_nan(target, tmp_path):
     driver = Driver(engines.subject(tmp_path, target, "onnx"), "target")
     driver.runner._constants["embedding"][63] = torch.nan
-    driver.feed(Want.NONE, {0: [4, 5, 6, 63, 7]})
+    driver.feed(ReturnLogits.NONE, {0: [4, 5, 6, 63, 7]})
     driver.roll_back(0, 0)
-    driver.feed(Want.ALL, {0: [8, 9]})
+    driver.feed(ReturnLogits.ALL, {0: [8, 9]})
 
 
 def test_slots_give_the_torch_runners_tokens_for_every_verifier(draft, target, head, tmp_path):

@@ -48,7 +48,7 @@ def test_every_context_is_made_at_load(record, eager):
     assert any(each._captured for each in record.contexts) != eager
     record.executed.clear()
     for length in (3, 500, 20, 600, 9, 2, 508, 4):
-        submit(engine, tiny.prompt(length), **mixed_settings(chance, engine.terms, 12))
+        submit(engine, tiny.prompt(length), **mixed_settings(chance, engine.admission, 12))
     drain(engine)
     assert (len(record.contexts), engine.failures_in_a_row) == (at_load, 0)
     assert {each._profile for each in record.executed} == set(Profile)

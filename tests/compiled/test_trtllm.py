@@ -15,7 +15,7 @@ from draftgate.base.progress import silent
 from draftgate.runners.compiled import trtllm_library
 from draftgate.runners.compiled.manifest import Manifest
 from draftgate.runners.compiled.trtllm_library import PYTHON_VARIABLE, Gpu
-from draftgate.runners.protocol import Want
+from draftgate.runners.protocol import ReturnLogits
 from draftgate_build import trtllm_convert
 from draftgate_build.build import Build
 from draftgate_build.options import BuildOptions
@@ -108,8 +108,8 @@ class TestStandIn(Conformance):
 
     @pytest.mark.parametrize("count", [1, 17])
     def test_the_very_last_position(self, target_driver, count):
-        target_driver.feed(Want.NONE, {0: tiny.prompt(64 - count)})
-        target_driver.feed(Want.ALL, {0: tiny.prompt(count, 1)})
+        target_driver.feed(ReturnLogits.NONE, {0: tiny.prompt(64 - count)})
+        target_driver.feed(ReturnLogits.ALL, {0: tiny.prompt(count, 1)})
 
     @pytest.mark.parametrize(("agreed", "requests"), [(4, [1]), (2, [1, 2]), (0, [1, 4])])
     def test_only_the_logits_that_it_withholds_are_asked_for_again(
@@ -120,17 +120,17 @@ class TestStandIn(Conformance):
             logits = target_driver.model(torch.tensor([tokens])).logits[0, -1]
             tokens.append(int(logits.argmax() if position < agreed else logits.argmin()))
         before = len(recorded(record, "enqueue"))
-        target_driver.feed(Want.ALL, {0: tokens})
+        target_driver.feed(ReturnLogits.ALL, {0: tokens})
         assert [len(each["salts"]) for each in recorded(record, "enqueue")[before:]] == requests
 
     def test_an_end_of_sequence_among_the_drafts_cuts_nothing_short(self, target_driver):
-        target_driver.feed(Want.ALL, {0: [5, tiny.EOS, 6, tiny.EOS, 7]})
+        target_driver.feed(ReturnLogits.ALL, {0: [5, tiny.EOS, 6, tiny.EOS, 7]})
 
     def test_rows_go_together_and_each_sequence_keeps_a_salt_of_its_own(self, subject, record):
         driver = Driver(subject, "target")
-        driver.feed(Want.NONE, {0: [5, 6], 1: [5, 6]})
+        driver.feed(ReturnLogits.NONE, {0: [5, 6], 1: [5, 6]})
         driver.roll_back(1, 0)
-        driver.feed(Want.ALL, {0: [7], 1: [5]})
+        driver.feed(ReturnLogits.ALL, {0: [7], 1: [5]})
         (first, second), (kept, fresh) = (e["salts"] for e in recorded(record, "enqueue")[-2:])
         assert first == kept
         assert len({first, second, fresh}) == 3
@@ -141,8 +141,8 @@ class TestStandIn(Conformance):
     )
     def test_a_failed_row_fails_its_pass_and_not_the_next(self, subject, token, message):
         with pytest.raises(GenerationError, match=message):
-            Driver(subject, "target").feed(Want.ALL, {0: [5], 1: [token, 6, 7], 2: [8]})
-        Driver(subject, "target").feed(Want.ALL, {0: [9, 10], 1: [11]})
+            Driver(subject, "target").feed(ReturnLogits.ALL, {0: [5], 1: [token, 6, 7], 2: [8]})
+        Driver(subject, "target").feed(ReturnLogits.ALL, {0: [9, 10], 1: [11]})
 
     def test_bytes_read_are_one_gpus(self, subject):
         parameters = tiny.reference_model(subject.model).num_parameters(exclude_embeddings=True)
@@ -179,7 +179,7 @@ def test_a_head_without_hidden_states_serves_then_a_crash_is_told_and_the_rest_s
 
     for row in ([stand_in.FATAL_TOKEN], [5]):  # later passes fail too, and do not hang
         with pytest.raises(GenerationError, match=r"(?s)status 9:.*an illegal memory access"):
-            Driver(Subject(engine, model), "target").feed(Want.ALL, {0: row})
+            Driver(Subject(engine, model), "target").feed(ReturnLogits.ALL, {0: row})
     close(engine)
     assert engine.pair.draft.executor.process.returncode == 0
     assert [event["role"] for event in recorded(events, "shutdown")] == ["draft"]

@@ -10,7 +10,7 @@ from itertools import product
 import pytest
 
 from draftgate.drafters import model
-from draftgate.engine.pacer import Pacer
+from draftgate.scheduling.pacer import Pacer
 from tests.support.script import ask, scripted
 from tests.support.walk import Walk, logits_of
 
@@ -53,7 +53,7 @@ def stopping_early(monkeypatch):
     def with_a_stake(self, batch, stalled):
         assigned = assign(self, batch, stalled)
         for sequence in batch:
-            sequence.stakes = [0.55] * sequence.k
+            sequence.min_acceptance = [0.55] * sequence.k
         return assigned
 
     monkeypatch.setattr(Pacer, "assign", with_a_stake)
@@ -88,7 +88,9 @@ def test_stopping_early_is_exact(enumerate_answers, stopping_early, temperature)
 
 @pytest.mark.parametrize("temperature", TEMPERATURES)
 def test_switching_drafters_is_exact(enumerate_answers, stopping_early, monkeypatch, temperature):
-    monkeypatch.setattr(model, "_USUAL_RISK", 0.55)  # so that look-up wins from a match of 2 or 3
+    monkeypatch.setattr(
+        model, "_USUAL_REJECTION_PROB", 0.55
+    )  # so that look-up wins from a match of 2 or 3
     distance, receipts = enumerate_answers(temperature, drafter="auto", num_draft_tokens=2)
     assert distance < 1e-5
     assert not temperature or any(len(each["drafted_by"]) == 2 for each in receipts)

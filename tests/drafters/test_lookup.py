@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from draftgate.drafters.lookup import Lookup, SuffixAutomaton
-from draftgate.engine.scheduler import Sequence
+from draftgate.scheduling.scheduler import Sequence
 
 
 def longest_repeat(text):

@@ -6,7 +6,7 @@ import pytest
 
 from draftgate.base.errors import OverloadedError
 from draftgate.engine import generation
-from draftgate.runners.protocol import Want
+from draftgate.runners.protocol import ReturnLogits
 from tests.support.script import Answer, Script, certain, drain, scripted
 
 SECRETS = {name: name * 16 for name in "abc"}
@@ -30,7 +30,7 @@ def keyed(tmp_path):
 def send(engine, key, prompt, **settings):
     answer = Answer()
     answer.generation = engine.submit(
-        prompt, settings, answer.append, terms=engine.terms.for_key(key)
+        prompt, settings, answer.append, admission=engine.admission.for_key(key)
     )
     return answer
 
@@ -122,7 +122,9 @@ def test_a_prompt_is_scored_and_described_once_for_all_its_answers(keyed, max_to
     first, *others = (each.entries["prompt_logprobs"] for each in answers)
     assert (len(first), [each is first for each in others]) == (length, [True] * 9)
     assert [len(each.token_ids) for each in answers] == [max_tokens] * 10
-    scored = sum(sum(counts) for want, counts in engine.pair.target.passes if want is Want.ALL)
+    scored = sum(
+        sum(counts) for want, counts in engine.pair.target.passes if want is ReturnLogits.ALL
+    )
     assert scored == length - 1 + 10 * max_tokens
 
 

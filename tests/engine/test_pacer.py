@@ -5,9 +5,9 @@ import time
 import pytest
 
 from draftgate.base.errors import RequestError
-from draftgate.engine.costs import Costs
-from draftgate.engine.pacer import Pacer
-from draftgate.runners.protocol import Want
+from draftgate.runners.protocol import ReturnLogits
+from draftgate.scheduling.cost_model import CostModel
+from draftgate.scheduling.pacer import Pacer
 from tests.support.script import Script, ask, certain, drain, scripted, submit
 
 SIZE = 101
@@ -79,15 +79,15 @@ def test_drafting_stops_under_load_and_resumes_by_feeding_only_the_missed_tokens
         return draft.passes[seen:]
 
     stayers = [submit(engine, [first], max_tokens=90) for first in (1, 2)]
-    assert {want for want, _ in steps(5)} == {Want.LAST}
+    assert {want for want, _ in steps(5)} == {ReturnLogits.LAST}
     for _ in range(6):
         submit(engine, [3], max_tokens=12)
     assert steps(12) == []
 
     (want, missed), first_step, *_ = steps(1)
-    assert want is Want.NONE
+    assert want is ReturnLogits.NONE
     assert [12 <= count <= 13 for count in missed] == [True, True]
-    assert first_step == (Want.LAST, [1, 1])
+    assert first_step == (ReturnLogits.LAST, [1, 1])
     drain(engine)
     for first, answer in zip((1, 2), stayers, strict=True):
         assert answer.ids == list(range(first + 1, first + 91))
@@ -159,7 +159,7 @@ def test_the_model_stops_after_a_token_that_it_is_unsure_of(machine):
     engine = machine(draft=unsure_of_fourths)
     submit(engine, [1], max_tokens=40, drafter="model")
     engine.step()
-    assert engine.pair.target.passes == [(Want.ALL, [1 + 4])]
+    assert engine.pair.target.passes == [(ReturnLogits.ALL, [1 + 4])]
     assert len(engine.pair.draft.passes) == 4
     drain(engine)
     fixed = ask(engine, [1], max_tokens=7, num_draft_tokens=6)
@@ -213,13 +213,13 @@ def test_under_graphs_the_rows_share_one_of_a_few_widths_whoever_is_copying(mach
     engine.pair.target.passes.clear()
     drain(engine)
     assert all(each.summary.receipt["rounds"] < 30 for each in answers)
-    rounds = [counts for want, counts in engine.pair.target.passes if want is Want.ALL]
+    rounds = [counts for want, counts in engine.pair.target.passes if want is ReturnLogits.ALL]
     assert {max(counts) for counts in rounds[:12]} <= {2, 3, 4, 5, 7, 9}
 
 
 def test_a_drafter_that_raises_fails_its_batch_and_not_the_engine(machine):
     engine = machine()
-    engine.drafters["lookup"].risks = lambda *arguments: 1 / 0
+    engine.drafters["lookup"].rejection_probs = lambda *arguments: 1 / 0
     assert "division by zero" in str(ask(engine, [1])[-1].error)
     assert ask(engine, [1], max_tokens=3, drafter="model").ids == [2, 3, 4]
 
@@ -246,14 +246,17 @@ def test_the_draft_reads_a_prefix_once_for_all_who_arrive_with_it(machine):
     settings = {"max_tokens": 8, "num_draft_tokens": 3, "drafter": "model"}
     answers = [submit(engine, [*shared, last], **settings) for last in (2, 3, 4)]
     drain(engine)
-    assert sum(sum(counts) for want, counts in engine.pair.draft.passes if want is Want.NONE) < 300
+    assert (
+        sum(sum(counts) for want, counts in engine.pair.draft.passes if want is ReturnLogits.NONE)
+        < 300
+    )
     assert [each.ids for each in answers] == [[*range(at, at + 8)] for at in (3, 4, 5)]
 
 
 @pytest.mark.parametrize("ahead", [False, True])
 def test_no_round_is_charged_for_the_prefill_before_it(machine, monkeypatch, ahead):
     timed = []
-    monkeypatch.setattr(Costs, "observe", lambda *arguments: timed.append(arguments[-1]))
+    monkeypatch.setattr(CostModel, "observe", lambda *arguments: timed.append(arguments[-1]))
     engine = machine(prefill_tokens=64)
     engine.runs_ahead = ahead
     receipt = ask(engine, [1] * 100, max_tokens=21, num_draft_tokens=2).summary.receipt

@@ -3,13 +3,13 @@ import random
 
 import pytest
 
+from draftgate.admission.request import AdmissionConfig, Request
+from draftgate.admission.settings import Settings
 from draftgate.base.errors import RequestError
 from draftgate.base.options import Limits
-from draftgate.engine.request import Request, Terms
-from draftgate.engine.settings import Settings
 from tests.support.script import VERIFIERS, ask, constant, scripted
 
-TERMS = Terms(
+TERMS = AdmissionConfig(
     Limits(verifiers="all"),
     context=64,
     vocab_size=10,
@@ -128,10 +128,10 @@ def test_any_value_is_either_refused_cleanly_or_served():
 
 
 def test_a_reply_describes_a_limited_number_of_tokens():
-    terms = Terms(Limits(), 200_000, 10, has_pivot_head=False, drafters=("model",))
+    admission = AdmissionConfig(Limits(), 200_000, 10, has_pivot_head=False, drafters=("model",))
     many = {"top_logprobs": 19, "num_return_sequences": 100}
-    assert Request.admit([1], many | {"fill_context": True}, terms).max_tokens == 1000
-    assert Request.admit([1] * 5000, many | {"max_tokens": 1000}, terms).max_tokens == 1000
+    assert Request.admit([1], many | {"fill_context": True}, admission).max_tokens == 1000
+    assert Request.admit([1] * 5000, many | {"max_tokens": 1000}, admission).max_tokens == 1000
     for prompt, more in [([1], {"max_tokens": 1001}), ([1] * 1000, {"prompt_logprobs": True})]:
         with pytest.raises(RequestError, match=r"^top_logprobs: .* at most 2000000 log-prob"):
-            Request.admit(prompt, many | more, terms)
+            Request.admit(prompt, many | more, admission)

@@ -3,12 +3,12 @@
 import subprocess
 import sys
 
-from draftgate.engine.scheduler import Scheduler, Sequence
-from draftgate.runners.pages import Capacity, Holding, PagePool
+from draftgate.runners.pages import CacheCapacity, PagePool, PageTable
+from draftgate.scheduling.scheduler import Scheduler, Sequence
 
 
 def scheduler(pages=20, batch=4, prefill=100):
-    return Scheduler(PagePool(Capacity(4, pages, 64), reuse=True), [], batch, prefill)
+    return Scheduler(PagePool(CacheCapacity(4, pages, 64), reuse=True), [], batch, prefill)
 
 
 def add(to, tokens, salt=b""):
@@ -27,7 +27,7 @@ def step(of):
 
 
 def test_it_needs_no_torch():
-    check = "import sys, draftgate.engine.scheduler; sys.exit('torch' in sys.modules)"
+    check = "import sys, draftgate.scheduling.scheduler; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", check]).returncode == 0
 
 
@@ -65,8 +65,8 @@ def test_the_newest_is_preempted_and_returns_first():
 
 
 def test_eviction_takes_a_prefix_from_its_end():
-    pool, tokens = PagePool(Capacity(2, 4, 8), reuse=True), list(range(7))
-    first, other, again = Holding(tokens), Holding([]), Holding(tokens)
+    pool, tokens = PagePool(CacheCapacity(2, 4, 8), reuse=True), list(range(7))
+    first, other, again = PageTable(tokens), PageTable([]), PageTable(tokens)
     assert pool.grow(first, 7)
     assert not pool.grow(other, 1)
     pool.advance(first, 6)
@@ -78,14 +78,14 @@ def test_eviction_takes_a_prefix_from_its_end():
 
 
 def test_old_prefixes_give_way_before_new_memory_is_touched_but_live_requests_may_take_it_all():
-    pool = PagePool(Capacity(2, 50, 100, warm_pages=4), reuse=True)
+    pool = PagePool(CacheCapacity(2, 50, 100, warm_pages=4), reuse=True)
     for first in range(10):
-        holding = Holding([first] * 5)
-        assert pool.grow(holding, 4)
-        assert max(holding.pages) < 4
-        pool.advance(holding, 4)
-        pool.release(holding)
-    latest = Holding([9] * 5)
+        page_table = PageTable([first] * 5)
+        assert pool.grow(page_table, 4)
+        assert max(page_table.pages) < 4
+        pool.advance(page_table, 4)
+        pool.release(page_table)
+    latest = PageTable([9] * 5)
     pool.adopt_prefix(latest)
     assert latest.computed == 4
     assert pool.grow(latest, 100)

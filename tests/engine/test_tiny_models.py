@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from draftgate.base.errors import SetupError
-from draftgate.runners.protocol import Output, Want
+from draftgate.runners.protocol import Output, ReturnLogits
 from tests.support import tiny
 from tests.support.script import VERIFIERS, ask, drain, submit
 
@@ -41,12 +41,12 @@ def test_a_planted_off_by_one_in_the_draft_is_noticed(twin):
 
 @pytest.mark.parametrize("slot", range(4))
 def test_after_a_rejection_both_caches_give_the_logits_of_a_fresh_pass(twin, target, slot):
-    seen = {Want.LAST: [], Want.ALL: []}
+    seen = {ReturnLogits.LAST: [], ReturnLogits.ALL: []}
 
     def spy(forward, batch, want):
         output = forward(batch, want)
         seen.get(want, []).append(output.logits[0, 0] if want in seen else None)
-        wrong = want is Want.LAST and len(seen[want]) == slot + 1
+        wrong = want is ReturnLogits.LAST and len(seen[want]) == slot + 1
         return Output(-output.logits) if wrong else output
 
     intercept(twin.pair.draft, spy)
@@ -56,8 +56,8 @@ def test_after_a_rejection_both_caches_give_the_logits_of_a_fresh_pass(twin, tar
     expected = tiny.reference_model(target)(torch.tensor([PROMPT + answer.ids[: slot + 1]])).logits[
         0, -1
     ]
-    torch.testing.assert_close(seen[Want.LAST][4], expected, atol=1e-4, rtol=0)
-    torch.testing.assert_close(seen[Want.ALL][1], expected, atol=1e-4, rtol=0)
+    torch.testing.assert_close(seen[ReturnLogits.LAST][4], expected, atol=1e-4, rtol=0)
+    torch.testing.assert_close(seen[ReturnLogits.ALL][1], expected, atol=1e-4, rtol=0)
 
 
 def test_a_repetition_penalty_advances_inside_a_block(twin, target):

@@ -11,12 +11,12 @@ from types import SimpleNamespace
 
 import pytest
 
+from draftgate.admission.request import AdmissionConfig, Request
 from draftgate.api import LocalEngine
 from draftgate.base.errors import RequestError, SetupError
 from draftgate.base.options import Limits
 from draftgate.base.progress import silent
-from draftgate.engine.request import Request, Terms
-from draftgate.engine.worker import Worker
+from draftgate.engine.thread import EngineThread
 from draftgate.evaluation import plots
 from draftgate.evaluation.asking import Asker
 from draftgate.evaluation.calibration import calibrate
@@ -58,7 +58,9 @@ class Planted(Venue):
 
         self.engine = LocalEngine.__new__(LocalEngine)
         self.engine._encoder = SimpleNamespace(encode=encode)
-        self.engine._worker = Worker(scripted(speaker(YES, B), speaker(NO, A), WORDS, **limits))
+        self.engine._worker = EngineThread(
+            scripted(speaker(YES, B), speaker(NO, A), WORDS, **limits)
+        )
         self.requests = 0
 
     def open(self, setting):
@@ -229,7 +231,7 @@ def test_the_legend_names_only_the_lengths_that_ran(study_of, monkeypatch):
 
 def terms_of(calibration, study, path):
     path.write_text(policy_text(calibration, study.ledger.heading))
-    return Terms.of(
+    return AdmissionConfig.of(
         Limits(policy=path), 64, len(WORDS), has_pivot_head=False, drafters=("model", "lookup")
     )
 
@@ -244,11 +246,11 @@ def test_calibration_takes_the_fastest_that_holds_and_its_policy_allows_no_more(
     # The losers were dropped at the first look, and only the winner met the confirming half.
     assert [len(study.ledger.answers[each]) for each in settings] == [4, 4, 40, 4]
 
-    terms = terms_of(found, study, tmp_path / "policy.toml")
-    request = Request.admit([0], {}, terms)
-    assert (request.rule.epsilon, request.strict_tokens, terms.floor) == (1, 2, 2)
-    assert terms.largest_k == 6
-    assert Request.admit([0], {"verifier": "lossless", "num_draft_tokens": 0}, terms).k == 0
+    admission = terms_of(found, study, tmp_path / "policy.toml")
+    request = Request.admit([0], {}, admission)
+    assert (request.rule.epsilon, request.strict_tokens, admission.floor) == (1, 2, 2)
+    assert admission.largest_k == 6
+    assert Request.admit([0], {"verifier": "lossless", "num_draft_tokens": 0}, admission).k == 0
     for name, value in {
         "strict_tokens": 1,
         "num_draft_tokens": 7,
@@ -257,7 +259,7 @@ def test_calibration_takes_the_fastest_that_holds_and_its_policy_allows_no_more(
         "temperature": 1,
     }.items():
         with pytest.raises(RequestError, match=name):
-            Request.admit([0], {name: value}, terms)
+            Request.admit([0], {name: value}, admission)
 
 
 def test_a_policy_pins_the_parameters_that_the_sweep_left_out(study_of):
@@ -272,7 +274,7 @@ def test_no_policy_comes_from_answers_that_were_cut_off_while_thinking(study_of)
     words, venue = ["<think>", "hm ", "</think>", "no ", "yes "], Planted(lambda question: 0)
     venue.engine._worker.close()
     models = (reciting([0, *[1] * 40, 2, verdict], len(words)) for verdict in (4, 3))
-    venue.engine._worker = Worker(scripted(*models, words))
+    venue.engine._worker = EngineThread(scripted(*models, words))
     study = study_of(40, score=lambda example, answer: float("yes" not in answer), venue=venue)
     with pytest.raises(
         SetupError, match=r"cut off at 8 tokens.*Raise --max-tokens.*enable_thinking"

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
 from draftgate.base.errors import SetupError
-from draftgate.runners.protocol import Want
+from draftgate.runners.protocol import ReturnLogits
 from tests.support import alike, tiny
 from tests.support.references import reference
 from tests.support.script import VERIFIERS, ask, drain, submit
@@ -95,7 +95,7 @@ def test_logits_match_across_rejections(make_head, target, recipe):
 
     def spy(batch, want):
         output = forward(batch, want)
-        if want is Want.LAST:
+        if want is ReturnLogits.LAST:
             steps.append(output.logits[0, 0])
             rounds.append(list(answer.generation.sequence.tokens))
         return output

@@ -26,10 +26,10 @@ from draftgate.model.linear import make_linear
 from draftgate.model.stored import open_checkpoint
 from draftgate.round import graphs as round_graphs
 from draftgate.runners import graphs, job
-from draftgate.runners.graphs import Grid
+from draftgate.runners.graphs import GraphSizes
 from draftgate.runners.job import LoadJob
 from draftgate.runners.memory import working_bytes
-from draftgate.runners.protocol import Batch, Output, Want
+from draftgate.runners.protocol import Batch, Output, ReturnLogits
 from draftgate.runners.torch_runner import TorchRunner
 from draftgate.text.streaming import Vocabulary
 from draftgate.verify.fused.rejection_sampler import FusedRejectionSampler
@@ -158,7 +158,7 @@ def test_three_thousand_rounds_of_mixed_traffic_capture_nothing_and_miss_no_grap
     monkeypatch.setattr(job, "capture_on", lambda device: capture)
     draft, target = Shaped("qwen3-0.6b"), Shaped("qwen3-8b")
     vocabulary = Vocabulary(VOCAB, frozenset(), {}, lambda ids: "")
-    models = JOB.graphed(target, Want.ALL), JOB.graphed(draft, Want.LAST)
+    models = JOB.graphed(target, ReturnLogits.ALL), JOB.graphed(draft, ReturnLogits.LAST)
     engine = Engine(
         Pair(*models, vocabulary, harmless, sampler=Dice),
         *tiny.split_options({"max_batch_size": 64}),
@@ -175,7 +175,7 @@ def test_three_thousand_rounds_of_mixed_traffic_capture_nothing_and_miss_no_grap
         burst = chance.randint(8, 80) if chance.random() < 0.01 else chance.random() < 0.1
         for _ in range(burst or not engine.busy):
             prompt = [1, 2, 3] * chance.choice([1, 5, 30])
-            submit(engine, prompt, **mixed_settings(chance, engine.terms, 48))
+            submit(engine, prompt, **mixed_settings(chance, engine.admission, 48))
         engine.step()
         assert not engine.failures_in_a_row
         rounds += len(engine.batch_sizes)
@@ -183,7 +183,7 @@ def test_three_thousand_rounds_of_mixed_traffic_capture_nothing_and_miss_no_grap
     assert (passes, at_start - passes) == (12 * (10 + 2), 12 * (1 + 2 * 9))
     assert len(captures) == at_start
     assert len(pieces) < rounds / 5
-    assert target.direct.keys() == draft.direct.keys() == {Want.NONE}
+    assert target.direct.keys() == draft.direct.keys() == {ReturnLogits.NONE}
     assert len(sizes) > 60  # so the traffic was mixed
 
 
@@ -238,13 +238,13 @@ def test_memory_outside_weights_and_cache_is_within_its_reserve_and_under_6_gib(
     monkeypatch.setattr(job, "capture_on", lambda device: capture)
     draft, target = runner("qwen3-0.6b"), runner("qwen3-8b", taps=(1,))
     with ledger:
-        small, large = JOB.graphed(draft, Want.LAST), JOB.graphed(target, Want.ALL)
+        small, large = JOB.graphed(draft, ReturnLogits.LAST), JOB.graphed(target, ReturnLogits.ALL)
         held = sum(ledger.alive.values())
         passes_bytes, ledger.peak = ledger.peak, held
 
         executor = weightless_engine(large, small, 64).executor
         plan = executor.graphs._plan_for(round_graphs.RoundSize(64, 16, True))
-        target.body(batch(1, 2048), Want.LAST)  # as large as a prefill
+        target.body(batch(1, 2048), ReturnLogits.LAST)  # as large as a prefill
         executor.program.run(plan)
         directly = ledger.peak - held
         # What the same round allocates again, beside the shared buffers, stays in the graphs' pool.
@@ -257,7 +257,7 @@ def test_memory_outside_weights_and_cache_is_within_its_reserve_and_under_6_gib(
 
 @pytest.mark.parametrize(("name", "width"), [("qwen3-0.6b", 1), ("qwen3-8b", 1), ("qwen3-8b", 6)])
 def test_attention_at_batch_one_and_8000_tokens_has_at_least_128_programs(ledger, name, width):
-    runner(name).forward(batch(1, width, context=8000), Want.ALL)
+    runner(name).forward(batch(1, width, context=8000), ReturnLogits.ALL)
     grids = [grid for kernel, grid in ledger.launches if kernel == "attend"]
     assert min(map(math.prod, grids)) >= 128
 
@@ -268,7 +268,7 @@ def test_attention_at_batch_one_and_8000_tokens_has_at_least_128_programs(ledger
 def test_the_launches_of_a_draft_step(ledger, kind, rows, expected):
     model, step = runner("qwen3-0.6b", kind, layers=28), batch(rows, 1)
     with ledger:
-        model.forward(step, Want.LAST)
+        model.forward(step, ReturnLogits.LAST)
     assert 28 * expected < len(ledger.launches) <= 28 * expected + 4
 
 
@@ -319,7 +319,9 @@ def on_stream(request, ledger, monkeypatch):
         lambda name, *_, **__: stream.launches.append((name, None)), monkeypatch.setattr
     )
     monkeypatch.setattr(torch.cuda, "Event", stream.event)
-    monkeypatch.setattr(Grid, "of", lambda capacity, rows, width: Grid([rows], [width], [CONTEXT]))
+    monkeypatch.setattr(
+        GraphSizes, "of", lambda capacity, rows, width: GraphSizes([rows], [width], [CONTEXT])
+    )
     ops, target = FusedOps(1e-6, SplitAttention()), weightless("qwen3-8b")
     if "eagle" in request.param:
         checkpoint, _ = open_pair(ModelOptions(draft=request.param, target="qwen3-8b"))

@@ -10,9 +10,9 @@ from draftgate.base.fallbacks import Fallbacks
 from draftgate.base.progress import silent
 from draftgate.round.program import RoundProgram
 from draftgate.runners import job
-from draftgate.runners.graphs import GraphedRunner, Grid, Size
-from draftgate.runners.pages import Capacity
-from draftgate.runners.protocol import Output, Want
+from draftgate.runners.graphs import GraphedRunner, GraphSizes, PassSize
+from draftgate.runners.pages import CacheCapacity
+from draftgate.runners.protocol import Output, ReturnLogits
 from draftgate.verify.rejection_sampler import PlainRejectionSampler
 from tests.engine.test_tiny_models import mixed
 from tests.support import recording, tiny
@@ -23,7 +23,7 @@ class Table:
     """Logits from the token, its position and its row's count, in operations that a graph can hold."""
 
     device = torch.device("cpu")
-    capacity = Capacity(4, 400, 64)
+    capacity = CacheCapacity(4, 400, 64)
     capturable, mixes_prefill = True, False
     bytes_read = None
 
@@ -36,7 +36,7 @@ class Table:
     def body(self, batch, want):
         positions = batch.starts[:, None] + torch.arange(batch.tokens.shape[1])
         logits = self.table[batch.tokens, positions] * (batch.counts > 0)[:, None, None]
-        if want is Want.LAST:
+        if want is ReturnLogits.LAST:
             logits = logits.take_along_dim((batch.counts - 1).clamp(min=0)[:, None, None], 1)
         return Output(logits)
 
@@ -45,7 +45,7 @@ class Table:
 
 
 def graphed(runner, want, capture, fallbacks):
-    grid = Grid.of(runner.capacity, 7, 6 if want is Want.ALL else 2)
+    grid = GraphSizes.of(runner.capacity, 7, 6 if want is ReturnLogits.ALL else 2)
     return GraphedRunner(runner, want, grid, capture, fallbacks)
 
 
@@ -83,8 +83,8 @@ def test_graphs_from_start_up_replay_on_any_mix():
         return replay
 
     fallbacks = Fallbacks()
-    draft = graphed(Table(0), Want.LAST, capture, fallbacks)
-    target = graphed(Table(1), Want.ALL, capture, fallbacks)
+    draft = graphed(Table(0), ReturnLogits.LAST, capture, fallbacks)
+    target = graphed(Table(1), ReturnLogits.ALL, capture, fallbacks)
     at_start = captures
     assert answers(draft, target) == answers(Table(0), Table(1))
     assert (captures, fallbacks) == (at_start, {})
@@ -103,8 +103,8 @@ def freezing(work):
 @pytest.mark.parametrize(("capture", "why"), [(refusing, "not permitted"), (freezing, "away from")])
 def test_a_capture_that_fails_or_lies_is_done_without(capture, why, caplog):
     fallbacks = Fallbacks()
-    draft = graphed(Table(0), Want.LAST, capture, fallbacks)
-    target = graphed(Table(1), Want.ALL, capture, fallbacks)
+    draft = graphed(Table(0), ReturnLogits.LAST, capture, fallbacks)
+    target = graphed(Table(1), ReturnLogits.ALL, capture, fallbacks)
     assert why in fallbacks["cuda_graphs"]
     assert caplog.text.count("without cuda_graphs") == 1
     assert answers(draft, target) == answers(Table(0), Table(1))
@@ -160,9 +160,9 @@ def test_where_whole_rounds_cannot_be_captured_the_pieces_serve(monkeypatch, cap
 
 
 def test_a_grid_rounds_each_field_up_and_covers_no_more_than_the_engine_can_ask():
-    paged = Capacity(16, 1000, 4096)
-    assert Grid.of(paged, 40, 17).cover(Size(5, 8, 4096)) == (6, 9, 4096)
-    assert Grid.of(paged, 40, 17).cover(Size(33, 14, 4096)) == (40, 17, 4096)
-    assert Grid.of(paged, 40, 17).cover(Size(41, 1, 4096)) is None
+    paged = CacheCapacity(16, 1000, 4096)
+    assert GraphSizes.of(paged, 40, 17).cover(PassSize(5, 8, 4096)) == (6, 9, 4096)
+    assert GraphSizes.of(paged, 40, 17).cover(PassSize(33, 14, 4096)) == (40, 17, 4096)
+    assert GraphSizes.of(paged, 40, 17).cover(PassSize(41, 1, 4096)) is None
     linear = replace(paged, page_size=4096, pages=12)
-    assert Grid.of(linear, 40, 6) == ([1, 2, 4, 8, 12], [1, 2, 4, 6], [512, 2048, 4096])
+    assert GraphSizes.of(linear, 40, 6) == ([1, 2, 4, 8, 12], [1, 2, 4, 6], [512, 2048, 4096])

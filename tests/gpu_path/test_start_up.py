@@ -19,8 +19,8 @@ from draftgate.model.ops import PlainOps
 from draftgate.model.stored import open_checkpoint
 from draftgate.round.program import RoundProgram
 from draftgate.runners import kernel_choice, torch_loader
-from draftgate.runners.graphs import GraphedRunner, Grid
-from draftgate.runners.protocol import Batch, Want
+from draftgate.runners.graphs import GraphedRunner, GraphSizes
+from draftgate.runners.protocol import Batch, ReturnLogits
 from draftgate.runners.torch_runner import TorchRunner
 from draftgate.verify.fused import check
 from draftgate.verify.fused.rejection_sampler import FusedRejectionSampler
@@ -58,7 +58,9 @@ def load_as_on_a_gpu(monkeypatch, draft, target, kinds, **options):
     choose_gpu_kernels(monkeypatch, recording.capture)
     if DEVICE.type == "cpu":  # the interpreter is slow, so there is one size
         intercept_launches(recording.record_launch, monkeypatch.setattr)
-        monkeypatch.setattr(Grid, "of", lambda cache, *most: Grid(*([n] for n in (*most, 128))))
+        monkeypatch.setattr(
+            GraphSizes, "of", lambda cache, *most: GraphSizes(*([n] for n in (*most, 128)))
+        )
     for name in ("choose_ops", "choose_head_ops"):
         monkeypatch.setattr(torch_loader, name, lambda *_: kinds.pop()(1e-6, SplitAttention(4)))
     monkeypatch.setattr(check, "check_fused", lambda *_: None)
@@ -172,7 +174,7 @@ def test_flash_attention_is_taken_where_it_is_installed_and_agrees(decoder, flas
         runner.cache.fill_(torch.nan)
         columns = [[4, 5, 6], [0, 0, 0], [7, 0, 0]], [0, 9, 0], [3, 0, 1], [[2], [0], [1]]
         batch = Batch(*(torch.tensor(each, device=DEVICE) for each in columns))
-        return runner.forward(batch, Want.ALL).logits[[0, 0, 0, 2], [0, 1, 2, 0]]
+        return runner.forward(batch, ReturnLogits.ALL).logits[[0, 0, 0, 2], [0, 1, 2, 0]]
 
     torch.testing.assert_close(logits(ops), logits(PlainOps(1e-6)), atol=1e-4, rtol=1e-4)
 

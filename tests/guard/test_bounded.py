@@ -5,8 +5,8 @@ from collections import Counter
 
 import pytest
 
-from draftgate.engine.scheduler import Scheduler
 from draftgate.round.state import RequestStates
+from draftgate.scheduling.scheduler import Scheduler
 from draftgate.verify.metadata import SamplingParams
 from tests.support import reference
 from tests.support.script import ask, scripted

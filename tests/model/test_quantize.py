@@ -12,7 +12,7 @@ from draftgate.model.cpu import int8, library
 from draftgate.model.stored import open_checkpoint
 from draftgate.runners import torch_loader
 from draftgate.runners.probe import expected_probe, relative_error, run_probe
-from draftgate.runners.protocol import Batch, Want
+from draftgate.runners.protocol import Batch, ReturnLogits
 from tests.engine.test_tiny_models import mixed
 from tests.support import engines, tiny
 from tests.support.script import ask, drain, submit
@@ -21,7 +21,7 @@ from tests.support.script import ask, drain, submit
 def logits_of(runner, ids):
     pages = torch.arange(-(-len(ids) // runner.capacity.page_size))[None]
     batch = Batch(torch.tensor([ids]), torch.tensor([0]), torch.tensor([len(ids)]), pages)
-    return runner.forward(batch, Want.ALL).logits[0]
+    return runner.forward(batch, ReturnLogits.ALL).logits[0]
 
 
 @pytest.mark.parametrize("name", engines.ARCHITECTURES)

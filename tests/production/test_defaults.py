@@ -7,10 +7,10 @@ import sys
 import pytest
 
 from draftgate import DraftgateError, LocalEngine
+from draftgate.admission.request import AdmissionConfig, Request
 from draftgate.base.errors import BelowFloorError, RequestError, SetupError
 from draftgate.base.options import Limits
 from draftgate.base.seed_salt import SEED_SALT_VARIABLE
-from draftgate.engine.request import Request, Terms
 from draftgate.model.pivot_head import INCLUDED_HEADS
 from tests.support import tiny
 from tests.support.operated import KEYS, PUBLIC, TOOL
@@ -25,21 +25,21 @@ def server(tmp_path):
         if policy is not None:
             flags["policy"] = tmp_path / "policy.toml"
             flags["policy"].write_text(policy)
-        return Terms.of(Limits(**flags), 1000, 10, True, ("model",), pivot_head_file=head)
+        return AdmissionConfig.of(Limits(**flags), 1000, 10, True, ("model",), pivot_head_file=head)
 
     return started
 
 
-def admits(terms, **values):
+def admits(admission, **values):
     try:
-        Request.admit([1], values, terms)
+        Request.admit([1], values, admission)
     except RequestError:
         return False
     return True
 
 
-def allowed(terms):
-    return " ".join(name for name in VERIFIERS if admits(terms, verifier=name))
+def allowed(admission):
+    return " ".join(name for name in VERIFIERS if admits(admission, verifier=name))
 
 
 @pytest.mark.parametrize(
@@ -93,9 +93,9 @@ def test_only_the_operators_own_pivot_head_allows_pad(server, tmp_path):
 
 def test_a_rule_that_one_keys_section_names_is_allowed_to_that_key_alone(server, tmp_path):
     (keys := tmp_path / "keys.toml").write_text(KEYS)
-    terms = server("keys.tool.presets.fast.verifier = 'lossy'", keys=keys)
-    assert allowed(terms.for_secret(TOOL)) == "lossless lossy bounded"
-    assert allowed(terms.for_secret(PUBLIC)) == "lossless bounded"
+    admission = server("keys.tool.presets.fast.verifier = 'lossy'", keys=keys)
+    assert allowed(admission.for_secret(TOOL)) == "lossless lossy bounded"
+    assert allowed(admission.for_secret(PUBLIC)) == "lossless bounded"
 
 
 def test_a_wrong_list_stops_the_start(server):
@@ -141,10 +141,10 @@ def test_a_certain_opening_does_not_use_up_the_strict_window():
     ],
 )
 def test_tokens_can_be_counted_where_the_operator_allows(server, policy, flags, preset, usual):
-    terms = server(policy, **flags)
-    assert Request.admit([1], preset, terms).strict_count == usual
+    admission = server(policy, **flags)
+    assert Request.admit([1], preset, admission).strict_count == usual
     for count in ("tokens", "decisions"):
-        assert Request.admit([1], preset | {"strict_count": count}, terms).strict_count == count
+        assert Request.admit([1], preset | {"strict_count": count}, admission).strict_count == count
 
 
 @pytest.mark.parametrize(
@@ -174,14 +174,14 @@ def test_a_seed_that_was_chosen_offline_accepts_no_more_than_any_other():
 
 
 def test_the_secret_salt_is_for_lossy_rules_and_outlasts_a_reload(server):
-    def salt(terms, **values):
-        return Request.admit([1], {"seed": 1, **values}, terms).seed_salt
+    def salt(admission, **values):
+        return Request.admit([1], {"seed": 1, **values}, admission).seed_salt
 
-    terms = server("verifiers = 'all'")
-    secret = salt(terms, verifier="lossy")
+    admission = server("verifiers = 'all'")
+    secret = salt(admission, verifier="lossy")
     assert len(secret) >= 32
-    assert salt(terms.reread(), verifier="bounded") == secret
-    assert salt(terms) == salt(terms, verifier="lossy", num_draft_tokens=0) == ""
+    assert salt(admission.reread(), verifier="bounded") == secret
+    assert salt(admission) == salt(admission, verifier="lossy", num_draft_tokens=0) == ""
     assert salt(server("seed_salt = ''"), verifier="bounded") == secret
     own = server("seed_salt = 'pepper'")
     assert salt(own) == salt(own, verifier="bounded") == "pepper"
@@ -190,13 +190,13 @@ def test_the_secret_salt_is_for_lossy_rules_and_outlasts_a_reload(server):
 def test_a_client_can_drop_the_salt_only_where_it_may_have_every_draft_anyway(server):
     unsalted = {"verifier": "bounded", "seed": 1, "salt_seed": False}
     assert Request.admit([1], unsalted, server(min_strict_tokens=0)).seed_salt == ""
-    for terms in (
+    for admission in (
         server(),
         server(verifiers="all"),
         server("bounds.bounded.budget.max = 2", min_strict_tokens=0),
     ):
         with pytest.raises(BelowFloorError, match=r"^salt_seed: "):
-            Request.admit([1], unsalted, terms)
+            Request.admit([1], unsalted, admission)
     assert Request.admit([1], unsalted, server("seed_salt = 'pepper'")).seed_salt == "pepper"
 
 
@@ -212,4 +212,4 @@ def test_each_start_draws_its_own_salt_unless_it_inherits_one():
 
 def test_an_engine_that_was_given_a_head_allows_pad(target, head):
     engine = tiny.engine(target, target, pivot_head=head, verifiers=None, min_strict_tokens=4)
-    assert allowed(engine.terms) == "lossless pad bounded"
+    assert allowed(engine.admission) == "lossless pad bounded"

@@ -11,12 +11,12 @@ import pytest
 import tomlkit
 from tritonclient.grpc.service_pb2 import ModelInferRequest, ModelStreamInferResponse
 
+from draftgate.admission.policy import Policy
+from draftgate.admission.request import AdmissionConfig, Request
+from draftgate.admission.settings import Settings
 from draftgate.base.dialogues import read_dialogues
 from draftgate.base.errors import RequestError, SetupError
 from draftgate.base.options import Limits
-from draftgate.engine.policy import Policy
-from draftgate.engine.request import Request, Terms
-from draftgate.engine.settings import Settings
 from draftgate.evaluation.tasks import load_task
 from draftgate.serving.signature import INPUTS
 from draftgate.text.dialects import DIALECTS
@@ -207,9 +207,9 @@ def test_policies_and_keys(damage, tmp_path):
         )
         (tmp_path / damage).write_bytes(content)
         with suppress(SetupError, RequestError):
-            terms = Terms.of(limits, 1000, 10, False, ("model", "lookup"))
+            admission = AdmissionConfig.of(limits, 1000, 10, False, ("model", "lookup"))
             opened += 1
-            Request.admit([1], {"preset": "fast"}, terms.for_secret(TOOL)).described()
+            Request.admit([1], {"preset": "fast"}, admission.for_secret(TOOL)).described()
     assert opened > 0
 
 

@@ -3,10 +3,10 @@
 import pytest
 
 from draftgate import DraftgateError, LocalEngine
+from draftgate.admission.quotas import Quotas
+from draftgate.admission.request import AdmissionConfig, Request
 from draftgate.base.errors import OverloadedError, SetupError
 from draftgate.base.options import Limits
-from draftgate.engine.quotas import Quotas
-from draftgate.engine.request import Request, Terms
 from tests.support.operated import KEYS, PUBLIC, TOOL
 from tests.support.script import Answer, constant, drain, scripted
 
@@ -21,8 +21,8 @@ def files(tmp_path):
     return written
 
 
-def terms(paths):
-    return Terms.of(Limits(**paths), 1000, 10, has_pivot_head=False, drafters=("model",))
+def admission(paths):
+    return AdmissionConfig.of(Limits(**paths), 1000, 10, has_pivot_head=False, drafters=("model",))
 
 
 @pytest.mark.parametrize(
@@ -39,7 +39,7 @@ def terms(paths):
 )
 def test_a_wrong_keys_file_is_refused_without_quoting_a_secret(files, keys, message):
     with pytest.raises(SetupError, match=message) as refusal:
-        terms(files(keys=keys))
+        admission(files(keys=keys))
     assert "0123456789" not in str(refusal.value)
 
 
@@ -97,19 +97,19 @@ SECTION = "\n[keys.tool]\nmax_requests = 1\n"
 )
 def test_a_refusal_gives_the_real_cause_and_shows_its_line(files, file, text, cause, line):
     with pytest.raises(SetupError) as refusal:
-        terms(files(**{file: text}))
+        admission(files(**{file: text}))
     assert cause in str(refusal.value)
     assert str(refusal.value).endswith(f" (line {line})")
     assert "0123456789" not in str(refusal.value)
 
 
 def test_a_name_with_a_dot_is_quoted_in_both_files(files):
-    server = terms(files('[keys."team.a"]\nmax_requests = 3', f'[keys]\n"team.a" = "{TOOL}"'))
+    server = admission(files('[keys."team.a"]\nmax_requests = 3', f'[keys]\n"team.a" = "{TOOL}"'))
     assert server.for_secret(TOOL).policy.max_requests == 3
 
 
 def test_a_key_can_have_two_secrets_while_one_replaces_the_other(files):
-    both = terms(files(keys=f'[keys]\nTool = ["{TOOL}", "{PUBLIC}"]'))
+    both = admission(files(keys=f'[keys]\nTool = ["{TOOL}", "{PUBLIC}"]'))
     assert [both.for_secret(each).key for each in (TOOL, PUBLIC)] == ["tool", "tool"]
 
 
@@ -122,7 +122,7 @@ def test_a_keys_part_replaces_only_what_it_names(files):
         min_strict_tokens = 1
         defaults.verifier = "lossy"
     """
-    server = terms(files(policy))
+    server = admission(files(policy))
     public, tool = (
         Request.admit([1], {}, server.for_secret(each)).described() for each in (PUBLIC, TOOL)
     )
@@ -144,7 +144,7 @@ def test_a_keys_part_replaces_only_what_it_names(files):
 )
 def test_a_wrong_part_names_its_key(files, policy, message):
     with pytest.raises(SetupError, match=message):
-        terms(files(policy))
+        admission(files(policy))
 
 
 def test_one_key_cannot_take_the_places_of_another(files):
@@ -152,7 +152,7 @@ def test_one_key_cannot_take_the_places_of_another(files):
 
     def submit(secret):
         engine.submit(
-            [0], {"max_tokens": 2}, Answer().append, terms=engine.terms.for_secret(secret)
+            [0], {"max_tokens": 2}, Answer().append, admission=engine.admission.for_secret(secret)
         )
 
     for secret in (PUBLIC, PUBLIC, TOOL):
@@ -164,7 +164,7 @@ def test_one_key_cannot_take_the_places_of_another(files):
 
 
 def test_a_rate_counts_the_last_minute(files):
-    public, quotas = terms(files("max_requests_per_minute = 2")).for_secret(PUBLIC), Quotas()
+    public, quotas = admission(files("max_requests_per_minute = 2")).for_secret(PUBLIC), Quotas()
     for now in (0, 30, 60):
         quotas.take(public, 1, 0, now)
     with pytest.raises(OverloadedError, match="retry in 20 s"):
@@ -183,8 +183,8 @@ def test_two_floors_hold_in_one_batch(files):
         "seed": 0,
     }
     for secret, answer in answers.items():
-        own = engine.terms.for_secret(secret)
-        engine.submit([0], settings | {"max_tokens": 40}, answer.append, terms=own)
+        own = engine.admission.for_secret(secret)
+        engine.submit([0], settings | {"max_tokens": 40}, answer.append, admission=own)
     drain(engine)
     assert (set(answers[PUBLIC].ids), set(answers[TOOL].ids)) == ({1}, {0, 1})
 

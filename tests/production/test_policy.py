@@ -4,10 +4,10 @@ from pathlib import Path
 
 import pytest
 
+from draftgate.admission.request import AdmissionConfig, Request
+from draftgate.admission.settings import STEERING, Settings
 from draftgate.base.errors import RequestError, SetupError
 from draftgate.base.options import Limits
-from draftgate.engine.request import Request, Terms
-from draftgate.engine.settings import STEERING, Settings
 from tests.engine.test_correction import ANYTHING, D, T, engine_with
 from tests.structured.letters import WORDS
 from tests.support.script import ask, certain, constant, scripted
@@ -24,8 +24,8 @@ def write(tmp_path):
     return written
 
 
-def terms(path, **limits):
-    return Terms.of(
+def admission(path, **limits):
+    return AdmissionConfig.of(
         Limits(policy=path, **limits), 1000, 10, has_pivot_head=False, drafters=("model", "lookup")
     )
 
@@ -45,18 +45,18 @@ def terms(path, **limits):
 )
 def test_a_request_outside_the_policy_is_refused(values, message):
     with pytest.raises(RequestError, match=f"^{message}"):
-        Request.admit([1], values, terms(EXAMPLE))
+        Request.admit([1], values, admission(EXAMPLE))
 
 
 def test_the_shipped_example_allows_only_what_has_a_guarantee():
-    shipped = terms(Path(__file__).parents[2] / "deploy" / "policy.toml")
+    shipped = admission(Path(__file__).parents[2] / "deploy" / "policy.toml")
     assert Request.admit([1], {"preset": "fast"}, shipped).rule.name == "bounded"
     with pytest.raises(RequestError, match=r"^verifier: must be one of lossless, bounded"):
         Request.admit([1], {"verifier": "lossy"}, shipped)
 
 
 def test_bounds_hold_for_values_that_were_not_sent(write):
-    policy = terms(
+    policy = admission(
         write("[bounds]\ntemperature.max = 0.5\nmax_tokens.max = 20\nlossy.epsilon.max = 0.1")
     )
     for values, field in (({"top_k": 5}, "temperature"), ({"verifier": "lossy"}, "epsilon")):
@@ -74,7 +74,7 @@ def test_bounds_hold_for_values_that_were_not_sent(write):
     ],
 )
 def test_a_bounded_threshold_cannot_be_read_on_another_scale(write, more, divergences):
-    policy = terms(write(f"bounds.fsd.threshold.max = 0.8\n{more}"))
+    policy = admission(write(f"bounds.fsd.threshold.max = 0.8\n{more}"))
     for name in ("js", "kl", "tv"):
         refused = pytest.raises(RequestError, match=r"^divergence: must be one of")
         with nullcontext() if name in divergences else refused:
@@ -84,7 +84,7 @@ def test_a_bounded_threshold_cannot_be_read_on_another_scale(write, more, diverg
 def test_defaults_then_a_preset_then_the_request(write):
     defaults = '[defaults]\nverifier="fsd"\nthreshold=0.01\nschedule="power"\ngamma=3\n'
     path = write(defaults + "[presets.Warm]\ntemperature=0.7\nthreshold=0.02")
-    policy = terms(path, verifiers="all")
+    policy = admission(path, verifiers="all")
 
     def admitted(**values):
         request = Request.admit([1], values, policy)
@@ -110,7 +110,7 @@ def test_defaults_then_a_preset_then_the_request(write):
 )
 def test_the_floor_is_the_higher_of_those_given(write, flag, file, floor):
     path = write("" if file is None else f"min_strict_tokens = {file}")
-    assert terms(path, min_strict_tokens=flag).floor == floor
+    assert admission(path, min_strict_tokens=flag).floor == floor
 
 
 def test_the_policys_floor_and_markers_act_in_the_engine(write):
@@ -164,7 +164,7 @@ def test_a_salt_changes_what_a_seed_gives_and_stays_secret(write):
 )
 def test_a_bad_file_stops_the_start_with_the_key_and_the_cause(write, text, message):
     with pytest.raises(SetupError, match=rf"policy\.toml: {message}"):
-        terms(write(text))
+        admission(write(text))
 
 
 STEERED = {
@@ -210,7 +210,7 @@ def test_bounds_on_biases_guides_and_the_size_of_a_reply(write, values, refused)
         "top_logprobs.max = 2",
         "min_p.max = 0.2",
     ]
-    policy = terms(write("\n".join(["[bounds]", *bounds])))
+    policy = admission(write("\n".join(["[bounds]", *bounds])))
     Request.admit([1], {}, policy)
     Request.admit([1], {"logit_bias": {"1": 5}, "guided_decoding_guide_type": "json"}, policy)
     with pytest.raises(RequestError, match=f"^{refused}"):

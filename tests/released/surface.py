@@ -9,8 +9,8 @@ from tritonclient.grpc import model_config_pb2
 from typer.main import get_command
 
 import draftgate
+from draftgate.admission.settings import Settings
 from draftgate.cli import app
-from draftgate.engine.settings import Settings
 from draftgate.model.stored import open_checkpoint
 from draftgate.verify.rules import RULES
 from draftgate_build.cli import app as build_app

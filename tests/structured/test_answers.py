@@ -10,7 +10,7 @@ import torch
 from draftgate import LocalEngine
 from draftgate.assembly.loading import warn_if_thinking_greedily
 from draftgate.base.errors import RequestError
-from draftgate.runners.protocol import Want
+from draftgate.runners.protocol import ReturnLogits
 from tests.structured.letters import babbling, guided, lettered
 from tests.support import tiny
 from tests.support.script import Answer, Script, ask, drain, submit
@@ -30,7 +30,7 @@ def test_n_answers_differ_repeat_with_their_seed_and_share_the_prompts_cache():
         target, prompt = Script(babbling(2)), list(range(1, 42))
         settings = {"temperature": 1, "seed": 3, "num_draft_tokens": 2} | guided("regex", r"\w{6}")
         answers = ask(lettered(target=target), prompt, num_return_sequences=count, **settings)
-        prefilled = sum(sum(counts) for want, counts in target.passes if want is Want.NONE)
+        prefilled = sum(sum(counts) for want, counts in target.passes if want is ReturnLogits.NONE)
         return [each.text for each in by_index(answers)], prefilled
 
     (texts, prefilled), (first, alone) = run(4), run(1)

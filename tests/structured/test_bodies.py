@@ -4,8 +4,8 @@ import json
 
 import pytest
 
+from draftgate.admission.settings import Settings
 from draftgate.base.errors import RequestError
-from draftgate.engine.settings import Settings
 from draftgate.openai.bodies import read_call
 from draftgate.openai.response_bodies import read_response_call
 from draftgate.text.prompts import PromptEncoder

@@ -12,7 +12,7 @@ import jsonschema
 import pytest
 
 from draftgate.base.errors import RequestError, TooLongError
-from draftgate.runners.protocol import Want
+from draftgate.runners.protocol import ReturnLogits
 from draftgate.text import constraint
 from draftgate.text.grammar import GrammarCompiler
 from tests.structured.letters import (
@@ -113,7 +113,7 @@ def test_forced_tokens_cost_no_draft_step():
     answer = ask(lettered(draft, target), PROMPT, drafter="model", **guided("regex", forced))
     assert answer.text == forced
     assert len(target.passes) <= len(forced) / 4
-    assert sum(want is not Want.NONE for want, _ in draft.passes) <= len(target.passes)
+    assert sum(want is not ReturnLogits.NONE for want, _ in draft.passes) <= len(target.passes)
 
 
 @pytest.mark.parametrize("special", [False, True])

@@ -16,7 +16,7 @@ from draftgate.model.gpu.folded import FoldedOps
 from draftgate.model.gpu.fused import FusedOps
 from draftgate.model.ops import Layout
 from draftgate.runners import kernel_choice
-from draftgate.runners.protocol import Batch, Want
+from draftgate.runners.protocol import Batch, ReturnLogits
 from draftgate.runners.torch_runner import TorchRunner
 from draftgate.verify.fused.check import sample_round
 from draftgate.verify.fused.rejection_sampler import FusedRejectionSampler
@@ -66,7 +66,7 @@ def traffic(decoder):
         runner = TorchRunner(decoder, kind(1e-6, SplitAttention()), 123_456, 40_960)
         for rows, width, pages in product((1, 3, 64), (1, 2, 5, 16, 17, 33, 300), (1, 16, 513)):
             batch = Batch(zeros(rows, width), zeros(rows), zeros(rows), zeros(rows, pages))
-            runner.forward(batch, Want.NONE if width > 17 else Want.ALL)
+            runner.forward(batch, ReturnLogits.NONE if width > 17 else ReturnLogits.ALL)
     sampling = {}, {"greedy": 1}, {"penalised": 1, "banned_until": 1}, {"top_k": 0, "top_p": 1}
     for rows, k, changes in product((1, 7, 16), (0, 1, 15), sampling):
         sampler = FusedRejectionSampler(mixed_metadata(rows, k, VOCAB, META, **changes))

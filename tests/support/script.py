@@ -5,8 +5,8 @@ import math
 import torch
 
 from draftgate.engine.core import Engine, Pair
-from draftgate.runners.pages import Capacity
-from draftgate.runners.protocol import Output, Want
+from draftgate.runners.pages import CacheCapacity
+from draftgate.runners.protocol import Output, ReturnLogits
 from draftgate.text.dialects import HERMES
 from draftgate.text.streaming import Vocabulary
 from draftgate.verify.rejection_sampler import PlainRejectionSampler
@@ -25,7 +25,7 @@ class Script:
     capturable = mixes_prefill = False
 
     def __init__(self, logits, hidden=None, pages=512, context=256, page_size=4):
-        self.capacity = Capacity(page_size, pages, context)
+        self.capacity = CacheCapacity(page_size, pages, context)
         self.logits, self.hidden = logits, hidden
         self.passes = []
         self._cells = {}
@@ -50,17 +50,17 @@ class Script:
             cells = [(pages[at // size], at % size) for at in range(start + count)]
             self._cells.update(zip(cells[start:], tokens, strict=False))
             seen = [self._cells[cell] for cell in cells]
-            if want is Want.LAST:
+            if want is ReturnLogits.LAST:
                 contexts[row, 0] = seen
-            elif want is Want.ALL:
+            elif want is ReturnLogits.ALL:
                 contexts |= {(row, at): seen[: start + at + 1] for at in range(count)}
-        if want is Want.NONE:
+        if want is ReturnLogits.NONE:
             return Output(torch.empty(rows, 0, 0))
 
         def table(function):
             # Padding is NaN, as it may be on a GPU.
             result = torch.full(
-                (rows, 1 if want is Want.LAST else width, len(function([0]))), math.nan
+                (rows, 1 if want is ReturnLogits.LAST else width, len(function([0]))), math.nan
             )
             for place, context in contexts.items():
                 result[place] = torch.as_tensor(function(context), dtype=torch.float32)

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 import torch
 
-from draftgate.engine.settings import parse_settings
+from draftgate.admission.settings import parse_settings
 from draftgate.verify.block import Block
 from draftgate.verify.sampling import Sampler
 from draftgate.verify.schedule import EXPONENTS, leniency
-from draftgate.verify.verdict import Chance, Verifiers, decide
+from draftgate.verify.verdict import Uniforms, Verifiers, decide
 from tests.support import reference
 from tests.support.script import VERIFIERS, constant, drain, harmless, scripted, submit
 
@@ -45,7 +45,7 @@ class Slot:
         )
         numbers = torch.tensor([[*self.rule.numbers(), 0.0]])
         verifiers = Verifiers({type(self.rule): 0}, torch.tensor([[0]]), numbers)
-        chance = Chance(
+        chance = Uniforms(
             *(torch.full((1, 2), each, dtype=torch.float64) for each in (u, coin, pick))
         )
         first, second = decide(block, verifiers, chance).tokens[0].tolist()

@@ -114,15 +114,15 @@ class LocalEngine(_Generator):
         require_engine()
         from draftgate.assembly.loading import load_engine
         from draftgate.assembly.pairing import open_pair
-        from draftgate.engine.worker import Worker
+        from draftgate.engine.thread import EngineThread
         from draftgate.text.prompts import PromptEncoder
 
         draft, target = open_pair(models)
         engine = load_engine(draft, target, models, limits, progress)
         self._encoder = PromptEncoder(
-            target.tokenizer, limits.max_prompt_bytes, models.dialect, engine.terms.context
+            target.tokenizer, limits.max_prompt_bytes, models.dialect, engine.admission.context
         )
-        self._worker: Worker | None = Worker(engine, limits.stall_seconds)
+        self._worker: EngineThread | None = EngineThread(engine, limits.stall_seconds)
 
     def close(self) -> None:
         """Cancels what is in flight, and lets go of the models."""
@@ -136,13 +136,15 @@ class LocalEngine(_Generator):
             raise DraftgateError("this engine is closed")
         rendered = PROMPT_INPUTS.keys() - {"tools"}
         settings = engine_settings(each for each in request.items() if each[0] not in rendered)
-        terms = worker.engine.terms.for_secret(settings.pop("api_key", None))
+        admission = worker.engine.admission.for_secret(settings.pop("api_key", None))
         prompt = settings.pop("input_ids", None) or self._encoder.encode(
             **{name: request.get(name) for name in PROMPT_INPUTS},
-            usual_variables=terms.policy.template_variables(request.get("preset")),
+            usual_variables=admission.policy.template_variables(request.get("preset")),
         )
         inbox: queue.SimpleQueue[Update] = queue.SimpleQueue()
-        generation = worker.submit(prompt, settings | {"stream": streamed}, inbox.put, terms=terms)
+        generation = worker.submit(
+            prompt, settings | {"stream": streamed}, inbox.put, admission=admission
+        )
         unfinished = generation.request.settings.num_return_sequences
         try:
             while unfinished:

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import torch
 
+from draftgate.admission.policy_and_keys import empty_policy_warning
+from draftgate.admission.request import AdmissionConfig, Request
 from draftgate.assembly.pairing import open_pair, pinned, shared_vocabulary
 from draftgate.assembly.sizing import Sizing, size_up
 from draftgate.base.errors import SetupError, require_extra
@@ -15,8 +17,6 @@ from draftgate.base.options import Limits, ModelOptions
 from draftgate.base.progress import Report, silent
 from draftgate.drafters.registry import drafter_for, drafter_names
 from draftgate.engine.core import Engine, Pair
-from draftgate.engine.request import Request, Terms
-from draftgate.engine.rulebook import empty_policy_warning
 from draftgate.model.checkpoint import Checkpoint
 from draftgate.model.devices import choose_device, choose_dtype
 from draftgate.model.pivot_head import INCLUDED_HEADS, PivotHead
@@ -91,9 +91,9 @@ def load_engine(
         head=runners.head,
     )
     engine = Engine(pair, options, limits)
-    if warning := empty_policy_warning(limits, engine.terms.policy):
+    if warning := empty_policy_warning(limits, engine.admission.policy):
         _log.warning("%s", warning)
-    if vocabulary.dialect is UNKNOWN and engine.terms.policy.strict_tool_calls:
+    if vocabulary.dialect is UNKNOWN and engine.admission.policy.strict_tool_calls:
         _log.warning(
             "%s writes tool calls in a form that draftgate does not know, so requests with tools are "
             "verified losslessly. --dialect names the form.",
@@ -120,8 +120,12 @@ def _capture_rounds(engine: Engine, job: LoadJob) -> None:
 
 
 def warn_if_thinking_greedily(engine: Engine, name: str) -> None:
-    thinking = engine.terms.policy.template_variables(None).get("enable_thinking", True)
-    if engine.pair.vocabulary.thinks and thinking and Request.admit([0], {}, engine.terms).greedy:
+    thinking = engine.admission.policy.template_variables(None).get("enable_thinking", True)
+    if (
+        engine.pair.vocabulary.thinks
+        and thinking
+        and Request.admit([0], {}, engine.admission).greedy
+    ):
         _log.warning(
             "%s thinks, and a request with no temperature is greedy, under which such models often "
             "repeat themselves. Set --model-defaults, or a temperature in the policy's defaults.",
@@ -166,13 +170,13 @@ def prepare(
     sizing.check_fits(loading=False)
     # The policy is read before the download, though only the weights say if a head is included.
     drafters = drafter_names(bool(draft))
-    terms = partial(Terms.of, limits, context, target.readable_ids)
-    terms(True, drafters, target.sampling_defaults)
+    admission = partial(AdmissionConfig.of, limits, context, target.readable_ids)
+    admission(True, drafters, target.sampling_defaults)
     for each in filter(None, (draft, target)):
         each.fetch()
     head = choose_head(options, target)
     sigma = PivotHead.load(head, target).info.sigma if head else USUAL_SIGMA
-    terms(bool(head), drafters, target.sampling_defaults, sigma)
+    admission(bool(head), drafters, target.sampling_defaults, sigma)
     return pinned(options, draft, target).model_copy(update={"pivot_head": head}).anchored()
 
 
@@ -182,7 +186,9 @@ def check_without_weights(options: ModelOptions, limits: Limits) -> None:
     draft, target = open_pair(options)
     shared_vocabulary(draft, target, options.dialect)
     drafters, context = drafter_names(bool(draft)), served_context(target, options)
-    Terms.of(limits, context, target.readable_ids, True, drafters, target.sampling_defaults)
+    AdmissionConfig.of(
+        limits, context, target.readable_ids, True, drafters, target.sampling_defaults
+    )
 
 
 def choose_head(options: ModelOptions, target: Checkpoint) -> Path | None:

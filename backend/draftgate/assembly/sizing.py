@@ -12,7 +12,7 @@ from draftgate.model.architecture import EMBEDDING, HEAD, Architecture
 from draftgate.model.checkpoint import Checkpoint
 from draftgate.model.devices import choose_device, choose_dtype
 from draftgate.model.families import model_class
-from draftgate.runners.choice import Choice, choose_runner, served_context
+from draftgate.runners.choice import RunnerChoice, choose_runner, served_context
 from draftgate.runners.compiled.manifest import Manifest
 from draftgate.runners.heads import HeadCheckpoint
 from draftgate.runners.memory import cpu_cache_tokens, free_bytes
@@ -26,7 +26,7 @@ class Placed(NamedTuple):
 
     role: str
     checkpoint: Checkpoint
-    choice: Choice
+    choice: RunnerChoice
     storage: str  # of its matrices
     weight_bytes: int
     token_bytes: int  # of its cache
@@ -153,7 +153,7 @@ class _Count(NamedTuple):
     stacked: int = 0  # those of the first that belong to experts
 
 
-def _count(checkpoint: Checkpoint, choice: Choice) -> _Count:
+def _count(checkpoint: Checkpoint, choice: RunnerChoice) -> _Count:
     outline = checkpoint.outline
     if isinstance(checkpoint, HeadCheckpoint):  # which may have an embedding of its own
         embedded = outline.vocab_size * outline.hidden_size

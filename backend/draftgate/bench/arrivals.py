@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from draftgate.admission.request import AUTO, AdmissionConfig
 from draftgate.base.progress import Report
 from draftgate.bench.results import Arrivals
 from draftgate.engine.core import Engine
-from draftgate.engine.request import AUTO, Terms
 from draftgate.engine.update import Update
 from draftgate.verify.rules import RULES
 
@@ -29,23 +29,27 @@ class Arrival(NamedTuple):
     settings: dict[str, Any]
 
 
-def usable_verifiers(terms: Terms) -> list[str]:
+def usable_verifiers(admission: AdmissionConfig) -> list[str]:
     return [
-        name for name, rule in RULES.items() if terms.has_pivot_head or not rule.needs_pivot_head
+        name
+        for name, rule in RULES.items()
+        if admission.has_pivot_head or not rule.needs_pivot_head
     ]
 
 
-def mixed_settings(chance: random.Random, terms: Terms, max_tokens: int) -> dict[str, Any]:
+def mixed_settings(
+    chance: random.Random, admission: AdmissionConfig, max_tokens: int
+) -> dict[str, Any]:
     """Any verifier, drafter and way of sampling. A third of the requests fix their own k."""
     settings = chance.choice(_SAMPLING) | {
-        "verifier": chance.choice(usable_verifiers(terms)),
-        "drafter": chance.choice([AUTO, *terms.drafters]),
+        "verifier": chance.choice(usable_verifiers(admission)),
+        "drafter": chance.choice([AUTO, *admission.drafters]),
         "max_tokens": chance.randint(-(-max_tokens // 4), max_tokens),
         "return_log_probs": chance.random() < 0.2,
         "ignore_eos": True,
     }
     if chance.random() < 1 / 3:
-        settings["num_draft_tokens"] = chance.randint(0, terms.largest_k)
+        settings["num_draft_tokens"] = chance.randint(0, admission.largest_k)
     return settings
 
 
@@ -55,7 +59,7 @@ def time_arrivals(
     """The same Poisson arrivals twice: for the target alone, and as they ask."""
     chance, seconds, mixed = random.Random(0), 0.0, []
     for prompt in prompts:
-        mixed.append(Arrival(seconds, prompt, mixed_settings(chance, engine.terms, max_tokens)))
+        mixed.append(Arrival(seconds, prompt, mixed_settings(chance, engine.admission, max_tokens)))
         seconds += chance.expovariate(rate)
     alone = [each._replace(settings=each.settings | {"num_draft_tokens": 0}) for each in mixed]
     return [

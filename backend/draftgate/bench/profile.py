@@ -17,7 +17,7 @@ from draftgate.bench.arrivals import usable_verifiers
 from draftgate.bench.results import RoundProfile
 from draftgate.engine.core import Engine, Pair
 from draftgate.engine.update import Update
-from draftgate.runners.protocol import Batch, Output, Runner, Want
+from draftgate.runners.protocol import Batch, Output, ReturnLogits, Runner
 from draftgate.runners.timing import pass_arrays
 
 _SAMPLING = {"temperature": 0.6, "top_k": 20, "top_p": 0.95, "end_id": -1, "strict_tokens": 0}
@@ -38,9 +38,9 @@ class _Canned:
         )
         self._logits, self._hidden = logits, hidden
 
-    def forward(self, batch: Batch, want: Want) -> Output:
+    def forward(self, batch: Batch, want: ReturnLogits) -> Output:
         rows, width = batch.tokens.shape
-        width = {Want.NONE: 0, Want.LAST: 1, Want.ALL: width}[want]
+        width = {ReturnLogits.NONE: 0, ReturnLogits.LAST: 1, ReturnLogits.ALL: width}[want]
         hidden = None if self._hidden is None else self._hidden[:rows, :width]
         # From the front of the buffer, so that nobody has to copy it.
         logits = self._logits.flatten(0, 1)[: rows * width].unflatten(0, (rows, width))
@@ -56,7 +56,7 @@ def profile_round(
     common = _SAMPLING | {"num_draft_tokens": k, "max_tokens": max_tokens}
     pair, mixed = (
         engine.pair,
-        [common | {"verifier": name} for name in usable_verifiers(engine.terms)],
+        [common | {"verifier": name} for name in usable_verifiers(engine.admission)],
     )
 
     def started(settings: Sequence[dict[str, Any]], on: Engine = engine) -> _Rounds:
@@ -81,7 +81,9 @@ def _without_models(pair: Pair, rows: int, k: int) -> Pair:
     with torch.inference_mode():
         arrays = pass_arrays(pair.target, 1, 0, 1, 1)
         assert arrays is not None
-        like = pair.target.forward(Batch.of(on_device(arrays, pair.target.device)), Want.ALL).logits
+        like = pair.target.forward(
+            Batch.of(on_device(arrays, pair.target.device)), ReturnLogits.ALL
+        ).logits
 
     def noise(size: int) -> Tensor:
         return torch.randn(rows, k + 1, size).to(like)

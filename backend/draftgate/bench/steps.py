@@ -9,7 +9,7 @@ from draftgate.base.arrays import Arrays, on_device
 from draftgate.base.errors import SetupError
 from draftgate.bench.results import StepCost
 from draftgate.engine.core import Engine
-from draftgate.runners.protocol import Batch, Runner, Want
+from draftgate.runners.protocol import Batch, ReturnLogits, Runner
 from draftgate.runners.timing import one_pass, pass_arrays, seconds_of
 
 _COPY_BYTES = 1 << 29  # far more than any processor's caches
@@ -48,9 +48,9 @@ def step_costs(engine: Engine, rows: int, context: int, k: int, bandwidth: float
         prompts = arrays(runner, 0, context)
         for row in range(rows):
             one = {name: array[row : row + 1] for name, array in prompts.items()}
-            runner.forward(Batch.of(on_device(one, runner.device)), Want.NONE)
+            runner.forward(Batch.of(on_device(one, runner.device)), ReturnLogits.NONE)
 
-    def cost(name: str, runner: Runner, width: int, want: Want) -> StepCost:
+    def cost(name: str, runner: Runner, width: int, want: ReturnLogits) -> StepCost:
         work = one_pass(runner, want, arrays(runner, context, width))
         return StepCost(
             name=name,
@@ -61,7 +61,7 @@ def step_costs(engine: Engine, rows: int, context: int, k: int, bandwidth: float
         )
 
     return [
-        *([cost("draft step", draft, 1, Want.LAST)] if draft else []),
-        cost("target step", target, 1, Want.ALL),
-        cost("verify pass", target, k + 1, Want.ALL),
+        *([cost("draft step", draft, 1, ReturnLogits.LAST)] if draft else []),
+        cost("target step", target, 1, ReturnLogits.ALL),
+        cost("verify pass", target, k + 1, ReturnLogits.ALL),
     ]

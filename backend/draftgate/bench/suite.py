@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from draftgate.admission.settings import parse_settings
 from draftgate.assembly.loading import as_served, load_engine, prepare
 from draftgate.assembly.pairing import open_both, open_pair
 from draftgate.base.dialogues import Dialogue
@@ -26,7 +27,6 @@ from draftgate.bench.results import Results
 from draftgate.bench.steps import copy_bandwidth, step_costs
 from draftgate.bench.workloads import BUILT_IN, FIRST_TOKEN, LONG_CONTEXT, LONG_TOKENS, guide_of
 from draftgate.engine.core import Engine
-from draftgate.engine.settings import parse_settings
 from draftgate.model.checkpoint import Checkpoint
 from draftgate.model.devices import choose_device, choose_dtype, describe_hardware
 from draftgate.model.ops import PAGE_SIZE

@@ -75,7 +75,7 @@ def generate(
 
 def _load(models: ModelOptions, request: dict[str, Any]) -> LocalEngine:
     require_engine()
-    from draftgate.engine.settings import parse_settings
+    from draftgate.admission.settings import parse_settings
 
     # A typing mistake should not cost a model load.
     parse_settings({name: value for name, value in request.items() if name not in PROMPT_INPUTS})

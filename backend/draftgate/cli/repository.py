@@ -41,10 +41,10 @@ def _check(models: ModelOptions, limits: Limits) -> None:
         require_engine()
     except SetupError as error:
         raise _NotHere(error) from None
+    from draftgate.admission.keys import Keys
+    from draftgate.admission.policy import Policy
+    from draftgate.admission.policy_and_keys import PolicyAndKeys, empty_policy_warning
     from draftgate.assembly.loading import check_without_weights
-    from draftgate.engine.keys import Keys
-    from draftgate.engine.policy import Policy
-    from draftgate.engine.rulebook import Rulebook, empty_policy_warning
     from draftgate.model.tensor_files import HubUnreachableError
 
     named = limits.policy, limits.keys, models.draft, models.target, models.engines
@@ -59,7 +59,7 @@ def _check(models: ModelOptions, limits: Limits) -> None:
     if warning := empty_policy_warning(limits, policy):
         err.print(printable(f"warning: {warning}"), soft_wrap=True)
     if not {limits.policy, limits.keys} & {*absent}:
-        Rulebook.of(limits)
+        PolicyAndKeys.of(limits)
     if absent:
         raise _NotHere(f"{absent[0]} is not on this machine")
     try:

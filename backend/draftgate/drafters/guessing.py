@@ -2,25 +2,25 @@
 
 from abc import abstractmethod
 
-from draftgate.drafters.protocol import Drafter, DraftInputs, Followed, Proposal
+from draftgate.drafters.protocol import Drafter, DraftInputs, Proposal, SequenceView
 from draftgate.verify.rejection_sampler import RejectionSampler
 
 
 class GuessingDrafter(Drafter):
     @abstractmethod
-    def guess(self, sequence: Followed, most: int) -> list[tuple[int, float]]:
+    def guess(self, sequence: SequenceView, most: int) -> list[tuple[int, float]]:
         """Up to `most` next tokens, each with its risk. It is asked more than once a round."""
 
-    def risks(self, sequence: Followed, most: int) -> list[float]:
-        return [risk for _, risk in self._fitting(sequence, most)]
+    def rejection_probs(self, sequence: SequenceView, most: int) -> list[float]:
+        return [rejection_prob for _, rejection_prob in self._fitting(sequence, most)]
 
-    def guesses(self, sequence: Followed) -> list[int]:
+    def guesses(self, sequence: SequenceView) -> list[int]:
         return [token for token, _ in self._fitting(sequence, sequence.k)]
 
     def propose(self, inputs: DraftInputs, sampler: RejectionSampler) -> Proposal:
         return Proposal(inputs.guesses[:, : inputs.width] * inputs.k.sign()[:, None], inputs.k)
 
-    def _fitting(self, sequence: Followed, most: int) -> list[tuple[int, float]]:
+    def _fitting(self, sequence: SequenceView, most: int) -> list[tuple[int, float]]:
         """What a grammar forces, and then the guess for as long as the grammar allows it."""
         guess, constraint = self.guess(sequence, most), sequence.constraint
         if not constraint:

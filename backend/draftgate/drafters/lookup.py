@@ -7,7 +7,7 @@ from itertools import cycle, islice
 from weakref import WeakKeyDictionary
 
 from draftgate.drafters.guessing import GuessingDrafter
-from draftgate.drafters.protocol import Followed, Kit
+from draftgate.drafters.protocol import DrafterResources, SequenceView
 
 _TRUST_PER_TOKEN = 0.4  # the odds that a copy goes on, for each token that has matched
 
@@ -15,11 +15,11 @@ _TRUST_PER_TOKEN = 0.4  # the odds that a copy goes on, for each token that has 
 class Lookup(GuessingDrafter):
     name = "lookup"
 
-    def __init__(self, kit: Kit) -> None:
+    def __init__(self, resources: DrafterResources) -> None:
         # An index holds no pages, so it outlives a preemption and goes with its sequence.
-        self._indexes: WeakKeyDictionary[Followed, SuffixAutomaton] = WeakKeyDictionary()
+        self._indexes: WeakKeyDictionary[SequenceView, SuffixAutomaton] = WeakKeyDictionary()
 
-    def guess(self, sequence: Followed, most: int) -> list[tuple[int, float]]:
+    def guess(self, sequence: SequenceView, most: int) -> list[tuple[int, float]]:
         if sequence not in self._indexes:
             self._indexes[sequence] = SuffixAutomaton()
         index = self._indexes[sequence]

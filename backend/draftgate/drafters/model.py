@@ -11,18 +11,18 @@ from draftgate.base.arrays import on_device, table
 from draftgate.drafters.protocol import (
     RECENT_TOKENS,
     Drafter,
+    DrafterResources,
     DraftInputs,
-    Followed,
-    Kit,
     Proposal,
+    SequenceView,
 )
-from draftgate.runners.pages import Chunk, Extent, Holding, PagePool
-from draftgate.runners.protocol import DRAFT_STEP_WIDTH, Batch, Want
-from draftgate.runners.timing import Curve, measure_curve, measure_prefill
+from draftgate.runners.pages import PagePool, PageTable, PassBounds, PrefillChunk
+from draftgate.runners.protocol import DRAFT_STEP_WIDTH, Batch, ReturnLogits
+from draftgate.runners.timing import CostCurve, measure_curve, measure_prefill
 from draftgate.verify.masks import Masks
 from draftgate.verify.rejection_sampler import RejectionSampler
 
-_USUAL_RISK = 0.3
+_USUAL_REJECTION_PROB = 0.3
 
 
 class DraftModel(Drafter):
@@ -32,56 +32,56 @@ class DraftModel(Drafter):
     step_width = DRAFT_STEP_WIDTH
     _skips_forced = True
 
-    def __init__(self, kit: Kit) -> None:
-        runner = kit.draft
+    def __init__(self, resources: DrafterResources) -> None:
+        runner = resources.draft
         assert runner is not None
-        self._runner, self._prefill_tokens = runner, kit.prefill_tokens
+        self._runner, self._prefill_tokens = runner, resources.prefill_tokens
         self._context = runner.capacity.context
-        self.cache = PagePool(runner.capacity, kit.prefix_reuse)
+        self.cache = PagePool(runner.capacity, resources.prefix_reuse)
         self.stops_early = runner.device.type == "cpu"  # on a GPU, each look would stall the round
-        self._holdings: dict[Followed, Holding] = {}
-        self._reusable: dict[Followed, int] = {}  # asked once, since it hashes the whole prompt
+        self._page_tables: dict[SequenceView, PageTable] = {}
+        self._reusable: dict[SequenceView, int] = {}  # asked once, since it hashes the whole prompt
         self._blank: Tensor | None = None  # [0, 1, head rows], in the dtype of its logits
-        self._steps, self._token_seconds = Curve({1: 0}), 0.0
+        self._steps, self._token_seconds = CostCurve({1: 0}), 0.0
 
-    def risks(self, sequence: Followed, most: int) -> list[float]:
+    def rejection_probs(self, sequence: SequenceView, most: int) -> list[float]:
         slots = min(most, self._context - len(sequence.tokens))
         if not sequence.constraint:
-            return [_USUAL_RISK] * slots
+            return [_USUAL_REJECTION_PROB] * slots
         forced = min(slots, len(sequence.constraint.forced()))
-        return [0.0] * forced + [_USUAL_RISK] * (slots - forced)
+        return [0.0] * forced + [_USUAL_REJECTION_PROB] * (slots - forced)
 
-    def holding(self, sequence: Followed) -> Holding | None:
-        return self._holdings.get(sequence)
+    def page_table(self, sequence: SequenceView) -> PageTable | None:
+        return self._page_tables.get(sequence)
 
-    def can_run_ahead(self, sequence: Followed) -> bool:
+    def can_run_ahead(self, sequence: SequenceView) -> bool:
         # After a round that it sat out, it may be further behind than its first step can read.
         return sequence.drafter is self or len(sequence.tokens) >= self._context
 
-    def graph_width(self, sequence: Followed) -> int:
+    def graph_width(self, sequence: SequenceView) -> int:
         return sequence.k + sequence.needs_draft_bonus
 
-    def reserve(self, sequence: Followed) -> bool:
-        if (holding := self._holdings.get(sequence)) is None:
-            holding = self._holdings[sequence] = Holding(sequence.tokens, sequence.salt)
-            self.cache.adopt_prefix(holding)
-        return self.cache.grow(holding, min(sequence.reach, self._context))
+    def reserve(self, sequence: SequenceView) -> bool:
+        if (page_table := self._page_tables.get(sequence)) is None:
+            page_table = self._page_tables[sequence] = PageTable(sequence.tokens, sequence.salt)
+            self.cache.adopt_prefix(page_table)
+        return self.cache.grow(page_table, min(sequence.reach, self._context))
 
-    def prefill(self, sequences: list[Followed]) -> set[Followed]:
-        holdings, width = self._holdings, self.step_width
-        behind = {holdings[each]: each for each in sequences if holdings[each].unread > width}
+    def prefill(self, sequences: list[SequenceView]) -> set[SequenceView]:
+        page_tables, width = self._page_tables, self.step_width
+        behind = {page_tables[each]: each for each in sequences if page_tables[each].unread > width}
         if not behind:
             return set()
-        for holding in behind:
-            self.cache.adopt_prefix(holding)  # another may have read its prefix meanwhile
-        shortest_first = sorted(behind, key=lambda holding: holding.unread)
+        for page_table in behind:
+            self.cache.adopt_prefix(page_table)  # another may have read its prefix meanwhile
+        shortest_first = sorted(behind, key=lambda page_table: page_table.unread)
         if chunks := self.cache.chunks(shortest_first, self._prefill_tokens, width):
-            self._read_chunks(chunks, [behind[each.holding] for each in chunks])
+            self._read_chunks(chunks, [behind[each.page_table] for each in chunks])
             self.cache.filled(chunks)
-        return {each for holding, each in behind.items() if holding.unread > width}
+        return {each for page_table, each in behind.items() if page_table.unread > width}
 
-    def _read_chunks(self, chunks: list[Chunk], sequences: list[Followed]) -> None:
-        self._runner.forward(Batch.reading(chunks, self._runner.device), Want.NONE)
+    def _read_chunks(self, chunks: list[PrefillChunk], sequences: list[SequenceView]) -> None:
+        self._runner.forward(Batch.reading(chunks, self._runner.device), ReturnLogits.NONE)
 
     def propose(self, inputs: DraftInputs, sampler: RejectionSampler) -> Proposal:
         rows, width, masks = inputs.sequences, inputs.width, sampler.metadata.masks
@@ -94,11 +94,11 @@ class DraftModel(Drafter):
         steps = max((row.k + row.needs_draft_bonus for row in rows if row), default=width)
         if not self._runner.capturable:  # it cannot take a step in which every row is idle
             steps = int((k + bonus).max())
-        patience = _Patience(rows) if any(row and row.stakes for row in rows) else None
+        patience = _Patience(rows) if any(row and row.min_acceptance for row in rows) else None
         feed = None
         if any(row and row.constraint for row in rows):
             feed = _MaskedFeed(
-                [self._holdings[row] if row else Holding([]) for row in rows], masks, first
+                [self._page_tables[row] if row else PageTable([]) for row in rows], masks, first
             )
 
         drafts, step = k.new_zeros(len(k), width + 1), 0
@@ -132,8 +132,8 @@ class DraftModel(Drafter):
         width = min(self.step_width, inputs.width + 1)
         if sequences:
             width = min(self.step_width, max(map(self._most_unread, sequences)))
-            pages = 1 + max(self._holdings[each].pages[0] for each in sequences)
-            extent = Extent(pages, min(self._context, max(each.reach for each in sequences)))
+            pages = 1 + max(self._page_tables[each].pages[0] for each in sequences)
+            extent = PassBounds(pages, min(self._context, max(each.reach for each in sequences)))
         unread = self._unread(inputs) * live
         columns = torch.arange(RECENT_TOKENS, RECENT_TOKENS + width, device=live.device)
         tokens = inputs.recent.gather(1, (columns - unread[:, None]).clamp(max=RECENT_TOKENS - 1))
@@ -143,8 +143,8 @@ class DraftModel(Drafter):
     def _unread(self, inputs: DraftInputs) -> Tensor:
         return inputs.lengths - inputs.computed
 
-    def _most_unread(self, sequence: Followed) -> int:
-        return sequence.pending_tokens or self._holdings[sequence].unread
+    def _most_unread(self, sequence: SequenceView) -> int:
+        return sequence.pending_tokens or self._page_tables[sequence].unread
 
     def _kept(self, read: Tensor, first: Batch) -> Tensor:
         """read: [rows], the tokens that all the steps read. Returns those that may stay cached."""
@@ -162,30 +162,30 @@ class DraftModel(Drafter):
         if batch is None:
             assert self._blank is not None
             return self._blank.new_zeros(rows, *self._blank.shape[1:])
-        logits = self._runner.forward(batch, Want.LAST).logits
+        logits = self._runner.forward(batch, ReturnLogits.LAST).logits
         if self._blank is None:
             self._blank = logits.new_empty(0, *logits.shape[1:])
         return logits
 
-    def commit(self, sequence: Followed, computed: int) -> None:
-        self.cache.advance(self._holdings[sequence], min(computed, len(sequence.tokens) - 1))
+    def commit(self, sequence: SequenceView, computed: int) -> None:
+        self.cache.advance(self._page_tables[sequence], min(computed, len(sequence.tokens) - 1))
 
-    def release(self, sequence: Followed) -> None:
+    def release(self, sequence: SequenceView) -> None:
         self._reusable.pop(sequence, None)
-        if holding := self._holdings.pop(sequence, None):
-            self.cache.release(holding)
+        if page_table := self._page_tables.pop(sequence, None):
+            self.cache.release(page_table)
 
     def measure(self, max_batch_size: int) -> None:
         sizes = [(1 << power, 1) for power in range(max_batch_size.bit_length())]
-        self._steps = measure_curve(self._runner, Want.LAST, sizes)
+        self._steps = measure_curve(self._runner, ReturnLogits.LAST, sizes)
         self._token_seconds = measure_prefill(self._runner, self._prefill_tokens)
 
     def slot_seconds(self, rows: int) -> float:
         return self._steps(rows)
 
-    def prefill_seconds(self, sequence: Followed) -> float:
-        if sequence in self._holdings:
-            read = self._holdings[sequence].computed
+    def prefill_seconds(self, sequence: SequenceView) -> float:
+        if sequence in self._page_tables:
+            read = self._page_tables[sequence].computed
         elif (read := self._reusable.get(sequence, -1)) < 0:
             read = self._reusable[sequence] = self.cache.reusable(sequence.tokens, sequence.salt)
         unread = len(sequence.tokens) - read
@@ -198,10 +198,10 @@ class _MaskedFeed:
     A slot at which every row's token is forced takes no step: the next step reads that token too.
     """
 
-    def __init__(self, holdings: list[Holding], masks: Masks, first: Batch) -> None:
-        self._holdings = holdings
+    def __init__(self, page_tables: list[PageTable], masks: Masks, first: Batch) -> None:
+        self._page_tables = page_tables
         self._masks, self._first = masks, first
-        self._read = np.array([each.computed for each in self._holdings])
+        self._read = np.array([each.computed for each in self._page_tables])
 
     def next(self, drafts: Tensor, live: Tensor, widest: int) -> Batch | None:
         """drafts: [rows, slots so far]; live: [rows], each 0 or 1."""
@@ -211,7 +211,7 @@ class _MaskedFeed:
         unread = [
             (each.tokens[read:] + own[max(0, read - len(each.tokens)) :]) * bool(is_alive)
             for each, own, read, is_alive in zip(
-                self._holdings, drafted, self._read, alive, strict=True
+                self._page_tables, drafted, self._read, alive, strict=True
             )
         ]
         counts = np.array([len(each) for each in unread])
@@ -225,21 +225,26 @@ class _MaskedFeed:
 
     def added(self) -> Tensor:
         """[rows]: the tokens that its steps have read."""
-        added = self._read - [each.computed for each in self._holdings]
+        added = self._read - [each.computed for each in self._page_tables]
         return on_device({"added": added}, self._first.pages.device)["added"]
 
 
 class _Patience:
     """Follows how likely each row's drafts are to stand, from the draft model's own confidence."""
 
-    def __init__(self, rows: list[Followed | None]) -> None:
+    def __init__(self, rows: list[SequenceView | None]) -> None:
         # A good record makes up for low confidence, as under a lenient rule.
-        self._doubt = np.array([min(row.doubt, 1) if row else 0 for row in rows])
+        self._calibration = np.array([min(row.calibration, 1) if row else 0 for row in rows])
         most = max(row.k for row in rows if row)
-        self._stakes = table([row.stakes if row else [] for row in rows], most, np.float32)
+        self._min_acceptance = table(
+            [row.min_acceptance if row else [] for row in rows], most, np.float32
+        )
         self._standing = np.ones(len(rows))
 
     def is_spent(self, confidence: NDArray[Any], slot: int) -> NDArray[np.bool_]:
         """confidence: [rows], at the slot before this one."""
-        self._standing *= 1 - self._doubt * (1 - confidence)
-        return self._standing * (1 - self._doubt * _USUAL_RISK) < self._stakes[:, slot]
+        self._standing *= 1 - self._calibration * (1 - confidence)
+        return (
+            self._standing * (1 - self._calibration * _USUAL_REJECTION_PROB)
+            < self._min_acceptance[:, slot]
+        )

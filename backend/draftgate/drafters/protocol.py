@@ -11,7 +11,7 @@ from torch import Tensor
 
 from draftgate.base.options import MAX_DRAFT_TOKENS
 from draftgate.runners.heads import HeadNetwork
-from draftgate.runners.pages import Holding, PagePool
+from draftgate.runners.pages import PagePool, PageTable
 from draftgate.runners.protocol import Runner
 from draftgate.text.constraint import Constraint
 from draftgate.verify.rejection_sampler import RejectionSampler
@@ -20,7 +20,7 @@ from draftgate.verify.rejection_sampler import RejectionSampler
 RECENT_TOKENS = MAX_DRAFT_TOKENS + 1
 
 
-class Followed(Protocol):
+class SequenceView(Protocol):
     """What a drafter sees of a sequence. It is hashable, and its tokens only ever grow."""
 
     tokens: list[int]
@@ -28,13 +28,17 @@ class Followed(Protocol):
     pending_tokens: (
         int  # the most tokens that a round which the host has not read yet may add to them
     )
-    target: Holding  # how far the target has read them, and into which pages
+    target: PageTable  # how far the target has read them, and into which pages
     salt: bytes  # nothing may be shared between sequences whose salts differ
     constraint: Constraint | None  # a draft that it forbids is rejected, whoever made it
     needs_draft_bonus: bool  # its rule reads the draft's distribution after the last draft too
     k: int  # the most that this round may draft
-    doubt: float  # how often its drafts have failed, over how often their `risks` said
-    stakes: list[float]  # how likely each slot must be to stand, to be worth it; empty if all are
+    calibration: (
+        float  # how often its drafts have failed, over how often their `rejection_probs` said
+    )
+    min_acceptance: list[
+        float
+    ]  # how likely each slot must be to stand, to be worth it; empty if all are
 
     @property
     def drafter(self) -> "Drafter | None":
@@ -46,7 +50,7 @@ class Followed(Protocol):
 
 
 @dataclass(frozen=True)
-class Kit:
+class DrafterResources:
     """What the server has loaded, for a drafter to take its parts from."""
 
     draft: Runner | None
@@ -69,7 +73,7 @@ class DraftInputs(NamedTuple):
     width: int  # no k is larger
     # None where the row is not this drafter's. While a CUDA graph is captured the list is empty,
     # and the work may depend on the shapes alone.
-    sequences: list[Followed | None]
+    sequences: list[SequenceView | None]
 
 
 class Proposal(NamedTuple):
@@ -87,14 +91,14 @@ class Drafter(ABC):
     has_distribution: ClassVar[bool] = False
     needs_draft_model: ClassVar[bool] = False  # and so is left out under `--draft none`
     step_width: ClassVar[int] = 0  # the most tokens that its model reads in one pass of a round
-    stops_early = False  # it obeys `stakes`, and so may be given a larger k
+    stops_early = False  # it obeys `min_acceptance`, and so may be given a larger k
     cache: PagePool | None = None
 
-    def __init__(self, kit: Kit) -> None:  # noqa: B027
+    def __init__(self, resources: DrafterResources) -> None:  # noqa: B027
         """One serves all the requests of an engine."""
 
     @abstractmethod
-    def risks(self, sequence: Followed, most: int) -> list[float]:
+    def rejection_probs(self, sequence: SequenceView, most: int) -> list[float]:
         """For each token that it could draft now, the chance of a rejection there once reached."""
 
     @abstractmethod
@@ -104,37 +108,37 @@ class Drafter(ABC):
         Whether it drafts a slot must not depend on the token drawn there: that biases the output.
         """
 
-    def guesses(self, sequence: Followed) -> list[int]:
+    def guesses(self, sequence: SequenceView) -> list[int]:
         """The drafts of a drafter that works on the host. They are sent with the round."""
         return []
 
     # The rest is for a drafter that has a cache, or that takes time.
 
-    def holding(self, sequence: Followed) -> Holding | None:
+    def page_table(self, sequence: SequenceView) -> PageTable | None:
         """The sequence's share of its cache, which the device's state follows."""
         return None
 
-    def can_run_ahead(self, sequence: Followed) -> bool:
+    def can_run_ahead(self, sequence: SequenceView) -> bool:
         """Whether it can do without the tokens of the round in flight, which only the device has."""
         return False
 
-    def graph_width(self, sequence: Followed) -> int:
+    def graph_width(self, sequence: SequenceView) -> int:
         """The least k that a CUDA graph must have been captured for, to draft for this sequence."""
         return sequence.k
 
-    def reserve(self, sequence: Followed) -> bool:
+    def reserve(self, sequence: SequenceView) -> bool:
         """Make room for k drafts, or return False."""
         return True
 
-    def prefill(self, sequences: list[Followed]) -> set[Followed]:
+    def prefill(self, sequences: list[SequenceView]) -> set[SequenceView]:
         """Read up on those that it is about to draft for. Returns those that need another step."""
         return set()
 
-    def commit(self, sequence: Followed, computed: int) -> None:  # noqa: B027
+    def commit(self, sequence: SequenceView, computed: int) -> None:  # noqa: B027
         """The round that it drafted is committed, and by the device's count left so many tokens in
         its cache. The sequence may have kept fewer."""
 
-    def release(self, sequence: Followed) -> None:  # noqa: B027
+    def release(self, sequence: SequenceView) -> None:  # noqa: B027
         """The sequence has ended, or must give its pages back for a time."""
 
     def measure(self, max_batch_size: int) -> None:  # noqa: B027
@@ -144,5 +148,5 @@ class Drafter(ABC):
         """To draft one more token for each of so many rows."""
         return 0
 
-    def prefill_seconds(self, sequence: Followed) -> float:
+    def prefill_seconds(self, sequence: SequenceView) -> float:
         return 0

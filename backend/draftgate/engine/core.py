@@ -9,22 +9,19 @@ from typing import Any, NamedTuple
 
 import torch
 
+from draftgate.admission.policy import Policy
+from draftgate.admission.policy_and_keys import empty_policy_warning
+from draftgate.admission.request import AdmissionConfig, Request
 from draftgate.base.errors import GenerationError, RequestError, SetupError
 from draftgate.base.fallbacks import Fallbacks
 from draftgate.base.options import DEFAULT_DRAFT_TOKENS, Limits, ModelOptions
 from draftgate.drafters import registry
 from draftgate.drafters.model import DraftModel
-from draftgate.drafters.protocol import Drafter, Followed, Kit
-from draftgate.engine.costs import Costs
+from draftgate.drafters.protocol import Drafter, DrafterResources, SequenceView
 from draftgate.engine.generation import AnswerGroup, Generation, Listener
-from draftgate.engine.intake import Intake
 from draftgate.engine.log_probs import score_chunk
-from draftgate.engine.pacer import Pacer
 from draftgate.engine.pipeline import Pipeline
-from draftgate.engine.policy import Policy
-from draftgate.engine.request import Request, Terms
-from draftgate.engine.rulebook import empty_policy_warning
-from draftgate.engine.scheduler import Plan, Scheduler, Sequence
+from draftgate.engine.request_queue import RequestQueue
 from draftgate.engine.update import Update
 from draftgate.round.executor import RoundExecutor
 from draftgate.round.program import RoundProgram
@@ -32,9 +29,12 @@ from draftgate.round.simulation import SimulatedExecutor
 from draftgate.round.state import RequestStates
 from draftgate.round.stopwatch import Stopwatch
 from draftgate.runners.heads import HeadNetwork
-from draftgate.runners.pages import Chunk, PagePool
-from draftgate.runners.protocol import Batch, Runner, Want
+from draftgate.runners.pages import PagePool, PrefillChunk
+from draftgate.runners.protocol import Batch, ReturnLogits, Runner
 from draftgate.runners.timing import measure_curve
+from draftgate.scheduling.cost_model import CostModel
+from draftgate.scheduling.pacer import Pacer
+from draftgate.scheduling.scheduler import Scheduler, Sequence, StepPlan
 from draftgate.text.streaming import Vocabulary
 from draftgate.verify.block import PivotScorer
 from draftgate.verify.metadata import SamplerConfig
@@ -82,10 +82,10 @@ class Engine:
         self.pair = pair
         device = pair.target.device
         prefill_tokens = options.prefill_tokens or (2048 if device.type == "cuda" else 256)
-        kit = Kit(pair.draft, options.prefix_reuse, prefill_tokens, pair.head)
+        resources = DrafterResources(pair.draft, options.prefix_reuse, prefill_tokens, pair.head)
         kinds = [pair.drafter] * bool(pair.draft) + registry.DRAFTERS
-        self.drafters = {kind.name: kind(kit) for kind in kinds}
-        self.terms = Terms.of(
+        self.drafters = {kind.name: kind(resources) for kind in kinds}
+        self.admission = AdmissionConfig.of(
             limits,
             pair.target.capacity.context,
             pair.vocabulary.size,
@@ -98,7 +98,7 @@ class Engine:
         pages = PagePool(pair.target.capacity, options.prefix_reuse)
         self._caches = [pages, *(each.cache for each in self.drafters.values() if each.cache)]
         self.stopwatch = Stopwatch()
-        program = _program(pair, [*self.drafters.values()], self.terms, options.max_batch_size)
+        program = _program(pair, [*self.drafters.values()], self.admission, options.max_batch_size)
         self.executor = RoundExecutor(program, self.stopwatch)
         # Launching a round before the last is read gains only where a launch does not wait.
         self.runs_ahead = device.type != "cpu" and all(each.capturable for each in pair.runners)
@@ -118,29 +118,29 @@ class Engine:
         self.failures_in_a_row = 0
         self.batch_sizes: deque[int] = deque(maxlen=4096)  # of recent rounds, for the metrics
 
-        self._generations = Intake(pair.vocabulary, options.max_batch_size + limits.max_queue)
+        self._generations = RequestQueue(pair.vocabulary, options.max_batch_size + limits.max_queue)
 
     def adapt(self) -> None:
         """Time the passes, and from now on choose k for the requests that leave it open."""
         most = self._scheduler.max_batch_size
         batches = [1 << power for power in range(most.bit_length())]
         blocks = [(1, 1), (1, 2), *((rows, width) for rows in batches for width in (4, 6))]
-        verify = measure_curve(self.pair.target, Want.ALL, blocks)
+        verify = measure_curve(self.pair.target, ReturnLogits.ALL, blocks)
         for drafter in self.drafters.values():
             drafter.measure(most)
-        self._pacer.adapt(Costs(verify), padded=self.pair.target.capturable)
-        self.terms = replace(self.terms, adaptive=True)
+        self._pacer.adapt(CostModel(verify), padded=self.pair.target.capturable)
+        self.admission = replace(self.admission, adaptive=True)
 
-    def reread_terms(self) -> Terms:
-        """From the operator's files, to be assigned to `terms`. Raises SetupError."""
-        terms, path = self.terms.reread(), self.terms.limits.policy
+    def reread_admission(self) -> AdmissionConfig:
+        """From the operator's files, to be assigned to `admission`. Raises SetupError."""
+        admission, path = self.admission.reread(), self.admission.limits.policy
         # More likely caught half-written than meant.
-        warning = empty_policy_warning(terms.limits, terms.policy)
-        if warning and not self.terms.policy.is_empty:
+        warning = empty_policy_warning(admission.limits, admission.policy)
+        if warning and not self.admission.policy.is_empty:
             raise SetupError(warning)
-        if terms.policy.strict_tool_calls != self.terms.policy.strict_tool_calls:
+        if admission.policy.strict_tool_calls != self.admission.policy.strict_tool_calls:
             raise SetupError(f"the policy {path}: strict_tool_calls changes only at a restart")
-        return terms
+        return admission
 
     def prepare_grammars(self) -> None:
         """Otherwise the first request with a grammar does this, and holds the others up for a moment."""
@@ -165,14 +165,14 @@ class Engine:
         settings: Mapping[str, Any],
         listener: Listener,
         until_rejection: bool = False,
-        terms: Terms | None = None,
+        admission: AdmissionConfig | None = None,
     ) -> Generation:
         """Raises RequestError, or promises the listener exactly one final update for each answer.
 
         `until_rejection` ends the request at its first rejected draft, and describes that draft.
-        `terms` are those of its key, if it has one.
+        `admission` are those of its key, if it has one.
         """
-        request = Request.admit(prompt, settings, terms or self.terms)
+        request = Request.admit(prompt, settings, admission or self.admission)
         return self.enqueue(request, listener, until_rejection)
 
     def enqueue(
@@ -195,7 +195,7 @@ class Engine:
     def cancel(self, request_id: str, key: str | None = None) -> bool:
         """Returns whether a request had this id and this key."""
         check_cancellable(request_id)
-        own = [each for each in self._generations.snapshot() if each.request.terms.key == key]
+        own = [each for each in self._generations.snapshot() if each.request.admission.key == key]
         found = [each for each in own if each.request.settings.id == request_id]
         for generation in found:
             generation.cancel()
@@ -213,17 +213,17 @@ class Engine:
 
     def warm_up(self) -> None:
         """Compile the common kernels now, and fail now if the models cannot run at all."""
-        on_gpu, context = self.pair.target.device.type == "cuda", self.terms.context
+        on_gpu, context = self.pair.target.device.type == "cuda", self.admission.context
         prompt = [1] * min(64 if on_gpu else 2, context // 2)
         settings = {
             "max_tokens": min(3 if on_gpu else 1, context - len(prompt)),
             "ignore_eos": True,
         }
-        usual = min(DEFAULT_DRAFT_TOKENS, self.terms.largest_k)
-        terms = replace(self.terms, policy=Policy())  # which is for clients
+        usual = min(DEFAULT_DRAFT_TOKENS, self.admission.largest_k)
+        admission = replace(self.admission, policy=Policy())  # which is for clients
         for k in (0, usual) if on_gpu else (usual,):
             ended: list[Update] = []
-            request = Request.admit(prompt, settings | {"num_draft_tokens": k}, terms)
+            request = Request.admit(prompt, settings | {"num_draft_tokens": k}, admission)
             self.enqueue(request, ended.append)
             while self.busy:
                 self.step()
@@ -252,7 +252,7 @@ class Engine:
         except Exception as error:
             self._fail(suspects, error)
 
-    def _plan(self, in_line: list[Sequence]) -> Plan | None:
+    def _plan(self, in_line: list[Sequence]) -> StepPlan | None:
         """None if the round in flight must be committed first."""
         scheduler, ahead = self._scheduler, bool(self._pipeline)
         batch = {each: self._generations[each].request for each in scheduler.running + in_line}
@@ -271,38 +271,44 @@ class Engine:
         self.stopwatch.lap("scheduling")
         return plan
 
-    def _score_prompts(self, plan: Plan) -> Plan:
+    def _score_prompts(self, plan: StepPlan) -> StepPlan:
         """Reads the prompts whose log-probabilities are wanted, and returns the rest of the plan."""
         scoring = [each for each in self._scheduler.running if each.scoring]
         if not scoring:
             return plan
-        target, chunks = self.pair.target, {each.holding: each for each in plan.prefill}
+        target, chunks = self.pair.target, {each.page_table: each for each in plan.prefill}
         width = (
-            self.terms.limits.max_draft_tokens + 1 if target.capacity.linear else _SCORED_AT_ONCE
+            self.admission.limits.max_draft_tokens + 1
+            if target.capacity.linear
+            else _SCORED_AT_ONCE
         )
         for sequence in scoring:
             generation, start = self._generations[sequence], sequence.target.computed
-            chunk = chunks.pop(sequence.target, Chunk(sequence.target, start, 0))
+            chunk = chunks.pop(sequence.target, PrefillChunk(sequence.target, start, 0))
             sizes = width, self.pair.vocabulary.size, generation.request.settings.top_logprobs or 0
             generation.take_prompt_scores(start, score_chunk(target, chunk, *sizes))
             self._scheduler.target.filled([chunk])
             if generation.ended:
                 self._report(generation)
-        return Plan([*chunks.values()], [each for each in plan.round if each in self._generations])
+        return StepPlan(
+            [*chunks.values()], [each for each in plan.round if each in self._generations]
+        )
 
     def _catch_up(self, sequences: list[Sequence]) -> list[Generation]:
         """Returns those whose drafters are ready. No drafter reads a prompt before it is needed."""
-        behind: set[Followed] = set()
+        behind: set[SequenceView] = set()
         for drafter in self.drafters.values():
             behind |= drafter.prefill([each for each in sequences if each.drafter is drafter])
         return [self._generations[each] for each in sequences if each not in behind]
 
-    def _prefill(self, chunks: list[Chunk]) -> None:
+    def _prefill(self, chunks: list[PrefillChunk]) -> None:
         if chunks:
-            self.pair.target.forward(Batch.reading(chunks, self.pair.target.device), Want.NONE)
+            self.pair.target.forward(
+                Batch.reading(chunks, self.pair.target.device), ReturnLogits.NONE
+            )
             self._scheduler.target.filled(chunks)
 
-    def _round(self, generations: list[Generation], chunks: list[Chunk]) -> None:
+    def _round(self, generations: list[Generation], chunks: list[PrefillChunk]) -> None:
         """`chunks` are the target's prefill, for the same pass."""
         prefill = Batch.reading(chunks, self.pair.target.device) if chunks else None
         self.stopwatch.lap("prefill")
@@ -352,10 +358,12 @@ class Engine:
         generation.report()
 
 
-def _program(pair: Pair, drafters: list[Drafter], terms: Terms, most_rows: int) -> RoundProgram:
+def _program(
+    pair: Pair, drafters: list[Drafter], admission: AdmissionConfig, most_rows: int
+) -> RoundProgram:
     vocabulary, device = pair.vocabulary, pair.target.device
     openers = torch.zeros(vocabulary.size, dtype=torch.bool)
-    if terms.policy.strict_tool_calls:
+    if admission.policy.strict_tool_calls:
         openers[vocabulary.call_openers] = True
     states = RequestStates(
         most_rows=most_rows,

@@ -4,16 +4,16 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from draftgate.admission.request import Request
 from draftgate.base.errors import DraftgateError, GenerationError, RequestError
 from draftgate.engine.guard import Guard, Markers
-from draftgate.engine.inputs import sampling_params
-from draftgate.engine.log_probs import Scored, entry, prompt_entries
-from draftgate.engine.request import Request
-from draftgate.engine.scheduler import Sequence
-from draftgate.engine.update import DraftCounts, FinishReason, Rejection, Summary, Update
+from draftgate.engine.log_probs import TokenScore, entry, prompt_entries
+from draftgate.engine.sampling_params import sampling_params
+from draftgate.engine.update import AnswerSummary, DraftCounts, FinishReason, Rejection, Update
 from draftgate.round.randomness import stream_key
 from draftgate.round.results import Outcome
 from draftgate.round.state import LOSSLESS, RequestRow
+from draftgate.scheduling.scheduler import Sequence
 from draftgate.text.dialects import UNKNOWN
 from draftgate.text.events import Parser, Reporter, opening_of
 from draftgate.text.phrases import Phrases
@@ -48,7 +48,7 @@ class AnswerGroup:
         self.echo = "" if settings.exclude_input_in_output else vocabulary.decode(request.prompt)
         self.stop_words = Phrases(settings.stop_words)
         self.markers = Markers(
-            vocabulary.dialect, request.terms.policy.rearm_on + settings.rearm_on
+            vocabulary.dialect, request.admission.policy.rearm_on + settings.rearm_on
         )
         self.end_ids = vocabulary.eos_ids
         if settings.end_id is not None:
@@ -70,16 +70,16 @@ class AnswerGroup:
 class Generation:
     def __init__(self, group: AnswerGroup) -> None:
         request, vocabulary, opening = group.request, group.vocabulary, group.opening
-        settings, terms, policy = request.settings, request.terms, request.terms.policy
+        settings, admission, policy = request.settings, request.admission, request.admission.policy
         self.request, self.group = request, group
         self._index = len(group.answers)
         self.sequence: Sequence = Sequence(
             tokens=list(request.prompt),
             max_length=len(request.prompt) + request.max_tokens,
-            largest_k=terms.largest_k,
+            largest_k=admission.largest_k,
             needs_draft_bonus=request.rule.needs_draft_bonus,
-            api_key=terms.key,
-            salt=f"{terms.key}/{settings.cache_salt}".encode(errors="surrogatepass"),
+            api_key=admission.key,
+            salt=f"{admission.key}/{settings.cache_salt}".encode(errors="surrogatepass"),
             scoring=settings.prompt_logprobs and not self._index,
             leader=group.answers[0].sequence if self._index else None,
         )
@@ -107,7 +107,7 @@ class Generation:
         self._relaxed_log_probs: list[float] = []
         self._drafts = DraftCounts()
         self._cum_log_prob = 0.0
-        self._prompt_scores: list[Scored] = []
+        self._prompt_scores: list[TokenScore] = []
         self._rejection: Rejection | None = None
         self._times = {"arrival_time_ns": time.monotonic_ns()}
         self._update = self._blank_update()
@@ -171,7 +171,7 @@ class Generation:
             describes_rejection=self.group.until_rejection,
         )
 
-    def take_prompt_scores(self, start: int, scored: list[Scored]) -> None:
+    def take_prompt_scores(self, start: int, scored: list[TokenScore]) -> None:
         """For the tokens after `start`, on behalf of all the answers. A preemption restarts it."""
         self._prompt_scores[start:], prompt = scored, self.request.prompt
         if len(self._prompt_scores) == len(prompt) - 1:
@@ -295,7 +295,9 @@ class Generation:
         settings, update = self.request.settings, self._update
         self._record([token], [outcome.origins[slot]], [log_prob], [outcome.charges[slot]])
         if settings.top_logprobs is not None:
-            scored = Scored(log_prob, outcome.top_log_probs[slot] if outcome.top_log_probs else [])
+            scored = TokenScore(
+                log_prob, outcome.top_log_probs[slot] if outcome.top_log_probs else []
+            )
             update.entries["logprobs"].append(entry(self._vocabulary, token, self._offset, scored))
 
         spelling = self._vocabulary.special.get(token, "")
@@ -336,7 +338,7 @@ class Generation:
             events=[] if asked.return_events else None,
         )
 
-    def _summary(self, finish_reason: FinishReason) -> Summary:
+    def _summary(self, finish_reason: FinishReason) -> AnswerSummary:
         self.note_time("last_token_time_ns")
         held, reused = (
             -(-len(self.sequence.tokens) // self.group.page_size),
@@ -348,7 +350,7 @@ class Generation:
             "kv_cache_alloc_total_blocks": held,
         }
         wanted = self.request.settings.return_perf_metrics
-        return Summary(
+        return AnswerSummary(
             finish_reason,
             self.generated,
             self._drafts.total("drafted"),

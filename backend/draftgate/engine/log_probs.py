@@ -9,33 +9,37 @@ from draftgate.round.results import (
     read_top_log_probs,
     top_log_probs,
 )
-from draftgate.runners.pages import Chunk
-from draftgate.runners.protocol import Batch, Runner, Want
+from draftgate.runners.pages import PrefillChunk
+from draftgate.runners.protocol import Batch, ReturnLogits, Runner
 from draftgate.text.streaming import Detokenizer, Vocabulary
 
 
-class Scored(NamedTuple):
+class TokenScore(NamedTuple):
     log_prob: float
     top: TopLogProbs
 
 
 def score_chunk(
-    target: Runner, chunk: Chunk, width: int, vocab_size: int, top: int
-) -> list[Scored]:
+    target: Runner, chunk: PrefillChunk, width: int, vocab_size: int, top: int
+) -> list[TokenScore]:
     """Reads it into the cache, so many tokens at a time. Scores the token after each of its own."""
-    scored: list[Scored] = []
+    scored: list[TokenScore] = []
     end = chunk.start + chunk.size
     for start in range(chunk.start, end, width):
-        part = Chunk(chunk.holding, start, min(width, end - start))
-        logits = target.forward(Batch.reading([part], target.device), Want.ALL).logits[0]
+        part = PrefillChunk(chunk.page_table, start, min(width, end - start))
+        logits = target.forward(Batch.reading([part], target.device), ReturnLogits.ALL).logits[0]
         log_probs = log_probs_of(logits, vocab_size)
-        following = chunk.holding.tokens[start + 1 : start + 1 + part.size]
+        following = chunk.page_table.tokens[start + 1 : start + 1 + part.size]
         own = log_probs[range(part.size), following].tolist()
-        scored += map(Scored, own, read_top_log_probs(top_log_probs(log_probs, top).cpu().numpy()))
+        scored += map(
+            TokenScore, own, read_top_log_probs(top_log_probs(log_probs, top).cpu().numpy())
+        )
     return scored
 
 
-def entry(vocabulary: Vocabulary, token: int, offset: int, scored: Scored | None) -> dict[str, Any]:
+def entry(
+    vocabulary: Vocabulary, token: int, offset: int, scored: TokenScore | None
+) -> dict[str, Any]:
     """For a receipt. `offset` is the number of characters before it."""
 
     def described(token: int, log_prob: float | None) -> dict[str, Any]:
@@ -52,7 +56,7 @@ def entry(vocabulary: Vocabulary, token: int, offset: int, scored: Scored | None
 
 
 def prompt_entries(
-    vocabulary: Vocabulary, prompt: list[int], scored: list[Scored]
+    vocabulary: Vocabulary, prompt: list[int], scored: list[TokenScore]
 ) -> list[dict[str, Any]]:
     """`scored` begins with the second token, since nothing predicts the first."""
     detokenizer, entries, offset = Detokenizer(vocabulary, []), [], 0

@@ -8,17 +8,17 @@ such a request's part in the next round is dropped.
 from typing import NamedTuple
 
 from draftgate.engine.generation import Generation
-from draftgate.engine.pacer import Drafted, Pacer
-from draftgate.engine.scheduler import Sequence
 from draftgate.round.executor import PendingRound, RoundExecutor
 from draftgate.round.stopwatch import Stopwatch
 from draftgate.runners.protocol import Batch
+from draftgate.scheduling.pacer import LaunchedRow, Pacer
+from draftgate.scheduling.scheduler import Sequence
 
 
 class _Launched(NamedTuple):
     pending: PendingRound
     generations: list[Generation]
-    rows: list[Drafted]
+    rows: list[LaunchedRow]
     wanted: dict[Sequence, int]  # those whose results still count, each with its index
 
 
@@ -35,7 +35,11 @@ class Pipeline:
         for generation in generations:
             sequence = generation.sequence
             sequence.pending_tokens = sequence.k + 1
-            rows.append(Drafted(sequence, generation.request, sequence.drafter, sequence.risks))
+            rows.append(
+                LaunchedRow(
+                    sequence, generation.request, sequence.drafter, sequence.rejection_probs
+                )
+            )
         wanted = {row.sequence: index for index, row in enumerate(rows)}
         self._rounds.append(_Launched(pending, generations, rows, wanted))
         self._stopwatch.lap("staging inputs")

@@ -51,7 +51,7 @@ class DraftCounts:
 
 
 @dataclass(frozen=True)
-class Summary:
+class AnswerSummary:
     finish_reason: FinishReason
     generated: int
     drafted: int
@@ -81,14 +81,14 @@ class Update:
     cum_log_prob: float = 0.0
     events: list[Event] | None = None
     entries: dict[str, list[Any]] = field(default_factory=dict)  # of log-probabilities, by name
-    summary: Summary | None = None
+    summary: AnswerSummary | None = None
     error: DraftgateError | None = None
 
     @property
     def final(self) -> bool:
         return self.summary is not None or self.error is not None
 
-    def result(self) -> Summary:
+    def result(self) -> AnswerSummary:
         """For the last update: its summary, or else its error, raised."""
         if self.summary is None:
             raise self.error or ValueError("the request has not ended")

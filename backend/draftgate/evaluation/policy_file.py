@@ -4,7 +4,7 @@ from typing import Any
 
 import tomlkit
 
-from draftgate.engine.settings import rule_named
+from draftgate.admission.settings import rule_named
 from draftgate.evaluation.calibration import Calibration
 from draftgate.evaluation.store import Heading
 

@@ -121,7 +121,7 @@ class Local(Venue):
         return (TARGET if setting == DRAFT and self.times_draft else setting).request()
 
     def check(self, settings: list[Setting]) -> None:
-        from draftgate.engine.settings import parse_settings
+        from draftgate.admission.settings import parse_settings
 
         for setting in settings:
             try:

@@ -5,8 +5,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
+from draftgate.admission.keys import Keys
 from draftgate.base.errors import DraftgateError, SetupError, UnauthorizedError
-from draftgate.engine.keys import Keys
 from draftgate.serving.caller import Caller
 from draftgate.serving.log_file import LogFile, opening_fields
 

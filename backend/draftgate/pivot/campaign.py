@@ -9,7 +9,7 @@ from pathlib import Path
 
 from draftgate.base.progress import Report
 from draftgate.engine.core import Engine
-from draftgate.engine.worker import Worker
+from draftgate.engine.thread import EngineThread
 from draftgate.evaluation.judge import Judge
 from draftgate.evaluation.tasks.task import Example, Task
 from draftgate.pivot.labeller import Labeller
@@ -90,7 +90,7 @@ class Campaign:
             show()
 
         async def run_all() -> None:
-            labeller = Labeller(Worker(engine), self._task.score, judge)
+            labeller = Labeller(EngineThread(engine), self._task.score, judge)
             walking = (self._walk(labeller, examples, encode, save) for _ in range(walkers))
             tasks = [asyncio.create_task(each) for each in walking]
             try:
@@ -115,7 +115,7 @@ class Campaign:
     ) -> None:
         for example in examples:
             prompt = encode(example)
-            if len(prompt) >= labeller.worker.engine.terms.context:
+            if len(prompt) >= labeller.worker.engine.admission.context:
                 self.totals.too_long += 1
                 continue
             walk = self._begun.pop(example.key, None) or Walk(self._method, example.key)

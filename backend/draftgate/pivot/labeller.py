@@ -10,8 +10,8 @@ import zlib
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from draftgate.engine.thread import EngineThread
 from draftgate.engine.update import Update
-from draftgate.engine.worker import Worker
 from draftgate.evaluation.judge import Judge
 from draftgate.evaluation.tasks.task import Example, Scorer
 from draftgate.pivot.labels import Label, Walk
@@ -29,7 +29,7 @@ class Rollout(NamedTuple):
 
 @dataclass(frozen=True)
 class Labeller:
-    worker: Worker
+    worker: EngineThread
     score: Scorer
     judge: Judge | None
 
@@ -121,7 +121,7 @@ class Labeller:
         """Whether anything can follow this answer."""
         engine = self.worker.engine
         ended = bool(answer) and answer[-1] in engine.pair.vocabulary.eos_ids
-        return not ended and len(prompt) + len(answer) < engine.terms.context
+        return not ended and len(prompt) + len(answer) < engine.admission.context
 
     async def _generate(
         self,
@@ -134,7 +134,7 @@ class Labeller:
     ) -> Update:
         method = walk.method
         settings: dict[str, Any] = {
-            "max_tokens": min(most, self.worker.engine.terms.context - len(tokens)),
+            "max_tokens": min(most, self.worker.engine.admission.context - len(tokens)),
             **method.model_dump(include={"temperature", "top_k", "top_p"}),
         }
         # A greedy rollout is the same at any k, and leaves that to the pacer.

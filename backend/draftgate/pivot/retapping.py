@@ -17,7 +17,7 @@ from draftgate.pivot.labels import (
     required_walks,
     resumed_walks,
 )
-from draftgate.runners.protocol import Batch, Runner, Want
+from draftgate.runners.protocol import Batch, ReturnLogits, Runner
 
 
 class Reader:
@@ -49,7 +49,9 @@ class Reader:
             fed, starts, counts = map(pages.new_tensor, ([chunk], [start], [len(chunk)]))
             batch = Batch(fed, starts, counts, pages[None])
             last = start + len(chunk) == len(tokens)
-            hidden = self._target.forward(batch, Want.ALL if last else Want.NONE).hidden
+            hidden = self._target.forward(
+                batch, ReturnLogits.ALL if last else ReturnLogits.NONE
+            ).hidden
         self._cached = tokens
         assert hidden is not None, "the runner was loaded with taps"
         return hidden[0, -1].float().tolist()

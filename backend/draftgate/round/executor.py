@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple, Protocol
 
-from draftgate.drafters.protocol import Drafter, Followed
+from draftgate.drafters.protocol import Drafter, SequenceView
 from draftgate.round.graphs import RoundGraphs
 from draftgate.round.program import RoundOutput, RoundPlan, RoundProgram
 from draftgate.round.results import Outcome, read_outcomes
@@ -20,7 +20,7 @@ class Running(Protocol):
     """What the executor sees of a request."""
 
     @property
-    def sequence(self) -> Followed: ...
+    def sequence(self) -> SequenceView: ...
 
     def request_row(self) -> RequestRow:
         """As of its last committed token."""
@@ -58,7 +58,7 @@ class RoundExecutor:
         on_cpu = program.target.device.type == "cpu"
         self._submit = submit_on_cpu if on_cpu else submit_on_cuda
         self._free = list(reversed(range(program.states.most_rows)))
-        self._rows: dict[Followed, _Row] = {}
+        self._rows: dict[SequenceView, _Row] = {}
         # The last round's rows and plan, of which the next round can usually keep the most.
         self._batch: list[_Row] = []
         self._plan: RoundPlan | None = None
@@ -81,7 +81,7 @@ class RoundExecutor:
         self._stopwatch.lap("program")
         return PendingRound(plan, fetch)
 
-    def release(self, sequence: Followed) -> None:
+    def release(self, sequence: SequenceView) -> None:
         """Its row is written afresh if it has another round. One in flight is not disturbed."""
         if row := self._rows.pop(sequence, None):
             self._free.append(row.index)
@@ -97,7 +97,7 @@ class RoundExecutor:
         self._set_drafter(row, sequence)
         return row
 
-    def _stage(self, row: _Row, sequence: Followed) -> None:
+    def _stage(self, row: _Row, sequence: SequenceView) -> None:
         """Sends what has changed since the row's last round."""
         states, drafter = self._states, sequence.drafter
         if drafter is not row.drafter:
@@ -109,15 +109,15 @@ class RoundExecutor:
             states.write_target_pages(row.index, sequence.target)
         if drafter is None:
             return
-        if (holding := drafter.holding(sequence)) is None:
+        if (page_table := drafter.page_table(sequence)) is None:
             states.write_guesses(row.index, drafter.guesses(sequence))
             return
-        if holding.pages_sent < len(holding.pages):
-            states.write_draft_pages(row.index, holding)
+        if page_table.pages_sent < len(page_table.pages):
+            states.write_draft_pages(row.index, page_table)
         if not sequence.pending_tokens:  # a prefill may have moved it
-            states.write_draft_computed(row.index, holding.computed)
+            states.write_draft_computed(row.index, page_table.computed)
 
-    def _set_drafter(self, row: _Row, sequence: Followed) -> None:
+    def _set_drafter(self, row: _Row, sequence: SequenceView) -> None:
         drafter, asked = sequence.drafter, row.request.params
         scored = drafter is not None and drafter.has_distribution
         rule = asked.rule if scored or (drafter and row.request.judges_guesses) else LOSSLESS
@@ -129,8 +129,8 @@ class RoundExecutor:
         )
         number = self.program.drafters.index(drafter) if drafter else NO_DRAFTER
         self._states.write_drafter(row.index, number, row.params)
-        if holding := drafter and drafter.holding(sequence):
-            holding.pages_sent = 0
+        if page_table := drafter and drafter.page_table(sequence):
+            page_table.pages_sent = 0
         self._plan = None
 
     def _plan_for(self, rows: list[_Row]) -> RoundPlan:

@@ -17,10 +17,10 @@ from draftgate.base.errors import SetupError
 from draftgate.base.progress import Report
 from draftgate.round.program import RoundOutput, RoundPlan, RoundProgram
 from draftgate.round.state import NEUTRAL, NO_DRAFTER, RequestRow
-from draftgate.runners.graphs import Capture, Grid
+from draftgate.runners.graphs import Capture, GraphSizes
 from draftgate.runners.memory import check_headroom
-from draftgate.runners.pages import Capacity, Chunk, Holding
-from draftgate.runners.protocol import Batch, Want
+from draftgate.runners.pages import CacheCapacity, PageTable, PrefillChunk
+from draftgate.runners.protocol import Batch, ReturnLogits
 from draftgate.verify.metadata import RULE_NUMBERS, Stages
 from draftgate.verify.rules.lossy import Lossy
 
@@ -80,7 +80,7 @@ class RoundGraphs:
         """Raises unless every graph gives what the program does. No request may be running: this
         overwrites the first row of the state, and the first pages of the caches."""
         program = self._program
-        grid = Grid.of(program.target.capacity, program.states.most_rows, most_drafts + 1)
+        grid = GraphSizes.of(program.target.capacity, program.states.most_rows, most_drafts + 1)
         rows, ks = grid.rows, [width - 1 for width in grid.widths]
         kinds = {each.needs_draft_model for each in program.drafters}
         sizes = {RoundSize(n, k, kind and k > 0) for n, k, kind in product(rows, ks, kinds)}
@@ -126,8 +126,8 @@ class _Trial:
         self._program = program
         target, self._caches = program.target, program.capacities
         self._max_length = min(_TRIAL_LENGTH, *(each.context for each in self._caches))
-        prompt = Chunk(self._holding(self._caches[0]), 0, len(_TRIAL_TOKENS) - 1)
-        target.forward(Batch.reading([prompt], target.device), Want.NONE)
+        prompt = PrefillChunk(self._holding(self._caches[0]), 0, len(_TRIAL_TOKENS) - 1)
+        target.forward(Batch.reading([prompt], target.device), ReturnLogits.NONE)
 
     def results(self, size: RoundSize, run: Callable[[], RoundOutput]) -> Tensor:
         """The tokens and log-probabilities of its round, and then the state that the round left."""
@@ -157,5 +157,5 @@ class _Trial:
         state = after.lengths[-1:], after.rounds[-1:], after.draft_computed[-1:], after.recent[-1]
         return torch.cat([tokens, log_probs.where(tokens >= 0, 0), *state])
 
-    def _holding(self, cache: Capacity) -> Holding:
-        return Holding(_TRIAL_TOKENS, pages=list(range(cache.pages_for(self._max_length))))
+    def _holding(self, cache: CacheCapacity) -> PageTable:
+        return PageTable(_TRIAL_TOKENS, pages=list(range(cache.pages_for(self._max_length))))

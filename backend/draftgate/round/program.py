@@ -12,12 +12,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from draftgate.drafters.protocol import RECENT_TOKENS, Drafter, DraftInputs, Followed
+from draftgate.drafters.protocol import RECENT_TOKENS, Drafter, DraftInputs, SequenceView
 from draftgate.round.randomness import uniforms
 from draftgate.round.results import log_probs_of, top_log_probs
 from draftgate.round.state import BatchState, RequestStates
-from draftgate.runners.pages import Capacity, Extent
-from draftgate.runners.protocol import Batch, Runner, Want
+from draftgate.runners.pages import CacheCapacity, PassBounds
+from draftgate.runners.protocol import Batch, ReturnLogits, Runner
 from draftgate.verify.masks import Masks
 from draftgate.verify.metadata import SamplerConfig, SamplingMetadata, SamplingParams, Stages
 from draftgate.verify.rejection_sampler import BY_SLOT, RejectionSampler
@@ -31,7 +31,7 @@ class RoundPlan(NamedTuple):
     widths: Mapping[Drafter, int]  # the drafters that take part, each with its largest k
     stages: Stages
     # A CUDA graph has none of the rest.
-    sequences: Sequence[Followed] = ()
+    sequences: Sequence[SequenceView] = ()
     prefill: Batch | None = None  # prompts for the target to read in the same pass
     top_logprobs: Mapping[int, int] = {}  # by row, how many it asked for
     rejections: bool = False
@@ -53,7 +53,7 @@ class RoundProgram:
     make_sampler: type[RejectionSampler]
 
     @cached_property
-    def capacities(self) -> list[Capacity]:
+    def capacities(self) -> list[CacheCapacity]:
         """Of the target's cache, and then of the draft's if there is one."""
         return [
             self.target.capacity,
@@ -80,7 +80,7 @@ class RoundProgram:
             prefill=plan.prefill,
             in_graph=not plan.sequences,
         )
-        logits, hidden = self.target.forward(verified, Want.ALL)
+        logits, hidden = self.target.forward(verified, ReturnLogits.ALL)
         masks.reach({row: each[1 : each[0]] for row, each in enumerate(drafted)})
         verdict = sampler.verdict(logits, hidden, block[:, 1:], counts)
 
@@ -93,13 +93,13 @@ class RoundProgram:
         ]
         return RoundOutput(slots, [torch.cat([draft_computed[:, None], verdict], 1), *tops])
 
-    def _bounds(self, sequences: Sequence[Followed]) -> tuple[Extent | None, int | None]:
+    def _bounds(self, sequences: Sequence[SequenceView]) -> tuple[PassBounds | None, int | None]:
         """What the target's pass can touch, and the columns of the block tables that are in use."""
         if not sequences:
             return None, None
         longest = max(each.reach for each in sequences)
         pages = max(capacity.pages_for(longest) for capacity in self.capacities)
-        return Extent(1 + max(each.target.pages[0] for each in sequences), longest), pages
+        return PassBounds(1 + max(each.target.pages[0] for each in sequences), longest), pages
 
     def _metadata(self, plan: RoundPlan, batch: BatchState) -> SamplingMetadata:
         slots, device = 1 + max(plan.widths.values(), default=0), self.target.device

@@ -14,7 +14,7 @@ from draftgate.base.options import MAX_DRAFT_TOKENS
 from draftgate.drafters.protocol import RECENT_TOKENS
 from draftgate.round.randomness import as_int64
 from draftgate.round.staging import StagedTables, Table
-from draftgate.runners.pages import Capacity, Holding
+from draftgate.runners.pages import CacheCapacity, PageTable
 from draftgate.verify.metadata import RULE_NUMBERS, SamplingParams, TokenTables
 from draftgate.verify.rules import MAX_PARAMETERS
 from draftgate.verify.rules.lossless import Lossless
@@ -74,8 +74,8 @@ class RequestStates:
     def __init__(
         self,
         most_rows: int,
-        target: Capacity,
-        draft: Capacity | None,
+        target: CacheCapacity,
+        draft: CacheCapacity | None,
         vocab_size: int,
         most_end_ids: int,
         device: torch.device,
@@ -135,11 +135,11 @@ class RequestStates:
     def write_draft_computed(self, row: int, computed: int) -> None:
         self._progress.write(row, [computed], _DRAFT_COMPUTED)
 
-    def write_target_pages(self, row: int, holding: Holding) -> None:
-        _write_new_pages(self._target_pages, row, holding)
+    def write_target_pages(self, row: int, page_table: PageTable) -> None:
+        _write_new_pages(self._target_pages, row, page_table)
 
-    def write_draft_pages(self, row: int, holding: Holding) -> None:
-        _write_new_pages(self._draft_pages, row, holding)
+    def write_draft_pages(self, row: int, page_table: PageTable) -> None:
+        _write_new_pages(self._draft_pages, row, page_table)
 
     # The device's side.
 
@@ -179,6 +179,6 @@ class RequestStates:
         self._params.tensor.index_copy_(0, batch.state_rows, batch.params.view(torch.int64))
 
 
-def _write_new_pages(table: Table, row: int, holding: Holding) -> None:
-    table.write(row, holding.pages[holding.pages_sent :], holding.pages_sent)
-    holding.pages_sent = len(holding.pages)
+def _write_new_pages(table: Table, row: int, page_table: PageTable) -> None:
+    table.write(row, page_table.pages[page_table.pages_sent :], page_table.pages_sent)
+    page_table.pages_sent = len(page_table.pages)

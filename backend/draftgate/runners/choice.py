@@ -9,18 +9,18 @@ from draftgate.model.families import model_class
 from draftgate.runners.heads import HeadCheckpoint
 
 
-class Choice(NamedTuple):
+class RunnerChoice(NamedTuple):
     runner: str  # native, transformers, or a head's kind
     context: int  # the longest sequence that it takes
     reason: str = ""  # why it is not the native one
 
 
-def choose_runner(checkpoint: Checkpoint, options: ModelOptions, is_draft: bool) -> Choice:
+def choose_runner(checkpoint: Checkpoint, options: ModelOptions, is_draft: bool) -> RunnerChoice:
     outline = checkpoint.outline
     if isinstance(checkpoint, HeadCheckpoint):
         if options.runtime != "torch":
             raise SetupError(f"{checkpoint.name} is a draft head, which needs --runtime torch")
-        return Choice(checkpoint.kind, outline.windowless_context)
+        return RunnerChoice(checkpoint.kind, outline.windowless_context)
     native_only = None
     if options.runtime != "torch":
         native_only = f"--runtime {options.runtime}"
@@ -37,14 +37,14 @@ def choose_runner(checkpoint: Checkpoint, options: ModelOptions, is_draft: bool)
     ):
         reason = f"its window slides; with --max-model-len {window} the faster native one serves it"
     if not reason:
-        return Choice("native", window)
+        return RunnerChoice("native", window)
     if native_only:
         raise SetupError(
             f"{checkpoint.name} needs the transformers runner, since {reason}. "
             f"Leave out {native_only}, which that runner does not work with."
         )
     model_class(checkpoint.config, checkpoint.name)
-    return Choice("transformers", outline.context, reason)
+    return RunnerChoice("transformers", outline.context, reason)
 
 
 def served_context(target: Checkpoint, options: ModelOptions) -> int:

@@ -17,7 +17,7 @@ from draftgate.model.stored import open_checkpoint
 from draftgate.runners.kernel_choice import choose_ops
 from draftgate.runners.memory import allocating_on
 from draftgate.runners.parallel import rank_runner
-from draftgate.runners.protocol import Batch, Want
+from draftgate.runners.protocol import Batch, ReturnLogits
 
 
 @torch.inference_mode()
@@ -43,7 +43,7 @@ def follow(model: str, device_name: str, dtype: str, rank: int, ranks: int, fuse
         runner = rank_runner(replace(decoder, head=lambda states: states), ops, rank, plan)
         for want, *lists in messages:
             tokens, starts, counts, pages = (torch.tensor(each, device=device) for each in lists)
-            runner.forward(Batch(tokens, starts, counts, pages), Want[want])
+            runner.forward(Batch(tokens, starts, counts, pages), ReturnLogits[want])
 
 
 if __name__ == "__main__":

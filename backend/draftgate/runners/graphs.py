@@ -15,9 +15,9 @@ import torch
 
 from draftgate.base.errors import SetupError
 from draftgate.base.fallbacks import Fallbacks
-from draftgate.runners.pages import Capacity, Extent
+from draftgate.runners.pages import CacheCapacity, PassBounds
 from draftgate.runners.probe import relative_error
-from draftgate.runners.protocol import Batch, Capturable, Output, Want
+from draftgate.runners.protocol import Batch, Capturable, Output, ReturnLogits
 
 T = TypeVar("T")
 Replay = Callable[[], Output]
@@ -34,21 +34,21 @@ class Capture(Protocol):
         """Returns a function that repeats the work's kernels, and returns the same tensors."""
 
 
-class Size(NamedTuple):
+class PassSize(NamedTuple):
     rows: int  # for a linear cache, its slots up to the highest in use
     width: int
     length: int  # the whole context, unless the cache is linear
 
 
-class Grid(NamedTuple):
-    """The steps that each field of a `Size` is rounded up to."""
+class GraphSizes(NamedTuple):
+    """The steps that each field of a `PassSize` is rounded up to."""
 
     rows: list[int]
     widths: list[int]
     lengths: list[int]
 
     @classmethod
-    def of(cls, capacity: Capacity, most_rows: int, most_width: int) -> "Grid":
+    def of(cls, capacity: CacheCapacity, most_rows: int, most_width: int) -> "GraphSizes":
         def up_to(most: int, steps: tuple[int, ...]) -> list[int]:
             return sorted({most, *(each for each in steps if each < most)})
 
@@ -59,10 +59,12 @@ class Grid(NamedTuple):
         rows = up_to(most_rows, powers + tuple(3 * each for each in powers))
         return cls(rows, up_to(most_width, _WIDTHS), [capacity.context])
 
-    def cover(self, size: Size) -> Size | None:
+    def cover(self, size: PassSize) -> PassSize | None:
         if any(value > steps[-1] for steps, value in zip(self, size, strict=True)):
             return None
-        return Size(*(steps[bisect_left(steps, n)] for steps, n in zip(self, size, strict=True)))
+        return PassSize(
+            *(steps[bisect_left(steps, n)] for steps, n in zip(self, size, strict=True))
+        )
 
 
 class GraphedRunner:
@@ -73,8 +75,8 @@ class GraphedRunner:
     def __init__(
         self,
         runner: Capturable,
-        want: Want,
-        grid: Grid,
+        want: ReturnLogits,
+        grid: GraphSizes,
         capture: Capture | None,
         fallbacks: Fallbacks,
     ) -> None:
@@ -87,12 +89,12 @@ class GraphedRunner:
         self._inputs = Batch(
             zeros(rows * grid.widths[-1]), zeros(rows), zeros(rows), zeros(rows, pages)
         )
-        self._passes: dict[Size, tuple[Batch, Replay]] = {}
+        self._passes: dict[PassSize, tuple[Batch, Replay]] = {}
         # Largest first, so that the smaller graphs fit in the memory that it has claimed.
-        for size in sorted(map(Size._make, product(*grid)), reverse=True):
+        for size in sorted(map(PassSize._make, product(*grid)), reverse=True):
             self._prepare(size, None if "cuda_graphs" in fallbacks else capture, fallbacks)
 
-    def forward(self, batch: Batch, want: Want) -> Output:
+    def forward(self, batch: Batch, want: ReturnLogits) -> Output:
         has_graphs = want is self._want and not batch.in_graph
         size = self._grid.cover(self._size_of(batch)) if has_graphs else None
         if size is None:
@@ -101,17 +103,17 @@ class GraphedRunner:
         _fill(inputs, batch)
         return self._runner.finish(replay(), batch, want)
 
-    def _size_of(self, batch: Batch) -> Size:
+    def _size_of(self, batch: Batch) -> PassSize:
         rows, width = batch.tokens.shape
         if not self.capacity.linear:
-            return Size(rows, width, self.capacity.context)
+            return PassSize(rows, width, self.capacity.context)
         slots, length = batch.bounds()
-        return Size(max(rows, slots), width, length)
+        return PassSize(max(rows, slots), width, length)
 
     @torch.inference_mode()
-    def _prepare(self, size: Size, capture: Capture | None, fallbacks: Fallbacks) -> None:
+    def _prepare(self, size: PassSize, capture: Capture | None, fallbacks: Fallbacks) -> None:
         (rows, width, length), whole = size, self._inputs
-        tokens, extent = whole.tokens[: rows * width].view(rows, width), Extent(rows, length)
+        tokens, extent = whole.tokens[: rows * width].view(rows, width), PassBounds(rows, length)
         inputs = Batch(tokens, whole.starts[:rows], whole.counts[:rows], whole.pages[:rows], extent)
         work = partial(self._runner.body, inputs, self._want)
         self._passes[size] = inputs, work

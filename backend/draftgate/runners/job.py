@@ -9,9 +9,9 @@ from draftgate.base.fallbacks import Fallbacks
 from draftgate.base.options import MAX_DRAFT_TOKENS, ModelOptions
 from draftgate.base.progress import Report, silent
 from draftgate.model.checkpoint import Checkpoint
-from draftgate.runners.graphs import Capture, CudaCapture, GraphedRunner, Grid
+from draftgate.runners.graphs import Capture, CudaCapture, GraphedRunner, GraphSizes
 from draftgate.runners.heads import HeadNetwork
-from draftgate.runners.protocol import DRAFT_STEP_WIDTH, Capturable, Runner, Want
+from draftgate.runners.protocol import DRAFT_STEP_WIDTH, Capturable, ReturnLogits, Runner
 
 
 class Runners(NamedTuple):
@@ -32,15 +32,17 @@ class LoadJob:
     report: Report = silent
     fallbacks: Fallbacks = field(default_factory=Fallbacks)
 
-    def graphed(self, runner: Capturable, want: Want) -> Runner:
+    def graphed(self, runner: Capturable, want: ReturnLogits) -> Runner:
         """`want` is LAST for the draft and ALL for the target."""
         if not runner.capturable:
             return runner
         block = self.most_drafts + 1
         width = (
-            block if want is Want.ALL else min(self.draft_step_width, max(block, DRAFT_STEP_WIDTH))
+            block
+            if want is ReturnLogits.ALL
+            else min(self.draft_step_width, max(block, DRAFT_STEP_WIDTH))
         )
-        grid = Grid.of(runner.capacity, self.options.max_batch_size, width)
+        grid = GraphSizes.of(runner.capacity, self.options.max_batch_size, width)
         self.report("Capturing graphs", 0, 1)
         graphed = GraphedRunner(runner, want, grid, self.capture(runner.device), self.fallbacks)
         self.report("Capturing graphs", 1, 1)

@@ -13,10 +13,10 @@ from draftgate.base.errors import SetupError, require_extra
 from draftgate.base.fallbacks import Fallbacks
 from draftgate.model.decoder import Decoder
 from draftgate.model.ops import PAGE_SIZE, Ops, PlainOps
-from draftgate.runners.graphs import Capture, GraphedRunner, Grid
+from draftgate.runners.graphs import Capture, GraphedRunner, GraphSizes
 from draftgate.runners.heads import HeadWeights
 from draftgate.runners.probe import relative_error, run_probe
-from draftgate.runners.protocol import Batch, Want
+from draftgate.runners.protocol import Batch, ReturnLogits
 from draftgate.runners.timing import one_pass, pass_arrays, seconds_of
 from draftgate.runners.torch_runner import TorchRunner
 
@@ -107,9 +107,9 @@ def _read_rows(runner: TorchRunner, vocab_size: int) -> Tensor:
     counts = torch.tensor(_ROWS, device=runner.device)
     pages = torch.arange(6, device=runner.device).view(2, 3).T.contiguous()
     tokens = torch.arange(3 * 18, device=runner.device).view(3, 18) * 5 % vocab_size
-    runner.forward(Batch(tokens, counts[0] * 0, counts[0], pages), Want.NONE)
+    runner.forward(Batch(tokens, counts[0] * 0, counts[0], pages), ReturnLogits.NONE)
     step = Batch(tokens[:, :4].contiguous(), counts[0], counts[1], pages)
-    logits = runner.forward(step, Want.ALL).logits.float().cpu()
+    logits = runner.forward(step, ReturnLogits.ALL).logits.float().cpu()
     return torch.cat([row[:count] for row, count in zip(logits, _ROWS[1], strict=True)])
 
 
@@ -121,7 +121,9 @@ def _read_chunks(runner: TorchRunner, vocab_size: int) -> Tensor:
     start = tokens.new_zeros(1)
     for chunk in tokens.split(_CHUNKS, 1):
         count = torch.full_like(start, chunk.shape[1])
-        logits.append(runner.forward(Batch(chunk, start, count, pages), Want.LAST).logits[0])
+        logits.append(
+            runner.forward(Batch(chunk, start, count, pages), ReturnLogits.LAST).logits[0]
+        )
         start = start + count
     return torch.cat([each.float().cpu() for each in logits])
 
@@ -134,11 +136,11 @@ def _winning_rows(
 
     def seconds(ops: Ops, rows: int) -> float:
         runner = TorchRunner(decoder, ops, rows * PAGE_SIZE, 2 * PAGE_SIZE)
-        grid = Grid([rows], [1], [runner.capacity.context])
-        graphed = GraphedRunner(runner, Want.LAST, grid, capture, Fallbacks())
+        grid = GraphSizes([rows], [1], [runner.capacity.context])
+        graphed = GraphedRunner(runner, ReturnLogits.LAST, grid, capture, Fallbacks())
         arrays = pass_arrays(graphed, rows, 0, 1, 1)
         assert arrays is not None
-        timed = partial(seconds_of, one_pass(graphed, Want.LAST, arrays), runner.device)
+        timed = partial(seconds_of, one_pass(graphed, ReturnLogits.LAST, arrays), runner.device)
         return min(timed() for _ in range(_TIMINGS))
 
     most = 0

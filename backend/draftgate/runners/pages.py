@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 
 @dataclass(frozen=True)
-class Capacity:
+class CacheCapacity:
     """A runner's KV memory. A linear cache is the case of one page per sequence."""
 
     page_size: int
@@ -27,20 +27,20 @@ class Capacity:
         return -(-length // self.page_size)
 
 
-class Extent(NamedTuple):
+class PassBounds(NamedTuple):
     """Bounds on what a pass touches, from which a linear cache takes its shapes."""
 
     pages: int  # every row's first page is below this
     length: int  # no row grows longer
 
     @classmethod
-    def of(cls, pages: Any, length: int) -> "Extent":
+    def of(cls, pages: Any, length: int) -> "PassBounds":
         """pages: [rows, pages], an array or a tensor."""
         return cls(int(pages[:, 0].max()) + 1, length)
 
 
 @dataclass(eq=False, slots=True)
-class Holding:
+class PageTable:
     """One sequence's share of one cache."""
 
     tokens: list[int]  # the sequence's own list, which grows
@@ -55,16 +55,16 @@ class Holding:
         return len(self.tokens) - self.computed
 
 
-class Chunk(NamedTuple):
+class PrefillChunk(NamedTuple):
     """The next tokens of a holding, to be read in one pass."""
 
-    holding: Holding
+    page_table: PageTable
     start: int
     size: int
 
 
 class PagePool:
-    def __init__(self, capacity: Capacity, reuse: bool) -> None:
+    def __init__(self, capacity: CacheCapacity, reuse: bool) -> None:
         self.capacity = capacity
         self._reuse = reuse
         self._warm = capacity.warm_pages or capacity.pages  # those below cost nothing more
@@ -79,76 +79,79 @@ class PagePool:
     def in_use(self) -> int:
         return self.capacity.pages - len(self._blank) - len(self._idle)
 
-    def adopt_prefix(self, holding: Holding) -> None:
+    def adopt_prefix(self, page_table: PageTable) -> None:
         """Skip the next pages that are already cached. The last token is left: a round must feed it."""
         size = self.capacity.page_size
-        while self._reuse and (index := len(holding.digests)) < (len(holding.tokens) - 1) // size:
-            digest = self._next_digest(holding)
+        while (
+            self._reuse
+            and (index := len(page_table.digests)) < (len(page_table.tokens) - 1) // size
+        ):
+            digest = self._next_digest(page_table)
             page = self._page_of.get(digest)
             if page is None:
                 return
             self._idle.pop(page, None)
             self._users[page] += 1
-            self._drop(holding.pages[index : index + 1])
-            holding.pages[index : index + 1] = [page]
-            holding.pages_sent = min(holding.pages_sent, index)
-            holding.digests.append(digest)
-            holding.computed = (index + 1) * size
+            self._drop(page_table.pages[index : index + 1])
+            page_table.pages[index : index + 1] = [page]
+            page_table.pages_sent = min(page_table.pages_sent, index)
+            page_table.digests.append(digest)
+            page_table.computed = (index + 1) * size
 
     def reusable(self, tokens: list[int], salt: bytes) -> int:
         """How many of these tokens `adopt_prefix` would find now."""
-        probe = Holding(tokens, salt)
+        probe = PageTable(tokens, salt)
         self.adopt_prefix(probe)
         found = probe.computed
         self.release(probe)
         return found
 
-    def grow(self, holding: Holding, length: int) -> bool:
+    def grow(self, page_table: PageTable, length: int) -> bool:
         """Make room for `length` tokens, or take nothing and return False."""
-        if length <= len(holding.pages) * self.capacity.page_size:
+        if length <= len(page_table.pages) * self.capacity.page_size:
             return True
-        missing = self.capacity.pages_for(length) - len(holding.pages)
+        missing = self.capacity.pages_for(length) - len(page_table.pages)
         if missing > self.capacity.pages - self.in_use:
             return False
         for _ in range(missing):
             page = self._evict() if self._should_evict() else heapq.heappop(self._blank)
             self._users[page], self._warm = 1, max(self._warm, page + 1)
-            holding.pages.append(page)
+            page_table.pages.append(page)
         return True
 
-    def trim(self, holding: Holding, length: int) -> None:
+    def trim(self, page_table: PageTable, length: int) -> None:
         """Give back the pages that lie wholly beyond `length` tokens."""
         kept = self.capacity.pages_for(length)
-        self._drop(holding.pages[kept:])
-        del holding.pages[kept:]
-        holding.pages_sent = min(holding.pages_sent, kept)
+        self._drop(page_table.pages[kept:])
+        del page_table.pages[kept:]
+        page_table.pages_sent = min(page_table.pages_sent, kept)
 
-    def advance(self, holding: Holding, computed: int) -> None:
+    def advance(self, page_table: PageTable, computed: int) -> None:
         """Record that so many tokens are cached for good, and offer their full pages."""
-        holding.computed = computed
-        while self._reuse and len(holding.digests) < computed // self.capacity.page_size:
-            page = holding.pages[len(holding.digests)]
-            digest = self._next_digest(holding)
-            holding.digests.append(digest)
+        page_table.computed = computed
+        while self._reuse and len(page_table.digests) < computed // self.capacity.page_size:
+            page = page_table.pages[len(page_table.digests)]
+            digest = self._next_digest(page_table)
+            page_table.digests.append(digest)
             if self._page_of.setdefault(digest, page) == page:
                 self._digest_of[page] = digest
 
-    def chunks(self, holdings: list[Holding], budget: int, lag: int) -> list[Chunk]:
+    def chunks(self, page_tables: list[PageTable], budget: int, lag: int) -> list[PrefillChunk]:
         """Spend a budget of tokens, in order, on those with more unread than a round can feed."""
         chunks = []
-        for holding in holdings:
-            if holding.unread > lag and (size := min(holding.unread - 1, budget)):
-                chunks.append(Chunk(holding, holding.computed, size))
+        for page_table in page_tables:
+            if page_table.unread > lag and (size := min(page_table.unread - 1, budget)):
+                chunks.append(PrefillChunk(page_table, page_table.computed, size))
                 budget -= size
         return chunks
 
-    def filled(self, chunks: list[Chunk]) -> None:
-        for holding, start, size in chunks:
-            self.advance(holding, start + size)
+    def filled(self, chunks: list[PrefillChunk]) -> None:
+        for page_table, start, size in chunks:
+            self.advance(page_table, start + size)
 
-    def release(self, holding: Holding) -> None:
-        self.trim(holding, 0)
-        holding.computed, holding.digests = 0, []
+    def release(self, page_table: PageTable) -> None:
+        self.trim(page_table, 0)
+        page_table.computed, page_table.digests = 0, []
 
     def _drop(self, pages: list[int]) -> None:
         # Last page first, so that eviction eats a prefix from its end and the rest stays useful.
@@ -169,10 +172,14 @@ class PagePool:
         del self._page_of[self._digest_of.pop(page)]
         return page
 
-    def _next_digest(self, holding: Holding) -> bytes:
+    def _next_digest(self, page_table: PageTable) -> bytes:
         # A cryptographic hash, because a collision would hand one client another's context.
         size = self.capacity.page_size
-        start = len(holding.digests) * size
-        parent = holding.digests[-1] if holding.digests else hashlib.sha256(holding.salt).digest()
-        page = array("q", holding.tokens[start : start + size])
+        start = len(page_table.digests) * size
+        parent = (
+            page_table.digests[-1]
+            if page_table.digests
+            else hashlib.sha256(page_table.salt).digest()
+        )
+        page = array("q", page_table.tokens[start : start + size])
         return hashlib.sha256(parent + page.tobytes()).digest()

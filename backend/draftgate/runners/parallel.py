@@ -22,7 +22,7 @@ from draftgate.base.errors import GenerationError, SetupError
 from draftgate.model.decoder import Decoder
 from draftgate.model.linear import Linear
 from draftgate.model.ops import Ops
-from draftgate.runners.protocol import Batch, Output, Want
+from draftgate.runners.protocol import Batch, Output, ReturnLogits
 from draftgate.runners.torch_runner import StateSink, TorchRunner
 
 _PATIENCE = timedelta(minutes=2)
@@ -138,7 +138,7 @@ class ParallelRunner:
         self.device, self.capacity, self.bytes_read = own.device, own.capacity, own.bytes_read
         self._own, self.followers = own, followers
 
-    def forward(self, batch: Batch, want: Want) -> Output:
+    def forward(self, batch: Batch, want: ReturnLogits) -> Output:
         tensors = batch.tokens, batch.starts, batch.counts, batch.pages
         self.followers.send([want.name, *(each.tolist() for each in tensors)])
         try:

@@ -5,16 +5,21 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from draftgate.runners.protocol import Batch, Runner, Want
+from draftgate.runners.protocol import Batch, ReturnLogits, Runner
 
 PROBE_LENGTH = 24
 
 # (start, tokens fed, what is returned): a prefill, a cached step, a verify pass across a page
 # boundary, and a rollback into that pass with other tokens. Manifests hold answers to exactly this.
-_PASSES = ((0, 13, Want.NONE), (13, 1, Want.LAST), (14, 6, Want.ALL), (16, 2, Want.ALL))
+_PASSES = (
+    (0, 13, ReturnLogits.NONE),
+    (13, 1, ReturnLogits.LAST),
+    (14, 6, ReturnLogits.ALL),
+    (16, 2, ReturnLogits.ALL),
+)
 
 
-class Probed(NamedTuple):
+class ProbeResult(NamedTuple):
     """In float32, on the CPU."""
 
     logits: Tensor  # [9, head rows]
@@ -22,27 +27,27 @@ class Probed(NamedTuple):
 
 
 @torch.inference_mode()
-def run_probe(runner: Runner, vocab_size: int) -> Probed:
+def run_probe(runner: Runner, vocab_size: int) -> ProbeResult:
     """It overwrites the first pages of the cache."""
     tokens, fed = _tokens(vocab_size), 0
     logits, hidden = [], []
     for start, count, want in _PASSES:
         output = runner.forward(_batch(runner, [tokens[fed : fed + count]], start), want)
         fed += count
-        if want is not Want.NONE:
+        if want is not ReturnLogits.NONE:
             logits.append(output.logits[0].float().cpu())
         if output.hidden is not None:
             hidden.append(output.hidden[0].float().cpu())
-    return Probed(torch.cat(logits), torch.cat(hidden) if hidden else None)
+    return ProbeResult(torch.cat(logits), torch.cat(hidden) if hidden else None)
 
 
 @torch.inference_mode()
-def expected_probe(runner: Runner, vocab_size: int) -> Probed:
+def expected_probe(runner: Runner, vocab_size: int) -> ProbeResult:
     """The same values from one pass that trusts no cache. It needs room for two sequences."""
     tokens = _tokens(vocab_size)
     straight, rolled_back = tokens[:20], tokens[:16] + tokens[20:] + [0, 0]
-    logits, hidden = runner.forward(_batch(runner, [straight, rolled_back], 0), Want.ALL)
-    return Probed(
+    logits, hidden = runner.forward(_batch(runner, [straight, rolled_back], 0), ReturnLogits.ALL)
+    return ProbeResult(
         torch.cat([logits[0, 13:], logits[1, 16:18]]),
         None if hidden is None else torch.cat([hidden[0, 14:], hidden[1, 16:18]]),
     )

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from draftgate.base.arrays import on_device, table
-from draftgate.runners.pages import Capacity, Chunk, Extent
+from draftgate.runners.pages import CacheCapacity, PassBounds, PrefillChunk
 
 # The tokens that a draft step can read: the last one, and the one before, which the draft never saw
 # if the previous round accepted everything.
 DRAFT_STEP_WIDTH = 2
 
 
-class Want(Enum):
+class ReturnLogits(Enum):
     """Which positions' logits a pass returns."""
 
     NONE = auto()  # prefill: only the cache is filled
@@ -36,42 +36,44 @@ class Batch:
     starts: Tensor  # [rows], the position of each row's first token
     counts: Tensor  # [rows], its real tokens; a row with none is left untouched
     pages: Tensor  # [rows, pages], its cache pages in order, padded with 0
-    extent: Extent | None = None  # given where reading it off the tensors would stall a GPU
+    extent: PassBounds | None = None  # given where reading it off the tensors would stall a GPU
     # For a runner that `mixes_prefill`: rows that only fill the cache, and come before these.
     prefill: "Batch | None" = None
     in_graph: bool = False  # the caller is capturing a graph of its own, and has padded the batch
     # For a prefill, what a runner would otherwise have to wait for the device to tell it.
-    chunks: tuple[Chunk, ...] = ()
+    chunks: tuple[PrefillChunk, ...] = ()
     real_tokens: Tensor | None = None  # [tokens], their indices once `tokens` is flattened
 
     @classmethod
-    def of(cls, tensors: dict[str, Tensor], extent: Extent | None = None) -> Self:
+    def of(cls, tensors: dict[str, Tensor], extent: PassBounds | None = None) -> Self:
         """tensors: the four above, by name."""
         return cls(
             tensors["tokens"], tensors["starts"], tensors["counts"], tensors["pages"], extent
         )
 
     @classmethod
-    def reading(cls, chunks: list[Chunk], device: torch.device) -> Self:
+    def reading(cls, chunks: list[PrefillChunk], device: torch.device) -> Self:
         arrays = {
             "tokens": table([each.tokens[start : start + size] for each, start, size in chunks]),
             "starts": np.array([chunk.start for chunk in chunks]),
             "counts": np.array([chunk.size for chunk in chunks]),
-            "pages": table([chunk.holding.pages for chunk in chunks]),
+            "pages": table([chunk.page_table.pages for chunk in chunks]),
         }
         is_real = np.arange(arrays["tokens"].shape[1]) < arrays["counts"][:, None]
         sent = on_device(arrays | {"real_tokens": np.flatnonzero(is_real)}, device)
         return replace(cls.of(sent), chunks=tuple(chunks), real_tokens=sent["real_tokens"])
 
-    def bounds(self) -> Extent:
-        return self.extent or Extent.of(self.pages, int((self.starts + self.counts).max()))
+    def bounds(self) -> PassBounds:
+        return self.extent or PassBounds.of(self.pages, int((self.starts + self.counts).max()))
 
 
 class Output(NamedTuple):
     """What padding yields is arbitrary, NaN included. Both stay valid after later passes."""
 
     logits: Tensor  # [rows, 0 or 1 or width, head rows]
-    hidden: Tensor | None = None  # [rows, width, taps * hidden], the tapped layers, for Want.ALL
+    hidden: Tensor | None = (
+        None  # [rows, width, taps * hidden], the tapped layers, for ReturnLogits.ALL
+    )
 
 
 class Runner(Protocol):
@@ -79,7 +81,7 @@ class Runner(Protocol):
     def device(self) -> torch.device: ...
 
     @property
-    def capacity(self) -> Capacity: ...
+    def capacity(self) -> CacheCapacity: ...
 
     @property
     def capturable(self) -> bool:
@@ -92,7 +94,7 @@ class Runner(Protocol):
     def mixes_prefill(self) -> bool:
         """It reads `Batch.prefill` in the same pass, and so the weights once for both."""
 
-    def forward(self, batch: Batch, want: Want) -> Output: ...
+    def forward(self, batch: Batch, want: ReturnLogits) -> Output: ...
 
     def bytes_read(self, cached_tokens: int) -> int:
         """The least memory that a pass over so many cached tokens must read: its speed limit."""
@@ -101,8 +103,8 @@ class Runner(Protocol):
 class Capturable(Runner, Protocol):
     """A runner whose `forward`, where it is `capturable`, is these two in turn."""
 
-    def body(self, batch: Batch, want: Want) -> Output:
+    def body(self, batch: Batch, want: ReturnLogits) -> Output:
         """What a graph holds. Its result is for `finish` alone, and valid until the next pass."""
 
-    def finish(self, held: Output, batch: Batch, want: Want) -> Output:
+    def finish(self, held: Output, batch: Batch, want: ReturnLogits) -> Output:
         """`body` may have been given more rows and columns than this batch has, with no tokens."""

@@ -11,13 +11,13 @@ import numpy as np
 import torch
 
 from draftgate.base.arrays import Arrays, on_device
-from draftgate.runners.pages import Extent
-from draftgate.runners.protocol import Batch, Runner, Want
+from draftgate.runners.pages import PassBounds
+from draftgate.runners.protocol import Batch, ReturnLogits, Runner
 
 _FLAT_UNTIL = 3  # a curve is followed until a pass costs so many times the smallest one
 
 
-class Curve:
+class CostCurve:
     """The seconds that a pass takes, by its size."""
 
     def __init__(self, measured: dict[int, float]) -> None:
@@ -54,13 +54,13 @@ def pass_arrays(runner: Runner, rows: int, start: int, width: int, length: int) 
     }
 
 
-def one_pass(runner: Runner, want: Want, arrays: Arrays) -> Callable[[], object]:
-    extent = Extent.of(arrays["pages"], int(arrays["starts"][0] + arrays["counts"][0]))
+def one_pass(runner: Runner, want: ReturnLogits, arrays: Arrays) -> Callable[[], object]:
+    extent = PassBounds.of(arrays["pages"], int(arrays["starts"][0] + arrays["counts"][0]))
     return partial(runner.forward, Batch.of(on_device(arrays, runner.device), extent), want)
 
 
 @torch.inference_mode()
-def measure_curve(runner: Runner, want: Want, sizes: list[tuple[int, int]]) -> Curve:
+def measure_curve(runner: Runner, want: ReturnLogits, sizes: list[tuple[int, int]]) -> CostCurve:
     """By tokens, from these (rows, width) in ascending order."""
     passes: dict[int, Callable[[], object]] = {}
     times: dict[int, float] = {}
@@ -77,7 +77,7 @@ def measure_curve(runner: Runner, want: Want, sizes: list[tuple[int, int]]) -> C
     # In turns, so that a slow spell of the machine does not bend the curve.
     for size, work in [*passes.items()] * 2:
         times[size] = min(times[size], seconds_of(work, runner.device))
-    return Curve(times)
+    return CostCurve(times)
 
 
 @torch.inference_mode()
@@ -86,5 +86,5 @@ def measure_prefill(runner: Runner, chunk_tokens: int) -> float:
     width = min(chunk_tokens, runner.capacity.context, 256 if runner.device.type == "cuda" else 64)
     arrays = pass_arrays(runner, 1, 0, width, width)
     assert arrays is not None, "a cache holds one whole context"
-    read = one_pass(runner, Want.NONE, arrays)
+    read = one_pass(runner, ReturnLogits.NONE, arrays)
     return min(seconds_of(read, runner.device) for _ in range(2)) / width

@@ -26,7 +26,7 @@ from draftgate.runners.job import LoadJob, Runners, capture_on
 from draftgate.runners.kernel_choice import choose_head_ops, choose_ops
 from draftgate.runners.memory import allocating_on, cache_tokens, warm_tokens
 from draftgate.runners.parallel import Followers, ParallelRunner, rank_device, rank_runner
-from draftgate.runners.protocol import Want
+from draftgate.runners.protocol import ReturnLogits
 from draftgate.runners.torch_runner import Network, TorchRunner
 
 _REHEARSAL_TOKENS = 2 * PAGE_SIZE  # for the widest row that a graph is tried on
@@ -96,7 +96,7 @@ def _runners(
         draft_context = min(context, small.context)
         runner = TorchRunner(head or small.network, small.ops, tokens, draft_context, (), warm)
         runner.capturable &= small.capturable
-        draft = job.graphed(runner, Want.LAST)
+        draft = job.graphed(runner, ReturnLogits.LAST)
     if followers:
         assert isinstance(large.network, Decoder)
         plan = followers.agree(tokens, context)
@@ -104,7 +104,7 @@ def _runners(
         return Runners(draft, ParallelRunner(own, followers), head)
     runner = TorchRunner(large.network, large.ops, tokens, context, job.taps, warm, head)
     runner.capturable &= large.capturable
-    return Runners(draft, job.graphed(runner, Want.ALL), head)
+    return Runners(draft, job.graphed(runner, ReturnLogits.ALL), head)
 
 
 def uses_gpu_kernels(options: ModelOptions) -> bool:

@@ -10,8 +10,8 @@ from torch.nn.functional import pad
 from draftgate.model.decoder import EVERY_TOKEN
 from draftgate.model.linear import Linear
 from draftgate.model.ops import PAGE_SIZE, Layout, Ops
-from draftgate.runners.pages import Capacity
-from draftgate.runners.protocol import Batch, Output, Want
+from draftgate.runners.pages import CacheCapacity
+from draftgate.runners.protocol import Batch, Output, ReturnLogits
 
 
 class Network(Protocol):
@@ -64,7 +64,7 @@ class TorchRunner:
     ) -> None:
         self.device = decoder.like.device
         warm = None if warm_tokens is None else warm_tokens // PAGE_SIZE
-        self.capacity = Capacity(PAGE_SIZE, -(-cache_tokens // PAGE_SIZE), context, warm)
+        self.capacity = CacheCapacity(PAGE_SIZE, -(-cache_tokens // PAGE_SIZE), context, warm)
         self.capturable = ops.capturable
         self.mixes_prefill = not ops.capturable
         self._decoder, self._ops, self._taps, self._sink = decoder, ops, taps, sink
@@ -75,35 +75,35 @@ class TorchRunner:
         token_bytes = sum(layer[:, 0].nbytes for layer in self.cache)
         return self._decoder.step_bytes + cached_tokens * token_bytes
 
-    def forward(self, batch: Batch, want: Want) -> Output:
-        if self.capturable and want is not Want.NONE:
+    def forward(self, batch: Batch, want: ReturnLogits) -> Output:
+        if self.capturable and want is not ReturnLogits.NONE:
             return self.finish(self.body(batch, want), batch, want)
         rows, layout = len(batch.tokens), self._lay_out(whole := _joined(batch), padded=False)
         wanted: Tensor | slice = slice(0)
-        if want is Want.LAST:
+        if want is ReturnLogits.LAST:
             wanted = _lasts(layout)[-rows:]
-        elif want is Want.ALL:
+        elif want is ReturnLogits.ALL:
             wanted = slice(int(layout.firsts[-rows]), None) if batch.prefill else EVERY_TOKEN
         states, tapped = self._decode(whole, layout, want, wanted)
 
-        if want is Want.NONE:
+        if want is ReturnLogits.NONE:
             return Output(states.new_empty(rows, 0, 0))
         logits = self._decoder.head(states)
-        if want is Want.LAST:
+        if want is ReturnLogits.LAST:
             return Output(logits[:, None])
         return Output(_by_row(logits, batch), None if tapped is None else _by_row(tapped, batch))
 
-    def body(self, batch: Batch, want: Want) -> Output:
+    def body(self, batch: Batch, want: ReturnLogits) -> Output:
         """The head's input stands in the place of the logits."""
         rows, layout = len(batch.tokens), self._lay_out(batch, padded=True)
-        wanted = _lasts(layout) if want is Want.LAST and layout.width > 1 else EVERY_TOKEN
+        wanted = _lasts(layout) if want is ReturnLogits.LAST and layout.width > 1 else EVERY_TOKEN
         states, tapped = self._decode(batch, layout, want, wanted)
         by_row = rows, -1
         return Output(
             states.unflatten(0, by_row), None if tapped is None else tapped.unflatten(0, by_row)
         )
 
-    def finish(self, held: Output, batch: Batch, want: Want) -> Output:
+    def finish(self, held: Output, batch: Batch, want: ReturnLogits) -> Output:
         rows, width = batch.tokens.shape
         logits = self._decoder.head(held.logits[:rows, :width].flatten(0, 1))
         hidden = None if held.hidden is None else held.hidden[:rows, :width].clone()
@@ -116,9 +116,9 @@ class TorchRunner:
         )
 
     def _decode(
-        self, batch: Batch, layout: Layout, want: Want, wanted: Tensor | slice
+        self, batch: Batch, layout: Layout, want: ReturnLogits, wanted: Tensor | slice
     ) -> tuple[Tensor, Tensor | None]:
-        taps = self._taps if want is Want.ALL else ()
+        taps = self._taps if want is ReturnLogits.ALL else ()
         read = taps + (self._sink.taps if self._sink else ())
         tokens = layout.flat(batch.tokens)
         states, tapped = self._decoder(tokens, layout, self.cache, self._ops, read, wanted)

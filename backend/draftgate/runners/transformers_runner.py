@@ -13,9 +13,9 @@ from draftgate.model.ops import PAGE_SIZE, Ops, PlainOps
 from draftgate.model.transformers.loading import load_model, load_packed
 from draftgate.model.transformers.network import TransformersNetwork
 from draftgate.runners.job import LoadJob
-from draftgate.runners.pages import Capacity
+from draftgate.runners.pages import CacheCapacity
 from draftgate.runners.probe import PROBE_LENGTH, expected_probe, relative_errors, run_probe
-from draftgate.runners.protocol import Batch, Output, Want
+from draftgate.runners.protocol import Batch, Output, ReturnLogits
 from draftgate.runners.torch_runner import TorchRunner
 
 _EXACT_TOLERANCE, _ROUNDED_TOLERANCE = 0.002, 0.2
@@ -81,12 +81,12 @@ class _Uncached:
     """As much of a runner as `expected_probe` needs."""
 
     capturable = mixes_prefill = False
-    capacity = Capacity(PROBE_LENGTH, 2, PROBE_LENGTH)
+    capacity = CacheCapacity(PROBE_LENGTH, 2, PROBE_LENGTH)
 
     def __init__(self, model: Any, device: torch.device) -> None:
         self._model, self.device = model, device
 
-    def forward(self, batch: Batch, want: Want) -> Output:
+    def forward(self, batch: Batch, want: ReturnLogits) -> Output:
         return Output(self._model(input_ids=batch.tokens, use_cache=False).logits.float())
 
     def bytes_read(self, cached_tokens: int) -> int:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from torch.nn.functional import pad
 
 from draftgate.model.linear import NEVER
-from draftgate.runners.protocol import Batch, Output, Runner, Want
+from draftgate.runners.protocol import Batch, Output, ReturnLogits, Runner
 
 
 class WidenedRunner:
@@ -18,7 +18,7 @@ class WidenedRunner:
         self.capturable, self.bytes_read = runner.capturable, runner.bytes_read
         self._runner, self._known, self._vocab_size = runner, known, vocab_size
 
-    def forward(self, batch: Batch, want: Want) -> Output:
+    def forward(self, batch: Batch, want: ReturnLogits) -> Output:
         readable = replace(batch, tokens=batch.tokens.clamp(max=self._known - 1))
         logits = self._runner.forward(readable, want).logits
         return Output(pad(logits, (0, self._vocab_size - logits.shape[2]), value=NEVER))

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 import triton_python_backend_utils as pb
 
+from draftgate.admission.policy_and_keys import PolicyAndKeys
 from draftgate.assembly.pairing import choose_target
 from draftgate.base.errors import OverloadedError, RequestError
-from draftgate.engine.rulebook import Rulebook
 from draftgate.model.stored import open_checkpoint
 from draftgate.serving import access, wire
 from draftgate.serving.control import Apply, Controlled
@@ -44,7 +44,7 @@ class Preprocess:
             options.dialect,
             options.max_model_len or target.outline.context,
         )
-        self._rulebook = Rulebook.of(self._limits)
+        self._rulebook = PolicyAndKeys.of(self._limits)
         self._metrics = Metrics(args["model_instance_name"])
         self._metrics.flush()
         self._log = RequestLog(self._limits.request_log, self._metrics.lost_log_line)
@@ -72,13 +72,13 @@ class Preprocess:
 
     def _accept(self, request: Any, responder: Any, entry: Entry) -> None:
         entry.caller, parameters = wire.read_parameters(request)
-        inputs, rulebook = wire.read_inputs(request), self._rulebook
+        inputs, policy_and_keys = wire.read_inputs(request), self._rulebook
         if inputs.get("health"):
             _send(responder, _NO_PROMPT)
             return
-        entry.key = access.key_of(entry.caller, rulebook)
+        entry.key = access.key_of(entry.caller, policy_and_keys)
         request_id = str(parameters.get("id", request.request_id()))
-        policy, waiting = rulebook.policy_of(entry.key), self._lane.ids_of(entry.key)
+        policy, waiting = policy_and_keys.policy_of(entry.key), self._lane.ids_of(entry.key)
         if inputs.get("stop"):
             # It must not overtake the request that it stops.
             job, is_long = partial(list[int], _NO_PROMPT), request_id in waiting
@@ -124,8 +124,8 @@ class Preprocess:
         responder.send(wire.error_response(error), wire.FINAL)
 
     def _reread(self) -> tuple[str | None, Apply]:
-        rulebook = Rulebook.of(self._limits)
-        return rulebook.policy.name, partial(setattr, self, "_rulebook", rulebook)
+        policy_and_keys = PolicyAndKeys.of(self._limits)
+        return policy_and_keys.policy.name, partial(setattr, self, "_rulebook", policy_and_keys)
 
 
 def _is_long(prompt: dict[str, str | None]) -> bool:

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from draftgate.admission.settings import Settings
 from draftgate.base.errors import DraftgateError, RequestError
-from draftgate.engine.settings import Settings
 from draftgate.engine.update import Update
 from draftgate.serving.caller import Caller
 from draftgate.serving.log_file import LogFile, opening_fields

@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from draftgate.admission.request import AdmissionConfig, Request
 from draftgate.assembly.loading import (
     as_served,
     for_instance,
@@ -19,8 +20,7 @@ from draftgate.base import progress
 from draftgate.base.errors import DraftgateError, RequestError, UnauthorizedError, UnhealthyError
 from draftgate.base.options import NO_DRAFT
 from draftgate.engine.core import check_cancellable
-from draftgate.engine.request import Request, Terms
-from draftgate.engine.worker import Worker
+from draftgate.engine.thread import EngineThread
 from draftgate.serving import access, wire
 from draftgate.serving.caller import GATE_ASKS, GATE_REFUSAL, Caller
 from draftgate.serving.control import Apply, Controlled
@@ -59,7 +59,7 @@ class Speculator:
             "draft_revision": draft.commit if draft else None,
         }
         self._draining = False
-        self._engine, self._worker = engine, Worker(engine, limits.stall_seconds)
+        self._engine, self._worker = engine, EngineThread(engine, limits.stall_seconds)
         self._metrics = Metrics(name, engine)
         self._log = RequestLog(limits.request_log, self._metrics.lost_log_line)
         self._logs_text = limits.log_text
@@ -95,7 +95,7 @@ class Speculator:
         with self._recording_refusal(entry):
             entry.caller, parameters = wire.read_parameters(request)
             with suppress(UnauthorizedError):  # a probe needs no key
-                entry.key = self._engine.terms.rulebook.key_of(entry.caller.secret)
+                entry.key = self._engine.admission.policy_and_keys.key_of(entry.caller.secret)
             inputs = wire.read_inputs(request)
             if self._logs_text:
                 entry.prompt = {name: inputs[name] for name in PROMPT_INPUTS if name in inputs}
@@ -125,7 +125,7 @@ class Speculator:
             raise
 
     def _start(self, settings: dict[str, Any], stream: Stream) -> None:
-        terms = self._terms_of(stream.entry.caller)
+        admission = self._terms_of(stream.entry.caller)
         if outage := _STOPPING if self._draining else self._worker.outage:
             raise UnhealthyError(outage)
         prompt = settings.pop("input_ids", None)
@@ -135,28 +135,28 @@ class Speculator:
             raise RequestError("stream", "must be false: these models were set up with --unary")
         if not self._streams and answers_to(settings) > 1:
             raise RequestError("num_return_sequences", "must be 1: these models are --unary")
-        request = Request.admit(prompt, settings, terms)
+        request = Request.admit(prompt, settings, admission)
         if not request.settings.exclude_input_in_output:
             check_echoed_count(len(prompt), request.settings.num_return_sequences)
         stream.entry.settings = request.described()
         generation = self._worker.enqueue(request, partial(self._sender.deliver, stream))
         self._sender.watch(stream, generation.cancel)
 
-    def _terms_of(self, caller: Caller) -> Terms:
+    def _terms_of(self, caller: Caller) -> AdmissionConfig:
         """Raises UnauthorizedError."""
-        terms = self._engine.terms
-        if key := access.key_of(caller, terms.rulebook):
-            terms = terms.for_key(key)
+        admission = self._engine.admission
+        if key := access.key_of(caller, admission.policy_and_keys):
+            admission = admission.for_key(key)
         if caller.port != "openai":
-            return terms
+            return admission
         # OpenAI's clients expect sampling when they send no temperature, and Triton's expect none.
         usual = self._engine.pair.sampling_defaults.get("temperature", _OPENAIS_TEMPERATURE)
-        allowed = terms.policy.range_of("temperature")
+        allowed = admission.policy.range_of("temperature")
         usual = max(allowed.min or 0, usual if allowed.max is None else min(usual, allowed.max))
-        return replace(terms, policy=terms.policy.over({"temperature": usual}))
+        return replace(admission, policy=admission.policy.over({"temperature": usual}))
 
     def _stop(self, request_id: str, entry: Entry) -> dict[str, str]:
-        key = access.key_of(entry.caller, self._engine.terms.rulebook)
+        key = access.key_of(entry.caller, self._engine.admission.policy_and_keys)
         check_cancellable(request_id)
         if not any(self._peers.ask_all({"cancel": request_id, "key": key}, if_silent=False)):
             raise RequestError("id", "no request with this id is in flight")
@@ -164,14 +164,14 @@ class Speculator:
 
     def _probe(self, settings: dict[str, Any], entry: Entry) -> dict[str, Any]:
         """A health probe, or a question of the gate's. Only one who has a key learns what is served."""
-        terms, asks = self._engine.terms, settings.get(GATE_ASKS)
+        admission, asks = self._engine.admission, settings.get(GATE_ASKS)
         if asks == "abandon" and entry.caller.ticket:
             self._peers.ask_all({"abandon": entry.caller.ticket}, if_silent=None)
         if not asks:
             for problem in self._peers.ask_all({}, if_silent="an instance does not answer"):
                 if problem:
                     raise UnhealthyError(problem)
-        limits, keyed = terms.limits, access.needs_key(terms.rulebook)
+        limits, keyed = admission.limits, access.needs_key(admission.policy_and_keys)
         served: dict[str, Any] = {
             "streams": self._streams,
             "keyed": keyed,
@@ -196,8 +196,8 @@ class Speculator:
         return _STOPPING if self._draining else self._worker.problem
 
     def _reread(self) -> tuple[str | None, Apply]:
-        terms = self._engine.reread_terms()
-        return terms.policy.name, partial(setattr, self._engine, "terms", terms)
+        admission = self._engine.reread_admission()
+        return admission.policy.name, partial(setattr, self._engine, "admission", admission)
 
     def _drain(self, cancel: bool) -> int:
         self._draining = True

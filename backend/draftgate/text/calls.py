@@ -69,7 +69,7 @@ class CallReader:
             character = yield
             _expect(character in "[]{" or bool(_NAME.match(character)))
         self._emit_call(name)
-        yield from self._value(character, self._emit_arguments, told=True)
+        yield from self._value(character, self._emit_arguments, reported=True)
 
     def _object(self, character: str) -> Reading[None]:
         _expect(character == "{")
@@ -86,7 +86,7 @@ class CallReader:
                 arguments = yield from self._string(character)
             elif character == "{" and name:
                 self._emit_call(name)
-                yield from self._value(character, self._emit_arguments, told=True)
+                yield from self._value(character, self._emit_arguments, reported=True)
                 streamed = True
             else:
                 parts: list[str] = []
@@ -110,11 +110,11 @@ class CallReader:
             raise _NoCallError from None
 
     def _value(
-        self, character: str, take: Callable[[str], None], told: bool = False
+        self, character: str, take: Callable[[str], None], reported: bool = False
     ) -> Reading[str]:
         """Only its extent is found. A number or a word ends at the next character, which is returned.
 
-        Arguments that a client is being `told` run on through any fault, short of the call's closer.
+        Arguments that a client is being `reported` run on through any fault, short of the call's closer.
         """
         if character not in '"[{':
             while _NAME.match(character) or character == "+":
@@ -126,7 +126,7 @@ class CallReader:
             if quoted:
                 quoted, escaped = escaped or character != '"', not escaped and character == "\\"
             else:
-                runs_on = told and character != self._dialect.closer[:1]
+                runs_on = reported and character != self._dialect.closer[:1]
                 _expect(runs_on or bool(_OUTSIDE_STRINGS.match(character)))
                 quoted = character == '"'
                 depth += (character in "[{") - (character in "]}")

@@ -111,12 +111,12 @@ class Parser:
     def _begin_call(self, opener: str) -> None:
         bare = opener != self._dialect.opener
         # JSON in the middle of prose is a quotation. It is guarded, but nobody is told to run it.
-        told = self._tells_calls and not self._aside and (self._fresh or not bare)
-        self._call_text = [opener] if told else None
-        self._reader = CallReader(self._dialect, bare, self._events.append if told else _ignore)
+        reported = self._tells_calls and not self._aside and (self._fresh or not bare)
+        self._call_text = [opener] if reported else None
+        self._reader = CallReader(self._dialect, bare, self._events.append if reported else _ignore)
         self._unclosed, self._closer_is_ours = self._unclosed or not bare, False
         self.answering = True
-        if not told:
+        if not reported:
             self._say(opener)
         if bare:
             self._reader.push(opener)

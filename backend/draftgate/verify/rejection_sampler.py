@@ -10,7 +10,7 @@ from draftgate.verify.block import Block
 from draftgate.verify.metadata import FEW_CANDIDATES, PROMPT_USE, SamplingMetadata
 from draftgate.verify.sampling import Bans, Cutoffs, Penalties, Sampler, Scores, pick, soft_probs
 from draftgate.verify.schedule import DECISIVE, DICTATED, leniency, positions
-from draftgate.verify.verdict import Chance, Origin, Verdict, Verifiers, decide
+from draftgate.verify.verdict import Origin, Uniforms, Verdict, Verifiers, decide
 
 # What `RejectionSampler.verdict` gives for each slot. `counted` is what the token takes of the strict window.
 BY_SLOT = ("tokens", "origins", "log_probs", "counted", "charges")
@@ -80,7 +80,7 @@ class PlainRejectionSampler(RejectionSampler):
         self, logits: Tensor, hidden: Tensor | None, drafts: Tensor, counts: Tensor
     ) -> Tensor:
         metadata, slots, k = self.metadata, drafts.shape[1], counts[:, None] - 1
-        chance = Chance(*metadata.uniforms[:, :slots, 1:].unbind(-1))
+        chance = Uniforms(*metadata.uniforms[:, :slots, 1:].unbind(-1))
         scores = self._sampler.score(logits, drafts[:, :-1])
         # Row i of the logits predicts draft i, and row i + 1 of the hidden state has read it.
         hidden = None if hidden is None else hidden.roll(-1, dims=1)

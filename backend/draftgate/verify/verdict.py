@@ -27,7 +27,7 @@ class Verifiers:
     numbers: Tensor  # [rows, parameters]
 
 
-class Chance(NamedTuple):
+class Uniforms(NamedTuple):
     """Independent uniforms on [0, 1), each [rows, slots]."""
 
     accept: Tensor
@@ -42,7 +42,7 @@ class Verdict(NamedTuple):
     failed: Tensor  # [rows, 1] bool: the last token is void, as the target gave no distribution
 
 
-def decide(block: Block, verifiers: Verifiers, chance: Chance) -> Verdict:
+def decide(block: Block, verifiers: Verifiers, chance: Uniforms) -> Verdict:
     drafted = block.slots < block.k
     lossless_source = torch.where(drafted, Source.RESIDUAL, Source.TARGET)
     accept, source, ledgers = block.lossless, lossless_source, []

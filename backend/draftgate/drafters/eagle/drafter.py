@@ -11,9 +11,9 @@ from torch import Tensor
 from draftgate.base.arrays import on_device, table
 from draftgate.drafters.eagle.states import StatefulEagle
 from draftgate.drafters.model import DraftModel
-from draftgate.drafters.protocol import RECENT_TOKENS, DraftInputs, Followed, Kit
-from draftgate.runners.pages import Chunk, Holding
-from draftgate.runners.protocol import Batch, Want
+from draftgate.drafters.protocol import RECENT_TOKENS, DrafterResources, DraftInputs, SequenceView
+from draftgate.runners.pages import PageTable, PrefillChunk
+from draftgate.runners.protocol import Batch, ReturnLogits
 
 
 class EagleDrafter(DraftModel):
@@ -21,37 +21,37 @@ class EagleDrafter(DraftModel):
     step_width = RECENT_TOKENS
     _skips_forced = False  # each step makes the state that the next one reads
 
-    def __init__(self, kit: Kit) -> None:
+    def __init__(self, resources: DrafterResources) -> None:
         # With one layer, a prompt costs too little to be worth sharing.
-        super().__init__(replace(kit, prefix_reuse=False))
-        assert isinstance(kit.head, StatefulEagle)
-        self._head = kit.head
+        super().__init__(replace(resources, prefix_reuse=False))
+        assert isinstance(resources.head, StatefulEagle)
+        self._head = resources.head
 
-    def risks(self, sequence: Followed, most: int) -> list[float]:
-        return super().risks(sequence, most) if len(sequence.tokens) > 1 else []
+    def rejection_probs(self, sequence: SequenceView, most: int) -> list[float]:
+        return super().rejection_probs(sequence, most) if len(sequence.tokens) > 1 else []
 
-    def graph_width(self, sequence: Followed) -> int:
+    def graph_width(self, sequence: SequenceView) -> int:
         return max(super().graph_width(sequence), self._most_unread(sequence) - 1)
 
-    def reserve(self, sequence: Followed) -> bool:
-        if sequence not in self._holdings:
-            self._holdings[sequence] = Holding([])
-        holding = self._holdings[sequence]
-        holding.tokens += sequence.tokens[len(holding.tokens) + 1 :]
+    def reserve(self, sequence: SequenceView) -> bool:
+        if sequence not in self._page_tables:
+            self._page_tables[sequence] = PageTable([])
+        page_table = self._page_tables[sequence]
+        page_table.tokens += sequence.tokens[len(page_table.tokens) + 1 :]
         return super().reserve(sequence)
 
-    def prefill(self, sequences: list[Followed]) -> set[Followed]:
+    def prefill(self, sequences: list[SequenceView]) -> set[SequenceView]:
         ready = [each for each in sequences if each.target.unread == 1]
         return {*sequences} - {*ready} | super().prefill(ready)
 
-    def _read_chunks(self, chunks: list[Chunk], sequences: list[Followed]) -> None:
+    def _read_chunks(self, chunks: list[PrefillChunk], sequences: list[SequenceView]) -> None:
         device = self._runner.device
         batch, pages = (
             Batch.reading(chunks, device),
             table([each.target.pages for each in sequences]),
         )
         self._head.hand_over(batch, on_device({"pages": pages}, device)["pages"])
-        self._runner.forward(batch, Want.NONE)
+        self._runner.forward(batch, ReturnLogits.NONE)
 
     def _first_step(self, inputs: DraftInputs, live: Tensor) -> Batch:
         batch = super()._first_step(inputs, live)

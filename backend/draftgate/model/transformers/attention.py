@@ -24,7 +24,7 @@ _QUERIES_AT_ONCE = 128  # which bounds the scores that are held
 Sees = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
 
-class Call(NamedTuple):
+class AttentionCall(NamedTuple):
     """One layer's question. Positions are already applied."""
 
     queries: Tensor  # [tokens, heads, size]
@@ -36,7 +36,7 @@ class Call(NamedTuple):
     sinks: Tensor | None  # [heads], each a score that takes weight and has no value
 
 
-class Site(NamedTuple):
+class AttentionSite(NamedTuple):
     """What one layer needs of the cache."""
 
     kv_heads: int
@@ -44,7 +44,7 @@ class Site(NamedTuple):
     ordinary: bool  # the native decoder's kernels can serve it
 
     @classmethod
-    def of(cls, call: Call, head_size: int, context: int) -> "Site":
+    def of(cls, call: AttentionCall, head_size: int, context: int) -> "AttentionSite":
         sizes = {call.keys.shape[2], call.values.shape[2]}
         positions = torch.arange(context, device=call.keys.device)
         sees_all = bool(_visible(call.sees, positions[-1:], positions).all())
@@ -64,14 +64,14 @@ class _Block(NamedTuple):
 class PagedPass:
     """Answers the calls of one pass. Layers are told apart by the order in which they call."""
 
-    sites: Sequence[Site]
+    sites: Sequence[AttentionSite]
     cache: Sequence[Tensor]  # for each site, [2 kv_heads, cells, size]
     layout: Layout  # whose angles rotate nothing
     ops: Ops
     _calls: int = 0
     _blocks: dict[Sees, list[_Block]] = field(default_factory=dict)
 
-    def __call__(self, call: Call) -> Tensor:
+    def __call__(self, call: AttentionCall) -> Tensor:
         site, cache = self.sites[self._calls], self.cache[self._calls]
         self._calls += 1
         if site.ordinary:
@@ -102,7 +102,7 @@ def _visible(sees: Sees, queries: Tensor, keys: Tensor) -> Tensor:
     return sees(first, first, queries[:, None], keys[None])
 
 
-def _attend(call: Call, cache: Tensor, block: _Block) -> Tensor:
+def _attend(call: AttentionCall, cache: Tensor, block: _Block) -> Tensor:
     """cache: [2 kv_heads, cells, size]. Returns [the block's queries, heads, value size]."""
     keys, values = cache.index_select(1, block.cells).chunk(2)
     queries = call.queries[block.tokens].transpose(0, 1)
@@ -119,11 +119,11 @@ def _attend(call: Call, cache: Tensor, block: _Block) -> Tensor:
     return mixed.view(heads, count, -1).transpose(0, 1).contiguous()
 
 
-_answer: ContextVar[Callable[[Call], Tensor]] = ContextVar("answer")
+_answer: ContextVar[Callable[[AttentionCall], Tensor]] = ContextVar("answer")
 
 
 @contextmanager
-def answering(answer: Callable[[Call], Tensor]) -> Iterator[None]:
+def answering(answer: Callable[[AttentionCall], Tensor]) -> Iterator[None]:
     """Not every model hands its keyword arguments down to attention, so this goes around them."""
     token = _answer.set(answer)
     try:
@@ -152,7 +152,7 @@ def _attention(
     scale = extras.get("scaling") or query.shape[3] ** -0.5
     by_token = (each[0].transpose(0, 1) for each in (query, key, value))
     details = attention_mask.sees, scale, extras.get("softcap"), extras.get("s_aux")
-    return _answer.get()(Call._make((*by_token, *details)))[None], None
+    return _answer.get()(AttentionCall._make((*by_token, *details)))[None], None
 
 
 AttentionInterface.register(IMPLEMENTATION, _attention)

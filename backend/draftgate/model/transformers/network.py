@@ -10,7 +10,13 @@ from torch import Tensor
 from draftgate.model.decoder import EVERY_TOKEN
 from draftgate.model.ops import Layout, Ops, no_angles
 from draftgate.model.outline import Outline
-from draftgate.model.transformers.attention import IMPLEMENTATION, Call, PagedPass, Site, answering
+from draftgate.model.transformers.attention import (
+    IMPLEMENTATION,
+    AttentionCall,
+    AttentionSite,
+    PagedPass,
+    answering,
+)
 
 
 class TransformersNetwork:
@@ -37,7 +43,7 @@ class TransformersNetwork:
         return no_angles(shape, self.like.device)
 
     def new_cache(self, ops: Ops, cells: int) -> Sequence[Tensor]:
-        def of(site: Site) -> Tensor:
+        def of(site: AttentionSite) -> Tensor:
             if not site.ordinary:
                 return self.like.new_empty(2 * site.kv_heads, cells, site.size)
             layer = replace(self._outline, layers=1, kv_heads=site.kv_heads)
@@ -72,11 +78,11 @@ class TransformersNetwork:
         )
 
     @torch.inference_mode()
-    def _survey(self, context: int) -> list[Site]:
+    def _survey(self, context: int) -> list[AttentionSite]:
         sites = []
 
-        def note(call: Call) -> Tensor:
-            sites.append(Site.of(call, self._outline.head_size, context))
+        def note(call: AttentionCall) -> Tensor:
+            sites.append(AttentionSite.of(call, self._outline.head_size, context))
             return call.values.new_zeros(*call.queries.shape[:2], call.values.shape[2])
 
         first = torch.zeros(1, dtype=torch.int64, device=self.like.device)

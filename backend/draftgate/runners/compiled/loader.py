@@ -15,7 +15,7 @@ from draftgate.runners.compiled.tensorrt_session import TensorRTSession
 from draftgate.runners.job import LoadJob, Runners
 from draftgate.runners.memory import allocating_on, cache_tokens
 from draftgate.runners.probe import PROBE_LENGTH
-from draftgate.runners.protocol import Runner, Want
+from draftgate.runners.protocol import ReturnLogits, Runner
 
 
 def load_runners(job: LoadJob) -> Runners:
@@ -75,7 +75,9 @@ def _slot_runners(pair: list[Built], job: LoadJob) -> list[Runner]:
                 min(context, built.manifest.ranges.max_model_len),
                 tapped=bool(job.taps) and built is target,
             )
-            runners.append(job.graphed(runner, Want.ALL if built is target else Want.LAST))
+            runners.append(
+                job.graphed(runner, ReturnLogits.ALL if built is target else ReturnLogits.LAST)
+            )
         return runners
 
 

@@ -11,8 +11,8 @@ from torch import Tensor
 from draftgate.model.architecture import Architecture
 from draftgate.runners.compiled.interface import UPDATED, Profile, Session, cache_cells, cache_names
 from draftgate.runners.compiled.manifest import Manifest
-from draftgate.runners.pages import Capacity
-from draftgate.runners.protocol import DRAFT_STEP_WIDTH, Batch, Output, Want
+from draftgate.runners.pages import CacheCapacity
+from draftgate.runners.protocol import DRAFT_STEP_WIDTH, Batch, Output, ReturnLogits
 
 _LENGTH_STEP = 64
 
@@ -44,7 +44,7 @@ class SlotRunner:
     ) -> None:
         """weights: as `weight_shapes` names and shapes them, on the session's device."""
         self.device, self.capturable = session.device, session.capturable
-        self.capacity = Capacity(page_size=context, pages=slots, context=context)
+        self.capacity = CacheCapacity(page_size=context, pages=slots, context=context)
         self._session, self._architecture, self._manifest = session, architecture, manifest
         self._tapped = tapped
         self._cells = cache_cells(manifest.ranges)
@@ -84,18 +84,20 @@ class SlotRunner:
         )
         return sum(each.nbytes for each in weights) + cached_tokens * self._cache[:, 0, :, 0].nbytes
 
-    def forward(self, batch: Batch, want: Want) -> Output:
-        if want is Want.NONE:
+    def forward(self, batch: Batch, want: ReturnLogits) -> Output:
+        if want is ReturnLogits.NONE:
             self._prefill(batch)
             return Output(self._cache.new_empty(len(batch.tokens), 0, 0))
         return self.finish(self.body(batch, want), batch, want)
 
-    def body(self, batch: Batch, want: Want) -> Output:
+    def body(self, batch: Batch, want: ReturnLogits) -> Output:
         """Its rows are the slots."""
         extent = batch.bounds()
         rows, width = min(extent.pages, self.capacity.pages), batch.tokens.shape[1]
         profile = (
-            Profile.STEP if want is Want.LAST and width <= DRAFT_STEP_WIDTH else Profile.VERIFY
+            Profile.STEP
+            if want is ReturnLogits.LAST and width <= DRAFT_STEP_WIDTH
+            else Profile.VERIFY
         )
         shape = _Shape(profile, rows, width, min(_rounded(extent.length), self._cells))
 
@@ -111,21 +113,21 @@ class SlotRunner:
         if shape not in self._calls:
             self._calls[shape] = self._bind(shape, views, first_slot=0)
         self._calls[shape]()
-        tapped = self._tapped and want is Want.ALL
+        tapped = self._tapped and want is ReturnLogits.ALL
         return Output(views["logits"], views["hidden"] if tapped else None)
 
-    def finish(self, held: Output, batch: Batch, want: Want) -> Output:
+    def finish(self, held: Output, batch: Batch, want: ReturnLogits) -> Output:
         # Indexing copies, which frees the buffers for the next pass.
         own = batch.pages[:, 0].clamp(max=len(held.logits) - 1), slice(batch.tokens.shape[1])
         logits = held.logits[own]
-        if want is Want.LAST and logits.shape[1] > 1:
+        if want is ReturnLogits.LAST and logits.shape[1] > 1:
             logits = logits.take_along_dim((batch.counts - 1).clamp(min=0)[:, None, None], 1)
         return Output(logits, None if held.hidden is None else held.hidden[own])
 
     def _prefill(self, batch: Batch) -> None:
         """A row at a time, bound to its own slot, so that no other row is padded to its length."""
         step = self._manifest.ranges.prefill_tokens
-        rows = [(holding.pages[0], start, size) for holding, start, size in batch.chunks]
+        rows = [(page_table.pages[0], start, size) for page_table, start, size in batch.chunks]
         rows = rows or torch.stack([batch.pages[:, 0], batch.starts, batch.counts], 1).tolist()
         for tokens, (slot, start, count) in zip(batch.tokens, rows, strict=True):
             for done in range(0, count, step):

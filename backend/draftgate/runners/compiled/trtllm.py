@@ -16,9 +16,9 @@ from draftgate.base.progress import Report
 from draftgate.model.devices import choose_device
 from draftgate.runners.compiled import trtllm_library
 from draftgate.runners.compiled.built import Built
-from draftgate.runners.compiled.trtllm_process import ExecutorProcess, Row
-from draftgate.runners.pages import Capacity
-from draftgate.runners.protocol import Batch, Output, Runner, Want
+from draftgate.runners.compiled.trtllm_process import ExecutorProcess, ExecutorRow
+from draftgate.runners.pages import CacheCapacity
+from draftgate.runners.protocol import Batch, Output, ReturnLogits, Runner
 
 _WORKING_BYTES = 10 * 2**30  # two executors' activations and CUDA contexts, and our verification
 _BLOCK_TOKENS = 32  # trtllm-build's default
@@ -33,9 +33,9 @@ class TrtllmRunner:
         ranges = built.manifest.ranges
         context = min(options.max_model_len or ranges.max_model_len, ranges.max_model_len)
         pages = min(options.max_batch_size, ranges.max_batch_size)
-        self.capacity = Capacity(page_size=context, pages=pages, context=context)
+        self.capacity = CacheCapacity(page_size=context, pages=pages, context=context)
         self.executor, self.device, self._built = executor, device, built
-        self._sequences: dict[int, Row] = {}  # by page, as it was last sent
+        self._sequences: dict[int, ExecutorRow] = {}  # by page, as it was last sent
         self._salts = itertools.count(1)
 
     def bytes_read(self, cached_tokens: int) -> int:
@@ -48,8 +48,12 @@ class TrtllmRunner:
                 weights += math.prod(shape) * (1 if narrow else self._built.dtype.itemsize)
         return weights // manifest.tensor_parallel + cached_tokens * _token_bytes(self._built)
 
-    def forward(self, batch: Batch, want: Want) -> Output:
-        width = {Want.NONE: 0, Want.LAST: 1, Want.ALL: batch.tokens.shape[1]}[want]
+    def forward(self, batch: Batch, want: ReturnLogits) -> Output:
+        width = {
+            ReturnLogits.NONE: 0,
+            ReturnLogits.LAST: 1,
+            ReturnLogits.ALL: batch.tokens.shape[1],
+        }[want]
         columns = batch.pages[:, 0], batch.starts, batch.counts, batch.tokens
         rows = [
             self._extend(page, start, tokens[:count], min(count, width))
@@ -63,11 +67,11 @@ class TrtllmRunner:
             logits[real] = self.executor.run(rows).to(self.device)
         return Output(logits)
 
-    def _extend(self, page: int, start: int, tokens: list[int], wanted: int) -> Row:
+    def _extend(self, page: int, start: int, tokens: list[int], wanted: int) -> ExecutorRow:
         # A salt for each sequence. A runner is not told who may share a prefix, and the speed of a
         # shared one would tell one client what another had asked.
-        earlier = self._sequences[page] if start else Row([], 0, next(self._salts))
-        self._sequences[page] = Row(earlier.tokens[:start] + tokens, wanted, earlier.salt)
+        earlier = self._sequences[page] if start else ExecutorRow([], 0, next(self._salts))
+        self._sequences[page] = ExecutorRow(earlier.tokens[:start] + tokens, wanted, earlier.salt)
         return self._sequences[page]
 
 

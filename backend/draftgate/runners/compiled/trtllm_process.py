@@ -23,7 +23,7 @@ _WORKER = Path(__file__).with_name("trtllm_worker.py")
 _SHUTDOWN_SECONDS = 15
 
 
-class Row(NamedTuple):
+class ExecutorRow(NamedTuple):
     tokens: list[int]  # the whole sequence
     wanted: int  # how many of its last positions' logits
     salt: int  # cache blocks are reused only under the same one
@@ -70,7 +70,7 @@ class ExecutorProcess:
                 f"--kv-cache-tokens from {cache_tokens}. Its account: {problem}"
             )
 
-    def run(self, rows: list[Row]) -> Tensor:
+    def run(self, rows: list[ExecutorRow]) -> Tensor:
         """Returns [all wanted positions, head rows], on the CPU, valid until the next call."""
         if problem := self._ask(rows):
             raise GenerationError(f"TensorRT-LLM failed: {problem}")

@@ -23,7 +23,7 @@ class PassError(Exception):
     """This pass failed, and the executor can take another."""
 
 
-class Worker:
+class ExecutorServer:
     def __init__(self, settings: dict[str, Any], memory: mmap.mmap) -> None:
         import tensorrt_llm
         from tensorrt_llm.bindings import executor as api
@@ -112,7 +112,7 @@ def main(channel_descriptor: int, memory_descriptor: int) -> None:
     # If MPI's processes inherited the socket, the parent would not notice this one's death.
     os.set_inheritable(channel_descriptor, False)
     with socket.socket(fileno=channel_descriptor) as channel, channel.makefile("rb") as lines:
-        worker = Worker(json.loads(lines.readline()), mmap.mmap(memory_descriptor, 0))
+        worker = ExecutorServer(json.loads(lines.readline()), mmap.mmap(memory_descriptor, 0))
         channel.sendall(b"null\n")
         for line in lines:
             problem = None

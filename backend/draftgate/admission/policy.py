@@ -9,12 +9,8 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, PrivateAttr, field_validator
 
-from draftgate.base.errors import RequestError, quoted
-from draftgate.base.options import MAX_STRICT_TOKENS
-from draftgate.base.schema import Schema, choices, unknown_name
-from draftgate.base.toml_files import TomlFile
-from draftgate.engine.bounds import Bound, Range, flat_bounds, violated
-from draftgate.engine.settings import (
+from draftgate.admission.bounds import Bound, Range, flat_bounds, violated
+from draftgate.admission.settings import (
     STEERING,
     Settings,
     StrictCount,
@@ -22,6 +18,10 @@ from draftgate.engine.settings import (
     rule_named,
     rules_named,
 )
+from draftgate.base.errors import RequestError, quoted
+from draftgate.base.options import MAX_STRICT_TOKENS
+from draftgate.base.schema import Schema, choices, unknown_name
+from draftgate.base.toml_files import TomlFile
 from draftgate.verify.rule import Rule
 from draftgate.verify.rules import RULES
 

@@ -15,12 +15,12 @@ from itertools import accumulate
 from operator import mul
 from typing import NamedTuple
 
+from draftgate.admission.request import AUTO, Request
 from draftgate.drafters.protocol import Drafter
-from draftgate.engine.costs import Costs, Load, Size
-from draftgate.engine.records import Records
-from draftgate.engine.request import AUTO, Request
-from draftgate.engine.scheduler import Sequence
 from draftgate.round.results import Outcome
+from draftgate.scheduling.acceptance import AcceptanceStats
+from draftgate.scheduling.cost_model import CostModel, RoundLoad, VerifySize
+from draftgate.scheduling.scheduler import Sequence
 
 _LEAST_CHANCE = 0.05  # no slot that is less likely to be accepted is considered
 _GAIN_TO_DRAFT = 1.04  # timings are noisy, so a smaller gain on paper may be a loss
@@ -41,21 +41,21 @@ class _Bid:
 
     sequence: Sequence
     drafter: Drafter
-    doubt: float
+    calibration: float
     chances: list[float]  # that each slot is accepted, and all before it
-    worths: list[float]  # the seconds that each slot is expected to save
+    seconds_saved: list[float]  # the seconds that each slot is expected to save
     setup: float  # this round's share of the drafter's prefill, in seconds
 
     @property
     def gain(self) -> float:
-        return max(accumulate(self.worths), default=0) - self.setup
+        return max(accumulate(self.seconds_saved), default=0) - self.setup
 
 
 class _Budget(NamedTuple):
     """The round that results if so many of the ranked slots are drafted."""
 
     slots: int
-    size: Size
+    size: VerifySize
     tokens: float  # expected
     seconds: float
 
@@ -69,26 +69,26 @@ class _Share(NamedTuple):
 
     drafter: Drafter
     slots: int
-    doubt: float = 1
-    stakes: tuple[float, float] = 0, 0  # for a slot within the share, and for one beyond it
+    calibration: float = 1
+    min_acceptance: tuple[float, float] = 0, 0  # for a slot within the share, and for one beyond it
 
 
 @dataclass(slots=True)
-class Drafted:
+class LaunchedRow:
     """One row of a round that has been launched."""
 
     sequence: Sequence
     request: Request
     drafter: Drafter | None
-    risks: list[float]
+    rejection_probs: list[float]
 
 
 class Pacer:
     def __init__(self, drafters: dict[str, Drafter]) -> None:
         self._candidates = {name: [drafter] for name, drafter in drafters.items()}
         self._candidates[AUTO] = list(drafters.values())
-        self._records = Records()
-        self._costs: Costs | None = None
+        self._acceptance = AcceptanceStats()
+        self._costs: CostModel | None = None
         self._padded = False
         # From the last round: what a token is worth, and what a verify row costs.
         self._token_seconds = self._row_seconds = 0.0
@@ -98,9 +98,9 @@ class Pacer:
         self._common: tuple[Drafter, int] | None = None
         self._expiry = 0
         self._last_blocks: list[tuple[Drafter | None, int]] = []
-        self._last_load = Load(0, padded=False)
+        self._last_load = RoundLoad(0, padded=False)
 
-    def adapt(self, costs: Costs, padded: bool) -> None:
+    def adapt(self, costs: CostModel, padded: bool) -> None:
         """`padded` says that every row of a round costs as much as its widest."""
         self._costs, self._padded, self._expiry = costs, padded, 0
         self._last_blocks = []
@@ -128,7 +128,7 @@ class Pacer:
 
     def observe(
         self,
-        rows: list[Drafted],
+        rows: list[LaunchedRow],
         outcomes: list[Outcome],
         seconds: float | None,
         committed: Container[Sequence],
@@ -136,49 +136,63 @@ class Pacer:
         """Learn from a round. One that read prompts in the same pass has no `seconds`."""
         if self._costs is None:
             return
-        now = self._records.round = self._records.round + 1
+        now = self._acceptance.round = self._acceptance.round + 1
         blocks = []
         for row, outcome in zip(rows, outcomes, strict=True):
             blocks.append((row.drafter, outcome.drafted))
             if row.drafter and row.sequence in committed:
-                estimate = self._records.of(row.drafter.name, row.sequence, row.request)
-                estimate.note(now, row.risks, outcome.drafted, len(outcome.tokens) - 1)
+                estimate = self._acceptance.of(row.drafter.name, row.sequence, row.request)
+                estimate.note(now, row.rejection_probs, outcome.drafted, len(outcome.tokens) - 1)
         if seconds is None:
             return
         if blocks != self._last_blocks:
-            self._last_blocks, self._last_load = blocks, Load.of(len(blocks), self._padded, blocks)
+            self._last_blocks, self._last_load = (
+                blocks,
+                RoundLoad.of(len(blocks), self._padded, blocks),
+            )
         self._costs.observe(self._last_load.size, self._last_load.drafting, seconds)
 
     def _assign_fixed(self, sequence: Sequence, request: Request) -> bool:
         """For a request with its own k. Only its tokens decide, so that a seed repeats."""
         most = min(request.k, sequence.max_length - len(sequence.tokens))
         best: Drafter | None = None
-        risks: list[float] = []
+        rejection_probs: list[float] = []
         for drafter in self._candidates[request.drafter] if most else ():
             if sequence.pending_tokens and not drafter.can_run_ahead(sequence):
                 return False
-            offer = drafter.risks(sequence, most)
-            if best is None or sum(_chances(offer, doubt=1)) > sum(_chances(risks, doubt=1)):
-                best, risks = drafter, offer
-        sequence.drafter, sequence.k, sequence.risks = best if risks else None, len(risks), risks
+            offer = drafter.rejection_probs(sequence, most)
+            if best is None or sum(_chances(offer, calibration=1)) > sum(
+                _chances(rejection_probs, calibration=1)
+            ):
+                best, rejection_probs = drafter, offer
+        sequence.drafter, sequence.k, sequence.rejection_probs = (
+            best if rejection_probs else None,
+            len(rejection_probs),
+            rejection_probs,
+        )
         return True
 
     def _apply(self, sequence: Sequence, share: _Share | None) -> None:
-        sequence.optional, sequence.stakes = True, []
+        sequence.optional, sequence.min_acceptance = True, []
         if share is None:
             sequence.drafter, sequence.k = None, 0
             return
         stops = share.drafter.stops_early and not self._padded
         most = min(share.slots + _SLACK * stops, self._room(sequence))
-        risks = sequence.risks = share.drafter.risks(sequence, most)
-        sequence.drafter, sequence.k = share.drafter if risks else None, len(risks)
+        rejection_probs = sequence.rejection_probs = share.drafter.rejection_probs(sequence, most)
+        sequence.drafter, sequence.k = (
+            share.drafter if rejection_probs else None,
+            len(rejection_probs),
+        )
         if stops:
-            sequence.doubt = share.doubt
-            sequence.stakes = [share.stakes[slot >= share.slots] for slot in range(len(risks))]
+            sequence.calibration = share.calibration
+            sequence.min_acceptance = [
+                share.min_acceptance[slot >= share.slots] for slot in range(len(rejection_probs))
+            ]
 
     def _weigh(self, batch: dict[Sequence, Request]) -> None:
         """Brings `_shares` up to date."""
-        costs, rows, now = self._costs, len(batch), self._records.round
+        costs, rows, now = self._costs, len(batch), self._acceptance.round
         if costs is None or not batch:
             return
         if self._padded and now < self._expiry and abs(rows - self._priced_rows) <= rows / 4:
@@ -193,7 +207,7 @@ class Pacer:
         else:
             self._share_by_slot(batch, costs)
 
-    def _share_by_slot(self, batch: dict[Sequence, Request], costs: Costs) -> None:
+    def _share_by_slot(self, batch: dict[Sequence, Request], costs: CostModel) -> None:
         rows = len(batch)
         bids = [
             self._best_bid(sequence, request, rows, self._candidates[request.drafter])
@@ -201,7 +215,7 @@ class Pacer:
             if request.adaptive
         ]
         slots = [(bid, slot) for bid in bids if bid for slot in range(len(bid.chances))]
-        ranked = sorted(slots, key=lambda each: -each[0].worths[each[1]])
+        ranked = sorted(slots, key=lambda each: -each[0].seconds_saved[each[1]])
         budget = self._choose(self._budgets(batch, ranked, costs), costs)
         self._reprice(budget, costs)
         # Often the budget ends at a bend, where its last row was cheap and the next is dear.
@@ -210,14 +224,16 @@ class Pacer:
 
         def share(bid: _Bid, slots: int) -> _Share:
             within = self._slot_seconds(bid.drafter, rows) * budget.rate
-            return _Share(bid.drafter, slots, bid.doubt, (within, within + beyond * budget.rate))
+            return _Share(
+                bid.drafter, slots, bid.calibration, (within, within + beyond * budget.rate)
+            )
 
         counts = Counter(bid for bid, _ in ranked[: budget.slots])
         self._shares = {bid.sequence: share(bid, slots) for bid, slots in counts.items()}
 
-    def _share_one_width(self, batch: dict[Sequence, Request], costs: Costs) -> None:
+    def _share_one_width(self, batch: dict[Sequence, Request], costs: CostModel) -> None:
         """Tries each drafter for all the requests that leave the choice open."""
-        rows, now, choices = len(batch), self._records.round, []
+        rows, now, choices = len(batch), self._acceptance.round, []
         for drafter in self._candidates[AUTO]:
             bids = [
                 self._best_bid(sequence, request, rows, [self._drafter_for(request, drafter)])
@@ -261,7 +277,7 @@ class Pacer:
     def _drafter_for(self, request: Request, preferred: Drafter) -> Drafter:
         return preferred if request.drafter == AUTO else self._candidates[request.drafter][0]
 
-    def _reprice(self, budget: _Budget, costs: Costs) -> None:
+    def _reprice(self, budget: _Budget, costs: CostModel) -> None:
         tokens, self._token_seconds = budget.size[1], 1 / budget.rate
         self._row_seconds = max(0, costs.verify(tokens) - costs.verify(tokens - 1))
 
@@ -272,32 +288,34 @@ class Pacer:
         left = min(max(_HORIZON, length - len(request.prompt)), sequence.max_length - length)
 
         def bid(drafter: Drafter) -> _Bid:
-            doubt = self._doubt(drafter, sequence, request)
-            chances = _chances(drafter.risks(sequence, self._room(sequence)), doubt)
+            calibration = self._calibration(drafter, sequence, request)
+            chances = _chances(drafter.rejection_probs(sequence, self._room(sequence)), calibration)
             chances = [each for each in chances if self._padded or each >= _LEAST_CHANCE]
             price = self._slot_seconds(drafter, rows)
-            worths = [each * self._token_seconds - price for each in chances]
+            seconds_saved = [each * self._token_seconds - price for each in chances]
             setup = min(1, (1 + sum(chances[:2])) / left) * drafter.prefill_seconds(sequence)
-            return _Bid(sequence, drafter, doubt, chances, worths, setup)
+            return _Bid(sequence, drafter, calibration, chances, seconds_saved, setup)
 
         # One that cannot repay its prefill would burden every budget that it was part of.
         bids = map(bid, drafters)
         sound = (each for each in bids if each.chances and (not each.setup or each.gain > 0))
         return max(sound, key=lambda each: each.gain, default=None)
 
-    def _doubt(self, drafter: Drafter, sequence: Sequence, request: Request) -> float:
-        return self._records.of(drafter.name, sequence, request).doubt(self._records.round)
+    def _calibration(self, drafter: Drafter, sequence: Sequence, request: Request) -> float:
+        return self._acceptance.of(drafter.name, sequence, request).calibration(
+            self._acceptance.round
+        )
 
     def _budgets(
-        self, batch: dict[Sequence, Request], ranked: list[tuple[_Bid, int]], costs: Costs
+        self, batch: dict[Sequence, Request], ranked: list[tuple[_Bid, int]], costs: CostModel
     ) -> list[_Budget]:
         fixed = [each for each in batch if each.drafter and not batch[each].adaptive]
-        load = Load.of(len(batch), self._padded, [(each.drafter, each.k) for each in fixed])
+        load = RoundLoad.of(len(batch), self._padded, [(each.drafter, each.k) for each in fixed])
         tokens, setup = float(len(batch)), 0.0
         for sequence in fixed:
             assert sequence.drafter is not None
-            doubt = self._doubt(sequence.drafter, sequence, batch[sequence])
-            tokens += sum(_chances(sequence.risks, doubt))
+            calibration = self._calibration(sequence.drafter, sequence, batch[sequence])
+            tokens += sum(_chances(sequence.rejection_probs, calibration))
         budgets = [_Budget(0, load.size, tokens, costs.seconds(load.size, load.drafting))]
         for count, (bid, slot) in enumerate(ranked, 1):
             load.add(bid.drafter, slot)
@@ -309,13 +327,13 @@ class Pacer:
             budgets.append(_Budget(count, load.size, tokens, seconds))
         return budgets
 
-    def _choose(self, budgets: list[_Budget], costs: Costs) -> _Budget:
+    def _choose(self, budgets: list[_Budget], costs: CostModel) -> _Budget:
         best = max(budgets, key=lambda each: each.rate)
         if best.rate < _GAIN_TO_DRAFT * budgets[0].rate:
             return budgets[0]
         # Now and then the best untried size gets a turn, in case the present one stands on a cliff
         # that the start-up costs do not show.
-        if self._records.round % _TRIAL_EVERY >= _TRIAL_EVERY - _TRIAL_ROUNDS:
+        if self._acceptance.round % _TRIAL_EVERY >= _TRIAL_EVERY - _TRIAL_ROUNDS:
             untried = [each for each in budgets[1:] if not costs.knows(each.size)]
             return max(untried, key=lambda each: each.rate, default=best)
         return best
@@ -329,5 +347,9 @@ class Pacer:
         return self._row_seconds + drafter.slot_seconds(rows) / rows
 
 
-def _chances(risks: list[float], doubt: float) -> list[float]:
-    return list(accumulate((max(0, 1 - doubt * risk) for risk in risks), mul))
+def _chances(rejection_probs: list[float], calibration: float) -> list[float]:
+    return list(
+        accumulate(
+            (max(0, 1 - calibration * rejection_prob) for rejection_prob in rejection_probs), mul
+        )
+    )

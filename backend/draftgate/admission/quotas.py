@@ -3,8 +3,8 @@
 import math
 from collections import defaultdict, deque
 
+from draftgate.admission.request import AdmissionConfig
 from draftgate.base.errors import OverloadedError, RequestError
-from draftgate.engine.request import Terms
 
 _MINUTE = 60
 
@@ -13,16 +13,16 @@ class Quotas:
     def __init__(self) -> None:
         self._arrivals: defaultdict[str | None, deque[float]] = defaultdict(deque)
 
-    def take(self, terms: Terms, answers: int, held: int, now: float) -> None:
+    def take(self, admission: AdmissionConfig, answers: int, held: int, now: float) -> None:
         """Counts a request, or refuses it. Its key has `held` answers in flight already."""
-        most, per_minute = terms.policy.max_requests, terms.policy.max_requests_per_minute
-        whose = f"the key {terms.key}" if terms.key else "the policy"
+        most, per_minute = admission.policy.max_requests, admission.policy.max_requests_per_minute
+        whose = f"the key {admission.key}" if admission.key else "the policy"
         if most and answers > most:
             raise RequestError("num_return_sequences", f"must be at most {most} here")
         if most and held + answers > most:
             raise OverloadedError(f"{whose} allows {most} requests at once; retry later")
         if per_minute:
-            recent = self._arrivals[terms.key]
+            recent = self._arrivals[admission.key]
             while recent and recent[0] <= now - _MINUTE:
                 recent.popleft()
             if len(recent) >= per_minute:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
 from draftgate.base.options import MAX_DRAFT_TOKENS
-from draftgate.runners.pages import Chunk, Holding, PagePool
+from draftgate.runners.pages import PagePool, PageTable, PrefillChunk
 
 if TYPE_CHECKING:
     from draftgate.drafters.protocol import Drafter
@@ -25,7 +25,7 @@ ApiKey = str | None  # its name, or None on a server that has no keys
 
 @dataclass(eq=False, slots=True, weakref_slot=True)
 class Sequence:
-    """To a drafter it is a `Followed`, which describes the fields that the pacer sets."""
+    """To a drafter it is a `SequenceView`, which describes the fields that the pacer sets."""
 
     tokens: list[int]
     max_length: int
@@ -38,26 +38,26 @@ class Sequence:
     leader: "Sequence | None" = None  # reads the same prompt first, for this one to reuse
     drafter: "Drafter | None" = None  # this step's; None if k is 0
     k: int = 0
-    risks: list[float] = field(default_factory=list)  # its drafter's, for those k slots
+    rejection_probs: list[float] = field(default_factory=list)  # its drafter's, for those k slots
     optional: bool = False  # the pacer chose that k, and the request did not
-    doubt: float = 1
-    stakes: list[float] = field(default_factory=list)
+    calibration: float = 1
+    min_acceptance: list[float] = field(default_factory=list)
     pending_tokens: int = 0
     preemptions: int = 0
     reused_pages: int = 0  # of the target's cache, that it found already filled
     cached_tokens: int = 0  # of its prompt, that it did not have to read
-    target: Holding = field(init=False)
+    target: PageTable = field(init=False)
 
     def __post_init__(self) -> None:
-        self.target = Holding(self.tokens, self.salt)
+        self.target = PageTable(self.tokens, self.salt)
 
     @property
     def reach(self) -> int:
         return min(len(self.tokens) + self.pending_tokens + self.k, self.max_length)
 
 
-class Plan(NamedTuple):
-    prefill: list[Chunk]  # the target's
+class StepPlan(NamedTuple):
+    prefill: list[PrefillChunk]  # the target's
     round: list[Sequence]  # those that the target is ready for, once that has run
 
 
@@ -110,7 +110,7 @@ class Scheduler:
             line.append(sequence)
         return line
 
-    def plan(self, in_line: list[Sequence], ahead: bool = False) -> Plan | None:
+    def plan(self, in_line: list[Sequence], ahead: bool = False) -> StepPlan | None:
         """`in_line` is from `next_in_line`. `ahead` says that a round is in flight.
 
         Returns None if that round must be committed first, which may free pages or places. So nobody
@@ -125,7 +125,7 @@ class Scheduler:
             return None
         behind = [each for each in self.running if each.target.unread > _LAG]
         chunks = self._share_prefill(behind)
-        read = {chunk.holding: chunk.size for chunk in chunks}
+        read = {chunk.page_table: chunk.size for chunk in chunks}
         unready = {each for each in behind if each.target.unread - read.get(each.target, 0) > _LAG}
         # A round in flight adds at least one token, which may be all that the sequence has room for.
         ready = [
@@ -134,7 +134,7 @@ class Scheduler:
             if each not in unready
             and len(each.tokens) + bool(each.pending_tokens) < each.max_length
         ]
-        return Plan(chunks, ready)
+        return StepPlan(chunks, ready)
 
     def committed(self, sequence: Sequence) -> None:
         """A round has added its tokens. Whatever the target saw beyond them is rolled back."""
@@ -195,15 +195,17 @@ class Scheduler:
         self.running.append(sequence)
         return True
 
-    def _share_prefill(self, behind: list[Sequence]) -> list[Chunk]:
+    def _share_prefill(self, behind: list[Sequence]) -> list[PrefillChunk]:
         """Each key gets an equal part of the budget, and passes on what it does not need."""
-        by_key: dict[ApiKey, list[Holding]] = {}
+        by_key: dict[ApiKey, list[PageTable]] = {}
         for sequence in behind:
             by_key.setdefault(sequence.api_key, []).append(sequence.target)
-        backlogs = sorted(by_key.values(), key=lambda holdings: sum(one.unread for one in holdings))
+        backlogs = sorted(
+            by_key.values(), key=lambda page_tables: sum(one.unread for one in page_tables)
+        )
         chunks, budget = [], self._prefill_tokens
-        for served, holdings in enumerate(backlogs):
-            own = self.target.chunks(holdings, -(-budget // (len(backlogs) - served)), _LAG)
+        for served, page_tables in enumerate(backlogs):
+            own = self.target.chunks(page_tables, -(-budget // (len(backlogs) - served)), _LAG)
             chunks += own
             budget -= sum(chunk.size for chunk in own)
         return chunks
@@ -223,8 +225,8 @@ class Scheduler:
         for sequence in self.running:
             self.target.trim(sequence.target, sequence.reach)
             for drafter in self._drafters:
-                if drafter.cache and (holding := drafter.holding(sequence)):
-                    drafter.cache.trim(holding, sequence.reach)
+                if drafter.cache and (page_table := drafter.page_table(sequence)):
+                    drafter.cache.trim(page_table, sequence.reach)
 
     def _running_by_key(self) -> Counter[ApiKey]:
         return Counter(sequence.api_key for sequence in self.running)

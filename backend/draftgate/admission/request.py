@@ -6,15 +6,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
+from draftgate.admission.answer_length import choose_max_tokens
+from draftgate.admission.bounds import BOUNDED_AS_SENT, BOUNDED_IF_SENT
+from draftgate.admission.permissions import check_permitted
+from draftgate.admission.policy import Policy
+from draftgate.admission.policy_and_keys import PolicyAndKeys
+from draftgate.admission.settings import Settings, StrictCount, parse_settings
 from draftgate.base.errors import BelowFloorError, RequestError, SetupError, quoted
 from draftgate.base.options import DEFAULT_DRAFT_TOKENS, DEFAULT_STRICT_TOKENS, Limits
 from draftgate.base.seed_salt import server_seed_salt
-from draftgate.engine.answer_length import choose_max_tokens
-from draftgate.engine.bounds import BOUNDED_AS_SENT, BOUNDED_IF_SENT
-from draftgate.engine.permissions import check_permitted
-from draftgate.engine.policy import Policy
-from draftgate.engine.rulebook import Rulebook
-from draftgate.engine.settings import Settings, StrictCount, parse_settings
 from draftgate.model.pivot_head import is_included
 from draftgate.text.guides import GUIDE, Guide
 from draftgate.verify.rule import Rule
@@ -26,7 +26,7 @@ AUTO = "auto"  # as a drafter: the engine picks one for each round
 
 
 @dataclass(frozen=True)
-class Terms:
+class AdmissionConfig:
     """What a server holds every request to, or every request with one key."""
 
     limits: Limits
@@ -38,7 +38,7 @@ class Terms:
     adaptive: bool = False
     pivot_sigma: float = USUAL_SIGMA
     key: str | None = None
-    rulebook: Rulebook = field(default_factory=Rulebook)
+    policy_and_keys: PolicyAndKeys = field(default_factory=PolicyAndKeys)
     model_defaults: Mapping[str, Any] = field(default_factory=dict)  # under the policy's
     own_pivot_head: bool = False  # the operator gave it, which allows `pad`
 
@@ -58,26 +58,26 @@ class Terms:
         own = pivot_head_file is not None and not is_included(pivot_head_file)
         usual = (limits.model_defaults and model_defaults) or {}
         engine = limits, context, vocab_size, has_pivot_head, drafters
-        terms = cls(*engine, pivot_sigma=pivot_sigma, model_defaults=usual, own_pivot_head=own)
-        return terms.reread()
+        admission = cls(*engine, pivot_sigma=pivot_sigma, model_defaults=usual, own_pivot_head=own)
+        return admission.reread()
 
     def reread(self) -> Self:
         """Under the files as they are now. The policy must admit its own defaults and presets."""
-        terms = replace(self, rulebook=Rulebook.of(self.limits)).for_key(None)
-        base = terms.rulebook.policy
-        terms._check_own("", [*base.presets])
+        admission = replace(self, policy_and_keys=PolicyAndKeys.of(self.limits)).for_key(None)
+        base = admission.policy_and_keys.policy
+        admission._check_own("", [*base.presets])
         for key, policy in base.keys.items():
             own = [name for name, each in policy.presets.items() if each != base.presets.get(name)]
-            terms.for_key(key)._check_own(f"keys.{key}.", own)
-        return terms
+            admission.for_key(key)._check_own(f"keys.{key}.", own)
+        return admission
 
     def for_key(self, key: str | None) -> Self:
-        policy = self.rulebook.policy_of(key)
+        policy = self.policy_and_keys.policy_of(key)
         return replace(self, key=key, policy=policy.over(self.model_defaults))
 
     def for_secret(self, secret: Any) -> Self:
         """Raises UnauthorizedError."""
-        key = self.rulebook.key_of(secret)
+        key = self.policy_and_keys.key_of(secret)
         return self.for_key(key) if key else self
 
     @property
@@ -130,7 +130,7 @@ class Request:
     gamma: float
     timeout_s: float
     guide: Guide
-    terms: Terms = field(repr=False)  # which a reload does not change for it
+    admission: AdmissionConfig = field(repr=False)  # which a reload does not change for it
 
     @cached_property
     def constrained(self) -> bool:
@@ -149,12 +149,12 @@ class Request:
         seeds repeat across restarts.
         """
         salted = self._needs_secret_salt and self.settings.salt_seed
-        return server_seed_salt() if salted else self.terms.policy.seed_salt
+        return server_seed_salt() if salted else self.admission.policy.seed_salt
 
     @property
     def _needs_secret_salt(self) -> bool:
         exact = isinstance(self.rule, Lossless) or self.settings.num_draft_tokens == 0
-        return self.terms.limits.salt_seeds and not (exact or self.terms.policy.seed_salt)
+        return self.admission.limits.salt_seeds and not (exact or self.admission.policy.seed_salt)
 
     @property
     def greedy(self) -> bool:
@@ -172,49 +172,56 @@ class Request:
         )
 
     @classmethod
-    def admit(cls, prompt: list[int], values: Mapping[str, Any], terms: Terms) -> Self:
+    def admit(
+        cls, prompt: list[int], values: Mapping[str, Any], admission: AdmissionConfig
+    ) -> Self:
         """Raises RequestError. A value outside the terms is refused, never adjusted."""
-        rule, settings = parse_settings(terms.policy.layered(values))
-        if rule.needs_pivot_head and not terms.has_pivot_head:
+        rule, settings = parse_settings(admission.policy.layered(values))
+        if rule.needs_pivot_head and not admission.has_pivot_head:
             raise RequestError(
                 "verifier",
                 f"{rule.name} needs a pivot head for this target. Make one with `draftgate pivot "
                 "label` and `draftgate pivot train`, then start with --pivot-head FILE",
             )
-        check_permitted(rule, terms.limits, terms.policy, terms.own_pivot_head)
+        check_permitted(rule, admission.limits, admission.policy, admission.own_pivot_head)
         if rule.needs_pivot_head and "sigma" not in rule.model_fields_set:
-            rule = rule.model_copy(update={"sigma": terms.pivot_sigma})
-        _check_ids(prompt, settings, terms.vocab_size)
-        strict_tokens, gamma = _correction(settings, terms.floor)
-        longest = terms.limits.max_request_seconds
+            rule = rule.model_copy(update={"sigma": admission.pivot_sigma})
+        _check_ids(prompt, settings, admission.vocab_size)
+        strict_tokens, gamma = _correction(settings, admission.floor)
+        longest = admission.limits.max_request_seconds
         if (settings.timeout_s or 0) > longest:
             raise RequestError("timeout_s", f"must be at most {longest:g} on this server")
         samples = bool(settings.top_k or settings.top_p or settings.min_p)
-        asked_k, largest_k = settings.num_draft_tokens, terms.largest_k
+        asked_k, largest_k = settings.num_draft_tokens, admission.largest_k
         if (asked_k or 0) > largest_k:
             raise RequestError("num_draft_tokens", f"must be at most {largest_k} on this server")
         # A seed repeats only at a fixed k, and adapting could take k below a policy's least.
-        pinned = settings.seed is not None or terms.policy.range_of("num_draft_tokens").min
+        pinned = settings.seed is not None or admission.policy.range_of("num_draft_tokens").min
         request = cls(
             prompt=prompt,
             rule=rule,
             settings=settings,
-            max_tokens=choose_max_tokens(len(prompt), settings, terms.context, terms.policy),
-            drafter=_drafter(settings, terms, pinned=bool(pinned) or asked_k is not None),
+            max_tokens=choose_max_tokens(
+                len(prompt), settings, admission.context, admission.policy
+            ),
+            drafter=_drafter(settings, admission, pinned=bool(pinned) or asked_k is not None),
             k=min(DEFAULT_DRAFT_TOKENS, largest_k) if asked_k is None else asked_k,
-            adaptive=terms.adaptive and asked_k is None and not pinned and settings.max_tokens != 0,
+            adaptive=admission.adaptive
+            and asked_k is None
+            and not pinned
+            and settings.max_tokens != 0,
             temperature=float(samples) if settings.temperature is None else settings.temperature,
             strict_tokens=strict_tokens,
-            strict_count=_strict_count(values, settings, terms),
+            strict_count=_strict_count(values, settings, admission),
             gamma=gamma,
             timeout_s=settings.timeout_s or longest,
-            guide=_guide(settings, terms.limits.max_guide_bytes),
-            terms=terms,
+            guide=_guide(settings, admission.limits.max_guide_bytes),
+            admission=admission,
         )
-        terms.policy.check(rule, request.applied())
-        terms.policy.check_forbidden(values, settings)
+        admission.policy.check(rule, request.applied())
+        admission.policy.check_forbidden(values, settings)
         if request._needs_secret_salt and not settings.salt_seed:
-            _check_unguarded(rule, terms)
+            _check_unguarded(rule, admission)
         return request
 
     def described(self) -> dict[str, Any]:
@@ -226,9 +233,9 @@ class Request:
             **({"num_draft_tokens": None} if self.adaptive else {}),
             "drafter": self.drafter,
             "strict_count": self.strict_count,
-            "min_strict_tokens": self.terms.floor,
-            "policy": self.terms.policy.name,
-            "key": self.terms.key,
+            "min_strict_tokens": self.admission.floor,
+            "policy": self.admission.policy.name,
+            "key": self.admission.key,
         }
 
     def applied(self) -> dict[str, Any]:
@@ -246,9 +253,9 @@ class Request:
         }
 
 
-def _check_unguarded(rule: Rule, terms: Terms) -> None:
+def _check_unguarded(rule: Rule, admission: AdmissionConfig) -> None:
     """The salt protects nothing where a client may simply ask for every draft to be accepted."""
-    if terms.floor or rule.name in terms.policy.bounded_verifiers:
+    if admission.floor or rule.name in admission.policy.bounded_verifiers:
         raise BelowFloorError(
             "salt_seed", f"can be false only with a floor of 0, and no bounds on {rule.name}"
         )
@@ -276,10 +283,10 @@ def _guide(settings: Settings, most_bytes: int) -> Guide:
     return guide
 
 
-def _drafter(settings: Settings, terms: Terms, pinned: bool) -> str:
+def _drafter(settings: Settings, admission: AdmissionConfig, pinned: bool) -> str:
     if settings.drafter is None:
-        return terms.drafters[0] if pinned else AUTO
-    name, names = settings.drafter.strip().lower(), (AUTO, *terms.drafters)
+        return admission.drafters[0] if pinned else AUTO
+    name, names = settings.drafter.strip().lower(), (AUTO, *admission.drafters)
     if name not in names:
         raise RequestError(
             "drafter", f"must be one of {', '.join(names)} on this server; got {quoted(name)}"
@@ -287,12 +294,14 @@ def _drafter(settings: Settings, terms: Terms, pinned: bool) -> str:
     return name
 
 
-def _strict_count(asked: Mapping[str, Any], settings: Settings, terms: Terms) -> StrictCount:
+def _strict_count(
+    asked: Mapping[str, Any], settings: Settings, admission: AdmissionConfig
+) -> StrictCount:
     """A harmless opening uses up a window of tokens, so counting them is the operator's choice."""
-    policy = terms.policy
+    policy = admission.policy
     if settings.strict_count == "tokens":
         chosen = policy.strict_count or policy.usual_settings(asked).strict_count
-        if chosen != "tokens" and (terms.floor or policy.strict_count):
+        if chosen != "tokens" and (admission.floor or policy.strict_count):
             raise BelowFloorError(
                 "strict_count",
                 "must be decisions on this server. "

@@ -11,15 +11,15 @@ from typing import Any
 
 import torch
 
+from draftgate.admission.request import AdmissionConfig, Request
 from draftgate.engine.core import Engine
 from draftgate.engine.generation import Generation, Listener
-from draftgate.engine.request import Request, Terms
 
 _SOFT_PAUSE = 1  # omp_pause_soft
 _FAILURES_IN_A_ROW = 3  # one may be a request's fault; so many are the device's
 
 
-class Worker:
+class EngineThread:
     def __init__(self, engine: Engine, stall_seconds: float = math.inf) -> None:
         self.engine = engine
         self._stall_seconds = stall_seconds
@@ -54,9 +54,9 @@ class Worker:
         settings: Mapping[str, Any],
         listener: Listener,
         until_rejection: bool = False,
-        terms: Terms | None = None,
+        admission: AdmissionConfig | None = None,
     ) -> Generation:
-        request = Request.admit(prompt, settings, terms or self.engine.terms)
+        request = Request.admit(prompt, settings, admission or self.engine.admission)
         return self.enqueue(request, listener, until_rejection)
 
     def enqueue(

@@ -5,15 +5,15 @@ from collections.abc import Hashable, Iterable
 from typing import Self
 
 from draftgate.drafters.protocol import Drafter
-from draftgate.runners.timing import Curve
+from draftgate.runners.timing import CostCurve
 
 _RECENT, _TRUSTED = 5, 3  # timings kept of a kind of round, and needed before they count
 _STALE_ROUNDS = 64  # soon enough that a slow spell of the machine is not held against drafting
 
-Size = tuple[int, int]  # rows, and the tokens that the target reads
+VerifySize = tuple[int, int]  # rows, and the tokens that the target reads
 
 
-class Load:
+class RoundLoad:
     """The slots of one round, counted as the hardware will run them."""
 
     def __init__(self, rows: int, padded: bool) -> None:
@@ -40,18 +40,18 @@ class Load:
         self._slots, self._widest = self._slots + rows, max(self._widest, slot + 1)
 
     @property
-    def size(self) -> Size:
+    def size(self) -> VerifySize:
         return self._rows, self._rows + (self._rows * self._widest if self._padded else self._slots)
 
 
-class Costs:
-    def __init__(self, verify: Curve) -> None:
+class CostModel:
+    def __init__(self, verify: CostCurve) -> None:
         self.verify = verify  # by tokens
         self._round = 0
         # Each kind's last round, and its recent times over their predictions. The oldest is first.
         self._seen: OrderedDict[Hashable, tuple[int, deque[float]]] = OrderedDict()
 
-    def seconds(self, size: Size, drafting: float) -> float:
+    def seconds(self, size: VerifySize, drafting: float) -> float:
         kind = next(filter(self.knows, _kinds(size)), None)
         # The least of a few, since noise only adds: a busy host, for one.
         return (self.verify(size[1]) + drafting) * (min(self._seen[kind][1]) if kind else 1)
@@ -59,7 +59,7 @@ class Costs:
     def knows(self, kind: Hashable) -> bool:
         return kind in self._seen and len(self._seen[kind][1]) >= _TRUSTED
 
-    def observe(self, size: Size, drafting: float, seconds: float) -> None:
+    def observe(self, size: VerifySize, drafting: float, seconds: float) -> None:
         self._round += 1
         for kind in _kinds(size)[:2]:
             _, ratios = self._seen.pop(kind, (0, deque(maxlen=_RECENT)))
@@ -69,7 +69,7 @@ class Costs:
             self._seen.popitem(last=False)
 
 
-def _kinds(size: Size) -> tuple[Hashable, ...]:
+def _kinds(size: VerifySize) -> tuple[Hashable, ...]:
     """What a round is judged by, the nearest first. Slow drafting says nothing of the target alone."""
     rows, tokens = size
     return (size, "alone") if tokens == rows else (size, "drafting", "alone")

@@ -3,15 +3,15 @@
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+from draftgate.admission.keys import Keys
+from draftgate.admission.policy import Policy
+from draftgate.admission.settings import rules_named
 from draftgate.base.errors import RequestError, SetupError, quoted
 from draftgate.base.options import Limits
-from draftgate.engine.keys import Keys
-from draftgate.engine.policy import Policy
-from draftgate.engine.settings import rules_named
 
 
 @dataclass(frozen=True)
-class Rulebook:
+class PolicyAndKeys:
     policy: Policy = field(default_factory=Policy)
     keys: Keys | None = None
 

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+from draftgate.admission.settings import Settings
 from draftgate.base.errors import RequestError
 from draftgate.base.schema import Schema, choices, unknown_name
-from draftgate.engine.settings import Settings
 from draftgate.verify.rules import RULES
 
 BOUNDED_AS_SENT = {

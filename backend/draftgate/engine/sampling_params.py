@@ -1,6 +1,6 @@
 """A request's settings, as the numbers that the rejection sampler reads."""
 
-from draftgate.engine.request import Request
+from draftgate.admission.request import Request
 from draftgate.verify.metadata import RULE_NUMBERS, SamplingParams
 from draftgate.verify.schedule import EXPONENTS
 
@@ -19,7 +19,7 @@ def sampling_params(request: Request) -> SamplingParams[float]:
         reported=asked.return_log_probs or asked.top_logprobs is not None,
         temperature=request.temperature,
         greedy=request.greedy,
-        top_k=min(asked.top_k, request.terms.vocab_size),
+        top_k=min(asked.top_k, request.admission.vocab_size),
         top_p=max(request.top_p, _LEAST_TOP_P),
         min_p=asked.min_p,
         biased=bool(asked.logit_bias),
@@ -29,7 +29,7 @@ def sampling_params(request: Request) -> SamplingParams[float]:
         presence=asked.presence_penalty,
         frequency=asked.frequency_penalty,
         strict_tokens=request.strict_tokens,
-        floor=request.terms.floor,
+        floor=request.admission.floor,
         exponent=EXPONENTS.get(asked.schedule, request.gamma),
         counts_decisions=request.strict_count == "decisions",
         state_row=0,

@@ -2,10 +2,10 @@
 
 import sys
 
+from draftgate.admission.policy import Policy
+from draftgate.admission.settings import Settings
 from draftgate.base.errors import RequestError, TooLongError, quoted
 from draftgate.base.options import MAX_LOG_PROBS
-from draftgate.engine.policy import Policy
-from draftgate.engine.settings import Settings
 
 DEFAULT_MAX_TOKENS = 256
 

@@ -7,11 +7,11 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
 
+from draftgate.admission.quotas import Quotas
+from draftgate.admission.request import AdmissionConfig, Request
 from draftgate.base.errors import DraftgateError, GenerationError, OverloadedError, RequestError
 from draftgate.engine.generation import Generation
-from draftgate.engine.quotas import Quotas
-from draftgate.engine.request import Request, Terms
-from draftgate.engine.scheduler import Sequence
+from draftgate.scheduling.scheduler import Sequence
 from draftgate.text.bad_words import BadWords
 from draftgate.text.constraint import Constraint
 from draftgate.text.grammar import GrammarCompiler
@@ -23,7 +23,7 @@ _COMPILING_THREADS = 2
 _STACK_BYTES = 512 << 20
 
 
-class Intake:
+class RequestQueue:
     """A request's constraint is made on a thread of its own, while the request holds its place."""
 
     def __init__(self, vocabulary: Vocabulary, places: int) -> None:
@@ -57,8 +57,8 @@ class Intake:
 
         They are made only once their places are held, so that a refusal costs next to nothing.
         """
-        count, key = request.settings.num_return_sequences, request.terms.key
-        self._hold_places(request.terms, count)
+        count, key = request.settings.num_return_sequences, request.admission.key
+        self._hold_places(request.admission, count)
         try:
             answers = make_answers()
             with self._lock:
@@ -93,20 +93,20 @@ class Intake:
     def remove(self, generation: Generation) -> None:
         with self._lock:
             del self._generations[generation.sequence]
-            self._held[generation.request.terms.key] -= 1
+            self._held[generation.request.admission.key] -= 1
 
-    def _hold_places(self, terms: Terms, count: int) -> None:
+    def _hold_places(self, admission: AdmissionConfig, count: int) -> None:
         """A key can always have its equal share of the places, even when others have filled them."""
         if count > self._places:
             raise RequestError("num_return_sequences", f"must be at most {self._places} here")
-        keys = terms.rulebook.keys
+        keys = admission.policy_and_keys.keys
         share = max(1, self._places // len(keys.names)) if keys else 0
         with self._lock:
-            held = self._held[terms.key]
+            held = self._held[admission.key]
             if self._held.total() + count > self._places and held + count > share:
                 raise OverloadedError(f"all {self._places} places are taken; retry later")
-            self._quotas.take(terms, count, held, time.monotonic())
-            self._held[terms.key] += count
+            self._quotas.take(admission, count, held, time.monotonic())
+            self._held[admission.key] += count
 
     def _start(self, answers: list[Generation]) -> Future[None]:
         usual = threading.stack_size(_STACK_BYTES)  # for a thread that the pool now starts

@@ -2,10 +2,10 @@
 
 from collections.abc import Collection
 
+from draftgate.admission.policy import Policy
+from draftgate.admission.settings import rules_named
 from draftgate.base.errors import RequestError
 from draftgate.base.options import Limits
-from draftgate.engine.policy import Policy
-from draftgate.engine.settings import rules_named
 from draftgate.verify.rule import Rule
 from draftgate.verify.rules import RULES
 from draftgate.verify.rules.bounded import Bounded

@@ -1,0 +1,1 @@
+"""Plans each step on the host: which requests run, with which cache pages, drafter and k."""
