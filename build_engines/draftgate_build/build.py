@@ -15,7 +15,13 @@ from draftgate.base.progress import Report
 from draftgate.model.checkpoint import Checkpoint
 from draftgate.model.devices import choose_device, choose_dtype
 from draftgate.runners.choice import choose_runner
-from draftgate.runners.compiled.manifest import FILE_NAME, Manifest, Ranges, Recipe, digest_of
+from draftgate.runners.compiled.manifest import (
+    FILE_NAME,
+    BuildSpec,
+    Manifest,
+    ShapeLimits,
+    digest_of,
+)
 from draftgate_build.job import Job, Toolchain
 from draftgate_build.options import BuildOptions
 from draftgate_build.reference import compute_reference
@@ -59,7 +65,7 @@ class Build:
         built = {}
         with _locked(self._out):
             for job, (library, gpu) in zip(self.jobs, platforms, strict=True):
-                recipe = Recipe.model_validate(
+                recipe = BuildSpec.model_validate(
                     vars(job)
                     | {
                         "runtime": self._runtime,
@@ -69,7 +75,7 @@ class Build:
                     }
                 )
                 current = None if force else _intact(self._out / job.role)
-                built[job.role] = not (current and current.follows(recipe))
+                built[job.role] = not (current and current.matches(recipe))
                 if current and not built[job.role]:  # its partner or its folder may have changed
                     current.model_copy(update=self._origin(job)).write(self._out / job.role)
                 else:
@@ -82,7 +88,7 @@ class Build:
             "build_arguments": self._options.arguments(),
         }
 
-    def _build(self, job: Job, recipe: Recipe, report: Report) -> None:
+    def _build(self, job: Job, recipe: BuildSpec, report: Report) -> None:
         with _staged(self._out / job.role) as folder:
             self._toolchain.build(job, folder, report)
             files = {
@@ -100,16 +106,16 @@ class Build:
         return OnnxToolchain() if self._runtime == "onnx" else TensorRTToolchain(self._device)
 
     def _plan(self, draft: Checkpoint | None, target: Checkpoint) -> list[Job]:
-        options, longest = self._options, target.outline.windowless_context
+        options, longest = self._options, target.dims.windowless_context
         context = options.max_model_len or min(DEFAULT_CONTEXT, longest)
         if context > longest:
             raise SetupError(
                 f"--max-model-len {context} is more than the {longest} of {target.name}"
             )
 
-        def ranges(checkpoint: Checkpoint) -> Ranges:
-            length = min(context, checkpoint.outline.windowless_context)
-            return Ranges(
+        def ranges(checkpoint: Checkpoint) -> ShapeLimits:
+            length = min(context, checkpoint.dims.windowless_context)
+            return ShapeLimits(
                 max_batch_size=options.max_batch_size,
                 max_model_len=length,
                 prefill_tokens=min(_PREFILL_TOKENS, length),
@@ -117,7 +123,7 @@ class Build:
             )
 
         dtype = self._dtype()
-        tap = None if self._runtime == "trtllm" else target.outline.tap(options.hidden_layer)
+        tap = None if self._runtime == "trtllm" else target.dims.tap(options.hidden_layer)
         return [
             *([Job("draft", draft, dtype, ranges(draft))] if draft else []),
             Job(

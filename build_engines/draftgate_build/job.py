@@ -6,7 +6,7 @@ from typing import Protocol
 
 from draftgate.base.progress import Report
 from draftgate.model.checkpoint import Checkpoint
-from draftgate.runners.compiled.manifest import Library, Ranges
+from draftgate.runners.compiled.manifest import LibraryVersion, ShapeLimits
 
 
 @dataclass(frozen=True)
@@ -14,14 +14,14 @@ class Job:
     role: str  # draft or target
     checkpoint: Checkpoint
     dtype: str
-    ranges: Ranges
+    ranges: ShapeLimits
     hidden_layer: int | None = None
     tensor_parallel: int = 1
     fp8: bool = False
 
 
 class Toolchain(Protocol):
-    def platform(self, job: Job) -> tuple[Library, str | None]:
+    def platform(self, job: Job) -> tuple[LibraryVersion, str | None]:
         """The library, and the GPU that the engine will be tied to. Raises if it cannot build."""
 
     def describe(self, job: Job, folder: Path) -> list[str]:

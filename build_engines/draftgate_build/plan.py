@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 from draftgate.base.errors import SetupError
 from draftgate.base.options import DEFAULT_DRAFT_TOKENS
-from draftgate.runners.compiled.interface import Profile, cache_cells
-from draftgate.runners.compiled.manifest import Ranges
+from draftgate.runners.compiled.interface import OptimizationProfile, cache_cells
+from draftgate.runners.compiled.manifest import ShapeLimits
 from draftgate.runners.compiled.tensorrt_library import TensorRT
 
 
@@ -15,7 +15,7 @@ class Size(NamedTuple):
     most: int
 
 
-def profile_sizes(ranges: Ranges) -> dict[Profile, dict[str, Size]]:
+def profile_sizes(ranges: ShapeLimits) -> dict[OptimizationProfile, dict[str, Size]]:
     """Each profile's range for each of the graph's named dimensions."""
 
     def up_to(most: int, usual: int) -> Size:
@@ -26,13 +26,23 @@ def profile_sizes(ranges: Ranges) -> dict[Profile, dict[str, Size]]:
     block = up_to(ranges.verify_tokens, DEFAULT_DRAFT_TOKENS + 1)
     chunk = up_to(ranges.prefill_tokens, 256)
     return {
-        Profile.PREFILL: {"rows": one, "width": chunk, "picked": one, "length": length},
-        Profile.STEP: {"rows": rows, "width": up_to(2, 1), "picked": one, "length": length},
-        Profile.VERIFY: {"rows": rows, "width": block, "picked": block, "length": length},
+        OptimizationProfile.PREFILL: {"rows": one, "width": chunk, "picked": one, "length": length},
+        OptimizationProfile.STEP: {
+            "rows": rows,
+            "width": up_to(2, 1),
+            "picked": one,
+            "length": length,
+        },
+        OptimizationProfile.VERIFY: {
+            "rows": rows,
+            "width": block,
+            "picked": block,
+            "length": length,
+        },
     }
 
 
-def compile_plan(tensorrt: TensorRT, graph: bytes, ranges: Ranges) -> bytes:
+def compile_plan(tensorrt: TensorRT, graph: bytes, ranges: ShapeLimits) -> bytes:
     api = tensorrt.api
     builder = api.Builder(tensorrt.logger)
     network = builder.create_network(1 << int(api.NetworkDefinitionCreationFlag.STRONGLY_TYPED))

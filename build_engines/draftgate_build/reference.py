@@ -9,14 +9,14 @@ from draftgate.base.progress import Report
 from draftgate.model.checkpoint import Checkpoint
 from draftgate.model.decoder import Decoder
 from draftgate.model.ops import PlainOps
-from draftgate.runners.compiled.manifest import Reference
+from draftgate.runners.compiled.manifest import ProbeReference
 from draftgate.runners.probe import PROBE_LENGTH, expected_probe
 from draftgate.runners.torch_runner import TorchRunner
 
 _SAMPLE = 256
 
 
-def compute_reference(checkpoint: Checkpoint, tap: int | None, report: Report) -> Reference:
+def compute_reference(checkpoint: Checkpoint, tap: int | None, report: Report) -> ProbeReference:
     architecture = checkpoint.architecture
     on_layer = partial(report, f"Reference logits of {checkpoint.name}", total=architecture.layers)
     runner = TorchRunner(
@@ -29,7 +29,7 @@ def compute_reference(checkpoint: Checkpoint, tap: int | None, report: Report) -
     logits, hidden = expected_probe(runner, checkpoint.readable_ids)
     logit_ids, logit_values = _sample(logits[:, : checkpoint.readable_ids])
     hidden_ids, hidden_values = ([], []) if hidden is None else _sample(hidden)
-    return Reference(
+    return ProbeReference(
         logit_ids=logit_ids, logits=logit_values, hidden_ids=hidden_ids, hidden=hidden_values
     )
 

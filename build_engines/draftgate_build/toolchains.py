@@ -10,20 +10,20 @@ from draftgate.base.errors import SetupError, require_extra
 from draftgate.base.progress import Report
 from draftgate.runners.compiled.built import describe_gpu
 from draftgate.runners.compiled.interface import cache_cells
-from draftgate.runners.compiled.manifest import GRAPH_FILE, PLAN_FILE, Library
+from draftgate.runners.compiled.manifest import GRAPH_FILE, PLAN_FILE, LibraryVersion
 from draftgate.runners.compiled.tensorrt_library import TensorRT
 from draftgate_build.job import Job
 from draftgate_build.plan import compile_plan
 
 
 class OnnxToolchain:
-    def platform(self, job: Job) -> tuple[Library, str | None]:
+    def platform(self, job: Job) -> tuple[LibraryVersion, str | None]:
         if job.dtype == "bfloat16":
             raise SetupError("ONNX Runtime has no bfloat16; use --dtype float32 or float16")
         require_extra("onnx", "onnx")
         import onnx
 
-        return Library(name="onnx", version=onnx.__version__), None
+        return LibraryVersion(name="onnx", version=onnx.__version__), None
 
     def describe(self, job: Job, folder: Path) -> list[str]:
         return [f"# write {folder / GRAPH_FILE} for {job.checkpoint.name} in {job.dtype}"]
@@ -40,7 +40,7 @@ class TensorRTToolchain(OnnxToolchain):
     def __init__(self, device: torch.device) -> None:
         self._device = device
 
-    def platform(self, job: Job) -> tuple[Library, str | None]:
+    def platform(self, job: Job) -> tuple[LibraryVersion, str | None]:
         if job.dtype == "float32":
             raise SetupError("TensorRT's attention has no float32; use --dtype bfloat16 or float16")
         tensorrt = TensorRT.find()

@@ -13,7 +13,7 @@ from draftgate.base.errors import SetupError
 from draftgate.base.progress import Report
 from draftgate.model.stored import StoredCheckpoint
 from draftgate.runners.compiled import trtllm_library
-from draftgate.runners.compiled.manifest import Library
+from draftgate.runners.compiled.manifest import LibraryVersion
 from draftgate_build.job import Job
 
 _CONVERTER = Path(__file__).with_name("trtllm_convert.py")
@@ -28,7 +28,7 @@ class TrtllmToolchain:
         self._device = device
         self._installation = trtllm_library.installation()
 
-    def platform(self, job: Job) -> tuple[Library, str | None]:
+    def platform(self, job: Job) -> tuple[LibraryVersion, str | None]:
         _check(job)
         library = self._installation.library()
         gpu = trtllm_library.inspect_gpu(self._device)
@@ -112,16 +112,16 @@ def _check(job: Job) -> StoredCheckpoint:
             f"{checkpoint.name} is a named shape with random weights, and TensorRT-LLM converts "
             "files. Give a hub name or a folder, or use --runtime tensorrt."
         )
-    if checkpoint.quantized_by or checkpoint.outline.family not in ("llama", "qwen2", "qwen3"):
+    if checkpoint.quantized_by or checkpoint.dims.family not in ("llama", "qwen2", "qwen3"):
         raise SetupError(
-            f"TensorRT-LLM's converter is not given {checkpoint.quantized_by or checkpoint.outline.family} "
+            f"TensorRT-LLM's converter is not given {checkpoint.quantized_by or checkpoint.dims.family} "
             f"checkpoints such as {checkpoint.name}. Use --runtime tensorrt."
         )
     if job.dtype == "float32":
         raise SetupError(
             "TensorRT-LLM's paged attention has no float32; use --dtype bfloat16 or float16"
         )
-    heads, kv_heads = checkpoint.outline.heads, checkpoint.outline.kv_heads
+    heads, kv_heads = checkpoint.dims.heads, checkpoint.dims.kv_heads
     if heads % ranks or (kv_heads % ranks and ranks % kv_heads):
         raise SetupError(
             f"--tensor-parallel {ranks} does not divide the {heads} heads and {kv_heads} KV heads "

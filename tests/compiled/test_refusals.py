@@ -12,7 +12,7 @@ import onnx
 import pytest
 
 from draftgate.base.errors import SetupError
-from draftgate.runners.compiled.manifest import Library, Manifest, digest_of
+from draftgate.runners.compiled.manifest import LibraryVersion, Manifest, digest_of
 from draftgate.runners.compiled.tensorrt_library import TensorRT
 from draftgate_build.cli import app
 from tests.support import engines, tiny
@@ -170,4 +170,4 @@ def test_tensorrt_is_preferred_and_an_old_one_is_refused(monkeypatch):
 def test_an_unsupported_gpu_comes_with_a_way_out(library, capability, way_out):
     name, version = library.split()
     with pytest.raises(SetupError, match=way_out):
-        TensorRT(None, Library(name=name, version=version)).check_gpu(capability, "bfloat16")
+        TensorRT(None, LibraryVersion(name=name, version=version)).check_gpu(capability, "bfloat16")

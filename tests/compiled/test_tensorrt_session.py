@@ -9,7 +9,7 @@ import pytest
 from draftgate.base.errors import SetupError
 from draftgate.bench.arrivals import mixed_settings
 from draftgate.model.stored import open_checkpoint
-from draftgate.runners.compiled.interface import UPDATED, Profile, cache_names
+from draftgate.runners.compiled.interface import UPDATED, OptimizationProfile, cache_names
 from draftgate.runners.compiled.tensorrt_library import TensorRT
 from draftgate_build.graph import build_graph
 from tests.compiled.conformance import Conformance
@@ -51,7 +51,7 @@ def test_every_context_is_made_at_load(record, eager):
         submit(engine, tiny.prompt(length), **mixed_settings(chance, engine.admission, 12))
     drain(engine)
     assert (len(record.contexts), engine.failures_in_a_row) == (at_load, 0)
-    assert {each._profile for each in record.executed} == set(Profile)
+    assert {each._profile for each in record.executed} == set(OptimizationProfile)
     assert {each._sizes["length"] for each in record.executed} >= {512, 704}
 
 
@@ -60,7 +60,9 @@ def test_contexts_share_their_kernels_and_those_that_are_captured_wait_for_them(
     assert len({each._config._cache for each in record.contexts}) == 2
     for each in record.contexts:
         strategy = each._config.dynamic_shapes_kernel_specialization_strategy
-        assert strategy.name == ("LAZY" if each._profile is Profile.PREFILL else "EAGER")
+        assert strategy.name == (
+            "LAZY" if each._profile is OptimizationProfile.PREFILL else "EAGER"
+        )
 
 
 def test_a_plan_that_copies_its_cache_serves_with_a_warning(record, caplog):

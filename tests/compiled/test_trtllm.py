@@ -14,7 +14,7 @@ from draftgate.base.errors import GenerationError, SetupError
 from draftgate.base.progress import silent
 from draftgate.runners.compiled import trtllm_library
 from draftgate.runners.compiled.manifest import Manifest
-from draftgate.runners.compiled.trtllm_library import PYTHON_VARIABLE, Gpu
+from draftgate.runners.compiled.trtllm_library import PYTHON_VARIABLE, GpuInfo
 from draftgate.runners.protocol import ReturnLogits
 from draftgate_build import trtllm_convert
 from draftgate_build.build import Build
@@ -24,7 +24,7 @@ from tests.support import tiny
 from tests.support import trtllm_stand_in as stand_in
 from tests.support.script import ask
 
-GPU = Gpu("Stand-in (sm_90)", (9, 0), free_bytes=2**30, onward=2)
+GPU = GpuInfo("Stand-in (sm_90)", (9, 0), free_bytes=2**30, onward=2)
 # Not the default, which a converter that lost it would fall back on.
 ROPE = {"rope_type": "default", "rope_theta": 500.0}
 

@@ -19,7 +19,7 @@ def add(to, tokens, salt=b""):
 
 def step(of):
     plan = of.plan(of.next_in_line())
-    of.target.filled(plan.prefill)
+    of.target.mark_prefilled(plan.prefill)
     for sequence in plan.round:
         sequence.tokens.append(99)
         of.committed(sequence)

@@ -7,8 +7,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from draftgate.assembly.pairing import shared_vocabulary
 from draftgate.model.stored import open_checkpoint
-from draftgate.text.phrases import Phrases
-from draftgate.text.pieces import byte_speller
+from draftgate.text.phrases import PhraseMatcher
+from draftgate.text.pieces import token_bytes_reader
 from draftgate.text.streaming import Detokenizer, Vocabulary
 
 
@@ -27,7 +27,9 @@ def sentencepiece():
         ]
     )
     decode = partial(backend.decode, skip_special_tokens=True)
-    return Vocabulary(len(pieces), frozenset(), {0: "<s>"}, decode, spell=byte_speller(backend))
+    return Vocabulary(
+        len(pieces), frozenset(), {0: "<s>"}, decode, spell=token_bytes_reader(backend)
+    )
 
 
 def byte_level(text, cuts):
@@ -38,7 +40,9 @@ def byte_level(text, cuts):
     ids = {piece: n for n, piece in enumerate(dict.fromkeys(pieces))}
     backend = Tokenizer(models.BPE(ids, []))
     backend.decoder = decoders.ByteLevel()
-    vocabulary = Vocabulary(len(ids), frozenset(), {}, backend.decode, spell=byte_speller(backend))
+    vocabulary = Vocabulary(
+        len(ids), frozenset(), {}, backend.decode, spell=token_bytes_reader(backend)
+    )
     return vocabulary, [ids[piece] for piece in pieces]
 
 
@@ -93,7 +97,7 @@ def test_a_tokenizer_whose_words_end_with_a_mark_is_found_out():
     pieces = ["a</w>", "T", "h", "e</w>", "?"]
     backend = Tokenizer(models.WordLevel({piece: n for n, piece in enumerate(pieces)}, "?"))
     backend.decoder = decoders.BPEDecoder()
-    parts = {"decode": backend.decode, "spell": byte_speller(backend)}
+    parts = {"decode": backend.decode, "spell": token_bytes_reader(backend)}
     assert not Vocabulary(
         5, frozenset(), {}, encode=lambda _: [1, 2, 3], **parts
     ).streams_faithfully()
@@ -112,7 +116,7 @@ def test_phrases_are_found_where_a_search_of_the_whole_text_finds_them():
         for _ in range(8):
             piece = word(3)
             whole += piece
-            text, held, found = Phrases(phrases).scan(held + piece)
+            text, held, found = PhraseMatcher(phrases).scan(held + piece)
             released += text
             hits = [
                 (whole.find(one) + len(one), whole.find(one)) for one in phrases if one in whole

@@ -8,8 +8,8 @@ import torch
 from draftgate.model.gpu.attention import SplitAttention
 from draftgate.model.gpu.folded import FoldedOps
 from draftgate.model.gpu.fused import FusedOps
-from draftgate.model.linear import Dense
-from draftgate.model.ops import PAGE_SIZE, HeadNorms, Layout, PlainOps
+from draftgate.model.linear import DenseLinear
+from draftgate.model.ops import PAGE_SIZE, BatchLayout, HeadNorms, PlainOps
 from tests.support.gpu_path import DEVICE
 
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 1e-2, torch.bfloat16: 6e-2}
@@ -52,14 +52,14 @@ def test_gate(randn, size):
 )
 def test_folded_products(randn, tokens, size, outputs, biased):
     def dense(rows, columns):
-        return Dense(randn(rows, columns) / columns**0.5, randn(rows) if biased else None)
+        return DenseLinear(randn(rows, columns) / columns**0.5, randn(rows) if biased else None)
 
     residual, norm, by = randn(tokens, size) * 50, 1 + randn(size) / 4, dense(2 * outputs, size)
-    for step in ("project", "expand"):
+    for step in ("norm_linear", "norm_gated_linear"):
         assert_close(*(getattr(ops, step)(residual, None, norm, by) for ops in (FOLDED, PLAIN)))
     narrow, inputs, by = randn(tokens, outputs), randn(tokens, size), dense(outputs, size)
     expected = narrow + by(inputs)
-    update = FOLDED.contract(narrow, inputs, by)
+    update = FOLDED.residual_linear(narrow, inputs, by)
     assert (update is None) == (tokens <= 32)
     assert_close(narrow if update is None else narrow + update, expected)
 
@@ -85,7 +85,7 @@ def test_attention_over_scattered_pages_with_nan_in_unused_cells(
     for row, (start, _) in enumerate(rows):
         cache[:, cells[row, start:]] = torch.nan
     angles = torch.randn(9 * PAGE_SIZE, size // 2, device=DEVICE)
-    dense = Layout(
+    dense = BatchLayout(
         torch.stack([angles.cos(), angles.sin()], 1), starts, counts, pages, int(counts.max())
     )
     qkv = randn(len(rows), dense.width, heads + 2 * kv_heads, size)

@@ -118,7 +118,7 @@ def test_the_check_reaches_the_split_attention(decoder, monkeypatch):
 
 
 def test_folded_kernels_that_disagree_leave_the_fused_ones(decoder, monkeypatch):
-    monkeypatch.setattr(FoldedOps, "contract", lambda *arguments: None)
+    monkeypatch.setattr(FoldedOps, "residual_linear", lambda *arguments: None)
     fallbacks = Fallbacks()
     assert type(kernel_choice.choose_ops(decoder, fallbacks, folded=True)) is FusedOps
     assert fallbacks.keys() == {"folded_kernels"}

@@ -8,8 +8,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from draftgate.base.errors import RequestError
-from draftgate.text.dialects import HERMES, handover_of
-from draftgate.text.events import opening_of
+from draftgate.text.dialects import HERMES, generation_prompt_of
+from draftgate.text.events import answer_prefix_of
 from draftgate.text.prompts import PromptEncoder
 from draftgate.text.streaming import Vocabulary
 
@@ -130,7 +130,7 @@ def test_a_users_text_is_not_the_answers_opening_where_turn_markers_are_plain(to
     own = copy.deepcopy(tokenizer)
     own.chat_template = "[INST] {{ messages[0].content }} [/INST]"
     vocabulary = Vocabulary(
-        len(own), frozenset(), {}, own.decode, handover=handover_of(own, HERMES)
+        len(own), frozenset(), {}, own.decode, generation_prompt=generation_prompt_of(own, HERMES)
     )
     prompt = encode(own, [{"role": "user", "content": "What is <think>?"}])
-    assert opening_of(prompt + own.encode(" It"), vocabulary) == " It"
+    assert answer_prefix_of(prompt + own.encode(" It"), vocabulary) == " It"

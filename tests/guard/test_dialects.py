@@ -5,7 +5,7 @@ import json
 import pytest
 
 from draftgate.text.dialects import DIALECTS, dialect_of
-from draftgate.text.events import Parser, joined
+from draftgate.text.events import AnswerParser, joined
 
 CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
 WEATHER = [("call", "weather"), ("arguments", '{"city": "Oslo"}')]
@@ -71,8 +71,8 @@ CASES = [
 ]
 
 
-def read(dialect, pieces, opening="", tells_calls=True):
-    parser = Parser(DIALECTS[dialect], tells_calls, opening)
+def read(dialect, pieces, opening="", report_calls=True):
+    parser = AnswerParser(DIALECTS[dialect], report_calls, opening)
     return joined([event for piece in pieces for event in parser.push(piece)] + parser.finish())
 
 
@@ -85,11 +85,11 @@ def test_an_answer_reads_the_same_wherever_it_is_cut(dialect, text, expected):
 @pytest.mark.parametrize(("dialect", "text", "expected"), CASES)
 def test_without_tools_a_call_is_text(dialect, text, expected):
     if expected[0][0] != "reasoning":
-        assert read(dialect, text, tells_calls=False) == [("text", text)]
+        assert read(dialect, text, report_calls=False) == [("text", text)]
 
 
 def test_arguments_are_given_as_they_come():
-    parser = Parser(DIALECTS["hermes"], tells_calls=True)
+    parser = AnswerParser(DIALECTS["hermes"], report_calls=True)
     assert parser.push('<tool_call>{"name": "f", "arguments": {"a": "lo') == [
         ("call", "f"),
         ("arguments", '{"a": "lo'),
@@ -133,10 +133,10 @@ def test_the_template_names_the_dialect_unless_the_operator_does(template, name)
 
 @pytest.mark.parametrize("closed", [False, True])
 def test_a_long_call_in_the_prompt_is_not_read_through_and_stays_strict(closed, monkeypatch):
-    read_characters, push = [], Parser.push
+    read_characters, push = [], AnswerParser.push
     monkeypatch.setattr(
-        Parser, "push", lambda self, text: read_characters.extend(text) or push(self, text)
+        AnswerParser, "push", lambda self, text: read_characters.extend(text) or push(self, text)
     )
     opening = '<tool_call>{"name": "' + "a" * 30_000 + '"}</tool_call> ok' * closed
-    assert Parser(DIALECTS["hermes"], True, opening).in_call != closed
+    assert AnswerParser(DIALECTS["hermes"], True, opening).in_call != closed
     assert len(read_characters) < 300

@@ -10,11 +10,11 @@ import torch
 from torch.nn.functional import linear, pad
 
 from draftgate.model.cpu import library
-from draftgate.model.cpu.matrix import GROUP, RUN, Arena, Packed
+from draftgate.model.cpu.matrix import GROUP, RUN, Arena, PackedLinear
 from draftgate.model.cpu.ops import CpuOps
 from draftgate.model.cpu.quantize import quantize, rotate, summed_together
-from draftgate.model.linear import Dense
-from draftgate.model.ops import PAGE_SIZE, HeadNorms, Layout, PlainOps
+from draftgate.model.linear import DenseLinear
+from draftgate.model.ops import PAGE_SIZE, BatchLayout, HeadNorms, PlainOps
 from draftgate.model.stored import open_checkpoint
 
 PLAIN = PlainOps(1e-5)
@@ -29,7 +29,7 @@ def kernels(request):
 
 
 def packed(kernels, weight, bias=None, inputs=None):
-    return Packed(kernels, Arena(), weight, bias, inputs or weight.shape[1])
+    return PackedLinear(kernels, Arena(), weight, bias, inputs or weight.shape[1])
 
 
 def assert_close(found, expected, tolerance=2e-5):
@@ -43,23 +43,28 @@ def assert_close(found, expected, tolerance=2e-5):
 def test_exact_products_and_the_steps_folded_into_them(kernels, dtype, tokens, size, outputs):
     def both(rows):
         weight, bias = (torch.randn(rows, size) / size**0.5).to(dtype), torch.randn(rows)
-        return packed(kernels, weight, bias), Dense(weight.float(), bias)
+        return packed(kernels, weight, bias), DenseLinear(weight.float(), bias)
 
     ops, norm = CpuOps(1e-5, kernels, torch.float32), 1 + torch.randn(size) / 4
     inputs, (ours, theirs) = torch.randn(tokens, size) * 50, both(2 * outputs)
     assert_close(ops.add_norm(inputs, None, norm), PLAIN.add_norm(inputs, None, norm))
-    assert_close(ops.project(inputs, None, norm, ours), PLAIN.project(inputs, None, norm, theirs))
-    assert_close(ops.expand(inputs, None, norm, ours), PLAIN.expand(inputs, None, norm, theirs))
+    assert_close(
+        ops.norm_linear(inputs, None, norm, ours), PLAIN.norm_linear(inputs, None, norm, theirs)
+    )
+    assert_close(
+        ops.norm_gated_linear(inputs, None, norm, ours),
+        PLAIN.norm_gated_linear(inputs, None, norm, theirs),
+    )
     residual, (ours, theirs) = torch.randn(tokens, outputs), both(outputs)
     expected = residual + theirs(inputs / 50)
-    assert ops.contract(residual, inputs / 50, ours) is None
+    assert ops.residual_linear(residual, inputs / 50, ours) is None
     assert_close(residual, expected)
 
 
 def test_the_gate_holds_at_extreme_inputs(kernels):
     gates = torch.tensor([-1e4, -100, -61, -20, 0, 20, 61, 100, 1e4])
     weight = torch.cat([gates, torch.ones(9)])[:, None]
-    found = CpuOps(0, kernels, torch.float32).expand(
+    found = CpuOps(0, kernels, torch.float32).norm_gated_linear(
         torch.ones(1, 1), None, torch.ones(1), packed(kernels, weight)
     )
     assert_close(found[0], torch.nn.functional.silu(gates))
@@ -155,7 +160,7 @@ def test_attention_over_scattered_pages_of_a_cache_full_of_nan(
     for starts, counts in [([0, 0, 0, 0], [15, 16, 33, 70]), ([15, 16, 30, 70], [6, 1, 17, 0])]:
         starts, counts = torch.tensor(starts), torch.tensor(counts)
         angles = torch.randn(6 * PAGE_SIZE, 2, size // 2).tanh()
-        layout = Layout(angles, starts, counts, pages, int(counts.max()))
+        layout = BatchLayout(angles, starts, counts, pages, int(counts.max()))
         qkv = torch.randn(int(counts.sum()), heads + 2 * kv_heads, size)
         found, expected = (
             ops.attend(qkv.clone(), norms, cache, layout)

@@ -20,7 +20,7 @@ from draftgate.base.options import Limits
 from draftgate.evaluation.tasks import load_task
 from draftgate.serving.signature import INPUTS
 from draftgate.text.dialects import DIALECTS
-from draftgate.text.events import Parser, joined
+from draftgate.text.events import AnswerParser, joined
 from tests.production.test_policy import EXAMPLE
 from tests.support.fuzz import ODD_VALUES, chances, damaged, garbled
 from tests.support.operated import KEYS, TOOL, bearer, operated
@@ -185,7 +185,7 @@ def test_a_models_output(name):
         text = garbled(good.encode(), chance).decode(errors="replace")
         cut = chance.randint(0, len(text))
         text = text[:cut] + chance.choice(sorted(dialect.markers)) + text[cut:]
-        whole, parts = Parser(dialect, True), Parser(dialect, True)
+        whole, parts = AnswerParser(dialect, True), AnswerParser(dialect, True)
         expected = joined(whole.push(text) + whole.finish())
         assert joined(parts.push(text[:cut]) + parts.push(text[cut:]) + parts.finish()) == expected
 
@@ -209,7 +209,7 @@ def test_policies_and_keys(damage, tmp_path):
         with suppress(SetupError, RequestError):
             admission = AdmissionConfig.of(limits, 1000, 10, False, ("model", "lookup"))
             opened += 1
-            Request.admit([1], {"preset": "fast"}, admission.for_secret(TOOL)).described()
+            Request.admit([1], {"preset": "fast"}, admission.for_secret(TOOL)).receipt_fields()
     assert opened > 0
 
 

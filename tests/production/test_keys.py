@@ -124,7 +124,7 @@ def test_a_keys_part_replaces_only_what_it_names(files):
     """
     server = admission(files(policy))
     public, tool = (
-        Request.admit([1], {}, server.for_secret(each)).described() for each in (PUBLIC, TOOL)
+        Request.admit([1], {}, server.for_secret(each)).receipt_fields() for each in (PUBLIC, TOOL)
     )
     assert (public["verifier"], public["min_strict_tokens"]) == ("fsd", 8)
     assert (tool["verifier"], tool["min_strict_tokens"]) == ("lossy", 1)

@@ -92,7 +92,7 @@ def test_defaults_then_a_preset_then_the_request(write):
             request.rule.name,
             request.rule.threshold,
             request.temperature,
-            request.applied().get("gamma"),
+            request.boundable_settings().get("gamma"),
         )
 
     assert admitted() == admitted(verifier="FSD") == ("fsd", 0.01, 0, 3)

@@ -77,7 +77,7 @@ class TestTwoRanks(Conformance):
             model, model, tensor_parallel=2, pivot_head=head, prefix_reuse=False, max_batch_size=4
         )
         yield Subject(engine, model, tap=1)
-        engine.pair.target.followers.close()
+        engine.pair.target.workers.close()
 
 
 def test_two_ranks_give_one_ranks_tokens_and_a_lost_rank_fails_requests(draft, target):
@@ -87,7 +87,7 @@ def test_two_ranks_give_one_ranks_tokens_and_a_lost_rank_fails_requests(draft, t
         ask(engine, [4, 5], **settings).ids
         == ask(tiny.engine(draft, target), [4, 5], **settings).ids
     )
-    (follower,) = engine.pair.target.followers._processes
+    (follower,) = engine.pair.target.workers._processes
     follower.kill()
     follower.wait()
     with pytest.raises(DraftgateError, match="another rank of the target has stopped"):

@@ -6,7 +6,7 @@ import pytest
 
 from draftgate.base.errors import RequestError
 from draftgate.text.grammar import GrammarCompiler
-from draftgate.text.guides import GUIDE, Guide
+from draftgate.text.guides import GUIDE, GuidedDecodingParams
 from draftgate.text.prompts import PromptEncoder
 from tests.structured.letters import PROMPT, guided, ids_of, lettered, wishing
 from tests.support import tiny
@@ -91,7 +91,7 @@ def test_a_requests_answers_share_the_limits_of_its_grammar():
     vocabulary = lettered().pair.vocabulary
 
     def compiled(regex, answers):
-        source = Guide("regex", regex, "", "auto", True).grammar(vocabulary, "")
+        source = GuidedDecodingParams("regex", regex, "", "auto", True).grammar(vocabulary, "")
         return GrammarCompiler(vocabulary).compile(source, GUIDE, answers)
 
     def after_a_choice(answers):

@@ -14,7 +14,7 @@ from triton.backends.compiler import GPUTarget
 from draftgate.model.gpu.attention import SplitAttention
 from draftgate.model.gpu.folded import FoldedOps
 from draftgate.model.gpu.fused import FusedOps
-from draftgate.model.ops import Layout
+from draftgate.model.ops import BatchLayout
 from draftgate.runners import kernel_choice
 from draftgate.runners.protocol import Batch, ReturnLogits
 from draftgate.runners.torch_runner import TorchRunner
@@ -51,7 +51,7 @@ def zeros(*shape, dtype=torch.int64):
 def start_up(decoder):
     # Tensors with no values can be neither fetched nor masked. Neither changes what is launched.
     torch.Tensor.cpu = lambda self: self
-    Layout.flat = lambda self, by_row: by_row.flatten()
+    BatchLayout.flat = lambda self, by_row: by_row.flatten()
     for ops in (
         FusedOps(1e-6, SplitAttention(programs=1)),
         FusedOps(1e-6, SplitAttention()),

@@ -12,8 +12,8 @@ import onnxruntime
 import torch
 
 from draftgate.runners.compiled import tensorrt_session
-from draftgate.runners.compiled.interface import UPDATED, Profile
-from draftgate.runners.compiled.manifest import Library
+from draftgate.runners.compiled.interface import UPDATED, OptimizationProfile
+from draftgate.runners.compiled.manifest import LibraryVersion
 from draftgate.runners.compiled.tensorrt_library import TensorRT
 from draftgate_build import toolchains
 from draftgate_build.plan import profile_sizes
@@ -70,13 +70,13 @@ class ICudaEngine:
 
 class IExecutionContext:
     def __init__(self, engine, config):
-        self._engine, self._config, self._profile = engine, config, Profile(0)
+        self._engine, self._config, self._profile = engine, config, OptimizationProfile(0)
         self._shapes, self._addresses, self._sizes = {}, {}, {}
         self._has_memory = config._strategy is ExecutionContextAllocationStrategy.STATIC
         self._captured = False
 
     def set_optimization_profile_async(self, profile_index, stream_handle):
-        self._profile, self._shapes = Profile(profile_index), {}
+        self._profile, self._shapes = OptimizationProfile(profile_index), {}
         return True
 
     def set_device_memory(self, memory, size):
@@ -141,7 +141,7 @@ def install(monkeypatch):
     """Builds and loads of the runtime `tensorrt` then use the classes above. Returns their record."""
     record = SimpleNamespace(contexts=[], executed=[], aliases=True, capturing=False, ranges=None)
     api = type("Api", (), globals() | {"Runtime": partial(Runtime, record=record)})
-    found = TensorRT(api, Library(name="tensorrt-rtx", version="1.4.0"))
+    found = TensorRT(api, LibraryVersion(name="tensorrt-rtx", version="1.4.0"))
 
     def compile_plan(tensorrt, graph, ranges):
         record.ranges = ranges

@@ -89,7 +89,7 @@ class Policy(Schema):
     def bounded_verifiers(self) -> set[str]:
         return {key.partition(".")[0] for key in self.bounds} & RULES.keys()
 
-    def over(self, defaults: Mapping[str, Any]) -> Self:
+    def with_fallback_defaults(self, defaults: Mapping[str, Any]) -> Self:
         """With these defaults under its own."""
         return self.model_copy(update={"defaults": {**defaults, **self.defaults}})
 

@@ -16,7 +16,7 @@ from draftgate.base.errors import BelowFloorError, RequestError, SetupError, quo
 from draftgate.base.options import DEFAULT_DRAFT_TOKENS, DEFAULT_STRICT_TOKENS, Limits
 from draftgate.base.seed_salt import server_seed_salt
 from draftgate.model.pivot_head import is_included
-from draftgate.text.guides import GUIDE, Guide
+from draftgate.text.guides import GUIDE, GuidedDecodingParams
 from draftgate.verify.rule import Rule
 from draftgate.verify.rules.lossless import Lossless
 from draftgate.verify.rules.pad import USUAL_SIGMA
@@ -73,7 +73,7 @@ class AdmissionConfig:
 
     def for_key(self, key: str | None) -> Self:
         policy = self.policy_and_keys.policy_of(key)
-        return replace(self, key=key, policy=policy.over(self.model_defaults))
+        return replace(self, key=key, policy=policy.with_fallback_defaults(self.model_defaults))
 
     def for_secret(self, secret: Any) -> Self:
         """Raises UnauthorizedError."""
@@ -129,7 +129,7 @@ class Request:
     strict_count: StrictCount
     gamma: float
     timeout_s: float
-    guide: Guide
+    guide: GuidedDecodingParams
     admission: AdmissionConfig = field(repr=False)  # which a reload does not change for it
 
     @cached_property
@@ -218,18 +218,18 @@ class Request:
             guide=_guide(settings, admission.limits.max_guide_bytes),
             admission=admission,
         )
-        admission.policy.check(rule, request.applied())
+        admission.policy.check(rule, request.boundable_settings())
         admission.policy.check_forbidden(values, settings)
         if request._needs_secret_salt and not settings.salt_seed:
             _check_unguarded(rule, admission)
         return request
 
-    def described(self) -> dict[str, Any]:
+    def receipt_fields(self) -> dict[str, Any]:
         """For its receipt and the log. None of it is a client's text."""
         return {
             "verifier": self.rule.name,
             **self.rule.model_dump(),
-            **self.applied(),
+            **self.boundable_settings(),
             **({"num_draft_tokens": None} if self.adaptive else {}),
             "drafter": self.drafter,
             "strict_count": self.strict_count,
@@ -238,7 +238,7 @@ class Request:
             "key": self.admission.key,
         }
 
-    def applied(self) -> dict[str, Any]:
+    def boundable_settings(self) -> dict[str, Any]:
         """The settings that a policy can bound."""
         return {
             "schedule": self.settings.schedule,
@@ -272,13 +272,15 @@ def _check_ids(prompt: list[int], settings: Settings, vocab_size: int) -> None:
         raise RequestError("logit_bias", f"every id must be from 0 to {vocab_size - 1}")
 
 
-def _guide(settings: Settings, most_bytes: int) -> Guide:
+def _guide(settings: Settings, most_bytes: int) -> GuidedDecodingParams:
     kind, source = settings.guided_decoding_guide_type, settings.guided_decoding_guide
     if source and not kind:
         raise RequestError(GUIDE, f"needs {GUIDE}_type")
     if kind not in (None, "json") and not source:
         raise RequestError(GUIDE, f"is required with the type {kind}")
-    guide = Guide(kind, source, settings.tools, settings.tool_choice, settings.parallel_tool_calls)
+    guide = GuidedDecodingParams(
+        kind, source, settings.tools, settings.tool_choice, settings.parallel_tool_calls
+    )
     guide.check_size(most_bytes)
     return guide
 

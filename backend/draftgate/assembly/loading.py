@@ -10,7 +10,7 @@ import torch
 from draftgate.admission.policy_and_keys import empty_policy_warning
 from draftgate.admission.request import AdmissionConfig, Request
 from draftgate.assembly.pairing import open_pair, pinned, shared_vocabulary
-from draftgate.assembly.sizing import Sizing, size_up
+from draftgate.assembly.sizing import MemoryPlan, plan_memory
 from draftgate.base.errors import SetupError, require_extra
 from draftgate.base.fallbacks import Fallbacks
 from draftgate.base.options import Limits, ModelOptions
@@ -48,7 +48,7 @@ def load_engine(
 
     `adaptive` spends a few seconds on measuring the passes, so that k can follow the load.
     """
-    sizing, vocabulary = survey(draft, target, options, report)
+    sizing, vocabulary = preflight(draft, target, options, report)
     options = pinned(sizing.options, draft, target)
     for placed in sizing.models:
         notable = placed.choice.reason or placed.checkpoint.quantized_by
@@ -67,7 +67,7 @@ def load_engine(
         target=target,
         options=options,
         taps=taps,
-        most_drafts=limits.max_draft_tokens,
+        max_draft_tokens=limits.max_draft_tokens,
         draft_step_width=drafter.step_width,
         fused_verifier=bool(fused),
         report=report,
@@ -76,7 +76,7 @@ def load_engine(
     runners = (torch_loader if options.runtime == "torch" else compiled_loader).load_runners(job)
     draft_runner = runners.draft
     if draft and draft_runner and _draft_logits(draft, target) < vocabulary.size:
-        draft_runner = WidenedRunner(draft_runner, draft.outline.vocab_size, vocabulary.size)
+        draft_runner = WidenedRunner(draft_runner, draft.dims.vocab_size, vocabulary.size)
     pair = Pair(
         target=runners.target,
         draft=draft_runner,
@@ -116,7 +116,7 @@ def _capture_rounds(engine: Engine, job: LoadJob) -> None:
     capture = job.capture(pair.target.device)
     if capture and whole and pair.sampler.capturable and "cuda_graphs" not in job.fallbacks:
         with job.fallbacks.attempt("round_graphs"):
-            engine.executor.graphs.capture(capture, job.most_drafts, job.report)
+            engine.executor.graphs.capture(capture, job.max_draft_tokens, job.report)
 
 
 def warn_if_thinking_greedily(engine: Engine, name: str) -> None:
@@ -133,9 +133,9 @@ def warn_if_thinking_greedily(engine: Engine, name: str) -> None:
         )
 
 
-def survey(
+def preflight(
     draft: Checkpoint | None, target: Checkpoint, options: ModelOptions, report: Report = silent
-) -> tuple[Sizing, Vocabulary]:
+) -> tuple[MemoryPlan, Vocabulary]:
     """Raises SetupError for all that can be refused without the weights, but for their size."""
     options = as_served(draft, options)
     _check_runtime(options, report)
@@ -146,7 +146,7 @@ def survey(
             "--simulated-round-ms makes its tokens up, so it needs --device cpu and a named shape, "
             "such as --target toy-target"
         )
-    return size_up(draft, target, options), shared_vocabulary(draft, target, options.dialect)
+    return plan_memory(draft, target, options), shared_vocabulary(draft, target, options.dialect)
 
 
 def as_served(draft: Checkpoint | None, options: ModelOptions) -> ModelOptions:
@@ -163,7 +163,7 @@ def prepare(
     """Download and check the pair here, where the user sees it, for a server to load afterwards."""
     _check_runtime(options, silent)
     draft, target = open_pair(options)
-    sizing, _ = survey(draft, target, options)
+    sizing, _ = preflight(draft, target, options)
     options, context = sizing.options, sizing.context
     for placed in sizing.models:
         tell(str(placed))
@@ -225,7 +225,7 @@ def labelling_layers(
         layer = Manifest.read(options.engines / "target").hidden_layer
         return () if layer is None else (layer,)
     defaulted: list[int | None] = [*asked] or [None]
-    return tuple(sorted(set(map(target.outline.tap, defaulted))))
+    return tuple(sorted(set(map(target.dims.tap, defaulted))))
 
 
 def _fused_sampler(
@@ -237,7 +237,7 @@ def _fused_sampler(
     device = choose_device(options.device)
     name = Manifest.read(options.engines / "target").dtype if options.engines else options.dtype
     dtype = torch.float32 if options.runtime == "trtllm" else choose_dtype(name, device)
-    heads = max(_draft_logits(draft, target), target.readable_ids), target.outline.vocab_size
+    heads = max(_draft_logits(draft, target), target.readable_ids), target.dims.vocab_size
     with fallbacks.attempt("fused_verifier"), allocating_on(device):
         require_extra("cuda", "triton")
         from draftgate.verify.fused.check import check_fused
@@ -250,7 +250,7 @@ def _fused_sampler(
 
 def _draft_logits(draft: Checkpoint | None, target: Checkpoint) -> int:
     """The width of the draft's logits. A head gives them over the target's ids."""
-    return (draft if draft and draft.standalone else target).outline.vocab_size
+    return (draft if draft and draft.standalone else target).dims.vocab_size
 
 
 def _check_runtime(options: ModelOptions, report: Report) -> None:

@@ -14,8 +14,8 @@ from draftgate.model.devices import choose_device
 from draftgate.model.shapes import SHAPES
 from draftgate.model.stored import open_checkpoint
 from draftgate.runners.compiled.manifest import Manifest
-from draftgate.text.dialects import dialect_of, handover_of, template_source
-from draftgate.text.pieces import byte_speller
+from draftgate.text.dialects import dialect_of, generation_prompt_of, template_source
+from draftgate.text.pieces import token_bytes_reader
 from draftgate.text.streaming import Vocabulary
 
 GPU_TARGET = "Qwen/Qwen3-8B"
@@ -162,8 +162,8 @@ def shared_vocabulary(
         dialect=spoken,
         thinks=spoken.thinking[1] in template,
         encode=lambda text: backend.encode(text, add_special_tokens=False).ids,
-        spell=byte_speller(backend),
-        handover=handover_of(target.tokenizer, spoken),
+        spell=token_bytes_reader(backend),
+        generation_prompt=generation_prompt_of(target.tokenizer, spoken),
     )
     if not vocabulary.streams_faithfully():
         raise SetupError(

@@ -16,12 +16,12 @@ from draftgate.runners.choice import RunnerChoice, choose_runner, served_context
 from draftgate.runners.compiled.manifest import Manifest
 from draftgate.runners.heads import HeadCheckpoint
 from draftgate.runners.memory import cpu_cache_tokens, free_bytes
-from draftgate.runners.torch_loader import against_cpu_kernels
+from draftgate.runners.torch_loader import cpu_kernels_conflict
 
 _SHORTEST_CONTEXT = 256  # with room for fewer tokens than this, a server is of no use
 
 
-class Placed(NamedTuple):
+class ModelFootprint(NamedTuple):
     """One model as it will be held."""
 
     role: str
@@ -41,12 +41,12 @@ class Placed(NamedTuple):
             text += f"Its {method} weights are expanded, and take"
         else:
             text += "Its weights take"
-        return f"{text} {spelt(self.weight_bytes)} in {self.storage}."
+        return f"{text} {format_bytes(self.weight_bytes)} in {self.storage}."
 
 
 @dataclass(frozen=True)
-class Sizing:
-    models: list[Placed]  # the target is last
+class MemoryPlan:
+    models: list[ModelFootprint]  # the target is last
     options: ModelOptions
     device: torch.device
     context: int
@@ -79,7 +79,7 @@ class Sizing:
         remedies = {
             "lower --max-model-len or --kv-cache-tokens": self.weight_bytes + passing < free,
             "add --quantize int8": options.quantize != "int8"
-            and not against_cpu_kernels(options)
+            and not cpu_kernels_conflict(options)
             and not (expanded and self.models[-1].choice.runner == "transformers"),
             "raise --tensor-parallel": self.device.type == "cuda"
             and options.runtime == "torch"
@@ -88,8 +88,8 @@ class Sizing:
             "choose a smaller target": True,
         }
         raise SetupError(
-            f"the models need {spelt(needed)}{expanded}, with a cache of {tokens} tokens, and "
-            f"{self.device} has {spelt(free)} free. You could "
+            f"the models need {format_bytes(needed)}{expanded}, with a cache of {tokens} tokens, and "
+            f"{self.device} has {format_bytes(free)} free. You could "
             + ", or ".join(remedy for remedy, helps in remedies.items() if helps)
         )
 
@@ -101,34 +101,34 @@ class Sizing:
             room = cpu_cache_tokens(options, left, self.token_bytes)
         return min(self.context, options.kv_cache_tokens or room)
 
-    def _ranks(self, placed: Placed) -> int:
+    def _ranks(self, placed: ModelFootprint) -> int:
         if placed is not self.models[-1]:
             return 1
         engines = self.options.engines
         return (Manifest.read(engines / "target") if engines else self.options).tensor_parallel
 
 
-def size_up(draft: Checkpoint | None, target: Checkpoint, options: ModelOptions) -> Sizing:
+def plan_memory(draft: Checkpoint | None, target: Checkpoint, options: ModelOptions) -> MemoryPlan:
     device = choose_device("cpu" if options.runtime == "onnx" else options.device)
     pair = (("draft", draft), ("target", target))
     models = [_place(role, each, options, device) for role, each in pair if each]
-    return Sizing(models, options, device, served_context(target, options))
+    return MemoryPlan(models, options, device, served_context(target, options))
 
 
-def spelt(size: int) -> str:
+def format_bytes(size: int) -> str:
     return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.3g} MB"
 
 
 def _place(
     role: str, checkpoint: Checkpoint, options: ModelOptions, device: torch.device
-) -> Placed:
+) -> ModelFootprint:
     choice = choose_runner(checkpoint, options, role == "draft")
     built = Manifest.read(options.engines / role) if options.engines else None
     matrices = embedding = cache = choose_dtype(built.dtype if built else options.dtype, device)
     (count, embedded, tied, stacked), passing = _count(checkpoint, choice), 0
     if built and built.fp8:
         matrices = torch.float8_e4m3fn
-    elif not against_cpu_kernels(options):
+    elif not cpu_kernels_conflict(options):
         matrices = checkpoint.stored_dtype
         embedding = embedding if choice.runner == "transformers" else matrices
         if options.quantization["quantize_draft" if role == "draft" else "quantize"] == "int8":
@@ -138,12 +138,14 @@ def _place(
             copied = count if checkpoint.quantized_by else stacked
             passing = copied * (checkpoint.stored_dtype.itemsize - matrices.itemsize)
         count += tied  # the head is a packed copy
-    cached = checkpoint.outline.kv_values_per_token
+    cached = checkpoint.dims.kv_values_per_token
     if isinstance(checkpoint, HeadCheckpoint):
         cached += checkpoint.state_values_per_token
     weight_bytes = count * matrices.itemsize + embedded * embedding.itemsize
     storage = str(matrices).removeprefix("torch.")
-    return Placed(role, checkpoint, choice, storage, weight_bytes, cached * cache.itemsize, passing)
+    return ModelFootprint(
+        role, checkpoint, choice, storage, weight_bytes, cached * cache.itemsize, passing
+    )
 
 
 class _Count(NamedTuple):
@@ -154,9 +156,9 @@ class _Count(NamedTuple):
 
 
 def _count(checkpoint: Checkpoint, choice: RunnerChoice) -> _Count:
-    outline = checkpoint.outline
+    dims = checkpoint.dims
     if isinstance(checkpoint, HeadCheckpoint):  # which may have an embedding of its own
-        embedded = outline.vocab_size * outline.hidden_size
+        embedded = dims.vocab_size * dims.hidden_size
         return _Count(checkpoint.matrix_parameters, embedded, 0)
     if choice.runner == "native":
         shapes = Architecture.from_config(checkpoint.config, checkpoint.name).tensor_shapes()

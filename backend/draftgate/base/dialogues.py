@@ -33,12 +33,12 @@ class Dialogue:
 
     @classmethod
     def asking(
-        cls, question: str, system: str | None = None, shots: Shots = (), opening: str = ""
+        cls, question: str, system: str | None = None, shots: Shots = (), answer_prefix: str = ""
     ) -> Self:
         turns = [("system", system)] if system else []
         for asked, answered in shots:
             turns += [("user", asked), ("assistant", answered)]
-        turns += [("user", question), *([("assistant", opening)] if opening else [])]
+        turns += [("user", question), *([("assistant", answer_prefix)] if answer_prefix else [])]
         return cls([{"role": role, "content": content} for role, content in turns])
 
     @property
@@ -127,8 +127,8 @@ def dialogue_in(record: Record, column: str | None = None) -> Dialogue:
     if not any(each["role"] == "user" and each["content"] for each in messages):
         roles = sorted({each["role"] for each in messages})
         raise SetupError(f"{record.place} has no turn of the user's; its roles are {quoted(roles)}")
-    opening = [{"role": "system", "content": system}] if system else []
-    return Dialogue(messages if messages[:1] == opening else opening + messages, tools)
+    answer_prefix = [{"role": "system", "content": system}] if system else []
+    return Dialogue(messages if messages[:1] == answer_prefix else answer_prefix + messages, tools)
 
 
 def _opened(record: Record) -> Record:

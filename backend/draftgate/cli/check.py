@@ -7,19 +7,19 @@ from draftgate.base.options import ModelOptions
 def check(models: ModelOptions) -> None:
     """Say whether a pair will serve, on which runner and in how much memory. No weights are read."""
     require_engine()
-    from draftgate.assembly.loading import survey
+    from draftgate.assembly.loading import preflight
     from draftgate.assembly.pairing import open_pair
-    from draftgate.assembly.sizing import spelt
+    from draftgate.assembly.sizing import format_bytes
 
     draft, target = open_pair(models)
-    sizing, vocabulary = survey(draft, target, models)
+    sizing, vocabulary = preflight(draft, target, models)
     for each in sizing.models:
         out.print(printable(str(each)), soft_wrap=True)
     free, cache = sizing.check_fits(loading=False), sizing.context * sizing.token_bytes
     held = sizing.longest_request(free)
     lines = [
-        f"On {sizing.device} the weights take {spelt(sizing.weight_bytes)} of {spelt(free)}. "
-        f"A request of the full {sizing.context} tokens takes {spelt(cache)} of cache"
+        f"On {sizing.device} the weights take {format_bytes(sizing.weight_bytes)} of {format_bytes(free)}. "
+        f"A request of the full {sizing.context} tokens takes {format_bytes(cache)} of cache"
         + ("." if held == sizing.context else f", and the cache will hold at most {held} tokens."),
         f"The dialect of its tool calls: {vocabulary.dialect.name}."
         if target.tokenizer.chat_template

@@ -75,13 +75,13 @@ class DraftModel(Drafter):
         for page_table in behind:
             self.cache.adopt_prefix(page_table)  # another may have read its prefix meanwhile
         shortest_first = sorted(behind, key=lambda page_table: page_table.unread)
-        if chunks := self.cache.chunks(shortest_first, self._prefill_tokens, width):
+        if chunks := self.cache.plan_prefill(shortest_first, self._prefill_tokens, width):
             self._read_chunks(chunks, [behind[each.page_table] for each in chunks])
-            self.cache.filled(chunks)
+            self.cache.mark_prefilled(chunks)
         return {each for page_table, each in behind.items() if page_table.unread > width}
 
     def _read_chunks(self, chunks: list[PrefillChunk], sequences: list[SequenceView]) -> None:
-        self._runner.forward(Batch.reading(chunks, self._runner.device), ReturnLogits.NONE)
+        self._runner.forward(Batch.for_prefill(chunks, self._runner.device), ReturnLogits.NONE)
 
     def propose(self, inputs: DraftInputs, sampler: RejectionSampler) -> Proposal:
         rows, width, masks = inputs.sequences, inputs.width, sampler.metadata.masks
@@ -187,7 +187,9 @@ class DraftModel(Drafter):
         if sequence in self._page_tables:
             read = self._page_tables[sequence].computed
         elif (read := self._reusable.get(sequence, -1)) < 0:
-            read = self._reusable[sequence] = self.cache.reusable(sequence.tokens, sequence.salt)
+            read = self._reusable[sequence] = self.cache.cached_prefix_length(
+                sequence.tokens, sequence.salt
+            )
         unread = len(sequence.tokens) - read
         return max(self._steps(1), unread * self._token_seconds) if unread > self.step_width else 0
 

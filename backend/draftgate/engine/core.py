@@ -287,7 +287,7 @@ class Engine:
             chunk = chunks.pop(sequence.target, PrefillChunk(sequence.target, start, 0))
             sizes = width, self.pair.vocabulary.size, generation.request.settings.top_logprobs or 0
             generation.take_prompt_scores(start, score_chunk(target, chunk, *sizes))
-            self._scheduler.target.filled([chunk])
+            self._scheduler.target.mark_prefilled([chunk])
             if generation.ended:
                 self._report(generation)
         return StepPlan(
@@ -304,17 +304,17 @@ class Engine:
     def _prefill(self, chunks: list[PrefillChunk]) -> None:
         if chunks:
             self.pair.target.forward(
-                Batch.reading(chunks, self.pair.target.device), ReturnLogits.NONE
+                Batch.for_prefill(chunks, self.pair.target.device), ReturnLogits.NONE
             )
-            self._scheduler.target.filled(chunks)
+            self._scheduler.target.mark_prefilled(chunks)
 
     def _round(self, generations: list[Generation], chunks: list[PrefillChunk]) -> None:
         """`chunks` are the target's prefill, for the same pass."""
-        prefill = Batch.reading(chunks, self.pair.target.device) if chunks else None
+        prefill = Batch.for_prefill(chunks, self.pair.target.device) if chunks else None
         self.stopwatch.lap("prefill")
         if generations:
             self._pipeline.launch(generations, prefill)
-            self._scheduler.target.filled(chunks)
+            self._scheduler.target.mark_prefilled(chunks)
             self.batch_sizes.append(len(generations))
         # Running ahead leaves the round that was just launched for the next step.
         while len(self._pipeline) > bool(generations and self.runs_ahead):

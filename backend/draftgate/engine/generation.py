@@ -15,8 +15,8 @@ from draftgate.round.results import Outcome
 from draftgate.round.state import LOSSLESS, RequestRow
 from draftgate.scheduling.scheduler import Sequence
 from draftgate.text.dialects import UNKNOWN
-from draftgate.text.events import Parser, Reporter, opening_of
-from draftgate.text.phrases import Phrases
+from draftgate.text.events import AnswerParser, ClientParser, answer_prefix_of
+from draftgate.text.phrases import PhraseMatcher
 from draftgate.text.streaming import Detokenizer, Vocabulary
 from draftgate.verify.rules.lossless import Lossless
 from draftgate.verify.verdict import Origin
@@ -44,9 +44,9 @@ class AnswerGroup:
         self.server_facts, self.page_size = server_facts, page_size
         self.until_rejection = until_rejection
         self.deadline = time.monotonic() + request.timeout_s
-        self.opening = opening_of(request.prompt, vocabulary)
+        self.answer_prefix = answer_prefix_of(request.prompt, vocabulary)
         self.echo = "" if settings.exclude_input_in_output else vocabulary.decode(request.prompt)
-        self.stop_words = Phrases(settings.stop_words)
+        self.stop_words = PhraseMatcher(settings.stop_words)
         self.markers = Markers(
             vocabulary.dialect, request.admission.policy.rearm_on + settings.rearm_on
         )
@@ -55,7 +55,7 @@ class AnswerGroup:
             self.end_ids = frozenset({settings.end_id} - {-1})
         # A block with none of these ids or characters cannot concern the guard, or end the answer but by a
         # stop word.
-        self.notable_ids = vocabulary.unprinted_or_final
+        self.notable_ids = vocabulary.special_or_eos
         if not self.end_ids <= self.notable_ids:
             self.notable_ids |= self.end_ids
         self.notable_characters = (
@@ -69,7 +69,7 @@ class AnswerGroup:
 
 class Generation:
     def __init__(self, group: AnswerGroup) -> None:
-        request, vocabulary, opening = group.request, group.vocabulary, group.opening
+        request, vocabulary, answer_prefix = group.request, group.vocabulary, group.answer_prefix
         settings, admission, policy = request.settings, request.admission, request.admission.policy
         self.request, self.group = request, group
         self._index = len(group.answers)
@@ -87,7 +87,7 @@ class Generation:
         self.rounds = 0
         self.spent = 0.0  # by its rule's ledger
         dialect = vocabulary.dialect
-        self.guard = Guard(dialect, opening, group.markers, policy.strict_tool_calls)
+        self.guard = Guard(dialect, answer_prefix, group.markers, policy.strict_tool_calls)
         self.cancelled = False  # any thread may set it
         self.finish_reason: FinishReason | None = None
         self.error: DraftgateError | None = None
@@ -98,7 +98,7 @@ class Generation:
         self._reporter = None
         has_tools = settings.has_tools or "{" in settings.tools
         if settings.return_events:
-            self._reporter = Reporter(Parser(dialect, has_tools, opening))
+            self._reporter = ClientParser(AnswerParser(dialect, has_tools, answer_prefix))
         # Its calls cannot be found, so any token may be part of one.
         self._unguardable = has_tools and dialect is UNKNOWN and policy.strict_tool_calls
         self._always_strict = self._unguardable or isinstance(request.rule, Lossless)
@@ -365,7 +365,7 @@ class Generation:
     def _receipt(self) -> dict[str, Any]:
         request, settings = self.request, self.request.settings
         receipt = {
-            **request.described(),
+            **request.receipt_fields(),
             "rearm_on": list(self.group.markers.by_text),
             "dialect": self._vocabulary.dialect.name,
             **self.group.server_facts,

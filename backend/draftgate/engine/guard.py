@@ -1,8 +1,8 @@
 """Follows an answer's text, and says where it must be verified losslessly."""
 
 from draftgate.text.dialects import Dialect
-from draftgate.text.events import Parser
-from draftgate.text.phrases import Phrases
+from draftgate.text.events import AnswerParser
+from draftgate.text.phrases import PhraseMatcher
 from draftgate.verify.schedule import DICTATED
 
 # After these a model starts its real answer or its action, long after its first tokens.
@@ -15,7 +15,9 @@ class Markers:
     def __init__(self, dialect: Dialect, rearm_on: tuple[str, ...]) -> None:
         own = dialect.thinking[1], dialect.opener
         # Each is sought alone. Otherwise a client's `<` would swallow the start of `<tool_call>`.
-        self.by_text = {marker: Phrases([marker]) for marker in _REARM_MARKERS + own + rearm_on}
+        self.by_text = {
+            marker: PhraseMatcher([marker]) for marker in _REARM_MARKERS + own + rearm_on
+        }
         self.first_characters = frozenset(marker[0] for marker in self.by_text)
 
     def scan(self, begun: dict[str, str], text: str) -> bool:
@@ -38,16 +40,16 @@ class Markers:
 
 class Guard:
     def __init__(
-        self, dialect: Dialect, opening: str, markers: Markers, strict_calls: bool
+        self, dialect: Dialect, answer_prefix: str, markers: Markers, strict_calls: bool
     ) -> None:
-        """`opening` is the prompt's part of this turn."""
-        self.parser = Parser(dialect, tells_calls=False, opening=opening)
+        """`answer_prefix` is the prompt's part of this turn."""
+        self.parser = AnswerParser(dialect, report_calls=False, answer_prefix=answer_prefix)
         self.markers = markers
         self.since_armed = 0  # SecureSD's j, for the latest token
         self.thought_tokens = 0
         self._strict_calls = strict_calls
         # The text is read twice, since a special token is spelt for some readers and not for others.
-        self._begun_as_shown = markers.begun_by(opening)
+        self._begun_as_shown = markers.begun_by(answer_prefix)
         self._begun_as_spelt = dict(self._begun_as_shown)
 
     @property

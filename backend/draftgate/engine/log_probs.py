@@ -27,7 +27,9 @@ def score_chunk(
     end = chunk.start + chunk.size
     for start in range(chunk.start, end, width):
         part = PrefillChunk(chunk.page_table, start, min(width, end - start))
-        logits = target.forward(Batch.reading([part], target.device), ReturnLogits.ALL).logits[0]
+        logits = target.forward(Batch.for_prefill([part], target.device), ReturnLogits.ALL).logits[
+            0
+        ]
         log_probs = log_probs_of(logits, vocab_size)
         following = chunk.page_table.tokens[start + 1 : start + 1 + part.size]
         own = log_probs[range(part.size), following].tolist()

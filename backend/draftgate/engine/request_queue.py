@@ -122,7 +122,7 @@ class RequestQueue:
         settings, guide, grammar = first.request.settings, first.request.guide, None
         if guide.may_constrain:
             grammar = self.compiler.compile(
-                guide.grammar(vocabulary, first.group.opening), guide.field, len(answers)
+                guide.grammar(vocabulary, first.group.answer_prefix), guide.field, len(answers)
             )
         bans = BadWords(settings.bad_words, vocabulary) if settings.bad_words else None
         for answer in answers:

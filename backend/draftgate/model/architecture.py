@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from draftgate.base.errors import SetupError, quoted
-from draftgate.model.outline import Outline
+from draftgate.model.dims import ModelDims
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "smollm3")
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -16,7 +16,7 @@ EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 
 
-def native_obstacle(config: Any) -> str | None:
+def unsupported_by_native(config: Any) -> str | None:
     """What the model has that our decoder lacks, if anything."""
     if config.model_type not in FAMILIES:
         return f"the architecture {quoted(config.model_type)}"
@@ -30,7 +30,7 @@ def native_obstacle(config: Any) -> str | None:
 
 
 @dataclass(frozen=True)
-class Architecture(Outline):
+class Architecture(ModelDims):
     """Its context ends where a sliding window would begin to hide tokens."""
 
     mlp_size: int
@@ -43,14 +43,14 @@ class Architecture(Outline):
 
     @classmethod
     def from_config(cls, config: Any, name: str) -> Self:
-        if obstacle := native_obstacle(config):
+        if unsupported := unsupported_by_native(config):
             raise SetupError(
-                f"{name} has {obstacle}, so only the transformers runner serves it: "
+                f"{name} has {unsupported}, so only the transformers runner serves it: "
                 "--runtime torch, on one device"
             )
-        outline, rope, family = Outline.of(config), config.rope_parameters, config.model_type
+        dims, rope, family = ModelDims.of(config), config.rope_parameters, config.model_type
         if rope["rope_type"] == "default":
-            exponents = torch.arange(0, outline.head_size, 2).float() / outline.head_size
+            exponents = torch.arange(0, dims.head_size, 2).float() / dims.head_size
             frequencies, scale = 1 / rope["rope_theta"] ** exponents, 1.0
         else:
             frequencies, scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
@@ -61,7 +61,7 @@ class Architecture(Outline):
             biased |= {"gate_proj", "up_proj", "down_proj"}
         rotates = config.no_rope_layers if family == "smollm3" else []  # despite its name
         return cls(
-            **vars(replace(outline, context=outline.windowless_context)),
+            **vars(replace(dims, context=dims.windowless_context)),
             mlp_size=config.intermediate_size,
             norm_eps=config.rms_norm_eps,
             tied_head=config.tie_word_embeddings,

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from draftgate.base.options import anchored_name
-from draftgate.model.architecture import Architecture, native_obstacle
-from draftgate.model.outline import Outline
+from draftgate.model.architecture import Architecture, unsupported_by_native
+from draftgate.model.dims import ModelDims
 
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p")
 
@@ -25,8 +25,8 @@ class Checkpoint(ABC):
         self.name = name
         self.commit = commit  # if it came from the hub
         self.config = config
-        self.outline = Outline.of(config)
-        self.obstacle = native_obstacle(config)
+        self.dims = ModelDims.of(config)
+        self.unsupported_feature = unsupported_by_native(config)
 
     @property
     def source(self) -> str:
@@ -35,7 +35,7 @@ class Checkpoint(ABC):
 
     @cached_property
     def architecture(self) -> Architecture:
-        """Raises SetupError if there is an `obstacle`. It may fetch the weights, to see their head."""
+        """Raises SetupError if there is an `unsupported_feature`. It may fetch the weights."""
         return Architecture.from_config(self.config, self.name)
 
     @property
@@ -77,7 +77,7 @@ class Checkpoint(ABC):
     @property
     def readable_ids(self) -> int:
         """Fewer than `vocab_size` in a draft that was given a larger model's tokenizer."""
-        return min(self.vocab_size, self.outline.vocab_size)
+        return min(self.vocab_size, self.dims.vocab_size)
 
     @property
     def generation_config(self) -> dict[str, Any]:

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from draftgate.model.architecture import Architecture
 from draftgate.model.checkpoint import Checkpoint
-from draftgate.model.linear import Dense, Linear, make_linear
-from draftgate.model.ops import HeadNorms, Layout, Ops
+from draftgate.model.linear import DenseLinear, Linear, make_linear
+from draftgate.model.ops import BatchLayout, HeadNorms, Ops
 from draftgate.model.weights import Weights
 
 EVERY_TOKEN = slice(None)
@@ -52,7 +52,7 @@ class Decoder:
     def __call__(
         self,
         tokens: Tensor,
-        layout: Layout,
+        layout: BatchLayout,
         cache: Tensor,
         ops: Ops,
         taps: tuple[int, ...],
@@ -66,7 +66,7 @@ class Decoder:
         residual = self.embedding[tokens].to(self.final_norm.dtype)
         update, tapped = None, {}
         for index, layer in enumerate(self.layers):
-            qkv = ops.project(residual, update, layer.attention_norm, layer.qkv)
+            qkv = ops.norm_linear(residual, update, layer.attention_norm, layer.qkv)
             if index in taps:
                 tapped[index] = residual.clone()
             qkv = qkv.view(qkv.shape[0], -1, self.architecture.head_size)
@@ -76,9 +76,9 @@ class Decoder:
                 residual, attended = residual[wanted], attended[wanted]
                 if not len(residual):
                     return residual, tapped
-            update = ops.contract(residual, attended, layer.attention_out)
-            gated = ops.expand(residual, update, layer.mlp_norm, layer.gate_up)
-            update = ops.contract(residual, gated, layer.down)
+            update = ops.residual_linear(residual, attended, layer.attention_out)
+            gated = ops.norm_gated_linear(residual, update, layer.mlp_norm, layer.gate_up)
+            update = ops.residual_linear(residual, gated, layer.down)
         return ops.add_norm(residual, update, self.final_norm), tapped
 
     @staticmethod
@@ -124,7 +124,9 @@ class _Builder:
     def around(self, layers: Iterable[Layer]) -> Decoder:
         head = self.product("head")
         tied = "head" not in self.weights
-        embedding = head.weight if tied and isinstance(head, Dense) else self.weights["embedding"]
+        embedding = (
+            head.weight if tied and isinstance(head, DenseLinear) else self.weights["embedding"]
+        )
         norm = self.norm("final_norm")
         return Decoder(self.weights.architecture, embedding, layers, norm, head, sum(self.sizes))
 

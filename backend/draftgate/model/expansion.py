@@ -37,8 +37,8 @@ def expander(config: Config, name: str) -> Expand:
         raise SetupError(
             f"{name} is quantised by {quoted(method)}; draftgate reads {', '.join(_METHODS)}"
         )
-    obstacle, expand = _METHODS[method]
-    if found := obstacle(config):
+    unsupported, expand = _METHODS[method]
+    if found := unsupported(config):
         raise SetupError(f"{name} is in {method} with {found}, which draftgate does not read")
     return partial(expand, config)
 

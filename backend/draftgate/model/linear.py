@@ -10,11 +10,11 @@ from torch.nn.functional import linear
 Linear = Callable[[Tensor], Tensor]  # [tokens, inputs] to [tokens, outputs]
 
 # The logit of an id that a draft lacks. It is finite, so that a grammar may allow only such ids.
-NEVER = -1e4
+MISSING_LOGIT = -1e4
 
 
 @dataclass(frozen=True)
-class Dense:
+class DenseLinear:
     """A `Linear` whose weights lie open, for a kernel that folds other steps into the product."""
 
     weight: Tensor  # [outputs, inputs]
@@ -28,4 +28,4 @@ class Dense:
 def make_linear(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> tuple[Linear, int]:
     """weight: [outputs, inputs]; bias: [outputs]. Also returns the bytes that a product reads."""
     weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
-    return Dense(weight, bias), weight.nbytes
+    return DenseLinear(weight, bias), weight.nbytes

@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import rms_norm, scaled_dot_product_attention, silu
 
+from draftgate.model.dims import ModelDims
 from draftgate.model.linear import Linear
-from draftgate.model.outline import Outline
 
 PAGE_SIZE = 16
 _ZERO = torch.zeros(())
 
 
-class Span(NamedTuple):
+class RowSpan(NamedTuple):
     """One row of a pass."""
 
     tokens: slice  # its part of the flat tokens
@@ -27,7 +27,7 @@ class Span(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Layout:
+class BatchLayout:
     """Where a pass's flat tokens stand in their sequences and in the cache. Views are made on demand."""
 
     angles: Tensor  # [context, 2, head_size / 2], the cosines and sines of every position
@@ -45,7 +45,7 @@ class Layout:
         return by_row[self.real] if self.real_tokens is None else by_row.take(self.real_tokens)
 
     @cached_property
-    def unrotated(self) -> "Layout":
+    def unrotated(self) -> "BatchLayout":
         """For a layer without RoPE."""
         return replace(self, angles=no_angles(self.angles.shape, self.angles.device))
 
@@ -90,7 +90,7 @@ class Layout:
         return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
 
     @cached_property
-    def spans(self) -> list[Span]:
+    def spans(self) -> list[RowSpan]:
         spans = []
         rows = torch.stack([self.firsts, self.starts, self.counts], 1).tolist()
         for table, (first, start, count) in zip(self.pages, rows, strict=True):
@@ -102,7 +102,7 @@ class Layout:
             visible = (
                 table.new_ones(count, length, dtype=torch.bool).tril(start) if count > 1 else None
             )
-            spans.append(Span(slice(first, first + count), length, run, visible))
+            spans.append(RowSpan(slice(first, first + count), length, run, visible))
         return spans
 
 
@@ -119,7 +119,7 @@ class HeadNorms(NamedTuple):
 class Ops(ABC):
     capturable: bool  # takes padding in place, and never reads a value back to the host
 
-    def new_cache(self, shape: Outline, cells: int, like: Tensor) -> Tensor:
+    def new_cache(self, shape: ModelDims, cells: int, like: Tensor) -> Tensor:
         """like: any shape, of the activations' type. Returns [layers, 2 kv_heads, cells, ...].
 
         It is left uninitialised: attention reads only what was written, and a CPU commits it lazily.
@@ -134,7 +134,9 @@ class Ops(ABC):
         """
 
     @abstractmethod
-    def attend(self, qkv: Tensor, norms: HeadNorms | None, cache: Tensor, layout: Layout) -> Tensor:
+    def attend(
+        self, qkv: Tensor, norms: HeadNorms | None, cache: Tensor, layout: BatchLayout
+    ) -> Tensor:
         """qkv: [tokens, heads + 2 kv_heads, head_size]; cache: [2 kv_heads, cells, head_size].
 
         Normalises and rotates, writes the cache, and returns [tokens, heads * head_size].
@@ -144,15 +146,19 @@ class Ops(ABC):
     def gate(self, gate_up: Tensor) -> Tensor:
         """gate_up: [tokens, 2 * mlp]."""
 
-    def project(self, residual: Tensor, update: Tensor | None, norm: Tensor, by: Linear) -> Tensor:
+    def norm_linear(
+        self, residual: Tensor, update: Tensor | None, norm: Tensor, by: Linear
+    ) -> Tensor:
         """`add_norm`, with its shapes, and then a product."""
         return by(self.add_norm(residual, update, norm))
 
-    def expand(self, residual: Tensor, update: Tensor | None, norm: Tensor, by: Linear) -> Tensor:
+    def norm_gated_linear(
+        self, residual: Tensor, update: Tensor | None, norm: Tensor, by: Linear
+    ) -> Tensor:
         """`project`, and then `gate`."""
-        return self.gate(self.project(residual, update, norm, by))
+        return self.gate(self.norm_linear(residual, update, norm, by))
 
-    def contract(self, residual: Tensor, inputs: Tensor, by: Linear) -> Tensor | None:
+    def residual_linear(self, residual: Tensor, inputs: Tensor, by: Linear) -> Tensor | None:
         """residual: [tokens, hidden]; inputs: [tokens, size].
 
         Returns the update to `residual`, or None if it has been added already.
@@ -172,7 +178,9 @@ class PlainOps(Ops):
             residual += update
         return self._norm(residual, weight)
 
-    def attend(self, qkv: Tensor, norms: HeadNorms | None, cache: Tensor, layout: Layout) -> Tensor:
+    def attend(
+        self, qkv: Tensor, norms: HeadNorms | None, cache: Tensor, layout: BatchLayout
+    ) -> Tensor:
         kv_heads, size = len(cache) // 2, qkv.shape[2]
         heads = qkv.shape[1] - 2 * kv_heads
         if norms:
@@ -213,7 +221,7 @@ class PlainOps(Ops):
             return torch.addcmul(_ZERO, values, weight, value=(mean_square + self._eps) ** -0.5)
         return rms_norm(values, weight.shape, weight, self._eps)
 
-    def _read(self, cache: Tensor, span: Span) -> Tensor:
+    def _read(self, cache: Tensor, span: RowSpan) -> Tensor:
         """cache: [2 kv_heads, cells, head_size]. A row's cells in order, valid until the next read."""
         if isinstance(span.pages, int):
             return cache.narrow(1, span.pages * PAGE_SIZE, span.length)

@@ -65,9 +65,9 @@ class PivotHead(nn.Module):
                 f"{path} was trained for {info.target} ({info.target_fingerprint}), not for "
                 f"{target.name} ({target.fingerprint})"
             )
-        if (info.layer or 0) >= target.outline.layers:
+        if (info.layer or 0) >= target.dims.layers:
             raise SetupError(f"{path} reads layer {info.layer}, which {target.name} does not have")
-        head = cls(info, target.outline.hidden_size)
+        head = cls(info, target.dims.hidden_size)
         try:
             head.load_state_dict(tensors)
         except RuntimeError as error:

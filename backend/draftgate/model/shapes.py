@@ -14,7 +14,7 @@ from transformers import PreTrainedTokenizerFast, Qwen3Config
 from draftgate.model.checkpoint import Checkpoint
 
 
-class Shape(NamedTuple):
+class NamedShape(NamedTuple):
     layers: int
     hidden_size: int
     mlp_size: int
@@ -26,10 +26,10 @@ class Shape(NamedTuple):
 
 
 SHAPES = {
-    "qwen3-0.6b": Shape(28, 1024, 3072, 16, 8, tied_head=True),
-    "qwen3-8b": Shape(36, 4096, 12288, 32, 8, tied_head=False),
-    "toy-draft": Shape(1, 32, 64, 2, 1, tied_head=True, head_size=16, vocab_size=1024),
-    "toy-target": Shape(2, 64, 128, 4, 2, tied_head=False, head_size=16, vocab_size=1024),
+    "qwen3-0.6b": NamedShape(28, 1024, 3072, 16, 8, tied_head=True),
+    "qwen3-8b": NamedShape(36, 4096, 12288, 32, 8, tied_head=False),
+    "toy-draft": NamedShape(1, 32, 64, 2, 1, tied_head=True, head_size=16, vocab_size=1024),
+    "toy-target": NamedShape(2, 64, 128, 4, 2, tied_head=False, head_size=16, vocab_size=1024),
 }
 
 _POOL_SIZE = 4_194_301  # a prime, so that no two rows of a matrix start at the same place in it
@@ -40,7 +40,7 @@ _TEMPLATE = (
 )
 
 
-def config_of_shape(shape: Shape) -> Any:
+def config_of_shape(shape: NamedShape) -> Any:
     return Qwen3Config(
         num_hidden_layers=shape.layers,
         hidden_size=shape.hidden_size,

@@ -17,13 +17,13 @@ from draftgate.model.expansion import UNUSED_SCALES, expander, quantized_modules
 from draftgate.model.families import model_class, read_config
 from draftgate.model.shapes import SHAPES, RandomCheckpoint
 from draftgate.model.stored_tensors import check_tensors, check_unused
-from draftgate.model.tensor_files import Location, TensorFiles, locate, read_json
+from draftgate.model.tensor_files import ModelLocation, TensorFiles, locate, read_json
 
 
 class StoredCheckpoint(Checkpoint):
     """Weights are fetched on first use, so that a wrong model is refused before its download."""
 
-    def __init__(self, location: Location) -> None:
+    def __init__(self, location: ModelLocation) -> None:
         name, self.folder = location.name, location.folder
         self._written = config_of(self.folder, name)
         if is_head_config(self._written):
@@ -68,7 +68,7 @@ class StoredCheckpoint(Checkpoint):
         return self._read(HEAD if only_head else name, rows).to(device, copy=True)
 
     def fetch(self) -> None:
-        _ = self._files if self.obstacle else self.architecture
+        _ = self._files if self.unsupported_feature else self.architecture
 
     def load_tokenizer(self) -> Any:
         if not any((self.folder / f"tokenizer.{kind}").exists() for kind in ("json", "model")):
@@ -92,7 +92,7 @@ class StoredCheckpoint(Checkpoint):
 
     @cached_property
     def fingerprint(self) -> str:
-        if not (self.obstacle or self._expand):
+        if not (self.unsupported_feature or self._expand):
             return super().fingerprint
         return digest_of(self._files.shapes, lambda key: self._files.read(key, 1))
 
@@ -135,7 +135,7 @@ class StoredCheckpoint(Checkpoint):
         except (LookupError, RuntimeError, TypeError, ValueError) as error:
             problem = f"{module} is not stored as its quantization_config says: {error!r}"
             raise SetupError(f"{self.name}: {problem}") from error
-        if not self.obstacle:
+        if not self.unsupported_feature:
             expected = self._stated_shapes.get(name, weight.shape)
             check_tensors(self.name, {name: expected}, {name: weight.shape})
         return weight[:rows].to(self.stored_dtype)

@@ -53,18 +53,18 @@ class TensorFiles:
         return {key: each for path in self.paths for key, each in load_file(path).items()}
 
 
-class Location(NamedTuple):
+class ModelLocation(NamedTuple):
     name: str  # without its revision
     folder: Path  # which holds the configs and the tokenizer
     commit: str | None  # if they came from the hub
 
 
-def locate(name: str) -> Location:
+def locate(name: str) -> ModelLocation:
     """Downloads everything but the weights."""
     folder = _fetch(name, _SMALL_FILES)
     # The hub's cache names each snapshot's folder by its commit.
     commit = None if Path(name).expanduser().is_dir() else folder.name
-    return Location(split_revision(name)[0], folder, commit)
+    return ModelLocation(split_revision(name)[0], folder, commit)
 
 
 def read_json(path: Path) -> dict[str, Any]:

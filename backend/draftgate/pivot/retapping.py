@@ -90,7 +90,7 @@ class Retapping:
             )
         for walk in self._pending:
             tokens = [*walk.answer, *(label.token for label in walk.labels)]
-            if not all(0 <= token < target.outline.vocab_size for token in tokens):
+            if not all(0 <= token < target.dims.vocab_size for token in tokens):
                 raise SetupError(f"{walk.prompt_key} is damaged: it has a token the target lacks")
 
     def run(self, read: Callable[[Walk], list[Label]] | None, report: Report) -> None:

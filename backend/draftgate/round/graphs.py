@@ -76,11 +76,13 @@ class RoundGraphs:
         return self._replays[size]
 
     @torch.inference_mode()
-    def capture(self, capture: Capture, most_drafts: int, report: Report) -> None:
+    def capture(self, capture: Capture, max_draft_tokens: int, report: Report) -> None:
         """Raises unless every graph gives what the program does. No request may be running: this
         overwrites the first row of the state, and the first pages of the caches."""
         program = self._program
-        grid = GraphSizes.of(program.target.capacity, program.states.most_rows, most_drafts + 1)
+        grid = GraphSizes.of(
+            program.target.capacity, program.states.most_rows, max_draft_tokens + 1
+        )
         rows, ks = grid.rows, [width - 1 for width in grid.widths]
         kinds = {each.needs_draft_model for each in program.drafters}
         sizes = {RoundSize(n, k, kind and k > 0) for n, k, kind in product(rows, ks, kinds)}
@@ -127,7 +129,7 @@ class _Trial:
         target, self._caches = program.target, program.capacities
         self._max_length = min(_TRIAL_LENGTH, *(each.context for each in self._caches))
         prompt = PrefillChunk(self._holding(self._caches[0]), 0, len(_TRIAL_TOKENS) - 1)
-        target.forward(Batch.reading([prompt], target.device), ReturnLogits.NONE)
+        target.forward(Batch.for_prefill([prompt], target.device), ReturnLogits.NONE)
 
     def results(self, size: RoundSize, run: Callable[[], RoundOutput]) -> Tensor:
         """The tokens and log-probabilities of its round, and then the state that the round left."""

@@ -27,7 +27,7 @@ class SimulatedExecutor(RoundExecutor):
         super().__init__(program, stopwatch)
         self._seconds, self._busy_until = seconds, 0.0
         self._random = np.random.default_rng(0)
-        self._tokens = np.setdiff1d(np.arange(vocabulary.size), [*vocabulary.unprinted_or_final])
+        self._tokens = np.setdiff1d(np.arange(vocabulary.size), [*vocabulary.special_or_eos])
 
     def _start(self, plan: RoundPlan, work: Callable[[], RoundOutput]) -> Fetch:
         k = np.array([each.k for each in plan.sequences])

@@ -16,25 +16,23 @@ class RunnerChoice(NamedTuple):
 
 
 def choose_runner(checkpoint: Checkpoint, options: ModelOptions, is_draft: bool) -> RunnerChoice:
-    outline = checkpoint.outline
+    dims = checkpoint.dims
     if isinstance(checkpoint, HeadCheckpoint):
         if options.runtime != "torch":
             raise SetupError(f"{checkpoint.name} is a draft head, which needs --runtime torch")
-        return RunnerChoice(checkpoint.kind, outline.windowless_context)
+        return RunnerChoice(checkpoint.kind, dims.windowless_context)
     native_only = None
     if options.runtime != "torch":
         native_only = f"--runtime {options.runtime}"
     elif options.tensor_parallel > 1 and not is_draft:
         native_only = "--tensor-parallel"
 
-    window, reason = outline.windowless_context, ""
-    if checkpoint.obstacle:
-        reason = f"it has {checkpoint.obstacle}"
+    window, reason = dims.windowless_context, ""
+    if checkpoint.unsupported_feature:
+        reason = f"it has {checkpoint.unsupported_feature}"
     elif options.runner == "transformers" and not is_draft:
         reason = "--runner asks for it"
-    elif (
-        min(options.max_model_len or outline.context, outline.context) > window and not native_only
-    ):
+    elif min(options.max_model_len or dims.context, dims.context) > window and not native_only:
         reason = f"its window slides; with --max-model-len {window} the faster native one serves it"
     if not reason:
         return RunnerChoice("native", window)
@@ -44,7 +42,7 @@ def choose_runner(checkpoint: Checkpoint, options: ModelOptions, is_draft: bool)
             f"Leave out {native_only}, which that runner does not work with."
         )
     model_class(checkpoint.config, checkpoint.name)
-    return RunnerChoice("transformers", outline.context, reason)
+    return RunnerChoice("transformers", dims.context, reason)
 
 
 def served_context(target: Checkpoint, options: ModelOptions) -> int:

@@ -26,7 +26,7 @@ class LoadJob:
     target: Checkpoint
     options: ModelOptions
     taps: tuple[int, ...] = ()  # the target's layers whose inputs it returns
-    most_drafts: int = MAX_DRAFT_TOKENS
+    max_draft_tokens: int = MAX_DRAFT_TOKENS
     draft_step_width: int = DRAFT_STEP_WIDTH  # the most tokens in one of the draft's passes
     fused_verifier: bool = False  # which needs far less memory than the plain one
     report: Report = silent
@@ -36,7 +36,7 @@ class LoadJob:
         """`want` is LAST for the draft and ALL for the target."""
         if not runner.capturable:
             return runner
-        block = self.most_drafts + 1
+        block = self.max_draft_tokens + 1
         width = (
             block
             if want is ReturnLogits.ALL

@@ -23,7 +23,7 @@ _FUSED_LOGIT_BYTES, _PLAIN_LOGIT_BYTES = 20, 64
 
 def working_bytes(job: LoadJob) -> int:
     """What a GPU needs beside the weights, the caches and the graphs of single passes."""
-    logits = job.options.max_batch_size * (job.most_drafts + 1) * job.target.outline.vocab_size
+    logits = job.options.max_batch_size * (job.max_draft_tokens + 1) * job.target.dims.vocab_size
     each = _FUSED_LOGIT_BYTES if job.fused_verifier else _PLAIN_LOGIT_BYTES
     return _GPU_ACTIVATION_BYTES + logits * each
 

@@ -98,7 +98,7 @@ class PagePool:
             page_table.digests.append(digest)
             page_table.computed = (index + 1) * size
 
-    def reusable(self, tokens: list[int], salt: bytes) -> int:
+    def cached_prefix_length(self, tokens: list[int], salt: bytes) -> int:
         """How many of these tokens `adopt_prefix` would find now."""
         probe = PageTable(tokens, salt)
         self.adopt_prefix(probe)
@@ -136,7 +136,9 @@ class PagePool:
             if self._page_of.setdefault(digest, page) == page:
                 self._digest_of[page] = digest
 
-    def chunks(self, page_tables: list[PageTable], budget: int, lag: int) -> list[PrefillChunk]:
+    def plan_prefill(
+        self, page_tables: list[PageTable], budget: int, lag: int
+    ) -> list[PrefillChunk]:
         """Spend a budget of tokens, in order, on those with more unread than a round can feed."""
         chunks = []
         for page_table in page_tables:
@@ -145,7 +147,7 @@ class PagePool:
                 budget -= size
         return chunks
 
-    def filled(self, chunks: list[PrefillChunk]) -> None:
+    def mark_prefilled(self, chunks: list[PrefillChunk]) -> None:
         for page_table, start, size in chunks:
             self.advance(page_table, start + size)
 

@@ -70,7 +70,7 @@ def rank_runner(
     return runner
 
 
-class Followers:
+class WorkerRanks:
     """The other ranks' processes, which load their shares while rank 0 loads its own."""
 
     def __init__(
@@ -89,11 +89,11 @@ class Followers:
                 ranks,
                 fused,
             ]
-            command = [sys.executable, "-m", "draftgate.runners.follower", json.dumps(task)]
+            command = [sys.executable, "-m", "draftgate.runners.worker_rank", json.dumps(task)]
             pipe = subprocess.PIPE
             self._processes.append(subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True))
 
-    def agree(self, cache_tokens: int, context: int) -> dict[str, Any]:
+    def start_group(self, cache_tokens: int, context: int) -> dict[str, Any]:
         """Wait until all have loaded, then give them the plan that `rank_runner` takes."""
         for rank, process in enumerate(self._processes, 1):
             answer = process.stdout.readline().strip() if process.stdout else ""
@@ -134,16 +134,16 @@ def _stop(
 class ParallelRunner:
     capturable = mixes_prefill = False
 
-    def __init__(self, own: TorchRunner, followers: Followers) -> None:
+    def __init__(self, own: TorchRunner, workers: WorkerRanks) -> None:
         self.device, self.capacity, self.bytes_read = own.device, own.capacity, own.bytes_read
-        self._own, self.followers = own, followers
+        self._own, self.workers = own, workers
 
     def forward(self, batch: Batch, want: ReturnLogits) -> Output:
         tensors = batch.tokens, batch.starts, batch.counts, batch.pages
-        self.followers.send([want.name, *(each.tolist() for each in tensors)])
+        self.workers.send([want.name, *(each.tolist() for each in tensors)])
         try:
             return self._own.forward(batch, want)
         except BaseException:
             # The others are now part-way through this pass, and would add its terms to the next.
-            self.followers.close()
+            self.workers.close()
             raise

@@ -52,7 +52,7 @@ class Batch:
         )
 
     @classmethod
-    def reading(cls, chunks: list[PrefillChunk], device: torch.device) -> Self:
+    def for_prefill(cls, chunks: list[PrefillChunk], device: torch.device) -> Self:
         arrays = {
             "tokens": table([each.tokens[start : start + size] for each, start, size in chunks]),
             "starts": np.array([chunk.start for chunk in chunks]),

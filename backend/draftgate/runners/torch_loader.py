@@ -13,7 +13,7 @@ from draftgate.base.options import ModelOptions
 from draftgate.base.progress import Report
 from draftgate.model.checkpoint import Checkpoint
 from draftgate.model.cpu.loading import checked_kernels, load_decoder
-from draftgate.model.cpu.matrix import Arena, Packed
+from draftgate.model.cpu.matrix import Arena, PackedLinear
 from draftgate.model.cpu.ops import CpuOps
 from draftgate.model.decoder import Decoder
 from draftgate.model.devices import choose_device, choose_dtype
@@ -25,7 +25,7 @@ from draftgate.runners.heads import HeadCheckpoint, HeadWeights
 from draftgate.runners.job import LoadJob, Runners, capture_on
 from draftgate.runners.kernel_choice import choose_head_ops, choose_ops
 from draftgate.runners.memory import allocating_on, cache_tokens, warm_tokens
-from draftgate.runners.parallel import Followers, ParallelRunner, rank_device, rank_runner
+from draftgate.runners.parallel import ParallelRunner, WorkerRanks, rank_device, rank_runner
 from draftgate.runners.protocol import ReturnLogits
 from draftgate.runners.torch_runner import Network, TorchRunner
 
@@ -53,14 +53,14 @@ def load_runners(job: LoadJob) -> Runners:
     options, target = job.options, job.target
     device = choose_device(options.device)
     dtype, context = choose_dtype(options.dtype, device), served_context(target, options)
-    fused, ranks, followers = uses_gpu_kernels(options), options.tensor_parallel, None
+    fused, ranks, workers = uses_gpu_kernels(options), options.tensor_parallel, None
     if options.experimental_kernels and not (fused and ranks == 1):
         raise SetupError("--experimental-kernels needs one CUDA device, and no --eager")
     if ranks > 1:
         choose_device(rank_device(device, ranks - 1))
         source, target = target.source, Shard(target, 0, ranks)
         target.fetch()
-        followers = Followers(source, device, dtype, ranks, fused)
+        workers = WorkerRanks(source, device, dtype, ranks, fused)
 
     with allocating_on(device):
         loader = _Loader(job, _cpu_kernels(job), device, dtype, context)
@@ -74,11 +74,11 @@ def load_runners(job: LoadJob) -> Runners:
 
         # A graph holds its cache's address. So the graphs are captured twice: first over a tiny
         # cache, to see how much memory they leave.
-        sized = options.kv_cache_tokens or followers
+        sized = options.kv_cache_tokens or workers
         rehearsal = None if sized else runners(_REHEARSAL_TOKENS, context, None)
         tokens = _cache_size(job, cache_tokens(job, device, token_bytes), context)
         del rehearsal
-        return runners(tokens, min(context, tokens), followers)
+        return runners(tokens, min(context, tokens), workers)
 
 
 def _runners(
@@ -88,7 +88,7 @@ def _runners(
     warm: int | None,
     tokens: int,
     context: int,
-    followers: Followers | None,
+    workers: WorkerRanks | None,
 ) -> Runners:
     draft = head = None
     if small:
@@ -97,11 +97,11 @@ def _runners(
         runner = TorchRunner(head or small.network, small.ops, tokens, draft_context, (), warm)
         runner.capturable &= small.capturable
         draft = job.graphed(runner, ReturnLogits.LAST)
-    if followers:
+    if workers:
         assert isinstance(large.network, Decoder)
-        plan = followers.agree(tokens, context)
+        plan = workers.start_group(tokens, context)
         own = rank_runner(large.network, large.ops, 0, plan, job.taps, head)
-        return Runners(draft, ParallelRunner(own, followers), head)
+        return Runners(draft, ParallelRunner(own, workers), head)
     runner = TorchRunner(large.network, large.ops, tokens, context, job.taps, warm, head)
     runner.capturable &= large.capturable
     return Runners(draft, job.graphed(runner, ReturnLogits.ALL), head)
@@ -154,7 +154,7 @@ class _Loader:
         def make(weight: Tensor, bias: Tensor | None) -> tuple[Linear, int]:
             if not kernels:
                 return make_linear(weight, bias, self.dtype)
-            packed = Packed(kernels, arena, weight, bias, weight.shape[1])
+            packed = PackedLinear(kernels, arena, weight, bias, weight.shape[1])
             return packed, packed.nbytes
 
         head = checkpoint.load(embedding, self.dtype, make)
@@ -189,15 +189,15 @@ def check_quantization(options: ModelOptions, report: Report) -> None:
     flag = f"--{asked[0].replace('_', '-')} int8"
     if options.quantize == "int8" and options.tensor_parallel > 1:
         raise SetupError(f"{flag} does not work with --tensor-parallel")
-    if obstacle := against_cpu_kernels(options):
-        raise SetupError(f"{flag} does not work with {obstacle}")
+    if unsupported := cpu_kernels_conflict(options):
+        raise SetupError(f"{flag} does not work with {unsupported}")
     try:
         checked_kernels(report)
     except SetupError as error:
         raise SetupError(f"{flag} is not available: {error}") from error
 
 
-def against_cpu_kernels(options: ModelOptions) -> str | None:
+def cpu_kernels_conflict(options: ModelOptions) -> str | None:
     if options.runtime != "torch":
         return f"--runtime {options.runtime}"
     if choose_device(options.device).type != "cpu":
@@ -208,7 +208,7 @@ def against_cpu_kernels(options: ModelOptions) -> str | None:
 
 
 def _cpu_kernels(job: LoadJob) -> ctypes.CDLL | None:
-    if not against_cpu_kernels(job.options):
+    if not cpu_kernels_conflict(job.options):
         with job.fallbacks.attempt("cpu_kernels"):
             return checked_kernels(job.report)
     return None

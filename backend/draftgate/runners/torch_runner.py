@@ -9,7 +9,7 @@ from torch.nn.functional import pad
 
 from draftgate.model.decoder import EVERY_TOKEN
 from draftgate.model.linear import Linear
-from draftgate.model.ops import PAGE_SIZE, Layout, Ops
+from draftgate.model.ops import PAGE_SIZE, BatchLayout, Ops
 from draftgate.runners.pages import CacheCapacity
 from draftgate.runners.protocol import Batch, Output, ReturnLogits
 
@@ -34,7 +34,7 @@ class Network(Protocol):
     def __call__(
         self,
         tokens: Tensor,
-        layout: Layout,
+        layout: BatchLayout,
         cache: Any,
         ops: Ops,
         taps: tuple[int, ...],
@@ -109,14 +109,14 @@ class TorchRunner:
         hidden = None if held.hidden is None else held.hidden[:rows, :width].clone()
         return Output(logits.unflatten(0, (rows, -1)), hidden)
 
-    def _lay_out(self, batch: Batch, padded: bool) -> Layout:
+    def _lay_out(self, batch: Batch, padded: bool) -> BatchLayout:
         width = batch.tokens.shape[1]
-        return Layout(
+        return BatchLayout(
             self._rope, batch.starts, batch.counts, batch.pages, width, padded, batch.real_tokens
         )
 
     def _decode(
-        self, batch: Batch, layout: Layout, want: ReturnLogits, wanted: Tensor | slice
+        self, batch: Batch, layout: BatchLayout, want: ReturnLogits, wanted: Tensor | slice
     ) -> tuple[Tensor, Tensor | None]:
         taps = self._taps if want is ReturnLogits.ALL else ()
         read = taps + (self._sink.taps if self._sink else ())
@@ -130,7 +130,7 @@ class TorchRunner:
         return states, torch.cat(asked, 1) if len(asked) > 1 else asked[0]
 
 
-def _lasts(layout: Layout) -> Tensor:
+def _lasts(layout: BatchLayout) -> Tensor:
     return (layout.firsts + layout.counts - 1).clamp(min=0)
 
 

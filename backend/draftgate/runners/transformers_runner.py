@@ -40,17 +40,17 @@ def load_network(
     else:
         model, packed_bytes = load_model(checkpoint, device, dtype, attn_implementation="eager"), 0
     job.report(f"Loading {checkpoint.name}", 1, 1)
-    vocab_size = checkpoint.outline.vocab_size
+    vocab_size = checkpoint.dims.vocab_size
     tolerance = _EXACT_TOLERANCE if dtype == torch.float32 and not int8 else _ROUNDED_TOLERANCE
     try:
         expected = expected_probe(_Uncached(model, device), vocab_size).logits
-        network = TransformersNetwork(model, checkpoint.outline, context, packed_bytes)
+        network = TransformersNetwork(model, checkpoint.dims, context, packed_bytes)
         _check(network, ops, expected, vocab_size, tolerance)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # a model's code can raise anything
         raise SetupError(
-            f"{checkpoint.name} has the architecture {quoted(checkpoint.outline.family)}, "
+            f"{checkpoint.name} has the architecture {quoted(checkpoint.dims.family)}, "
             f"which does not work over a paged cache: {error}"
         ) from error
     if gpu_kernels:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from torch.nn.functional import pad
 
-from draftgate.model.linear import NEVER
+from draftgate.model.linear import MISSING_LOGIT
 from draftgate.runners.protocol import Batch, Output, ReturnLogits, Runner
 
 
@@ -21,4 +21,4 @@ class WidenedRunner:
     def forward(self, batch: Batch, want: ReturnLogits) -> Output:
         readable = replace(batch, tokens=batch.tokens.clamp(max=self._known - 1))
         logits = self._runner.forward(readable, want).logits
-        return Output(pad(logits, (0, self._vocab_size - logits.shape[2]), value=NEVER))
+        return Output(pad(logits, (0, self._vocab_size - logits.shape[2]), value=MISSING_LOGIT))

@@ -205,7 +205,9 @@ class Scheduler:
         )
         chunks, budget = [], self._prefill_tokens
         for served, page_tables in enumerate(backlogs):
-            own = self.target.chunks(page_tables, -(-budget // (len(backlogs) - served)), _LAG)
+            own = self.target.plan_prefill(
+                page_tables, -(-budget // (len(backlogs) - served)), _LAG
+            )
             chunks += own
             budget -= sum(chunk.size for chunk in own)
         return chunks

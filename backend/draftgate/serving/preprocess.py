@@ -24,7 +24,7 @@ from draftgate.serving.repository import read_parameters
 from draftgate.serving.request_log import Entry, RequestLog
 from draftgate.serving.signature import PROMPT_INPUTS
 from draftgate.text.dialects import UNKNOWN, dialect_of, template_source
-from draftgate.text.guides import Guide
+from draftgate.text.guides import GuidedDecodingParams
 from draftgate.text.prompts import PromptEncoder
 
 _SHORT_CHARACTERS = 8192
@@ -42,7 +42,7 @@ class Preprocess:
             target.tokenizer,
             self._limits.max_prompt_bytes,
             options.dialect,
-            options.max_model_len or target.outline.context,
+            options.max_model_len or target.dims.context,
         )
         self._rulebook = PolicyAndKeys.of(self._limits)
         self._metrics = Metrics(args["model_instance_name"])
@@ -101,7 +101,7 @@ class Preprocess:
     def _refuse_if_tools_matter(self, tools: str, parameters: dict[str, Any]) -> None:
         """Tools that only the chat template reads are fine. The rest would be ignored in silence."""
         choice, parallel = parameters.get("tool_choice"), parameters.get("parallel_tool_calls")
-        guide = Guide(None, "", tools, choice or "auto", parallel in (None, True))
+        guide = GuidedDecodingParams(None, "", tools, choice or "auto", parallel in (None, True))
         needs_telling = parameters.get("return_events") or not self._knows_calls
         if guide.may_constrain or (needs_telling and not parameters.get("has_tools")):
             raise RequestError(

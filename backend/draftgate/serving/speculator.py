@@ -138,7 +138,7 @@ class Speculator:
         request = Request.admit(prompt, settings, admission)
         if not request.settings.exclude_input_in_output:
             check_echoed_count(len(prompt), request.settings.num_return_sequences)
-        stream.entry.settings = request.described()
+        stream.entry.settings = request.receipt_fields()
         generation = self._worker.enqueue(request, partial(self._sender.deliver, stream))
         self._sender.watch(stream, generation.cancel)
 
@@ -153,7 +153,9 @@ class Speculator:
         usual = self._engine.pair.sampling_defaults.get("temperature", _OPENAIS_TEMPERATURE)
         allowed = admission.policy.range_of("temperature")
         usual = max(allowed.min or 0, usual if allowed.max is None else min(usual, allowed.max))
-        return replace(admission, policy=admission.policy.over({"temperature": usual}))
+        return replace(
+            admission, policy=admission.policy.with_fallback_defaults({"temperature": usual})
+        )
 
     def _stop(self, request_id: str, entry: Entry) -> dict[str, str]:
         key = access.key_of(entry.caller, self._engine.admission.policy_and_keys)

@@ -21,7 +21,7 @@ _ROLES = {"system", "developer", "user", "assistant", "tool"}
 Chat = list[Any]  # the messages first, and then whatever else the template is given
 
 
-class Controls:
+class ControlTokenEscaper:
     def __init__(self, tokenizer: Any) -> None:
         template, added = template_source(tokenizer), tokenizer.added_tokens_decoder.values()
         special = {each.content for each in added if each.special}

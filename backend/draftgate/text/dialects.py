@@ -85,7 +85,7 @@ def dialect_of(template: str, name: str = "auto") -> Dialect:
     return next(found, UNKNOWN if takes_tools(template) or "tool_calls" in template else HERMES)
 
 
-def handover_of(tokenizer: Any, dialect: Dialect) -> str:
+def generation_prompt_of(tokenizer: Any, dialect: Dialect) -> str:
     """It finds where a turn begins, in a template whose markers are not special tokens."""
     if not tokenizer.chat_template:
         return ""

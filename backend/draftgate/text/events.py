@@ -8,15 +8,15 @@ from draftgate.text.calls import CallReader, Event
 from draftgate.text.dialects import Dialect
 from draftgate.text.streaming import Vocabulary
 
-_OPENING_CHARACTERS = 256  # of the prompt that are read, for each answer
+_PREFIX_CHARACTERS = 256  # of the prompt that are read, for each answer
 
 
-class Parser:
+class AnswerParser:
     """What it yields depends on the characters alone, and never on how they were cut into pieces."""
 
-    def __init__(self, dialect: Dialect, tells_calls: bool, opening: str = "") -> None:
-        """`opening` is the prompt's part of this turn. Unless `tells_calls`, a call is yielded as text."""
-        self._dialect, self._tells_calls = dialect, False
+    def __init__(self, dialect: Dialect, report_calls: bool, answer_prefix: str = "") -> None:
+        """`answer_prefix` is the prompt's part of this turn. Without `report_calls`, calls are text."""
+        self._dialect, self._report_calls = dialect, False
         self._events: list[Event] = []
         self._held = ""  # what may be the start of a marker
         self._blank: list[str] = []  # white space before anything else, which a marker would void
@@ -31,22 +31,22 @@ class Parser:
         self.answering = False  # it has said something outside a thought
 
         begin, end = dialect.thinking
-        self.thinking = opening.rfind(begin) > opening.rfind(end)
-        self._trimming = self.thinking and not opening.rpartition(begin)[2].strip()
-        opening = opening.rpartition(begin if self.thinking else end)[2]
-        called, first = opening.rfind(dialect.opener), len(opening) - _OPENING_CHARACTERS
+        self.thinking = answer_prefix.rfind(begin) > answer_prefix.rfind(end)
+        self._trimming = self.thinking and not answer_prefix.rpartition(begin)[2].strip()
+        answer_prefix = answer_prefix.rpartition(begin if self.thinking else end)[2]
+        called, first = answer_prefix.rfind(dialect.opener), len(answer_prefix) - _PREFIX_CHARACTERS
         if 0 <= called < first and not self.thinking:  # too long to follow, and so taken to be open
-            self._unclosed = not dialect.closer or dialect.closer not in opening[called:]
-        self.push(opening[max(0, called, first) :])
-        self._tells_calls, self._owed, self._blank = tells_calls, len(self._held), []
+            self._unclosed = not dialect.closer or dialect.closer not in answer_prefix[called:]
+        self.push(answer_prefix[max(0, called, first) :])
+        self._report_calls, self._owed, self._blank = report_calls, len(self._held), []
         self._fresh, self.answering = not self._reader, bool(self._reader)
 
     @property
     def in_call(self) -> bool:
         """From an opener's first character on. One that no call follows holds until its closer."""
         held = self._held
-        opening = held and not self.thinking and self._dialect.opener.startswith(held)
-        return bool(self._reader or self._unclosed or opening)
+        answer_prefix = held and not self.thinking and self._dialect.opener.startswith(held)
+        return bool(self._reader or self._unclosed or answer_prefix)
 
     @property
     def in_prose(self) -> bool:
@@ -111,7 +111,7 @@ class Parser:
     def _begin_call(self, opener: str) -> None:
         bare = opener != self._dialect.opener
         # JSON in the middle of prose is a quotation. It is guarded, but nobody is told to run it.
-        reported = self._tells_calls and not self._aside and (self._fresh or not bare)
+        reported = self._report_calls and not self._aside and (self._fresh or not bare)
         self._call_text = [opener] if reported else None
         self._reader = CallReader(self._dialect, bare, self._events.append if reported else _ignore)
         self._unclosed, self._closer_is_ours = self._unclosed or not bare, False
@@ -176,7 +176,7 @@ def joined(events: list[Event]) -> list[Event]:
     return result
 
 
-def opening_of(prompt: list[int], vocabulary: Vocabulary) -> str:
+def answer_prefix_of(prompt: list[int], vocabulary: Vocabulary) -> str:
     """The text of a prompt's last turn, where a template or a client may have begun the answer."""
     markers = vocabulary.marker_tokens
 
@@ -188,13 +188,15 @@ def opening_of(prompt: list[int], vocabulary: Vocabulary) -> str:
         "".join(map(markers.__getitem__, run)) if marked else vocabulary.decode(list(run))
         for marked, run in groupby(tokens, markers.__contains__)
     )
-    return text.rpartition(vocabulary.handover)[2] if vocabulary.handover else text
+    return (
+        text.rpartition(vocabulary.generation_prompt)[2] if vocabulary.generation_prompt else text
+    )
 
 
-class Reporter:
+class ClientParser:
     """A parser for the client, who sees the text only once no stop word can claim it."""
 
-    def __init__(self, parser: Parser) -> None:
+    def __init__(self, parser: AnswerParser) -> None:
         self._parser = parser
         self._shown = 0  # characters
         self._markers: deque[tuple[int, str]] = deque()  # special tokens, by the text before them

@@ -6,7 +6,7 @@ import numpy as np
 
 from draftgate.base.errors import RequestError, require_extra
 from draftgate.text.bitmask import Bitmask, bitmask_of, every_token
-from draftgate.text.pieces import LEAD
+from draftgate.text.pieces import DUMMY_PREFIX
 from draftgate.text.streaming import Vocabulary
 
 _ERROR_CHARACTERS = 300
@@ -155,7 +155,7 @@ class _Tokens:
     def __call__(self, forced: bytes) -> list[int]:
         """The model's usual tokens for a text, unless they spell another: as for a control token."""
         encode, text = self._vocabulary.encode, forced.decode()
-        ids = encode(LEAD + text)[len(encode(LEAD)) :]
+        ids = encode(DUMMY_PREFIX + text)[len(encode(DUMMY_PREFIX)) :]
         if b"".join(self._vocabulary.pieces[each] for each in ids) == forced:
             return ids
         return self.own.greedy_tokenize(text) if self.own else []

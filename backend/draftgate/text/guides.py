@@ -25,7 +25,7 @@ _ANYTHING = "/(?s:.*)/"
 
 
 @dataclass(frozen=True)
-class Guide:
+class GuidedDecodingParams:
     kind: GuideType | None
     source: str
     tools: str  # a JSON list
@@ -48,8 +48,8 @@ class Guide:
             if (size := len(text.encode(errors="replace"))) > most:
                 raise TooLongError(name, f"must be at most {most} bytes to be enforced; got {size}")
 
-    def grammar(self, vocabulary: Vocabulary, opening: str) -> str:
-        """In llguidance's format. `opening` is the prompt's part of this turn."""
+    def grammar(self, vocabulary: Vocabulary, answer_prefix: str) -> str:
+        """In llguidance's format. `answer_prefix` is the prompt's part of this turn."""
         tools, lark = self._chosen_tools(), _Lark(vocabulary)
         optional = self.tool_choice == "auto"
         bodies = [lark.embedded("answer", self._answer())] if self.kind and optional else []
@@ -60,7 +60,7 @@ class Guide:
             schemas = {each.name: _arguments(each, optional) for each in tools}
             several = self.parallel_calls and self.tool_choice in ("auto", "required")
             bodies.append(lark.calls(schemas, several, after_text=optional and not self.kind))
-        return lark.whole(opening, bodies or [_ANYTHING])
+        return lark.whole(answer_prefix, bodies or [_ANYTHING])
 
     def _chosen_tools(self) -> list[Tool]:
         tools, name = read_tools(self.tools), self.tool_choice
@@ -158,12 +158,12 @@ class _Lark:
         lead = self._up_to("lead", "PROSE", dialect.opener)
         return f"PROSE | {lead} calls{more}" + (" | calls" * dialect.bare)
 
-    def whole(self, opening: str, bodies: list[str]) -> str:
+    def whole(self, answer_prefix: str, bodies: list[str]) -> str:
         begin, end = self._dialect.thinking
         thought = ""
-        if self._thinks and opening.rfind(begin) > opening.rfind(end):
+        if self._thinks and answer_prefix.rfind(begin) > answer_prefix.rfind(end):
             thought = f"{self._up_to('thought', 'ANYTHING', end)} GAP? GAP?"
-        elif self._thinks and end not in opening:
+        elif self._thinks and end not in answer_prefix:
             thought = (
                 f"({self._marker(begin)} {self._up_to('thought', 'ANYTHING', end)} GAP? GAP?)?"
             )

@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections.abc import Iterable
 
 
-class Phrases:
+class PhraseMatcher:
     """A set of phrases to look for. It never changes, so all the answers of a request share one."""
 
     def __init__(self, phrases: Iterable[str]) -> None:

@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator
 from itertools import accumulate
 from typing import Any
 
-LEAD = "\x02"  # encoded before a text, it takes the space that some tokenizers put first
+DUMMY_PREFIX = "\x02"  # encoded before a text, it takes the space that some tokenizers put first
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 _NEVER_IN_UTF8 = b"\xff"
 
 
-def byte_speller(tokenizer: Any) -> Callable[[int], bytes]:
+def token_bytes_reader(tokenizer: Any) -> Callable[[int], bytes]:
     """For a `tokenizers.Tokenizer`. A special token has no bytes."""
     from transformers.convert_slow_tokenizer import bytes_to_unicode
 

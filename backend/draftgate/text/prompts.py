@@ -11,10 +11,10 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from draftgate.base.dialogues import Dialogue
 from draftgate.base.errors import NoTemplateError, RequestError, TooLongError, quoted
 from draftgate.base.strict_json import parse_object
-from draftgate.text.controls import Chat, Controls
+from draftgate.text.controls import Chat, ControlTokenEscaper
 from draftgate.text.dialects import dialect_of, takes_tools, template_source
-from draftgate.text.pieces import LEAD
-from draftgate.text.tools import calls_as_text, parse_tools, with_tools_told
+from draftgate.text.pieces import DUMMY_PREFIX
+from draftgate.text.tools import calls_as_text, parse_tools, with_tools_described
 from draftgate.text.turns import read_turns
 
 _TURN_OPTIONS = {"add_generation_prompt", "continue_final_message"}
@@ -32,7 +32,7 @@ class PromptEncoder:
         self._template = template_source(tokenizer)
         self._dialect = dialect_of(self._template, dialect)
         self._max_bytes = max_bytes
-        self._controls = Controls(tokenizer)
+        self._controls = ControlTokenEscaper(tokenizer)
         # A client may set the template's variables, but not the renderer's own arguments: one of
         # those replaces the template with the client's code.
         arguments = {"messages", "self"}
@@ -91,7 +91,7 @@ class PromptEncoder:
 
     def _ids(self, field: str, pieces: list[str], add_special_tokens: bool) -> list[int]:
         self._check_could_fit("".join(pieces))
-        texts = [LEAD, pieces[0], *(LEAD + each for each in pieces[1:])]
+        texts = [DUMMY_PREFIX, pieces[0], *(DUMMY_PREFIX + each for each in pieces[1:])]
         encoded = self._tokenizer(texts, add_special_tokens=add_special_tokens, verbose=False)
         lead, ids, *later = encoded["input_ids"]
         ids += [token for piece in later for token in piece[len(lead) :]]
@@ -131,7 +131,7 @@ class PromptEncoder:
         if "tool_calls" not in self._template:
             turns = [calls_as_text(each, self._dialect) for each in turns]
             if not takes_tools(self._template):
-                turns = with_tools_told(turns, tool_list, self._dialect, self._has_tool_role)
+                turns = with_tools_described(turns, tool_list, self._dialect, self._has_tool_role)
         extra = {**usual, **parse_object("chat_template_kwargs", variables or "{}")}
         if reserved := sorted(self._reserved & extra.keys()):
             raise RequestError("chat_template_kwargs", f"{reserved[0]} is not a template variable")

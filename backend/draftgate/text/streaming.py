@@ -24,7 +24,7 @@ class Vocabulary:
     thinks: bool = False  # an answer may begin with a thought
     encode: Callable[[str], list[int]] = lambda text: []  # adds no special token
     spell: Callable[[int], bytes] | None = None  # a token's bytes, where `decode` alone loses some
-    handover: str = ""  # what its template writes between the user's text and the answer
+    generation_prompt: str = ""  # what its template writes between the user's text and the answer
 
     def piece(self, token: int) -> bytes:
         return self.spell(token) if self.spell else self.decode([token]).encode()
@@ -36,7 +36,7 @@ class Vocabulary:
         return self.decode(tokens).strip() == (self.decode(tokens[:1]) + rest).strip()
 
     @cached_property
-    def unprinted_or_final(self) -> frozenset[int]:
+    def special_or_eos(self) -> frozenset[int]:
         """The tokens that mean more than their text."""
         return self.eos_ids.union(self.special)
 

@@ -36,7 +36,7 @@ def read_tools(text: str) -> list[Tool]:
     return tools
 
 
-def with_tools_told(
+def with_tools_described(
     turns: list[Turn], tools: list[Turn], dialect: Dialect, has_tool_role: bool
 ) -> list[Turn]:
     """For a template that knows nothing of tools. A client that describes them itself is left to."""

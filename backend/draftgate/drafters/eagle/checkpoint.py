@@ -62,26 +62,27 @@ class EagleCheckpoint(HeadCheckpoint):
     ) -> None:
         layer = dict(written.get("transformer_layer_config") or written)
         # A head's own length is that of its training samples, and a poor draft does no harm.
-        layer |= {"max_position_embeddings": target.outline.context, "tie_word_embeddings": False}
+        layer |= {"max_position_embeddings": target.dims.context, "tie_word_embeddings": False}
         super().__init__(name, read_config({"model_type": "llama"} | layer, name), commit)
         self.target = target
         norms = "norm_before_residual", "norm_before_fc", "fc_norm", "norm_output"
         self.settings = EagleSettings(
-            taps=_taps(written, target.outline.layers),
-            rows=written.get("draft_vocab_size") or self.outline.vocab_size,
+            taps=_taps(written, target.dims.layers),
+            rows=written.get("draft_vocab_size") or self.dims.vocab_size,
             **{name: bool(written.get(name)) for name in norms},
         )
         self._check(written)
 
     def _check(self, written: dict[str, Any]) -> None:
-        ours, theirs, taps = self.outline, self.target.outline, self.settings.taps
+        ours, theirs, taps = self.dims, self.target.dims, self.settings.taps
         kind = f"{written.get('speculators_model_type')} {written.get('architectures')}".lower()
         read = written.get("target_hidden_size") or ours.hidden_size
+        feature = self.unsupported_feature
         faults = {
             "is not of the third kind, EAGLE-3": "eagle3" not in kind
             and "draft_vocab_size" not in written,
             f"has {ours.layers} layers, and draftgate runs heads of one": ours.layers != 1,
-            f"has {self.obstacle}, which draftgate does not run in a head": self.obstacle,
+            f"has {feature}, which draftgate does not run in a head": feature,
             f"reads states of size {read}, and those of {self.target.name} have "
             f"{theirs.hidden_size}": read != theirs.hidden_size,
             f"reads the layers {quoted(taps)}, and {self.target.name} has {theirs.layers}": not all(
@@ -94,8 +95,8 @@ class EagleCheckpoint(HeadCheckpoint):
     @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Of what it must hold. It may hold an embedding too."""
-        settings, hidden = self.settings, self.outline.hidden_size
-        tapped = self.target.outline.hidden_size
+        settings, hidden = self.settings, self.dims.hidden_size
+        tapped = self.target.dims.hidden_size
         shapes = self.architecture.tensor_shapes()
         del shapes[EMBEDDING]
         for part in "qkv":  # they read a token and a state, side by side
@@ -115,7 +116,7 @@ class EagleCheckpoint(HeadCheckpoint):
 
     @property
     def state_values_per_token(self) -> int:
-        return 2 * self.outline.hidden_size
+        return 2 * self.dims.hidden_size
 
     def load(self, embedding: Tensor, dtype: torch.dtype, make: MakeLinear) -> EagleHead:
         return EagleHead(self, embedding, dtype, make)
@@ -129,7 +130,7 @@ class EagleCheckpoint(HeadCheckpoint):
         ids = torch.arange(self.settings.rows)
         if "d2t" in self._keys:  # which holds the distance to each id, not the id
             ids += self.tensor("d2t", ids.device).long()
-        if ids.min() < 0 or ids.max() >= self.target.outline.vocab_size or (ids.diff() <= 0).any():
+        if ids.min() < 0 or ids.max() >= self.target.dims.vocab_size or (ids.diff() <= 0).any():
             raise SetupError(f"the d2t of {self.name} does not fit the ids of {self.target.name}")
         return ids
 
@@ -156,11 +157,11 @@ class EagleCheckpoint(HeadCheckpoint):
         keys = {_our_name(key): key for key in self._files.shapes}
         keys = {ours: key for ours, key in keys.items() if not ours.startswith(_REDUNDANT)}
         found = {ours: self._files.shapes[key] for ours, key in keys.items()}
-        expected, outline = dict(self.shapes), self.outline
-        if "d2t" in found or self.settings.rows < outline.vocab_size:
+        expected, dims = dict(self.shapes), self.dims
+        if "d2t" in found or self.settings.rows < dims.vocab_size:
             expected["d2t"] = (self.settings.rows,)
-        if EMBEDDING in found or outline.hidden_size != self.target.outline.hidden_size:
-            expected[EMBEDDING] = self.target.outline.vocab_size, outline.hidden_size
+        if EMBEDDING in found or dims.hidden_size != self.target.dims.hidden_size:
+            expected[EMBEDDING] = self.target.dims.vocab_size, dims.hidden_size
         check_tensors(self.name, expected, found)
         unused = found.keys() - expected.keys()
         check_unused(self.name, unused, expected, lambda ours: self._files.read(keys[ours]))

@@ -47,7 +47,7 @@ class EagleDrafter(DraftModel):
     def _read_chunks(self, chunks: list[PrefillChunk], sequences: list[SequenceView]) -> None:
         device = self._runner.device
         batch, pages = (
-            Batch.reading(chunks, device),
+            Batch.for_prefill(chunks, device),
             table([each.target.pages for each in sequences]),
         )
         self._head.hand_over(batch, on_device({"pages": pages}, device)["pages"])

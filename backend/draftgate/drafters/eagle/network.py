@@ -10,8 +10,8 @@ from torch.nn.functional import rms_norm
 from draftgate.drafters.eagle.states import StatefulEagle
 from draftgate.model.architecture import EMBEDDING, HEAD
 from draftgate.model.decoder import EVERY_TOKEN
-from draftgate.model.linear import NEVER, Linear
-from draftgate.model.ops import HeadNorms, Layout, Ops
+from draftgate.model.linear import MISSING_LOGIT, Linear
+from draftgate.model.ops import BatchLayout, HeadNorms, Ops
 from draftgate.runners.heads import MakeLinear
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ class EagleHead:
         )
         self.like, self.step_bytes = embedding.new_empty(0, dtype=dtype), 0
         self.ids = checkpoint.target_ids().to(device)
-        self._width = checkpoint.target.outline.vocab_size
+        self._width = checkpoint.target.dims.vocab_size
 
         def stacked(names: Sequence[str], kind: str) -> Tensor | None:
             keys = [key for name in names if (key := f"{name}.{kind}") in checkpoint.shapes]
@@ -84,7 +84,7 @@ class EagleHead:
         self,
         tokens: Tensor,
         states: Tensor,
-        layout: Layout,
+        layout: BatchLayout,
         cache: Tensor,
         ops: Ops,
         wanted: Tensor | slice = EVERY_TOKEN,
@@ -101,15 +101,19 @@ class EagleHead:
         residual = (normed if self.settings.norm_before_residual else states)[wanted]
         if not len(residual):
             return residual, residual
-        update = ops.contract(residual, attended, self._attention_out)
-        gated = ops.expand(residual, update, self._mlp_norm, self._gate_up)
-        final = ops.add_norm(residual, ops.contract(residual, gated, self._down), self._final_norm)
+        update = ops.residual_linear(residual, attended, self._attention_out)
+        gated = ops.norm_gated_linear(residual, update, self._mlp_norm, self._gate_up)
+        final = ops.add_norm(
+            residual, ops.residual_linear(residual, gated, self._down), self._final_norm
+        )
         return final, final if self.settings.norm_output else residual
 
     def head(self, states: Tensor) -> Tensor:
         """states: [tokens, hidden]. Returns logits over the target's ids."""
         logits = self._head(states)
-        return logits.new_full((len(logits), self._width), NEVER).index_copy_(1, self.ids, logits)
+        return logits.new_full((len(logits), self._width), MISSING_LOGIT).index_copy_(
+            1, self.ids, logits
+        )
 
     def _norm(self, values: Tensor, weight: Tensor) -> Tensor:
         """values: [tokens, size]; weight: [size]."""

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from draftgate.model.decoder import EVERY_TOKEN
-from draftgate.model.ops import PAGE_SIZE, Layout, Ops
+from draftgate.model.ops import PAGE_SIZE, BatchLayout, Ops
 from draftgate.runners.protocol import Batch
 
 if TYPE_CHECKING:
@@ -41,13 +41,13 @@ class StatefulEagle:
         target_pages: [rows, pages], the same sequences' block tables in the target's cache.
         """
         width = batch.tokens.shape[1]
-        layout = Layout(self.like, batch.starts, batch.counts, batch.pages, width, padded=True)
+        layout = BatchLayout(self.like, batch.starts, batch.counts, batch.pages, width, padded=True)
         self._for_head[layout.cells] = self._of_target[replace(layout, pages=target_pages).cells]
 
     def __call__(
         self,
         tokens: Tensor,
-        layout: Layout,
+        layout: BatchLayout,
         cache: Tensor,
         ops: Ops,
         taps: tuple[int, ...],

@@ -16,19 +16,19 @@ from draftgate.base.headers import Header
 from draftgate.base.options import anchored_name
 from draftgate.base.tensorfile import read_tensors, write_tensors
 from draftgate.model.checkpoint import Checkpoint
-from draftgate.model.cpu.matrix import GROUP, Int8
+from draftgate.model.cpu.matrix import GROUP, Int8Matrix
 from draftgate.model.cpu.quantize import ROWS_AT_ONCE, quantize
 from draftgate.model.decoder import Decoder
 from draftgate.model.linear import Linear
-from draftgate.model.ops import PAGE_SIZE, Layout, PlainOps
+from draftgate.model.ops import PAGE_SIZE, BatchLayout, PlainOps
 from draftgate.model.weights import Weights, matrix_shapes
 
-RECIPE = 1  # raise it whenever the same weights would be quantised differently
+QUANTIZER_VERSION = 1  # raise it whenever the same weights would be quantised differently
 
 _SAMPLE = Path(__file__).with_name("sample.txt")
 _MOST_SAMPLE_TOKENS = 320
 
-Take = Callable[[str, Int8], None]
+Take = Callable[[str, Int8Matrix], None]
 Shapes = Mapping[str, tuple[int, ...]]
 
 _log = logging.getLogger(__name__)
@@ -36,7 +36,7 @@ _log = logging.getLogger(__name__)
 
 class _Stamp(Header):
     format: str = "int8-cache"
-    version: int = RECIPE
+    version: int = QUANTIZER_VERSION
     revision: str
 
 
@@ -64,7 +64,7 @@ def cached_matrices(
             missing.add(name)
     writable = True
 
-    def keep(name: str, matrix: Int8) -> None:
+    def keep(name: str, matrix: Int8Matrix) -> None:
         nonlocal writable
         if name not in missing:
             return
@@ -80,7 +80,7 @@ def cached_matrices(
         quantize_all(keep)
 
 
-def _read(path: Path, stamp: _Stamp, shape: tuple[int, ...]) -> Int8 | None:
+def _read(path: Path, stamp: _Stamp, shape: tuple[int, ...]) -> Int8Matrix | None:
     """None if it is absent, damaged or outdated. The kernels trust these shapes."""
     try:
         found, tensors = read_tensors(path, _Stamp)
@@ -93,7 +93,7 @@ def _read(path: Path, stamp: _Stamp, shape: tuple[int, ...]) -> Int8 | None:
         "smoothing": ((inputs,), torch.float32),
     }
     sound = {name: (each.shape, each.dtype) for name, each in tensors.items()} == expected
-    return Int8(**tensors) if sound and found == stamp else None
+    return Int8Matrix(**tensors) if sound and found == stamp else None
 
 
 @torch.no_grad()
@@ -115,7 +115,7 @@ def _quantize_all(checkpoint: Checkpoint, take: Take) -> None:
     decoder = Decoder.of(weights, torch.float32, observed)
     ops, count, pages = PlainOps(shape.norm_eps), len(tokens), -(-len(tokens) // PAGE_SIZE)
     zero, length = torch.tensor([[0], [count]])
-    layout = Layout(shape.rope_table(count), zero, length, torch.arange(pages)[None], count)
+    layout = BatchLayout(shape.rope_table(count), zero, length, torch.arange(pages)[None], count)
     cache = ops.new_cache(shape, pages * PAGE_SIZE, decoder.final_norm)
     with torch.autocast("cpu", enabled=False):
         decoder.head(decoder(tokens, layout, cache, ops, taps=())[0])
@@ -129,7 +129,7 @@ def exact_product(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor
 
 def sample_tokens(checkpoint: Checkpoint) -> Tensor:
     """[tokens], whose activations are typical."""
-    most = min(_MOST_SAMPLE_TOKENS, checkpoint.outline.windowless_context)
+    most = min(_MOST_SAMPLE_TOKENS, checkpoint.dims.windowless_context)
     return torch.tensor(_sample_ids(checkpoint)[:most])
 
 

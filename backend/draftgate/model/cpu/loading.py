@@ -12,7 +12,7 @@ from draftgate.base.progress import Report, silent
 from draftgate.model.checkpoint import Checkpoint
 from draftgate.model.cpu.int8 import quantized_matrices
 from draftgate.model.cpu.library import best_kernels
-from draftgate.model.cpu.matrix import Arena, Int8, Packed
+from draftgate.model.cpu.matrix import Arena, Int8Matrix, PackedLinear
 from draftgate.model.cpu.ops import CpuOps
 from draftgate.model.cpu.quantize import quantize
 from draftgate.model.decoder import Decoder
@@ -39,7 +39,7 @@ def _checked(kernels: ctypes.CDLL) -> ctypes.CDLL:
     )
     expected = linear(inputs, weight)
     for kind, stored in (("exact", weight), ("int8", quantize(weight, inputs))):
-        found = Packed(kernels, Arena(), stored, None, weight.shape[1])(inputs)
+        found = PackedLinear(kernels, Arena(), stored, None, weight.shape[1])(inputs)
         if not (found - expected).norm() < _TOLERANCES[kind] * expected.norm():
             raise SetupError(f"the CPU kernels give wrong {kind} products on this machine")
     return kernels
@@ -50,11 +50,13 @@ def load_decoder(
 ) -> tuple[Decoder, CpuOps]:
     weights, arena = Weights(checkpoint, torch.device("cpu")), Arena()
     shape, shapes = checkpoint.architecture, matrix_shapes(checkpoint.architecture)
-    packed: dict[str, Packed] = {}
+    packed: dict[str, PackedLinear] = {}
 
-    def take(name: str, matrix: torch.Tensor | Int8) -> None:
+    def take(name: str, matrix: torch.Tensor | Int8Matrix) -> None:
         """matrix: [outputs, inputs]."""
-        packed[name] = Packed(kernels, arena, matrix, weights.get(f"{name}.bias"), shapes[name][1])
+        packed[name] = PackedLinear(
+            kernels, arena, matrix, weights.get(f"{name}.bias"), shapes[name][1]
+        )
         report(f"Loading {checkpoint.name}", len(packed), len(shapes))
 
     def made(name: str) -> tuple[Linear, int]:

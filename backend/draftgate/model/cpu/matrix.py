@@ -16,7 +16,7 @@ _STORAGES = [torch.float32, torch.float16, torch.bfloat16, torch.uint8]
 _ARENA_BYTES, _CACHE_LINE = 64 << 20, 64
 
 
-class Ending(IntEnum):
+class Epilogue(IntEnum):
     """What becomes of a product."""
 
     STORE = 0
@@ -24,7 +24,7 @@ class Ending(IntEnum):
     GATE = 2  # silu of its first half, times its second
 
 
-class Int8(NamedTuple):
+class Int8Matrix(NamedTuple):
     """A quantised matrix, as `quantize.py` makes it. Its inputs are padded to whole groups."""
 
     weights: Tensor  # [outputs, padded inputs] int8, short enough for 16-bit sums
@@ -59,20 +59,20 @@ class Arena:
         return taken.view(values.dtype).view(values.shape).copy_(values)
 
 
-class Packed:
+class PackedLinear:
     """A `Linear` in float32, whose weights are int8 or stay as narrow as they were stored."""
 
     def __init__(
         self,
         kernels: ctypes.CDLL,
         arena: Arena,
-        weight: Tensor | Int8,
+        weight: Tensor | Int8Matrix,
         bias: Tensor | None,
         inputs: int,
     ) -> None:
         """weight: [outputs, inputs]; bias: [outputs]."""
         scales = smoothing = None
-        if isinstance(weight, Int8):
+        if isinstance(weight, Int8Matrix):
             scales, smoothing = _in_halves(weight.scales), weight.smoothing.clone()
             # Four bytes of one output move as one number. Flipping a sign bit adds 128.
             weights = arena.copy(_in_panels(weight.weights.view(torch.int32))).view(torch.uint8)
@@ -105,7 +105,7 @@ class Packed:
         self,
         out: Tensor,
         inputs: Tensor,
-        ending: Ending = Ending.STORE,
+        ending: Epilogue = Epilogue.STORE,
         norm: Tensor | None = None,
         eps: float = 0,
     ) -> Tensor:

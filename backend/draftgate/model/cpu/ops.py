@@ -6,10 +6,10 @@ from ctypes import c_int64, c_void_p
 import torch
 from torch import Tensor
 
-from draftgate.model.cpu.matrix import Ending, Packed, address
+from draftgate.model.cpu.matrix import Epilogue, PackedLinear, address
+from draftgate.model.dims import ModelDims
 from draftgate.model.linear import Linear
-from draftgate.model.ops import HeadNorms, Layout, PlainOps
-from draftgate.model.outline import Outline
+from draftgate.model.ops import BatchLayout, HeadNorms, PlainOps
 
 _CELL_STEP = 32  # attention reads a cached value two vectors at a time
 
@@ -24,16 +24,16 @@ class _Pass(ctypes.Structure):
 
 
 class CpuOps(PlainOps):
-    """A product that is not `Packed` takes the plain way."""
+    """A product that is not `PackedLinear` takes the plain way."""
 
     def __init__(self, norm_eps: float, kernels: ctypes.CDLL, cache_dtype: torch.dtype) -> None:
         super().__init__(norm_eps)
         self._kernels, self._cache_dtype = kernels, cache_dtype
-        self._layout: Layout | None = None
+        self._layout: BatchLayout | None = None
         self._shapes: tuple[torch.Size, ...] = ()
         self._pass, self._held = _Pass(), list[Tensor]()
 
-    def new_cache(self, shape: Outline, cells: int, like: Tensor) -> Tensor:
+    def new_cache(self, shape: ModelDims, cells: int, like: Tensor) -> Tensor:
         size = shape.head_size + -shape.head_size % _CELL_STEP
         return like.new_empty(
             shape.layers, 2 * shape.kv_heads, cells, size, dtype=self._cache_dtype
@@ -48,25 +48,31 @@ class CpuOps(PlainOps):
         )
         return out
 
-    def project(self, residual: Tensor, update: Tensor | None, norm: Tensor, by: Linear) -> Tensor:
-        if update is not None or not isinstance(by, Packed):
-            return super().project(residual, update, norm, by)
+    def norm_linear(
+        self, residual: Tensor, update: Tensor | None, norm: Tensor, by: Linear
+    ) -> Tensor:
+        if update is not None or not isinstance(by, PackedLinear):
+            return super().norm_linear(residual, update, norm, by)
         out = residual.new_empty(residual.shape[0], by.outputs)
-        return by.into(out, residual, Ending.STORE, norm, self._eps)
+        return by.into(out, residual, Epilogue.STORE, norm, self._eps)
 
-    def expand(self, residual: Tensor, update: Tensor | None, norm: Tensor, by: Linear) -> Tensor:
-        if update is not None or not isinstance(by, Packed):
-            return super().expand(residual, update, norm, by)
+    def norm_gated_linear(
+        self, residual: Tensor, update: Tensor | None, norm: Tensor, by: Linear
+    ) -> Tensor:
+        if update is not None or not isinstance(by, PackedLinear):
+            return super().norm_gated_linear(residual, update, norm, by)
         out = residual.new_empty(residual.shape[0], by.outputs // 2)
-        return by.into(out, residual, Ending.GATE, norm, self._eps)
+        return by.into(out, residual, Epilogue.GATE, norm, self._eps)
 
-    def contract(self, residual: Tensor, inputs: Tensor, by: Linear) -> Tensor | None:
-        if not isinstance(by, Packed):
+    def residual_linear(self, residual: Tensor, inputs: Tensor, by: Linear) -> Tensor | None:
+        if not isinstance(by, PackedLinear):
             return by(inputs)
-        by.into(residual, inputs, Ending.ADD)
+        by.into(residual, inputs, Epilogue.ADD)
         return None
 
-    def attend(self, qkv: Tensor, norms: HeadNorms | None, cache: Tensor, layout: Layout) -> Tensor:
+    def attend(
+        self, qkv: Tensor, norms: HeadNorms | None, cache: Tensor, layout: BatchLayout
+    ) -> Tensor:
         if layout is not self._layout or (qkv.shape, cache.shape) != self._shapes:
             self._describe(qkv, cache, layout)
         described = self._pass
@@ -82,7 +88,7 @@ class CpuOps(PlainOps):
         )
         return out
 
-    def _describe(self, qkv: Tensor, cache: Tensor, layout: Layout) -> None:
+    def _describe(self, qkv: Tensor, cache: Tensor, layout: BatchLayout) -> None:
         """qkv, cache: as for `attend`. Once for all the like layers of a pass."""
         self._shapes = qkv.shape, cache.shape
         tensors = (

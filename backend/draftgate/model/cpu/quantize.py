@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize, pad
 
-from draftgate.model.cpu.matrix import GROUP, RUN, Int8
+from draftgate.model.cpu.matrix import GROUP, RUN, Int8Matrix
 
 ROWS_AT_ONCE = 512  # so that no matrix is ever whole in float32
 LONGEST_WEIGHTS = 206  # product.cpp says why. Rounding 16 numbers adds at most 2 to their length
@@ -20,7 +20,7 @@ LONGEST_WEIGHTS = 206  # product.cpp says why. Rounding 16 numbers adds at most 
 _QUIETEST = 0.5
 
 
-def quantize(weight: Tensor, sample: Tensor) -> Int8:
+def quantize(weight: Tensor, sample: Tensor) -> Int8Matrix:
     """weight: [outputs, inputs], of any float type; sample: [tokens, inputs], typical inputs."""
     padding = -weight.shape[1] % GROUP
     sample = sample.float()
@@ -38,7 +38,7 @@ def quantize(weight: Tensor, sample: Tensor) -> Int8:
         scale.copy_(reach.clamp(min=1e-18))
         into.copy_(rotated.div_(scale[:, None]).round_())
     # Both sides were rotated without scaling, which multiplied their product by GROUP.
-    return Int8(integers, scales / GROUP, pad(1 / balance, (0, padding)))
+    return Int8Matrix(integers, scales / GROUP, pad(1 / balance, (0, padding)))
 
 
 def summed_together(values: Tensor) -> Tensor:

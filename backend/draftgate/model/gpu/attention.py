@@ -8,7 +8,7 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from draftgate.model.gpu import attention_kernels as kernels
-from draftgate.model.ops import PAGE_SIZE, HeadNorms, Layout
+from draftgate.model.ops import PAGE_SIZE, BatchLayout, HeadNorms
 
 SMALLEST_DOT = 16  # tl.dot takes no shorter side
 _LARGEST_TILE = 64
@@ -18,7 +18,7 @@ _NARROW = 32  # a row of so many new tokens is rotated and cached by the attenti
 
 class Attention(Protocol):
     def __call__(
-        self, qkv: Tensor, norms: HeadNorms | None, cache: Tensor, layout: Layout, eps: float
+        self, qkv: Tensor, norms: HeadNorms | None, cache: Tensor, layout: BatchLayout, eps: float
     ) -> Tensor:
         """As `Ops.attend`."""
 
@@ -29,7 +29,7 @@ class SplitAttention:
         self._programs = programs
 
     def __call__(
-        self, qkv: Tensor, norms: HeadNorms | None, cache: Tensor, layout: Layout, eps: float
+        self, qkv: Tensor, norms: HeadNorms | None, cache: Tensor, layout: BatchLayout, eps: float
     ) -> Tensor:
         (tokens, all_heads, size), kv_heads = qkv.shape, len(cache) // 2
         heads, rows, narrow = all_heads - len(cache), len(layout.starts), layout.width <= _NARROW
@@ -73,11 +73,11 @@ class FlashAttention:
 
     def __init__(self) -> None:
         self._attend = import_module("flash_attn_interface").flash_attn_with_kvcache
-        self._layout: Layout | None = None
+        self._layout: BatchLayout | None = None
         self._sequences: dict[str, Tensor] = {}
 
     def __call__(
-        self, qkv: Tensor, norms: HeadNorms | None, cache: Tensor, layout: Layout, eps: float
+        self, qkv: Tensor, norms: HeadNorms | None, cache: Tensor, layout: BatchLayout, eps: float
     ) -> Tensor:
         _rotate_and_cache(qkv, norms, cache, layout, eps)
         if layout is not self._layout:  # once for all the layers of a pass
@@ -90,7 +90,7 @@ class FlashAttention:
         return mixed.reshape(len(qkv), -1)
 
 
-def _as_sequences(layout: Layout, tokens: int) -> dict[str, Tensor]:
+def _as_sequences(layout: BatchLayout, tokens: int) -> dict[str, Tensor]:
     """Its causal mask ends at a sequence's last query, so a row's padding is a sequence with no keys."""
     bounds = torch.stack([layout.firsts, layout.firsts + layout.counts], 1).flatten()
     lengths = (layout.starts + layout.counts) * (layout.counts > 0)
@@ -102,7 +102,7 @@ def _as_sequences(layout: Layout, tokens: int) -> dict[str, Tensor]:
 
 
 def _rotate_and_cache(
-    qkv: Tensor, norms: HeadNorms | None, cache: Tensor, layout: Layout, eps: float
+    qkv: Tensor, norms: HeadNorms | None, cache: Tensor, layout: BatchLayout, eps: float
 ) -> None:
     """qkv, cache: as for `Ops.attend`."""
     tokens, all_heads, size = qkv.shape

@@ -12,7 +12,7 @@ from triton import cdiv, next_power_of_2
 from draftgate.model.gpu import folded_kernels
 from draftgate.model.gpu.attention import SMALLEST_DOT
 from draftgate.model.gpu.fused import FusedOps
-from draftgate.model.linear import Dense, Linear
+from draftgate.model.linear import DenseLinear, Linear
 
 _PROGRAMS_TO_FILL = 128  # about the multiprocessors of a large GPU
 
@@ -20,24 +20,28 @@ _PROGRAMS_TO_FILL = 128  # about the multiprocessors of a large GPU
 class FoldedOps(FusedOps):
     most_tokens = 32  # a program holds them all
 
-    def project(self, residual: Tensor, update: Tensor | None, norm: Tensor, by: Linear) -> Tensor:
+    def norm_linear(
+        self, residual: Tensor, update: Tensor | None, norm: Tensor, by: Linear
+    ) -> Tensor:
         if update is not None or not self._folds(by, len(residual)):
-            return super().project(residual, update, norm, by)
+            return super().norm_linear(residual, update, norm, by)
         return self._product(residual, by, residual.new_empty(len(residual), len(by.weight)), norm)
 
-    def expand(self, residual: Tensor, update: Tensor | None, norm: Tensor, by: Linear) -> Tensor:
+    def norm_gated_linear(
+        self, residual: Tensor, update: Tensor | None, norm: Tensor, by: Linear
+    ) -> Tensor:
         if update is not None or not self._folds(by, len(residual)):
-            return super().expand(residual, update, norm, by)
+            return super().norm_gated_linear(residual, update, norm, by)
         out = residual.new_empty(len(residual), len(by.weight) // 2)
         return self._product(residual, by, out, norm)
 
-    def contract(self, residual: Tensor, inputs: Tensor, by: Linear) -> Tensor | None:
+    def residual_linear(self, residual: Tensor, inputs: Tensor, by: Linear) -> Tensor | None:
         if not self._folds(by, len(residual)):
-            return super().contract(residual, inputs, by)
+            return super().residual_linear(residual, inputs, by)
         self._product(inputs, by, residual, norm=None)
         return None
 
-    def _product(self, inputs: Tensor, by: Dense, out: Tensor, norm: Tensor | None) -> Tensor:
+    def _product(self, inputs: Tensor, by: DenseLinear, out: Tensor, norm: Tensor | None) -> Tensor:
         """inputs: [tokens, inputs]; out: [tokens, outputs]; norm: [inputs].
 
         With no norm the result is added to `out`. An `out` of half the weight's rows is gated.
@@ -64,5 +68,5 @@ class FoldedOps(FusedOps):
         )
         return out
 
-    def _folds(self, by: Linear, tokens: int) -> TypeGuard[Dense]:
-        return isinstance(by, Dense) and tokens <= self.most_tokens
+    def _folds(self, by: Linear, tokens: int) -> TypeGuard[DenseLinear]:
+        return isinstance(by, DenseLinear) and tokens <= self.most_tokens

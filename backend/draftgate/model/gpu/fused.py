@@ -7,7 +7,7 @@ from triton import cdiv, next_power_of_2
 
 from draftgate.model.gpu import kernels
 from draftgate.model.gpu.attention import Attention
-from draftgate.model.ops import HeadNorms, Layout, Ops
+from draftgate.model.ops import BatchLayout, HeadNorms, Ops
 
 _GATE_BLOCK = 1024
 
@@ -34,7 +34,9 @@ class FusedOps(Ops):
         )
         return out
 
-    def attend(self, qkv: Tensor, norms: HeadNorms | None, cache: Tensor, layout: Layout) -> Tensor:
+    def attend(
+        self, qkv: Tensor, norms: HeadNorms | None, cache: Tensor, layout: BatchLayout
+    ) -> Tensor:
         return self.attention(qkv, norms, cache, layout, self._eps)
 
     def gate(self, gate_up: Tensor) -> Tensor:

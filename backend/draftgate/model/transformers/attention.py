@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from draftgate.model.ops import PAGE_SIZE, Layout, Ops
+from draftgate.model.ops import PAGE_SIZE, BatchLayout, Ops
 
 IMPLEMENTATION = "draftgate"
 _QUERIES_AT_ONCE = 128  # which bounds the scores that are held
@@ -66,7 +66,7 @@ class PagedPass:
 
     sites: Sequence[AttentionSite]
     cache: Sequence[Tensor]  # for each site, [2 kv_heads, cells, size]
-    layout: Layout  # whose angles rotate nothing
+    layout: BatchLayout  # whose angles rotate nothing
     ops: Ops
     _calls: int = 0
     _blocks: dict[Sees, list[_Block]] = field(default_factory=dict)
@@ -85,7 +85,7 @@ class PagedPass:
         return torch.cat([_attend(call, cache, block) for block in self._blocks[call.sees]])
 
 
-def _blocks(layout: Layout, sees: Sees) -> Iterator[_Block]:
+def _blocks(layout: BatchLayout, sees: Sees) -> Iterator[_Block]:
     for span, pages in zip(layout.spans, layout.pages[layout.counts > 0], strict=True):
         positions = torch.arange(span.length, device=pages.device)
         for first in range(span.tokens.start, span.tokens.stop, _QUERIES_AT_ONCE):

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from draftgate.model.decoder import EVERY_TOKEN
-from draftgate.model.ops import Layout, Ops, no_angles
-from draftgate.model.outline import Outline
+from draftgate.model.dims import ModelDims
+from draftgate.model.ops import BatchLayout, Ops, no_angles
 from draftgate.model.transformers.attention import (
     IMPLEMENTATION,
     AttentionCall,
@@ -20,9 +20,9 @@ from draftgate.model.transformers.attention import (
 
 
 class TransformersNetwork:
-    def __init__(self, model: Any, outline: Outline, context: int, packed_bytes: int = 0) -> None:
+    def __init__(self, model: Any, dims: ModelDims, context: int, packed_bytes: int = 0) -> None:
         """The model attends through our cache from now on."""
-        self._model, self._outline = model, outline
+        self._model, self._dims = model, dims
         self.embedding = model.get_input_embeddings().weight
         self.like = self.embedding.new_empty(0)
         # What follows the head, such as a cap, is the model's own, so it cannot be run apart.
@@ -39,14 +39,14 @@ class TransformersNetwork:
 
     def rope_table(self, length: int) -> Tensor:
         """The model rotates for itself."""
-        shape = torch.Size([length, 2, self._outline.head_size // 2])
+        shape = torch.Size([length, 2, self._dims.head_size // 2])
         return no_angles(shape, self.like.device)
 
     def new_cache(self, ops: Ops, cells: int) -> Sequence[Tensor]:
         def of(site: AttentionSite) -> Tensor:
             if not site.ordinary:
                 return self.like.new_empty(2 * site.kv_heads, cells, site.size)
-            layer = replace(self._outline, layers=1, kv_heads=site.kv_heads)
+            layer = replace(self._dims, layers=1, kv_heads=site.kv_heads)
             return ops.new_cache(layer, cells, self.like)[0]
 
         return [of(site) for site in self._sites]
@@ -54,7 +54,7 @@ class TransformersNetwork:
     def __call__(
         self,
         tokens: Tensor,
-        layout: Layout,
+        layout: BatchLayout,
         cache: Sequence[Tensor],
         ops: Ops,
         taps: tuple[int, ...],
@@ -82,7 +82,7 @@ class TransformersNetwork:
         sites = []
 
         def note(call: AttentionCall) -> Tensor:
-            sites.append(AttentionSite.of(call, self._outline.head_size, context))
+            sites.append(AttentionSite.of(call, self._dims.head_size, context))
             return call.values.new_zeros(*call.queries.shape[:2], call.values.shape[2])
 
         first = torch.zeros(1, dtype=torch.int64, device=self.like.device)

@@ -12,14 +12,14 @@ from transformers.pytorch_utils import Conv1D
 from draftgate.base.progress import Report
 from draftgate.model.checkpoint import Checkpoint
 from draftgate.model.cpu.int8 import Take, cached_matrices, exact_product
-from draftgate.model.cpu.matrix import Arena, Int8, Packed
+from draftgate.model.cpu.matrix import Arena, Int8Matrix, PackedLinear
 from draftgate.model.cpu.quantize import quantize
 
 # A router's small error would choose other experts, so it stays as it is.
 _ROUTERS = {"gate", "router", "shared_expert_gate"}
 
 
-class Product(nn.Module):
+class CpuLinear(nn.Module):
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         """weight: [outputs, inputs]; bias: [outputs]."""
         super().__init__()
@@ -27,12 +27,12 @@ class Product(nn.Module):
         self.offset = None if bias is None else bias.detach().float().clone()
         # Models ask a weight for its type. One that used its values would fail the start-up check.
         self.weight = torch.tensor(torch.nan).expand(weight.shape)
-        self.packed: Packed | None = None
-        self.observer: Callable[[Int8], None] | None = None
+        self.packed: PackedLinear | None = None
+        self.observer: Callable[[Int8Matrix], None] | None = None
 
-    def pack(self, kernels: ctypes.CDLL, arena: Arena, matrix: Tensor | Int8) -> None:
+    def pack(self, kernels: ctypes.CDLL, arena: Arena, matrix: Tensor | Int8Matrix) -> None:
         """matrix: [outputs, inputs]."""
-        self.packed = Packed(kernels, arena, matrix, self.offset, self.weight.shape[1])
+        self.packed = PackedLinear(kernels, arena, matrix, self.offset, self.weight.shape[1])
         self.stored = self.observer = None
 
     def forward(self, inputs: Tensor) -> Tensor:
@@ -49,7 +49,7 @@ class Product(nn.Module):
         return outputs.view(shape)
 
 
-class Experts(nn.Module):
+class CpuExperts(nn.Module):
     """In the place of transformers' module that stacks its experts' matrices."""
 
     def __init__(self, stacked: Any) -> None:
@@ -62,7 +62,7 @@ class Experts(nn.Module):
             biases = getattr(stacked, f"{name}_bias") if stacked.has_bias else [None] * len(weights)
             delattr(stacked, name)  # which lives on, for its activation
             matrices = weights.mT if stacked.is_transposed else weights
-            return nn.ModuleList(map(Product, matrices, biases))
+            return nn.ModuleList(map(CpuLinear, matrices, biases))
 
         self.up = take("gate_up_proj" if stacked.has_gate else "up_proj")
         self.down = take("down_proj")
@@ -87,11 +87,11 @@ def swap_products(model: Any) -> None:
         if module not in used or _ROUTERS & set(name.split(".")):
             continue
         if type(module) is nn.Linear:
-            model.set_submodule(name, Product(module.weight, module.bias))
+            model.set_submodule(name, CpuLinear(module.weight, module.bias))
         elif type(module) is Conv1D:
-            model.set_submodule(name, Product(module.weight.T, module.bias))
+            model.set_submodule(name, CpuLinear(module.weight.T, module.bias))
         elif hasattr(module, "is_transposed") and not getattr(module, "has_post_expert_norm", 0):
-            model.set_submodule(name, Experts(module))
+            model.set_submodule(name, CpuExperts(module))
 
 
 def pack_products(
@@ -102,14 +102,16 @@ def pack_products(
     report: Report,
 ) -> int:
     """In int8 if given a way to run a sample through the model. Returns the bytes that they take."""
-    products = {name: each for name, each in model.named_modules() if isinstance(each, Product)}
-    mixtures = [each for each in model.modules() if isinstance(each, Experts)]
+    products = {name: each for name, each in model.named_modules() if isinstance(each, CpuLinear)}
+    mixtures = [each for each in model.modules() if isinstance(each, CpuExperts)]
     arena, sizes = Arena(), []
 
-    def take(name: str, matrix: Tensor | Int8) -> None:
+    def take(name: str, matrix: Tensor | Int8Matrix) -> None:
         """matrix: [outputs, inputs]."""
         products[name].pack(kernels, arena, matrix)
-        sizes.append(products[name].weight.numel() if isinstance(matrix, Int8) else matrix.nbytes)
+        sizes.append(
+            products[name].weight.numel() if isinstance(matrix, Int8Matrix) else matrix.nbytes
+        )
         report(f"Loading {checkpoint.name}", len(sizes), len(products))
 
     def quantize_all(keep: Take) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor
 from draftgate.base.errors import SetupError
 from draftgate.base.options import ModelOptions, anchored_name
 from draftgate.model.checkpoint import Checkpoint
-from draftgate.runners.compiled.manifest import Library, Manifest
+from draftgate.runners.compiled.manifest import LibraryVersion, Manifest
 from draftgate.runners.probe import relative_error, run_probe
 from draftgate.runners.protocol import Runner
 
@@ -20,7 +20,7 @@ _FP8_TOLERANCE = 0.35
 
 
 @dataclass(frozen=True)
-class Built:
+class BuiltEngine:
     folder: Path  # ENGINES/draft or ENGINES/target
     manifest: Manifest
     checkpoint: Checkpoint
@@ -74,7 +74,7 @@ class Built:
             problem = f"returns the hidden layer {manifest.hidden_layer}, not {wanted}"
             raise self.refusal(problem, hidden_layer=taps[0])
 
-    def check_platform(self, library: Library, gpu: str | None) -> None:
+    def check_platform(self, library: LibraryVersion, gpu: str | None) -> None:
         manifest = self.manifest
         if manifest.library != library:
             raise self.refusal(f"was built with {manifest.library}, and this is {library}")

@@ -22,12 +22,12 @@ import torch
 from torch import Tensor
 
 from draftgate.model.architecture import Architecture
-from draftgate.runners.compiled.manifest import Ranges
+from draftgate.runners.compiled.manifest import ShapeLimits
 
 UPDATED = ".out"
 
 
-class Profile(IntEnum):
+class OptimizationProfile(IntEnum):
     """The plan's optimisation profiles, in order."""
 
     PREFILL = 0  # one row, many tokens, one pick
@@ -41,19 +41,19 @@ def cache_names(architecture: Architecture) -> list[str]:
     ]
 
 
-def cache_cells(ranges: Ranges) -> int:
+def cache_cells(ranges: ShapeLimits) -> int:
     """Every row writes on every pass, so padding and idle rows need cells past the context."""
     return -(-(ranges.max_model_len + ranges.verify_tokens) // 16) * 16
 
 
-class Session(Protocol):
+class GraphSession(Protocol):
     """What executes the graph: as thin a layer over its library as can be."""
 
     device: torch.device
     capturable: bool
 
     def bind(
-        self, profile: Profile, inputs: dict[str, Tensor], outputs: dict[str, Tensor]
+        self, profile: OptimizationProfile, inputs: dict[str, Tensor], outputs: dict[str, Tensor]
     ) -> Callable[[], None]:
         """Returns a call that runs the graph on these very buffers, which the caller keeps alive.
 

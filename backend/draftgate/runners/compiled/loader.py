@@ -7,8 +7,8 @@ from draftgate.base.errors import SetupError
 from draftgate.base.progress import Report
 from draftgate.model.devices import choose_device
 from draftgate.model.weights import Weights
-from draftgate.runners.compiled.built import Built
-from draftgate.runners.compiled.interface import Session, cache_cells
+from draftgate.runners.compiled.built import BuiltEngine
+from draftgate.runners.compiled.interface import GraphSession, cache_cells
 from draftgate.runners.compiled.onnx_session import OnnxSession
 from draftgate.runners.compiled.slots import SlotRunner
 from draftgate.runners.compiled.tensorrt_session import TensorRTSession
@@ -21,8 +21,8 @@ from draftgate.runners.protocol import ReturnLogits, Runner
 def load_runners(job: LoadJob) -> Runners:
     draft, target, options, report = job.draft, job.target, job.options, job.report
     assert options.engines is not None
-    pair = [Built.open(options.engines / "draft", draft)] if draft else []
-    pair.append(Built.open(options.engines / "target", target))
+    pair = [BuiltEngine.open(options.engines / "draft", draft)] if draft else []
+    pair.append(BuiltEngine.open(options.engines / "target", target))
     pair[-1].check_options(options, job.taps)
     if pair[0].manifest.runtime != pair[-1].manifest.runtime:
         raise pair[-1].refusal("is for another runtime than the draft's beside it")
@@ -42,7 +42,7 @@ def load_runners(job: LoadJob) -> Runners:
     return Runners(runners[0] if draft else None, runners[-1])
 
 
-def _slot_runners(pair: list[Built], job: LoadJob) -> list[Runner]:
+def _slot_runners(pair: list[BuiltEngine], job: LoadJob) -> list[Runner]:
     """`pair` is the draft, if there is one, and then the target."""
     options = job.options
     on_cpu = options.runtime == "onnx"
@@ -51,7 +51,7 @@ def _slot_runners(pair: list[Built], job: LoadJob) -> list[Runner]:
     device = choose_device("cpu" if on_cpu else options.device)
     target = pair[-1]
     with allocating_on(device):
-        sessions: list[Session] = [
+        sessions: list[GraphSession] = [
             OnnxSession(each) if on_cpu else TensorRTSession(each, device, job.fallbacks)
             for each in pair
         ]
@@ -81,7 +81,7 @@ def _slot_runners(pair: list[Built], job: LoadJob) -> list[Runner]:
         return runners
 
 
-def _load_weights(built: Built, device: torch.device, report: Report) -> dict[str, Tensor]:
+def _load_weights(built: BuiltEngine, device: torch.device, report: Report) -> dict[str, Tensor]:
     source = Weights(built.checkpoint, device)
     weights = {}
     for name, tensor in source.items():

@@ -15,7 +15,7 @@ FILE_NAME = "manifest.json"
 GRAPH_FILE, PLAN_FILE = "model.onnx", "model.plan"
 
 
-class Library(BaseModel):
+class LibraryVersion(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     name: str
@@ -25,7 +25,7 @@ class Library(BaseModel):
         return f"{self.name} {self.version}"
 
 
-class Ranges(BaseModel):
+class ShapeLimits(BaseModel):
     """The largest shapes that the engine takes."""
 
     model_config = ConfigDict(frozen=True)
@@ -36,7 +36,7 @@ class Ranges(BaseModel):
     verify_tokens: int = Field(ge=1)  # in one row: the largest k, plus 1
 
 
-class Reference(BaseModel):
+class ProbeReference(BaseModel):
     """The checkpoint's answers to `probe.run_probe`, from plain torch in float32."""
 
     logit_ids: list[int]  # a sample of the vocabulary
@@ -45,28 +45,28 @@ class Reference(BaseModel):
     hidden: list[list[float]] = []
 
 
-class Recipe(BaseModel):
+class BuildSpec(BaseModel):
     """All that decides what is built. An engine with an equal recipe is up to date."""
 
     model_config = ConfigDict(frozen=True)
 
     runtime: Literal["tensorrt", "trtllm", "onnx"]
     fingerprint: str
-    library: Library
+    library: LibraryVersion
     gpu: str | None  # None if it is tied to no GPU
     dtype: Literal["float32", "float16", "bfloat16"]
-    ranges: Ranges
+    ranges: ShapeLimits
     hidden_layer: int | None = None
     tensor_parallel: int = Field(1, ge=1)
     fp8: bool = False
 
 
-class Manifest(Header, Recipe):
+class Manifest(Header, BuildSpec):
     format: str = "engine-manifest"
     version: int = 1
     checkpoint: str
     files: dict[str, str]  # the SHA-256 of each, by name
-    reference: Reference
+    reference: ProbeReference
     build_arguments: list[str]  # of draftgate-build, without --out
 
     @classmethod
@@ -83,7 +83,7 @@ class Manifest(Header, Recipe):
         with replacing(folder / FILE_NAME) as partial:
             partial.write_text(self.model_dump_json())
 
-    def follows(self, recipe: Recipe) -> bool:
+    def matches(self, recipe: BuildSpec) -> bool:
         return all(getattr(self, name) == value for name, value in recipe)
 
     def damaged_file(self, folder: Path) -> str | None:

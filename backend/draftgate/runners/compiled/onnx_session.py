@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from draftgate.base.errors import require_extra
-from draftgate.runners.compiled.built import Built
-from draftgate.runners.compiled.interface import Profile
+from draftgate.runners.compiled.built import BuiltEngine
+from draftgate.runners.compiled.interface import OptimizationProfile
 from draftgate.runners.compiled.manifest import GRAPH_FILE
 
 
@@ -16,7 +16,7 @@ class OnnxSession:
     device = torch.device("cpu")
     capturable = False
 
-    def __init__(self, built: Built) -> None:
+    def __init__(self, built: BuiltEngine) -> None:
         require_extra("onnx", "onnxruntime")
         import onnxruntime
 
@@ -33,7 +33,7 @@ class OnnxSession:
         )
 
     def bind(
-        self, profile: Profile, inputs: dict[str, Tensor], outputs: dict[str, Tensor]
+        self, profile: OptimizationProfile, inputs: dict[str, Tensor], outputs: dict[str, Tensor]
     ) -> Callable[[], None]:
         binding = self._session.io_binding()
         for attach, tensors in ((binding.bind_input, inputs), (binding.bind_output, outputs)):

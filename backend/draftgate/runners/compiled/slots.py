@@ -1,4 +1,4 @@
-"""A runner over the graph's linear cache, where a batch row is a slot. It needs only a `Session`."""
+"""A runner over the graph's linear cache, where a batch row is a slot. It needs only a `GraphSession`."""
 
 import math
 from collections.abc import Callable
@@ -9,7 +9,13 @@ import torch
 from torch import Tensor
 
 from draftgate.model.architecture import Architecture
-from draftgate.runners.compiled.interface import UPDATED, Profile, Session, cache_cells, cache_names
+from draftgate.runners.compiled.interface import (
+    UPDATED,
+    GraphSession,
+    OptimizationProfile,
+    cache_cells,
+    cache_names,
+)
 from draftgate.runners.compiled.manifest import Manifest
 from draftgate.runners.pages import CacheCapacity
 from draftgate.runners.protocol import DRAFT_STEP_WIDTH, Batch, Output, ReturnLogits
@@ -19,14 +25,14 @@ _LENGTH_STEP = 64
 
 @dataclass(frozen=True)
 class _Shape:
-    profile: Profile
+    profile: OptimizationProfile
     rows: int
     width: int
     length: int
 
     @property
     def picked(self) -> int:
-        return self.width if self.profile is Profile.VERIFY else 1
+        return self.width if self.profile is OptimizationProfile.VERIFY else 1
 
 
 class SlotRunner:
@@ -34,7 +40,7 @@ class SlotRunner:
 
     def __init__(
         self,
-        session: Session,
+        session: GraphSession,
         architecture: Architecture,
         manifest: Manifest,
         weights: dict[str, Tensor],
@@ -66,8 +72,12 @@ class SlotRunner:
         # Every shape views the front of the same buffers, so a bound call's addresses never move.
         ranges = manifest.ranges
         largest = [
-            self._layout(_Shape(Profile.PREFILL, 1, ranges.prefill_tokens, self._cells)),
-            self._layout(_Shape(Profile.VERIFY, slots, ranges.verify_tokens, self._cells)),
+            self._layout(
+                _Shape(OptimizationProfile.PREFILL, 1, ranges.prefill_tokens, self._cells)
+            ),
+            self._layout(
+                _Shape(OptimizationProfile.VERIFY, slots, ranges.verify_tokens, self._cells)
+            ),
         ]
         self._buffers = {
             name: _zeros((max(math.prod(each[name][0]) for each in largest),), kind, self.device)
@@ -95,9 +105,9 @@ class SlotRunner:
         extent = batch.bounds()
         rows, width = min(extent.pages, self.capacity.pages), batch.tokens.shape[1]
         profile = (
-            Profile.STEP
+            OptimizationProfile.STEP
             if want is ReturnLogits.LAST and width <= DRAFT_STEP_WIDTH
-            else Profile.VERIFY
+            else OptimizationProfile.VERIFY
         )
         shape = _Shape(profile, rows, width, min(_rounded(extent.length), self._cells))
 
@@ -133,7 +143,10 @@ class SlotRunner:
             for done in range(0, count, step):
                 width = min(step, count - done)
                 shape = _Shape(
-                    Profile.PREFILL, 1, width, min(_rounded(start + done + width), self._cells)
+                    OptimizationProfile.PREFILL,
+                    1,
+                    width,
+                    min(_rounded(start + done + width), self._cells),
                 )
                 starts, counts = tokens.new_full([1], start + done), tokens.new_full([1], width)
                 views = self._fill(shape, tokens[None, done : done + width], starts, counts)
@@ -158,7 +171,7 @@ class SlotRunner:
             starts.masked_fill(counts == 0, self._manifest.ranges.max_model_len)
         )
         last = (counts[:, None] - 1).clamp(min=0)
-        views["picks"].copy_(column if shape.profile is Profile.VERIFY else last)
+        views["picks"].copy_(column if shape.profile is OptimizationProfile.VERIFY else last)
         return views
 
     def _bind(self, shape: _Shape, views: dict[str, Tensor], first_slot: int) -> Callable[[], None]:

@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any, Self
 
 from draftgate.base.errors import SetupError, pip_command
-from draftgate.runners.compiled.manifest import Library
+from draftgate.runners.compiled.manifest import LibraryVersion
 
 # The first releases that have the cache-update, rotary and attention layers.
 _OLDEST = {"tensorrt": (10, 15), "tensorrt-rtx": (1, 4)}
@@ -25,7 +25,7 @@ def _logger(api: Any) -> Any:
 @dataclass(frozen=True)
 class TensorRT:
     api: Any
-    library: Library
+    library: LibraryVersion
 
     @classmethod
     def find(cls) -> Self:
@@ -37,7 +37,7 @@ class TensorRT:
                 api = importlib.import_module(module)
             except (ImportError, OSError) as error:
                 raise SetupError(f"{name} is installed, but does not load: {error}") from error
-            found = cls(api, Library(name=name, version=api.__version__))
+            found = cls(api, LibraryVersion(name=name, version=api.__version__))
             if found.release < oldest:
                 raise SetupError(
                     f"{found.library} is too old: the graph needs {oldest[0]}.{oldest[1]} or newer. "

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from draftgate.base.errors import SetupError
 from draftgate.base.fallbacks import Fallbacks
-from draftgate.runners.compiled.built import Built, describe_gpu
-from draftgate.runners.compiled.interface import UPDATED, Profile, cache_names
+from draftgate.runners.compiled.built import BuiltEngine, describe_gpu
+from draftgate.runners.compiled.interface import UPDATED, OptimizationProfile, cache_names
 from draftgate.runners.compiled.manifest import PLAN_FILE
 from draftgate.runners.compiled.tensorrt_library import TensorRT
 
@@ -17,7 +17,7 @@ from draftgate.runners.compiled.tensorrt_library import TensorRT
 class TensorRTSession:
     capturable = True
 
-    def __init__(self, built: Built, device: torch.device, fallbacks: Fallbacks) -> None:
+    def __init__(self, built: BuiltEngine, device: torch.device, fallbacks: Fallbacks) -> None:
         tensorrt = TensorRT.find()
         built.check_platform(tensorrt.library, describe_gpu(device))
         tensorrt.check_gpu(_capability(device), built.manifest.dtype)
@@ -33,7 +33,9 @@ class TensorRTSession:
             for name in cache_names(built.checkpoint.architecture):
                 if self._engine.get_aliased_input_tensor(name + UPDATED) != name:
                     raise SetupError(f"the plan copies {name} in every pass")
-        self._configs = {profile: self._engine.create_runtime_config() for profile in Profile}
+        self._configs = {
+            profile: self._engine.create_runtime_config() for profile in OptimizationProfile
+        }
         for config in self._configs.values():
             config.set_execution_context_allocation_strategy(
                 api.ExecutionContextAllocationStrategy.USER_MANAGED
@@ -41,23 +43,25 @@ class TensorRTSession:
         if tensorrt.is_rtx:
             # It compiles kernels at run time. They are shared between contexts, and a pass that
             # will be captured waits for them, or its graph would keep the slow stand-ins for ever.
-            self._kernels = self._configs[Profile.PREFILL].create_runtime_cache()
+            self._kernels = self._configs[OptimizationProfile.PREFILL].create_runtime_cache()
             eager = api.DynamicShapesKernelSpecializationStrategy.EAGER
             for profile, config in self._configs.items():
                 config.set_runtime_cache(self._kernels)
-                if profile is not Profile.PREFILL:
+                if profile is not OptimizationProfile.PREFILL:
                     config.dynamic_shapes_kernel_specialization_strategy = eager
         # Passes never overlap, so all the contexts share one workspace.
         size = self._engine.device_memory_size_v2
         self._workspace = torch.empty(size, dtype=torch.uint8, device=device)
         self._stream = torch.cuda.Stream(device)
-        self._prefill = self._context(Profile.PREFILL)
+        self._prefill = self._context(OptimizationProfile.PREFILL)
 
     def bind(
-        self, profile: Profile, inputs: dict[str, Tensor], outputs: dict[str, Tensor]
+        self, profile: OptimizationProfile, inputs: dict[str, Tensor], outputs: dict[str, Tensor]
     ) -> Callable[[], None]:
         # A CUDA graph is valid only while its context's shapes stay put, so each shape has its own.
-        context = self._prefill if profile is Profile.PREFILL else self._context(profile)
+        context = (
+            self._prefill if profile is OptimizationProfile.PREFILL else self._context(profile)
+        )
         for name, tensor in inputs.items():
             _require(
                 context.set_input_shape(name, tuple(tensor.shape)), f"take the shape of {name}"
@@ -74,7 +78,7 @@ class TensorRTSession:
 
         return call
 
-    def _context(self, profile: Profile) -> Any:
+    def _context(self, profile: OptimizationProfile) -> Any:
         context = self._engine.create_execution_context(self._configs[profile])
         _require(context is not None, "make an execution context")
         selected = context.set_optimization_profile_async(int(profile), self._stream.cuda_stream)

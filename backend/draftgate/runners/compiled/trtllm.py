@@ -15,7 +15,7 @@ from draftgate.base.options import ModelOptions
 from draftgate.base.progress import Report
 from draftgate.model.devices import choose_device
 from draftgate.runners.compiled import trtllm_library
-from draftgate.runners.compiled.built import Built
+from draftgate.runners.compiled.built import BuiltEngine
 from draftgate.runners.compiled.trtllm_process import ExecutorProcess, ExecutorRow
 from draftgate.runners.pages import CacheCapacity
 from draftgate.runners.protocol import Batch, Output, ReturnLogits, Runner
@@ -28,7 +28,11 @@ class TrtllmRunner:
     capturable = mixes_prefill = False
 
     def __init__(
-        self, executor: ExecutorProcess, built: Built, device: torch.device, options: ModelOptions
+        self,
+        executor: ExecutorProcess,
+        built: BuiltEngine,
+        device: torch.device,
+        options: ModelOptions,
     ) -> None:
         ranges = built.manifest.ranges
         context = min(options.max_model_len or ranges.max_model_len, ranges.max_model_len)
@@ -75,7 +79,9 @@ class TrtllmRunner:
         return self._sequences[page]
 
 
-def load_trtllm_runners(pair: list[Built], options: ModelOptions, report: Report) -> list[Runner]:
+def load_trtllm_runners(
+    pair: list[BuiltEngine], options: ModelOptions, report: Report
+) -> list[Runner]:
     """`pair` is the draft, if there is one, and then the target."""
     installation = trtllm_library.installation()
     library = installation.library()
@@ -103,7 +109,7 @@ def load_trtllm_runners(pair: list[Built], options: ModelOptions, report: Report
     return list(runners)
 
 
-def _cache_tokens(pair: list[Built], options: ModelOptions, free_bytes: int) -> int:
+def _cache_tokens(pair: list[BuiltEngine], options: ModelOptions, free_bytes: int) -> int:
     """For each model. Left to itself, the first executor would take nine tenths of the GPU."""
     ranges = pair[-1].manifest.ranges
     # An executor wants room for the longest sequence that it was built for, in whole blocks.
@@ -122,7 +128,7 @@ def _cache_tokens(pair: list[Built], options: ModelOptions, free_bytes: int) -> 
     return tokens
 
 
-def _token_bytes(built: Built) -> int:
+def _token_bytes(built: BuiltEngine) -> int:
     """Of KV cache, on each GPU. Ranks beyond the number of KV heads hold copies."""
     architecture = built.checkpoint.architecture
     shares = min(built.manifest.tensor_parallel, architecture.kv_heads)

@@ -15,7 +15,7 @@ import torch
 
 from draftgate.base.errors import SetupError
 from draftgate.runners.compiled.built import describe_gpu
-from draftgate.runners.compiled.manifest import Library
+from draftgate.runners.compiled.manifest import LibraryVersion
 
 PYTHON_VARIABLE = "DRAFTGATE_TRTLLM_PYTHON"
 
@@ -28,7 +28,7 @@ _PRINT_VERSION = "from importlib.metadata import version; print(version('tensorr
 _TAIL_BYTES, _TAIL_LINES = 4096, 20
 
 
-class Gpu(NamedTuple):
+class GpuInfo(NamedTuple):
     name: str
     capability: tuple[int, int]
     free_bytes: int
@@ -47,7 +47,7 @@ class Installation:
         beside = Path(self.python).parent / name
         return str(beside) if beside.is_absolute() and beside.exists() else name
 
-    def library(self) -> Library:
+    def library(self) -> LibraryVersion:
         """Raises unless it is a release that this route fits."""
         command = [self.python, "-I", "-c", _PRINT_VERSION]
         try:
@@ -56,7 +56,7 @@ class Installation:
             raise SetupError(f"cannot run {self.python}: {error.strerror}. {_INSTALL}") from error
         if answer.returncode:
             raise SetupError(f"TensorRT-LLM is not installed for {self.python}. {_INSTALL}")
-        library = Library(name="tensorrt-llm", version=answer.stdout.strip())
+        library = LibraryVersion(name="tensorrt-llm", version=answer.stdout.strip())
         release = tuple(map(int, re.findall(r"\d+", library.version)[:2]))
         if release != (1, 2):
             reason = (
@@ -80,14 +80,14 @@ def environment() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if name not in ours}
 
 
-def inspect_gpu(device: torch.device) -> Gpu:
+def inspect_gpu(device: torch.device) -> GpuInfo:
     name = describe_gpu(device)
     if name is None:
         raise SetupError(
             f"TensorRT-LLM builds and runs on a GPU only, and the device is {device}. "
             "Use the GPU that will serve, or --runtime torch."
         )
-    return Gpu(
+    return GpuInfo(
         name,
         torch.cuda.get_device_capability(device),
         torch.cuda.mem_get_info(device)[0],

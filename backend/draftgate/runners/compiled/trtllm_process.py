@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from draftgate.base.errors import GenerationError, SetupError
-from draftgate.runners.compiled.built import Built
+from draftgate.runners.compiled.built import BuiltEngine
 from draftgate.runners.compiled.trtllm_library import Installation, environment, tail
 
 _WORKER = Path(__file__).with_name("trtllm_worker.py")
@@ -33,7 +33,7 @@ class ExecutorProcess:
     """It stops when it is closed or collected, or when this process ends in any way."""
 
     def __init__(
-        self, installation: Installation, built: Built, devices: list[int], cache_tokens: int
+        self, installation: Installation, built: BuiltEngine, devices: list[int], cache_tokens: int
     ) -> None:
         ranges, head_rows = built.manifest.ranges, built.checkpoint.architecture.vocab_size
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed with this object)

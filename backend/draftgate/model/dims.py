@@ -7,7 +7,7 @@ from draftgate.base.errors import SetupError
 
 
 @dataclass(frozen=True)
-class Outline:
+class ModelDims:
     family: str
     layers: int
     hidden_size: int
@@ -19,18 +19,18 @@ class Outline:
     window: int | None  # the most tokens that its sliding layers see
 
     @staticmethod
-    def of(config: Any) -> "Outline":
+    def of(config: Any) -> "ModelDims":
         """Where the layers differ, it has the sizes of the one that caches most."""
         text = config.get_text_config(decoder=True)
         layers = text.per_layer_config if getattr(text, "is_heterogeneous", False) else [text]
-        outlines = (Outline._of_layer(config.model_type, each) for each in layers)
-        return max(outlines, key=lambda each: each.kv_values_per_token)
+        candidates = (ModelDims._of_layer(config.model_type, each) for each in layers)
+        return max(candidates, key=lambda each: each.kv_values_per_token)
 
     @staticmethod
-    def _of_layer(family: str, text: Any) -> "Outline":
+    def _of_layer(family: str, text: Any) -> "ModelDims":
         heads, kinds = text.num_attention_heads, getattr(text, "layer_types", None)
         slides = "sliding_attention" in kinds if kinds else text.model_type != "llama"
-        return Outline(
+        return ModelDims(
             family=family,
             layers=text.num_hidden_layers,
             hidden_size=text.hidden_size,
