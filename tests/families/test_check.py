@@ -54,5 +54,5 @@ def test_it_says_what_to_change_for_a_runner_that_cannot_be_had(weightless):
 def test_the_weights_size_is_transformers_count(make_model, family):
     target = make_model(family=family, pad_token_id=0)
     options = ModelOptions(draft="none", target=target, device="cpu")
-    found = sizing.size_up(*open_pair(options), options).weight_bytes
+    found = sizing.plan_memory(*open_pair(options), options).weight_bytes
     assert found == 4 * tiny.reference_model(target).num_parameters()
