@@ -48,13 +48,16 @@ def as_message(chunk: Chunk) -> bytes:
     for name, value in chunk.outputs.items():
         if tag.outputs and name not in tag.outputs:
             continue
-        if isinstance(value, str | dict):
+        if isinstance(value, int):
+            count, content = 1, value.to_bytes(4, "little")  # a chunk's integers are all INT32
+        elif isinstance(value, (str, dict)):
             text = value.encode() if isinstance(value, str) else quick_json.dumps(value)
-            items, content = [text], len(text).to_bytes(4, "little") + text
+            count, content = 1, len(text).to_bytes(4, "little") + text
         else:
             items = value if isinstance(value, list) else [value]
-            content = struct.pack(f"<{len(items)}{STRUCT_CODES[OUTPUTS[name].datatype]}", *items)
-        counts.append((name, len(items)))
+            count = len(items)
+            content = struct.pack(f"<{count}{STRUCT_CODES[OUTPUTS[name].datatype]}", *items)
+        counts.append((name, count))
         contents.append(content)
     values = {"id": tag.id, "raw_output_contents": contents}
     # Protobuf merges messages that follow one another.

@@ -98,7 +98,7 @@ class GrpcPort:
         caller = caller_in(context)
         try:
             message = parse_message(request)
-            caller = caller_of(message, caller_in(context, message.id))
+            caller = caller_of(message, caller)
             screen_message(message, caller)
         except RequestError as error:
             self._upstream.note_refusal(caller, error)

@@ -5,7 +5,6 @@ import time
 from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 import grpc
@@ -31,10 +30,9 @@ _POLL_SECONDS = 0.05
 _CHECKS_IN_A_TIMEOUT = 4
 
 
-def caller_in(context: Any, triton_id: str = "") -> Caller:
+def caller_in(context: Any) -> Caller:
     headers = dict(context.invocation_metadata() or ())
-    request_id = headers.get("x-request-id") or triton_id
-    return Caller.arriving("grpc", headers.get("authorization"), request_id)
+    return Caller.arriving("grpc", headers.get("authorization"), headers.get("x-request-id"))
 
 
 def note_tritons_error(upstream: Upstream, caller: Caller, message: str) -> None:
@@ -47,6 +45,7 @@ class InferStream:
     def __init__(self, upstream: Upstream, context: Any, patience: float) -> None:
         self._upstream, self._context, self._patience = upstream, context, patience
         self._caller = self._last_caller = caller_in(context)
+        self._header_id = dict(context.invocation_metadata() or ()).get("x-request-id")
         self._unanswered: dict[str, deque[Caller]] = {}  # by Triton's request id
         self._writing_since: float | None = None
         self._over = False
@@ -117,14 +116,13 @@ class InferStream:
 
     def _screened(self, request: bytes) -> Any:
         """The request, or else one that `speculator` answers with its refusal, in Triton's own form."""
-        message, caller = ModelInferRequest(), caller_in(self._context)
+        message, caller = ModelInferRequest(), self._caller.again(self._header_id)
         try:
             message = parse_message(request)
-            caller = caller_of(message, caller_in(self._context, message.id))
+            caller = caller_of(message, caller)
             tag = Tag(
                 message.model_name, message.id, sorted({each.name for each in message.outputs})
             )
-            caller = replace(caller, ticket=self._caller.ticket)
             screen_message(message, caller.by_channel(self._upstream.chunks.name, tag.encoded()))
         except RequestError as error:
             message = ModelInferRequest(model_name="speculator", id=message.id[:LONGEST_ID])
@@ -142,7 +140,7 @@ class InferStream:
         finished = any(each.name == "finish_reason" for each in response.outputs)
         if not (message.error_message or finished or (final and final.bool_param)):
             return
-        caller = caller_in(self._context, response.id)
+        caller = self._last_caller
         if callers := self._unanswered.get(response.id):
             caller = callers.popleft()
             if not callers:

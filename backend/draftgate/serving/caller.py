@@ -4,7 +4,6 @@ import os
 import re
 import secrets
 import time
-import uuid
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -33,7 +32,7 @@ class Caller:
         """At the gate, from two headers."""
         scheme, _, secret = (authorization or "").strip().partition(" ")
         offered = secret.strip() if scheme.lower() == "bearer" else None
-        return cls(_first_usable(request_id), offered, port, uuid.uuid4().hex)
+        return cls(_first_usable(request_id), offered, port, secrets.token_hex(16))
 
     @classmethod
     def take(cls, parameters: dict[str, Any], triton_id: str) -> Self:
@@ -49,6 +48,10 @@ class Caller:
             channel=channel if _CHANNEL_NAME.fullmatch(channel) else "",
             tag=str(parameters.pop("gate_tag", "")),
         )
+
+    def again(self, request_id: Any) -> Self:
+        """For the next request on the same gRPC stream."""
+        return replace(self, request_id=_first_usable(request_id), arrived=time.time())
 
     def with_own(self, request_id: Any, secret: Any) -> Self:
         """A request's own parameters go over its headers."""
@@ -79,4 +82,4 @@ def environment_key() -> str:
 
 def _first_usable(*ids: Any) -> str:
     usable = (each for each in ids if isinstance(each, str) and _USABLE_ID.fullmatch(each))
-    return next(usable, None) or uuid.uuid4().hex
+    return next(usable, None) or secrets.token_hex(16)
