@@ -12,7 +12,9 @@ from typing import NoReturn
 
 import httptools
 import uvicorn
+from starlette.types import ASGIApp
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
+from uvicorn.server import ServerState
 
 from draftgate.gate.options import PortOptions
 
@@ -29,10 +31,13 @@ _FULL_REPLY = (
 class Connections:
     """Accepts those of one port, in one process. It belongs to the event loop that makes it."""
 
-    def __init__(
-        self, server: uvicorn.Server, options: PortOptions, tls: ssl.SSLContext | None
-    ) -> None:
-        self._server, self._options, self._tls = server, options, tls
+    def __init__(self, app: ASGIApp, options: PortOptions, tls: ssl.SSLContext | None) -> None:
+        self._options, self._tls = options, tls
+        self.config = uvicorn.Config(
+            app, ws="none", lifespan="off", log_level="error", access_log=False, proxy_headers=False
+        )
+        self.config.load()
+        self.state = ServerState()
         self._loop = asyncio.get_running_loop()
         self._open: dict[socket.socket, asyncio.Task[None]] = {}  # each with its setting up
         # Those that owe us a request, the longest silent first.
@@ -57,6 +62,13 @@ class Connections:
                     client.send(b"" if self._tls else _FULL_REPLY)
                     client.recv(_LONGEST_HEAD)  # closing over an unread request would reset it
 
+    async def close(self) -> None:
+        """Returns when each has finished the request that it is on."""
+        for connection in list(self.state.connections):
+            connection.shutdown()
+        while self.state.connections:
+            await asyncio.sleep(_RETRY_SECONDS)
+
     def await_request(self, client: socket.socket) -> None:
         self.heard(client)
         timer = self._loop.call_later(self._options.client_timeout_seconds, self._drop, client)
@@ -71,7 +83,7 @@ class Connections:
         self._open.pop(client, None)
 
     async def _set_up(self, client: socket.socket) -> None:
-        protocol = partial(LimitedProtocol, self._server, self, client)
+        protocol = partial(LimitedProtocol, self, client)
         try:
             await self._loop.connect_accepted_socket(protocol, client, ssl=self._tls)
         except OSError:  # its TLS handshake failed
@@ -95,8 +107,8 @@ class Connections:
 class LimitedProtocol(HttpToolsProtocol):
     """uvicorn's quickest protocol, with the limits that it lacks."""
 
-    def __init__(self, server: uvicorn.Server, limits: Connections, client: socket.socket) -> None:
-        super().__init__(server.config, server.server_state, app_state={})
+    def __init__(self, limits: Connections, client: socket.socket) -> None:
+        super().__init__(limits.config, limits.state, app_state={})
         self._limits, self._socket = limits, client
         self._head_bytes = 0  # received since the last byte of a body
         self._keeps_alive = True

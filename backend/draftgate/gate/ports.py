@@ -6,7 +6,6 @@ import threading
 from collections.abc import Callable, Coroutine
 from typing import Any, Protocol, Self, TypeVar
 
-import uvicorn
 import uvloop
 from starlette.types import ASGIApp
 
@@ -36,24 +35,17 @@ class HttpPort:
         options: PortOptions,
         certificate: Certificate | None = None,
     ) -> None:
-        config = uvicorn.Config(
-            app, ws="none", lifespan="off", log_level="error", access_log=False, proxy_headers=False
-        )
-        config.load()
-        self._server, self._listener = uvicorn.Server(config), listener
-        tls = certificate.context if certificate else None
-        self._connections = Connections(self._server, options, tls)
+        self._listener = listener
+        self._connections = Connections(app, options, certificate.context if certificate else None)
 
     async def open(self) -> None:
-        self._serving = asyncio.create_task(self._server.serve(sockets=[]))
         self._accepting = asyncio.create_task(self._connections.accept_from(self._listener))
 
     async def close(self) -> None:
         self._accepting.cancel()
         await asyncio.wait([self._accepting])
         self._listener.close()
-        self._server.should_exit = True
-        await self._serving
+        await self._connections.close()
 
 
 class Ports:
