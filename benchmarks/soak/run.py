@@ -16,8 +16,10 @@ from typing import NamedTuple
 import httpx
 import psutil
 
+from benchmarks.soak.flood import Flood, flood
 from benchmarks.soak.traffic import LEFT, SECRETS, Traffic
 from draftgate.base.progress import Report, silent
+from draftgate.serving.control import Control
 from draftgate.serving.launcher import Address
 
 _CLIENTS, _STAGES, _RELOAD_EVERY = 8, 10, 40
@@ -46,6 +48,7 @@ class Outcome:
     endings: Counter[str]  # as logged
     preemptions: int
     reloads: int
+    flood: Flood
     faults: list[str]
     seconds_to_stop: float
 
@@ -68,21 +71,26 @@ def soak(
                     process.send_signal(signal.SIGHUP)
             _await_lines(folder / "requests.jsonl", len(seen))
             usage.append(_usage(process.pid, len(seen)))
+        (folder / "policy.toml").write_text(_POLICIES[0])  # which has no quota
+        Control(process.pid).reload()
+        flooded = flood(traffic)
         began = time.monotonic()
     seconds_to_stop = time.monotonic() - began
 
     lines = [json.loads(each) for each in (folder / "requests.jsonl").read_text().splitlines()]
     said = (folder / "stderr").read_text()
-    faults = list(_disagreements(seen, lines))
+    faults = [*_disagreements(seen, lines), *flooded.faults]
     faults += [f"serve exited with {process.returncode}"] if process.returncode else []
     faults += [f"a traceback in {folder / 'stderr'}"] if "Traceback" in said else []
+    mixed = [each for each in lines if each["request_id"] in seen]
     return Outcome(
-        usage,
-        Counter(each["ending"] for each in lines),
-        sum(each.get("preemptions", 0) for each in lines),
-        said.lower().count("reloaded"),
-        faults,
-        seconds_to_stop,
+        usage=usage,
+        endings=Counter(each["ending"] for each in mixed),
+        preemptions=sum(each.get("preemptions", 0) for each in mixed),
+        reloads=said.lower().count("reloaded"),
+        flood=flooded,
+        faults=faults,
+        seconds_to_stop=seconds_to_stop,
     )
 
 
