@@ -7,7 +7,7 @@ import pytest
 from draftgate.base.errors import RequestError
 from draftgate.runners.protocol import ReturnLogits
 from draftgate.scheduling.cost_model import CostModel
-from draftgate.scheduling.pacer import Pacer
+from draftgate.scheduling.draft_budget import DraftBudget
 from tests.support.script import Script, ask, certain, drain, scripted, submit
 
 SIZE = 101
@@ -269,8 +269,8 @@ def test_a_padded_batch_runs_ahead_and_is_weighed_only_every_few_rounds(machine,
     engine.pair.target.seconds = lambda tokens: max(1, tokens / 200)
     engine.pair.draft.seconds = lambda tokens: 0.08
     engine.adapt()
-    weigh, plan = Pacer._share_one_width, engine._plan
-    monkeypatch.setattr(Pacer, "_share_one_width", lambda *given: weighings.append(weigh(*given)))
+    weigh, plan = DraftBudget._one_k, engine._plan
+    monkeypatch.setattr(DraftBudget, "_one_k", lambda *given: weighings.append(1) or weigh(*given))
     engine._plan = lambda in_line: plan(in_line) or waits.append(in_line)
     answers = [submit(engine, [first], max_tokens=95) for first in range(16)]
     drain(engine)

@@ -193,7 +193,7 @@ def test_counting_decisions_keeps_the_window_through_boilerplate(k, tmp_path):
     settings = {"verifier": "lossy", "epsilon": 1, "strict_tokens": 2, "num_draft_tokens": k}
     answer = ask(engine, [0], max_tokens=9, **settings)
     assert answer.text == "t" * 8 + "td"[k > 0]
-    assert answer.generation.guard.since_armed == 3
+    assert answer.generation.guard.strict_position == 3
     assert answer.summary.receipt["strict_count"] == "decisions"
     assert ask(engine, [0], max_tokens=1, **settings | {"strict_tokens": 0}).text == "td"[k > 0]
     with pytest.raises(BelowFloorError, match="strict_count"):

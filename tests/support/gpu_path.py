@@ -22,7 +22,7 @@ LAUNCHED = {
     kernels: ["add_norm", "gate"],
     attention_kernels: ["rotate_and_cache", "attend", "merge"],
     folded_kernels: ["product"],
-    scoring: ["survey", "settle"],
+    scoring: ["tile_statistics", "merge_statistics"],
     drawing: ["race_draft", "take_draft", "race_ending"],
     rules: ["compare"],
     ledger: ["excess"],
@@ -67,7 +67,7 @@ def mixed_metadata(rows, k, vocab_size, device, hidden_size=4096, **changes):
     info = HeadInfo(target="any", target_fingerprint="any", layer=1)
     head = PivotHead(info, hidden_size).requires_grad_(False).to(device)
     config = SamplerConfig(vocab_size, head, torch.arange(vocab_size, device=device) % 7 == 3)
-    usual = NEUTRAL._replace(greedy=0, scored=1, temperature=0.6, top_k=20, top_p=0.95)
+    usual = NEUTRAL._replace(greedy=0, has_draft_probs=1, temperature=0.6, top_k=20, top_p=0.95)
     rules = (list(RULE_NUMBERS.values()) * rows)[:rows]
     params = [usual._replace(rule=number, **changes) for number in rules]
     uniforms = np.random.default_rng(0).random((rows, k + 1, 4))

@@ -10,9 +10,9 @@ import torch
 
 from draftgate.admission.settings import parse_settings
 from draftgate.verify.block import Block
-from draftgate.verify.sampling import Sampler
+from draftgate.verify.sampling import LogitsProcessor
 from draftgate.verify.schedule import EXPONENTS, leniency
-from draftgate.verify.verdict import Uniforms, Verifiers, decide
+from draftgate.verify.verdict import BatchRules, Uniforms, decide
 from tests.support import reference
 from tests.support.script import VERIFIERS, constant, drain, harmless, scripted, submit
 
@@ -33,7 +33,7 @@ class Slot:
 
         def scores(logits):
             greedy = torch.tensor([[False]]) if self.temperature else None
-            sampler = Sampler(VOCAB, torch.tensor([[float(self.temperature)]]), greedy)
+            sampler = LogitsProcessor(VOCAB, torch.tensor([[float(self.temperature)]]), greedy)
             return sampler.score(torch.tensor(logits).expand(1, 2, -1), torch.tensor([[x]]))
 
         block = Block(
@@ -44,7 +44,7 @@ class Slot:
             pivot_scorer=harmless,
         )
         numbers = torch.tensor([[*self.rule.numbers(), 0.0]])
-        verifiers = Verifiers({type(self.rule): 0}, torch.tensor([[0]]), numbers)
+        verifiers = BatchRules({type(self.rule): 0}, torch.tensor([[0]]), numbers)
         chance = Uniforms(
             *(torch.full((1, 2), each, dtype=torch.float64) for each in (u, coin, pick))
         )

@@ -11,7 +11,7 @@ from transformers import (
 
 from draftgate.round.randomness import as_int64, stream_key, uniforms
 from draftgate.verify.race import draw
-from draftgate.verify.sampling import Cutoffs, Penalties, Sampler
+from draftgate.verify.sampling import Cutoffs, LogitsProcessor, Penalties
 from tests.support.reference import draw_by_inversion
 
 
@@ -33,7 +33,7 @@ def test_the_sampling_view_equals_transformers(top_k, top_p, candidates):
     seen = torch.zeros(1, 1, 1000, dtype=torch.bool).scatter(2, prompt[None], True)
     penalties = Penalties(seen, torch.zeros(1, 1, 1000), column(1.3), column(0.0), column(0.0))
     cutoffs = (Cutoffs([0], column(top_k), column(top_p), column(0.0), candidates),)
-    sampler = Sampler(1000, column(0.7), column(False), cutoffs, penalties)
+    sampler = LogitsProcessor(1000, column(0.7), column(False), cutoffs, penalties)
     probs = sampler.score(logits[None], prompt[:, :0]).probs
     torch.testing.assert_close(probs[0], expected.softmax(-1))
 

@@ -1,1 +1,1 @@
-"""The ways to guess what the target will say. `protocol.py` is the seam, and `registry.py` lists them."""
+"""The ways to draft tokens. `protocol.py` is their interface, and `registry.py` lists them."""

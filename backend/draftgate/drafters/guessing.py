@@ -9,7 +9,7 @@ from draftgate.verify.rejection_sampler import RejectionSampler
 class GuessingDrafter(Drafter):
     @abstractmethod
     def guess(self, sequence: SequenceView, most: int) -> list[tuple[int, float]]:
-        """Up to `most` next tokens, each with its risk. It is asked more than once a round."""
+        """Up to `most` next tokens, each with its rejection probability. Called several times a round."""
 
     def rejection_probs(self, sequence: SequenceView, most: int) -> list[float]:
         return [rejection_prob for _, rejection_prob in self._fitting(sequence, most)]
@@ -21,7 +21,7 @@ class GuessingDrafter(Drafter):
         return Proposal(inputs.guesses[:, : inputs.width] * inputs.k.sign()[:, None], inputs.k)
 
     def _fitting(self, sequence: SequenceView, most: int) -> list[tuple[int, float]]:
-        """What a grammar forces, and then the guess for as long as the grammar allows it."""
+        """The tokens that a grammar forces, and then as much of the guess as the grammar allows."""
         guess, constraint = self.guess(sequence, most), sequence.constraint
         if not constraint:
             return guess

@@ -40,7 +40,7 @@ class DraftModel(Drafter):
         self.cache = PagePool(runner.capacity, resources.prefix_reuse)
         self.stops_early = runner.device.type == "cpu"  # on a GPU, each look would stall the round
         self._page_tables: dict[SequenceView, PageTable] = {}
-        self._reusable: dict[SequenceView, int] = {}  # asked once, since it hashes the whole prompt
+        self._reusable: dict[SequenceView, int] = {}  # cached, since asking hashes the whole prompt
         self._blank: Tensor | None = None  # [0, 1, head rows], in the dtype of its logits
         self._steps, self._token_seconds = CostCurve({1: 0}), 0.0
 
@@ -55,7 +55,7 @@ class DraftModel(Drafter):
         return self._page_tables.get(sequence)
 
     def can_run_ahead(self, sequence: SequenceView) -> bool:
-        # After a round that it sat out, it may be further behind than its first step can read.
+        # After a round without this drafter, the cache may lack more than the first step can read.
         return sequence.drafter is self or len(sequence.tokens) >= self._context
 
     def graph_width(self, sequence: SequenceView) -> int:
@@ -65,7 +65,7 @@ class DraftModel(Drafter):
         if (page_table := self._page_tables.get(sequence)) is None:
             page_table = self._page_tables[sequence] = PageTable(sequence.tokens, sequence.salt)
             self.cache.adopt_prefix(page_table)
-        return self.cache.grow(page_table, min(sequence.reach, self._context))
+        return self.cache.grow(page_table, min(sequence.reserved_length, self._context))
 
     def prefill(self, sequences: list[SequenceView]) -> set[SequenceView]:
         page_tables, width = self._page_tables, self.step_width
@@ -73,7 +73,7 @@ class DraftModel(Drafter):
         if not behind:
             return set()
         for page_table in behind:
-            self.cache.adopt_prefix(page_table)  # another may have read its prefix meanwhile
+            self.cache.adopt_prefix(page_table)  # another request may have read it since
         shortest_first = sorted(behind, key=lambda page_table: page_table.unread)
         if chunks := self.cache.plan_prefill(shortest_first, self._prefill_tokens, width):
             self._read_chunks(chunks, [behind[each.page_table] for each in chunks])
@@ -92,12 +92,12 @@ class DraftModel(Drafter):
         numbers = torch.arange(width + 1, device=k.device)[:, None]
         counts, starts = (numbers < k + bonus).long(), first.starts + first.counts - 1 + numbers
         steps = max((row.k + row.needs_draft_bonus for row in rows if row), default=width)
-        if not self._runner.capturable:  # it cannot take a step in which every row is idle
+        if not self._runner.capturable:  # such a runner cannot take a step of idle rows only
             steps = int((k + bonus).max())
-        patience = _Patience(rows) if any(row and row.min_acceptance for row in rows) else None
-        feed = None
+        early_stop = _EarlyStop(rows) if any(row and row.min_acceptance for row in rows) else None
+        constrained = None
         if any(row and row.constraint for row in rows):
-            feed = _MaskedFeed(
+            constrained = _ConstrainedSteps(
                 [self._page_tables[row] if row else PageTable([]) for row in rows], masks, first
             )
 
@@ -105,8 +105,10 @@ class DraftModel(Drafter):
         while step < steps:
             live = counts[step]
             batch: Batch | None = first
-            if feed:
-                batch = feed.next(drafts[:, :step], live, self._widest(sampler.metadata.slots))
+            if constrained:
+                batch = constrained.next(
+                    drafts[:, :step], live, self._most_skipped(sampler.metadata.slots)
+                )
             elif step:
                 tokens = drafts[:, step - 1, None]
                 batch = Batch(
@@ -117,14 +119,16 @@ class DraftModel(Drafter):
             if step < width:
                 sampler.draw_draft(drafts, step, live)
             step += 1
-            if patience and step < width:
+            if early_stop and step < width:
                 # This slot stays whatever it holds. Only the next one is given up.
-                hopeless = patience.is_spent(sampler.confidence(logits, step - 1).numpy(), step)
-                k = torch.where(torch.from_numpy(hopeless), k.clamp(max=step), k)
+                stopping = early_stop.should_stop(
+                    sampler.confidence(logits, step - 1).numpy(), step
+                )
+                k = torch.where(torch.from_numpy(stopping), k.clamp(max=step), k)
                 counts = (numbers < k + bonus).long()
                 width, steps = int(k.max()), int((k + bonus).max())
-        read = feed.added() if feed else first.counts + (k + bonus - 1).clamp(min=0)
-        return Proposal(drafts[:, :width], k, self._kept(read, first))
+        read = constrained.added() if constrained else first.counts + (k + bonus - 1).clamp(min=0)
+        return Proposal(drafts[:, :width], k, self._tokens_to_keep(read, first))
 
     def _first_step(self, inputs: DraftInputs, live: Tensor) -> Batch:
         """live: [rows], each 0 or 1. The pass that reads all that the cache lacks."""
@@ -133,7 +137,9 @@ class DraftModel(Drafter):
         if sequences:
             width = min(self.step_width, max(map(self._most_unread, sequences)))
             pages = 1 + max(self._page_tables[each].pages[0] for each in sequences)
-            extent = PassBounds(pages, min(self._context, max(each.reach for each in sequences)))
+            extent = PassBounds(
+                pages, min(self._context, max(each.reserved_length for each in sequences))
+            )
         unread = self._unread(inputs) * live
         columns = torch.arange(RECENT_TOKENS, RECENT_TOKENS + width, device=live.device)
         tokens = inputs.recent.gather(1, (columns - unread[:, None]).clamp(max=RECENT_TOKENS - 1))
@@ -146,11 +152,11 @@ class DraftModel(Drafter):
     def _most_unread(self, sequence: SequenceView) -> int:
         return sequence.pending_tokens or self._page_tables[sequence].unread
 
-    def _kept(self, read: Tensor, first: Batch) -> Tensor:
+    def _tokens_to_keep(self, read: Tensor, first: Batch) -> Tensor:
         """read: [rows], the tokens that all the steps read. Returns those that may stay cached."""
         return read
 
-    def _widest(self, slots: int) -> int:
+    def _most_skipped(self, slots: int) -> int:
         """The most tokens that skipping forced slots may leave for one step to read."""
         if not self._skips_forced or self._blank is None:
             return 0
@@ -194,7 +200,7 @@ class DraftModel(Drafter):
         return max(self._steps(1), unread * self._token_seconds) if unread > self.step_width else 0
 
 
-class _MaskedFeed:
+class _ConstrainedSteps:
     """The steps of a round with constraints, whose drafts the host must read one by one.
 
     A slot at which every row's token is forced takes no step: the next step reads that token too.
@@ -205,11 +211,11 @@ class _MaskedFeed:
         self._masks, self._first = masks, first
         self._read = np.array([each.computed for each in self._page_tables])
 
-    def next(self, drafts: Tensor, live: Tensor, widest: int) -> Batch | None:
+    def next(self, drafts: Tensor, live: Tensor, most_skipped: int) -> Batch | None:
         """drafts: [rows, slots so far]; live: [rows], each 0 or 1."""
         both = torch.cat([live[:, None], drafts], 1).cpu().numpy()
         alive, drafted = both[:, 0] > 0, both[:, 1:].tolist()
-        self._masks.reach({row: drafted[row] for row in np.flatnonzero(alive).tolist()})
+        self._masks.compute({row: drafted[row] for row in np.flatnonzero(alive).tolist()})
         unread = [
             (each.tokens[read:] + own[max(0, read - len(each.tokens)) :]) * bool(is_alive)
             for each, own, read, is_alive in zip(
@@ -217,7 +223,7 @@ class _MaskedFeed:
             )
         ]
         counts = np.array([len(each) for each in unread])
-        if counts.max() < widest and self._masks.host_forced[alive, drafts.shape[1]].all():
+        if counts.max() < most_skipped and self._masks.host_forced[alive, drafts.shape[1]].all():
             return None
         sent = on_device(
             {"tokens": table(unread), "starts": self._read, "counts": counts}, drafts.device
@@ -231,22 +237,22 @@ class _MaskedFeed:
         return on_device({"added": added}, self._first.pages.device)["added"]
 
 
-class _Patience:
-    """Follows how likely each row's drafts are to stand, from the draft model's own confidence."""
+class _EarlyStop:
+    """Ends a row's drafting once the draft model's confidence makes the next slot a poor bet."""
 
     def __init__(self, rows: list[SequenceView | None]) -> None:
-        # A good record makes up for low confidence, as under a lenient rule.
+        # Few observed rejections make up for low confidence, as under a lenient rule.
         self._calibration = np.array([min(row.calibration, 1) if row else 0 for row in rows])
         most = max(row.k for row in rows if row)
         self._min_acceptance = table(
             [row.min_acceptance if row else [] for row in rows], most, np.float32
         )
-        self._standing = np.ones(len(rows))
+        self._all_accepted = np.ones(len(rows))
 
-    def is_spent(self, confidence: NDArray[Any], slot: int) -> NDArray[np.bool_]:
+    def should_stop(self, confidence: NDArray[Any], slot: int) -> NDArray[np.bool_]:
         """confidence: [rows], at the slot before this one."""
-        self._standing *= 1 - self._calibration * (1 - confidence)
+        self._all_accepted *= 1 - self._calibration * (1 - confidence)
         return (
-            self._standing * (1 - self._calibration * _USUAL_REJECTION_PROB)
+            self._all_accepted * (1 - self._calibration * _USUAL_REJECTION_PROB)
             < self._min_acceptance[:, slot]
         )

@@ -1,6 +1,6 @@
-"""The one seam between the engine and a way of drafting.
+"""The interface between the engine and a way of drafting.
 
-In each round a sequence is drafted for by one drafter, or by none.
+In each round, a sequence gets its drafts from one drafter or from none.
 """
 
 from abc import ABC, abstractmethod
@@ -23,35 +23,29 @@ RECENT_TOKENS = MAX_DRAFT_TOKENS + 1
 class SequenceView(Protocol):
     """What a drafter sees of a sequence. It is hashable, and its tokens only ever grow."""
 
-    tokens: list[int]
+    tokens: list[int]  # the prompt and the committed output
     max_length: int
-    pending_tokens: (
-        int  # the most tokens that a round which the host has not read yet may add to them
-    )
-    target: PageTable  # how far the target has read them, and into which pages
-    salt: bytes  # nothing may be shared between sequences whose salts differ
-    constraint: Constraint | None  # a draft that it forbids is rejected, whoever made it
+    pending_tokens: int  # the most tokens that the round in flight may add; 0 if there is none
+    target: PageTable  # its pages in the target's cache
+    salt: bytes  # sequences whose salts differ must share nothing
+    constraint: Constraint | None  # a draft that this forbids is rejected, whoever made it
     needs_draft_bonus: bool  # its rule reads the draft's distribution after the last draft too
-    k: int  # the most that this round may draft
-    calibration: (
-        float  # how often its drafts have failed, over how often their `rejection_probs` said
-    )
-    min_acceptance: list[
-        float
-    ]  # how likely each slot must be to stand, to be worth it; empty if all are
+    k: int  # the most tokens to draft in this round
+    calibration: float  # observed rejections divided by predicted rejections
+    min_acceptance: list[float]  # the probability that pays for each slot; empty means draft all
 
     @property
     def drafter(self) -> "Drafter | None":
-        """The one that was last chosen for it."""
+        """The drafter that was last chosen for the sequence."""
 
     @property
-    def reach(self) -> int:
-        """The tokens that a cache must have room for in the coming round."""
+    def reserved_length(self) -> int:
+        """The number of tokens that a cache must have room for in the coming round."""
 
 
 @dataclass(frozen=True)
 class DrafterResources:
-    """What the server has loaded, for a drafter to take its parts from."""
+    """The loaded models and options from which a drafter is built."""
 
     draft: Runner | None
     prefix_reuse: bool
@@ -86,40 +80,40 @@ class Proposal(NamedTuple):
 
 class Drafter(ABC):
     name: ClassVar[str]  # as a request's `drafter` spells it
-    # Without one, drafts are verified losslessly under every rule: there is no aligned model behind
-    # them, and they may be copied from text that an attacker wrote.
+    # Drafts without a distribution are verified losslessly under every rule but `bounded`. No aligned
+    # model is behind them, and they may be copied from text that an attacker wrote.
     has_distribution: ClassVar[bool] = False
-    needs_draft_model: ClassVar[bool] = False  # and so is left out under `--draft none`
+    needs_draft_model: ClassVar[bool] = False  # it runs the checkpoint that `--draft` names
     step_width: ClassVar[int] = 0  # the most tokens that its model reads in one pass of a round
     stops_early = False  # it obeys `min_acceptance`, and so may be given a larger k
     cache: PagePool | None = None
 
     def __init__(self, resources: DrafterResources) -> None:  # noqa: B027
-        """One serves all the requests of an engine."""
+        """One instance serves all the requests of an engine."""
 
     @abstractmethod
     def rejection_probs(self, sequence: SequenceView, most: int) -> list[float]:
-        """For each token that it could draft now, the chance of a rejection there once reached."""
+        """For each token that could be drafted now, the probability of a rejection once it is reached."""
 
     @abstractmethod
     def propose(self, inputs: DraftInputs, sampler: RejectionSampler) -> Proposal:
-        """Its part of the round's program. One with a distribution draws through `sampler`.
+        """Drafts on the device. A drafter with a distribution draws its tokens through `sampler`.
 
-        Whether it drafts a slot must not depend on the token drawn there: that biases the output.
+        Whether a slot is drafted must not depend on the token drawn there: that biases the output.
         """
 
     def guesses(self, sequence: SequenceView) -> list[int]:
         """The drafts of a drafter that works on the host. They are sent with the round."""
         return []
 
-    # The rest is for a drafter that has a cache, or that takes time.
+    # The remaining methods are for a drafter that has a cache, or that takes time.
 
     def page_table(self, sequence: SequenceView) -> PageTable | None:
-        """The sequence's share of its cache, which the device's state follows."""
+        """The sequence's pages in the drafter's cache, which are copied to the device."""
         return None
 
     def can_run_ahead(self, sequence: SequenceView) -> bool:
-        """Whether it can do without the tokens of the round in flight, which only the device has."""
+        """Whether the next round can be planned before the host has read the round in flight."""
         return False
 
     def graph_width(self, sequence: SequenceView) -> int:
@@ -127,26 +121,27 @@ class Drafter(ABC):
         return sequence.k
 
     def reserve(self, sequence: SequenceView) -> bool:
-        """Make room for k drafts, or return False."""
+        """Makes room in the cache for the coming round. Returns False if there is none."""
         return True
 
     def prefill(self, sequences: list[SequenceView]) -> set[SequenceView]:
-        """Read up on those that it is about to draft for. Returns those that need another step."""
+        """Reads unread tokens into the cache. Returns the sequences that need another step of this."""
         return set()
 
     def commit(self, sequence: SequenceView, computed: int) -> None:  # noqa: B027
-        """The round that it drafted is committed, and by the device's count left so many tokens in
-        its cache. The sequence may have kept fewer."""
+        """Rolls the cache back after a round, which left `computed` tokens in it. The sequence may
+        have kept fewer."""
 
     def release(self, sequence: SequenceView) -> None:  # noqa: B027
-        """The sequence has ended, or must give its pages back for a time."""
+        """Frees the pages of a sequence that has ended or been preempted."""
 
     def measure(self, max_batch_size: int) -> None:  # noqa: B027
-        """Time itself, before any request, for the next two."""
+        """Times the drafter's passes at start-up, for the next two methods."""
 
     def slot_seconds(self, rows: int) -> float:
-        """To draft one more token for each of so many rows."""
+        """The time to draft one more token for each of this many rows."""
         return 0
 
     def prefill_seconds(self, sequence: SequenceView) -> float:
+        """The time to read the tokens that the cache lacks, before any can be drafted."""
         return 0

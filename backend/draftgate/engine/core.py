@@ -1,4 +1,4 @@
-"""The engine. `submit` and `cancel` are for any thread; `step` belongs to one."""
+"""The engine. Any thread may call `submit` and `cancel`, and one thread calls `step`."""
 
 import logging
 import time
@@ -43,7 +43,7 @@ from draftgate.verify.rules.pad import USUAL_SIGMA
 
 MIN_CANCELLABLE_ID = 16  # characters; a shorter id could be guessed by another client
 _SCORED_AT_ONCE = 64  # tokens of a prompt, each of which takes a row of logits
-_NAP_SECONDS = 0.002
+_GRAMMAR_POLL_SECONDS = 0.002
 
 _log = logging.getLogger(__name__)
 
@@ -118,7 +118,7 @@ class Engine:
         self.failures_in_a_row = 0
         self.batch_sizes: deque[int] = deque(maxlen=4096)  # of recent rounds, for the metrics
 
-        self._generations = RequestQueue(pair.vocabulary, options.max_batch_size + limits.max_queue)
+        self._queue = RequestQueue(pair.vocabulary, options.max_batch_size + limits.max_queue)
 
     def adapt(self) -> None:
         """Time the passes, and from now on choose k for the requests that leave it open."""
@@ -132,9 +132,9 @@ class Engine:
         self.admission = replace(self.admission, adaptive=True)
 
     def reread_admission(self) -> AdmissionConfig:
-        """From the operator's files, to be assigned to `admission`. Raises SetupError."""
+        """Reads the policy and keys again. The caller assigns the result. Raises SetupError."""
         admission, path = self.admission.reread(), self.admission.limits.policy
-        # More likely caught half-written than meant.
+        # A policy that has become empty is more likely half written than meant.
         warning = empty_policy_warning(admission.limits, admission.policy)
         if warning and not self.admission.policy.is_empty:
             raise SetupError(warning)
@@ -143,18 +143,18 @@ class Engine:
         return admission
 
     def prepare_grammars(self) -> None:
-        """Otherwise the first request with a grammar does this, and holds the others up for a moment."""
-        _ = self._generations.compiler, self.pair.vocabulary.index
+        """Builds the token tables now. Otherwise the first request with a grammar would delay others."""
+        _ = self._queue.compiler, self.pair.vocabulary.index
 
     @property
     def busy(self) -> bool:
-        return bool(self._generations)
+        return bool(self._queue)
 
     @property
     def occupancy(self) -> Occupancy:
         scheduler = self._scheduler
         running = len(scheduler.running)
-        waiting = max(0, len(self._generations) - running)
+        waiting = max(0, len(self._queue) - running)
         use = max(pool.in_use / pool.capacity.pages for pool in self._caches)
         drafters_use = sum(pool.in_use for pool in self._caches[1:])
         return Occupancy(running, waiting, scheduler.target.in_use, drafters_use, use)
@@ -170,7 +170,7 @@ class Engine:
         """Raises RequestError, or promises the listener exactly one final update for each answer.
 
         `until_rejection` ends the request at its first rejected draft, and describes that draft.
-        `admission` are those of its key, if it has one.
+        `admission` is that of the request's API key, if it has one.
         """
         request = Request.admit(prompt, settings, admission or self.admission)
         return self.enqueue(request, listener, until_rejection)
@@ -190,23 +190,23 @@ class Engine:
                 until_rejection=until_rejection,
             ).answers
 
-        return self._generations.put(request, answers)
+        return self._queue.put(request, answers)
 
     def cancel(self, request_id: str, key: str | None = None) -> bool:
         """Returns whether a request had this id and this key."""
         check_cancellable(request_id)
-        own = [each for each in self._generations.snapshot() if each.request.admission.key == key]
+        own = [each for each in self._queue.snapshot() if each.request.admission.key == key]
         found = [each for each in own if each.request.settings.id == request_id]
         for generation in found:
             generation.cancel()
         return bool(found)
 
     def cancel_all(self) -> None:
-        for generation in self._generations.snapshot():
+        for generation in self._queue.snapshot():
             generation.cancel()
 
     def stop_all(self) -> None:
-        """For the thread that steps it: cancel everything, and see it to its end."""
+        """Cancels every request, and steps until all have ended. Only for the stepping thread."""
         self.cancel_all()
         while self.busy:
             self.step()
@@ -220,7 +220,8 @@ class Engine:
             "ignore_eos": True,
         }
         usual = min(DEFAULT_DRAFT_TOKENS, self.admission.largest_k)
-        admission = replace(self.admission, policy=Policy())  # which is for clients
+        # The policy binds clients, and might refuse this.
+        admission = replace(self.admission, policy=Policy())
         for k in (0, usual) if on_gpu else (usual,):
             ended: list[Update] = []
             request = Request.admit(prompt, settings | {"num_draft_tokens": k}, admission)
@@ -232,42 +233,43 @@ class Engine:
 
     @torch.inference_mode()
     def step(self) -> None:
-        """Schedule, launch, commit. Running ahead, it commits the round of the step before."""
+        """Schedule, prefill, launch a round, and commit one: on a GPU, that of the previous step."""
         self.stopwatch.start()
-        self._take_in()
-        in_line = self._scheduler.next_in_line()
-        suspects = self._scheduler.running + in_line
+        self._take_arrivals()
+        waiting = self._scheduler.next_in_line()
+        at_risk = self._scheduler.running + waiting
         try:
-            plan = self._plan(in_line)
+            plan = self._plan(waiting)
             if plan is None:
                 self._commit()
                 plan = self._plan(self._scheduler.next_in_line())
                 assert plan is not None, "only a round in flight holds up a plan"
-            suspects = self._scheduler.running.copy()  # those who still wait have lost nothing
+            # A failure spares the requests that still wait.
+            at_risk = self._scheduler.running.copy()
             plan = self._score_prompts(plan)
-            ready = self._catch_up(plan.round)
+            ready = self._prefill_drafters(plan.round)
             mixed = ready and self.pair.target.mixes_prefill
             self._prefill([] if mixed else plan.prefill)
             self._round(ready, plan.prefill if mixed else [])
         except Exception as error:
-            self._fail(suspects, error)
+            self._fail(at_risk, error)
 
-    def _plan(self, in_line: list[Sequence]) -> StepPlan | None:
-        """None if the round in flight must be committed first."""
+    def _plan(self, waiting: list[Sequence]) -> StepPlan | None:
+        """Chooses the drafters, k and pages. None if the round in flight must be committed first."""
         scheduler, ahead = self._scheduler, bool(self._pipeline)
-        batch = {each: self._generations[each].request for each in scheduler.running + in_line}
+        batch = {each: self._queue[each].request for each in scheduler.running + waiting}
         # A constraint's masks follow from the tokens before them, which only the host can work out.
         if ahead and any(each.constraint for each in batch):
             return None
         self.stopwatch.lap("scheduling")
         assigned = self._pacer.assign(
-            batch, stalled=set(in_line if scheduler.short_of_room else ())
+            batch, stalled=set(waiting if scheduler.short_of_room else ())
         )
         self.stopwatch.lap("choosing k")
-        plan = scheduler.plan(in_line, ahead) if assigned else None
-        for sequence in in_line:
+        plan = scheduler.plan(waiting, ahead) if assigned else None
+        for sequence in waiting:
             if sequence.target.pages:
-                self._generations[sequence].note_time("first_scheduled_time_ns")
+                self._queue[sequence].note_time("first_scheduled_time_ns")
         self.stopwatch.lap("scheduling")
         return plan
 
@@ -283,23 +285,21 @@ class Engine:
             else _SCORED_AT_ONCE
         )
         for sequence in scoring:
-            generation, start = self._generations[sequence], sequence.target.computed
+            generation, start = self._queue[sequence], sequence.target.computed
             chunk = chunks.pop(sequence.target, PrefillChunk(sequence.target, start, 0))
             sizes = width, self.pair.vocabulary.size, generation.request.settings.top_logprobs or 0
             generation.take_prompt_scores(start, score_chunk(target, chunk, *sizes))
             self._scheduler.target.mark_prefilled([chunk])
             if generation.ended:
                 self._report(generation)
-        return StepPlan(
-            [*chunks.values()], [each for each in plan.round if each in self._generations]
-        )
+        return StepPlan([*chunks.values()], [each for each in plan.round if each in self._queue])
 
-    def _catch_up(self, sequences: list[Sequence]) -> list[Generation]:
-        """Returns those whose drafters are ready. No drafter reads a prompt before it is needed."""
+    def _prefill_drafters(self, sequences: list[Sequence]) -> list[Generation]:
+        """Prefills each drafter's cache. Returns the requests that can be drafted for in this round."""
         behind: set[SequenceView] = set()
         for drafter in self.drafters.values():
             behind |= drafter.prefill([each for each in sequences if each.drafter is drafter])
-        return [self._generations[each] for each in sequences if each not in behind]
+        return [self._queue[each] for each in sequences if each not in behind]
 
     def _prefill(self, chunks: list[PrefillChunk]) -> None:
         if chunks:
@@ -334,27 +334,25 @@ class Engine:
         _log.error("an engine step failed", exc_info=error)
         self.failures_in_a_row += 1
         everyone = dict.fromkeys(sequences + self._scheduler.running)
-        for generation in [
-            self._generations[each] for each in everyone if each in self._generations
-        ]:
+        for generation in [self._queue[each] for each in everyone if each in self._queue]:
             generation.error = GenerationError(f"the engine failed: {error}")
             self._report(generation)
 
-    def _take_in(self) -> None:
+    def _take_arrivals(self) -> None:
         """Queue what arrived, and end what was cancelled or is out of time."""
-        arrivals, ended = self._generations.take(time.monotonic())
+        arrivals, ended = self._queue.take(time.monotonic())
         for sequence in arrivals:
             self._scheduler.add(sequence)
         for generation in ended:
             self._report(generation)
         if self.busy and not (self._scheduler.running or self._scheduler.waiting):
-            time.sleep(_NAP_SECONDS)  # only grammars are being compiled
+            time.sleep(_GRAMMAR_POLL_SECONDS)  # only grammars are being compiled
 
     def _report(self, generation: Generation) -> None:
-        # Its place is freed first, so that a client who hears "done" is never refused for it.
+        # The place is freed first, so that a client's next request cannot be refused for it.
         if generation.ended:
             self._scheduler.remove(generation.sequence)
-            self._generations.remove(generation)
+            self._queue.remove(generation)
         generation.report()
 
 

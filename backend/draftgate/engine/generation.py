@@ -11,7 +11,7 @@ from draftgate.engine.log_probs import TokenScore, entry, prompt_entries
 from draftgate.engine.sampling_params import sampling_params
 from draftgate.engine.update import AnswerSummary, DraftCounts, FinishReason, Rejection, Update
 from draftgate.round.randomness import stream_key
-from draftgate.round.results import Outcome
+from draftgate.round.results import RowResult
 from draftgate.round.state import LOSSLESS, RequestRow
 from draftgate.scheduling.scheduler import Sequence
 from draftgate.text.dialects import UNKNOWN
@@ -27,8 +27,7 @@ _RELAXED = int(Origin.RELAXED)
 
 
 class AnswerGroup:
-    """The answers to one request, and all that they share. It is worked out once, however many
-    answers there are."""
+    """The answers to one request, and everything that they share, which is worked out once."""
 
     def __init__(
         self,
@@ -53,8 +52,7 @@ class AnswerGroup:
         self.end_ids = vocabulary.eos_ids
         if settings.end_id is not None:
             self.end_ids = frozenset({settings.end_id} - {-1})
-        # A block with none of these ids or characters cannot concern the guard, or end the answer but by a
-        # stop word.
+        # Apart from stop words, only these ids and characters can end an answer or concern the guard.
         self.notable_ids = vocabulary.special_or_eos
         if not self.end_ids <= self.notable_ids:
             self.notable_ids |= self.end_ids
@@ -81,9 +79,9 @@ class Generation:
             api_key=admission.key,
             salt=f"{admission.key}/{settings.cache_salt}".encode(errors="surrogatepass"),
             scoring=settings.prompt_logprobs and not self._index,
-            leader=group.answers[0].sequence if self._index else None,
+            first_answer=group.answers[0].sequence if self._index else None,
         )
-        self.key = stream_key(settings.seed, request.seed_salt, self._index)
+        self.random_key = stream_key(settings.seed, request.seed_salt, self._index)
         self.rounds = 0
         self.spent = 0.0  # by its rule's ledger
         dialect = vocabulary.dialect
@@ -94,15 +92,15 @@ class Generation:
 
         self._vocabulary = vocabulary
         self._detokenizer = Detokenizer(vocabulary, request.prompt)
-        self._held = ""  # text that may be the start of a stop word
-        self._reporter = None
+        self._held_text = ""  # text that may be the start of a stop word
+        self._client_parser = None
         has_tools = settings.has_tools or "{" in settings.tools
         if settings.return_events:
-            self._reporter = ClientParser(AnswerParser(dialect, has_tools, answer_prefix))
-        # Its calls cannot be found, so any token may be part of one.
+            self._client_parser = ClientParser(AnswerParser(dialect, has_tools, answer_prefix))
+        # Calls in an unknown dialect cannot be found, so any token may be part of one.
         self._unguardable = has_tools and dialect is UNKNOWN and policy.strict_tool_calls
         self._always_strict = self._unguardable or isinstance(request.rule, Lossless)
-        self._at_rest = False  # nothing is half read, and nothing needs its tokens one by one
+        self._takes_blocks = False  # no marker is half read, and no option needs single tokens
         self._origins: list[int] = []
         self._relaxed_log_probs: list[float] = []
         self._drafts = DraftCounts()
@@ -126,7 +124,7 @@ class Generation:
 
     @property
     def strict(self) -> bool:
-        """Its rule has no say in the next round."""
+        """Whether the next round is verified losslessly, whatever the request's rule."""
         return self._always_strict or self.guard.in_call
 
     def cancel(self) -> None:
@@ -149,18 +147,18 @@ class Generation:
         # A constraint bans the end itself, since it knows when nothing else is left.
         bans = self.group.end_ids and not self.sequence.constraint
         params = params._replace(
-            since_armed=self.guard.since_armed,
+            strict_position=self.guard.strict_position,
             spent=self.spent,
             banned_until=max(0, params.banned_until - self.generated) if bans else 0,
             rule=LOSSLESS if self.strict else params.rule,
-            reported=params.reported or self.group.until_rejection,
+            wants_log_probs=params.wants_log_probs or self.group.until_rejection,
         )
         return RequestRow(
             tokens=self.sequence.tokens,
             max_length=self.sequence.max_length,
             params=params,
             numbers=request.rule_numbers,
-            key=self.key,
+            key=self.random_key,
             rounds=self.rounds,
             prompt_length=len(request.prompt),
             end_ids=self.group.end_ids,
@@ -172,7 +170,7 @@ class Generation:
         )
 
     def take_prompt_scores(self, start: int, scored: list[TokenScore]) -> None:
-        """For the tokens after `start`, on behalf of all the answers. A preemption restarts it."""
+        """Stores the scores of the prompt's tokens after `start`, for all the request's answers."""
         self._prompt_scores[start:], prompt = scored, self.request.prompt
         if len(self._prompt_scores) == len(prompt) - 1:
             entries = prompt_entries(self._vocabulary, prompt, self._prompt_scores)
@@ -182,33 +180,33 @@ class Generation:
                 if not self.request.max_tokens:
                     answer.finish_reason = "length"
 
-    def commit(self, outcome: Outcome, drafter: str | None) -> bool:
+    def commit(self, result: RowResult, drafter: str | None) -> bool:
         """Take a round's tokens. Returns whether the state that the round left on the device still
         holds: it does not if the answer ended or re-armed, or entered or left a tool call."""
         if not self.rounds:
             self.note_time("first_token_time_ns")
         self.rounds += 1
-        if self._at_rest and self._take_block(outcome):
-            taken, in_step = len(outcome.tokens), True
+        if self._takes_blocks and self._take_block(result):
+            taken, state_holds = len(result.tokens), True
         else:
-            taken, in_step = self._take_one_by_one(outcome)
-            self._at_rest = (
+            taken, state_holds = self._take_one_by_one(result)
+            self._takes_blocks = (
                 self.guard.at_rest
                 and self._detokenizer.started
                 and not self.sequence.constraint
                 and self.request.settings.top_logprobs is None
             )
-        accepted = len(outcome.tokens) - 1
+        accepted = len(result.tokens) - 1
         # A block cut short among its accepted drafts says nothing about those that follow.
         if drafter:
-            drafted = outcome.drafted if taken > accepted else taken
+            drafted = result.drafted if taken > accepted else taken
             self._drafts.add(drafter, drafted, min(taken, accepted))
-        if self.group.until_rejection and taken > accepted and accepted < outcome.drafted:
-            assert outcome.rejection is not None
-            token, *features = outcome.rejection
+        if self.group.until_rejection and taken > accepted and accepted < result.drafted:
+            assert result.rejection is not None
+            token, *features = result.rejection
             self._rejection = Rejection(int(token), features[:2], features[2:])
-            self.finish_reason, in_step = "stop", False
-        return in_step
+            self.finish_reason, state_holds = "stop", False
+        return state_holds
 
     def report(self) -> None:
         """Tell the listener what is new: at the end, and after every round of a stream."""
@@ -222,40 +220,40 @@ class Generation:
             for other in self.group.answers if self.sequence.scoring else ():
                 other.error = self.error  # they were waiting for this one's scores of the prompt
         elif self.finish_reason:
-            update.text += self._held
-            if self._reporter and update.events is not None:
-                update.events += self._reporter.finish(self._held)
+            update.text += self._held_text
+            if self._client_parser and update.events is not None:
+                update.events += self._client_parser.finish(self._held_text)
             update.summary = self._summary(self.finish_reason)
         if update.final:  # which frees it at once, with no cycle left for the collector
             self.group.answers = [each for each in self.group.answers if each is not self]
         self.group.listener(update)
 
-    def _take_block(self, outcome: Outcome) -> bool:
+    def _take_block(self, result: RowResult) -> bool:
         """Takes all the tokens at once, unless one could matter to a stop, a marker or the length."""
-        tokens, sequence, group = outcome.tokens, self.sequence, self.group
+        tokens, sequence, group = result.tokens, self.sequence, self.group
         room = sequence.max_length - len(sequence.tokens)
-        if outcome.failed or len(tokens) >= room or not group.notable_ids.isdisjoint(tokens):
+        if result.failed or len(tokens) >= room or not group.notable_ids.isdisjoint(tokens):
             return False
         text, unfinished = self._detokenizer.peek(tokens)
         if not group.notable_characters.isdisjoint(text):
             return False
-        shown, held, stopped = group.stop_words.scan(self._held + text)
+        shown, held, stopped = group.stop_words.scan(self._held_text + text)
         if stopped:
             return False
-        self._detokenizer.unfinished, self._held = unfinished, held
-        self._record(tokens, outcome.origins, outcome.log_probs, outcome.charges)
+        self._detokenizer.unfinished, self._held_text = unfinished, held
+        self._record(tokens, result.origins, result.log_probs, result.charges)
         self._offset += len(text)
         self._unsent.append(shown)
-        if self._reporter and self._update.events is not None:
-            self._update.events += self._reporter.push(shown)
-        self.guard.take_block(outcome.counted)
+        if self._client_parser and self._update.events is not None:
+            self._update.events += self._client_parser.push(shown)
+        self.guard.take_block(result.strict_counts)
         return True
 
-    def _take_one_by_one(self, outcome: Outcome) -> tuple[int, bool]:
+    def _take_one_by_one(self, result: RowResult) -> tuple[int, bool]:
         """Returns how many tokens it took, and whether the device's state still holds."""
         constraint, was_strict = self.sequence.constraint, self.strict
-        for slot, token in enumerate(outcome.tokens):
-            if outcome.failed and slot == len(outcome.tokens) - 1:
+        for slot, token in enumerate(result.tokens):
+            if result.failed and slot == len(result.tokens) - 1:
                 self.error = GenerationError("the target model produced NaN or infinite logits")
                 return slot, False
             try:
@@ -264,11 +262,11 @@ class Generation:
             except RequestError as error:
                 self.error = error
                 return slot, False
-            rearmed = self._take(outcome, slot)
+            rearmed = self._take_token(result, slot)
             # What follows a marker or an opener was verified too leniently, so it is drafted again.
             if self.ended or rearmed or self.strict > was_strict:
                 return slot + 1, False
-        return len(outcome.tokens), self.strict == was_strict
+        return len(result.tokens), self.strict == was_strict
 
     def _record(
         self, tokens: list[int], origins: list[int], log_probs: list[float], charges: list[float]
@@ -285,54 +283,48 @@ class Generation:
             update.log_probs += log_probs
             self._cum_log_prob = sum(log_probs, self._cum_log_prob)
 
-    def _take(self, outcome: Outcome, slot: int) -> bool:
+    def _take_token(self, result: RowResult, slot: int) -> bool:
         """Returns whether this slot's token re-armed the correction."""
-        token, log_prob, counted = (
-            outcome.tokens[slot],
-            outcome.log_probs[slot],
-            outcome.counted[slot],
-        )
+        token, log_prob = result.tokens[slot], result.log_probs[slot]
         settings, update = self.request.settings, self._update
-        self._record([token], [outcome.origins[slot]], [log_prob], [outcome.charges[slot]])
+        self._record([token], [result.origins[slot]], [log_prob], [result.charges[slot]])
         if settings.top_logprobs is not None:
-            scored = TokenScore(
-                log_prob, outcome.top_log_probs[slot] if outcome.top_log_probs else []
-            )
-            update.entries["logprobs"].append(entry(self._vocabulary, token, self._offset, scored))
+            top = result.top_log_probs[slot] if result.top_log_probs else []
+            described = entry(self._vocabulary, token, self._offset, TokenScore(log_prob, top))
+            update.entries["logprobs"].append(described)
 
         spelling = self._vocabulary.special.get(token, "")
-        if (
-            token in self.group.end_ids and not settings.ignore_eos
-        ) or spelling in settings.stop_words:
+        is_end = token in self.group.end_ids
+        if (is_end and not settings.ignore_eos) or spelling in settings.stop_words:
             self.finish_reason = "stop"
             return False
         piece = self._detokenizer.push(token)
         self._offset += len(piece)
-        text, self._held, stopped = self.group.stop_words.scan(self._held + piece)
+        text, self._held_text, stopped = self.group.stop_words.scan(self._held_text + piece)
         self._unsent.append(text)
         if stopped:
-            self.finish_reason, self._held = "stop", ""
+            self.finish_reason, self._held_text = "stop", ""
         elif self.sequence.constraint and self.sequence.constraint.complete:
             self.finish_reason = "stop"
         elif self.generated == self.request.max_tokens:
             self.finish_reason = "length"
 
         is_marker = token in self._vocabulary.marker_tokens
-        if self._reporter and update.events is not None:
+        if self._client_parser and update.events is not None:
             if is_marker:
-                self._reporter.mark(spelling, len(self._held))
-            update.events += self._reporter.push(text)
-        rearmed = self.guard.take(piece, spelling, is_marker, counted)
-        if token in self.group.end_ids or token in self._vocabulary.eos_ids:
-            rearmed, self.guard.since_armed = True, 0
+                self._client_parser.mark(spelling, len(self._held_text))
+            update.events += self._client_parser.push(text)
+        rearmed = self.guard.take(piece, spelling, is_marker, result.strict_counts[slot])
+        if is_end or token in self._vocabulary.eos_ids:
+            rearmed, self.guard.strict_position = True, 0
         return rearmed
 
     def _blank_update(self) -> Update:
         asked = self.request.settings
         return Update(
-            len(self.request.prompt),
-            self._index,
-            asked.num_return_sequences,
+            prompt_tokens=len(self.request.prompt),
+            index=self._index,
+            answers=asked.num_return_sequences,
             entries={} if asked.top_logprobs is None else {"logprobs": []},
             log_probs=[] if asked.return_log_probs else None,
             events=[] if asked.return_events else None,
@@ -340,10 +332,8 @@ class Generation:
 
     def _summary(self, finish_reason: FinishReason) -> AnswerSummary:
         self.note_time("last_token_time_ns")
-        held, reused = (
-            -(-len(self.sequence.tokens) // self.group.page_size),
-            self.sequence.reused_pages,
-        )
+        held = -(-len(self.sequence.tokens) // self.group.page_size)
+        reused = self.sequence.reused_pages
         metrics = self._times | {
             "kv_cache_reused_blocks": reused,
             "kv_cache_alloc_new_blocks": held - reused,
@@ -351,15 +341,15 @@ class Generation:
         }
         wanted = self.request.settings.return_perf_metrics
         return AnswerSummary(
-            finish_reason,
-            self.generated,
-            self._drafts.total("drafted"),
-            self._drafts.total("accepted"),
-            self._receipt(),
-            metrics if wanted else None,
-            self._rejection,
-            self._times,
-            self._relaxed_log_probs,
+            finish_reason=finish_reason,
+            generated=self.generated,
+            drafted=self._drafts.total("drafted"),
+            accepted=self._drafts.total("accepted"),
+            receipt=self._receipt(),
+            perf_metrics=metrics if wanted else None,
+            rejection=self._rejection,
+            times=self._times,
+            relaxed_log_probs=self._relaxed_log_probs,
         )
 
     def _receipt(self) -> dict[str, Any]:

@@ -1,5 +1,7 @@
 """Follows an answer's text, and says where it must be verified losslessly."""
 
+from itertools import takewhile
+
 from draftgate.text.dialects import Dialect
 from draftgate.text.events import AnswerParser
 from draftgate.text.phrases import PhraseMatcher
@@ -45,7 +47,7 @@ class Guard:
         """`answer_prefix` is the prompt's part of this turn."""
         self.parser = AnswerParser(dialect, report_calls=False, answer_prefix=answer_prefix)
         self.markers = markers
-        self.since_armed = 0  # SecureSD's j, for the latest token
+        self.strict_position = 0  # SecureSD's j, for the latest token
         self.thought_tokens = 0
         self._strict_calls = strict_calls
         # The text is read twice, since a special token is spelt for some readers and not for others.
@@ -61,21 +63,23 @@ class Guard:
         """No marker, thought or call is half read. Only a marker's first character can change that."""
         return self.parser.in_prose and not (self._begun_as_shown or self._begun_as_spelt)
 
-    def take_block(self, counted: list[int]) -> None:
-        """Tokens that leave it `at_rest`, by what each takes of the strict window."""
+    def take_block(self, strict_counts: list[int]) -> None:
+        """Counts tokens that leave the guard `at_rest`, given what each uses of the strict window."""
         if self.parser.thinking:
-            self.thought_tokens += len(counted)
-        if DICTATED in counted:
-            self.since_armed, counted = 0, counted[len(counted) - counted[::-1].index(DICTATED) :]
-        self.since_armed += sum(counted)
+            self.thought_tokens += len(strict_counts)
+        if DICTATED not in strict_counts:
+            self.strict_position += sum(strict_counts)
+        else:  # the window starts again after the last such token
+            self.strict_position = sum(takewhile(DICTATED.__ne__, reversed(strict_counts)))
 
-    def take(self, piece: str, spelling: str, is_marker: bool, counted: int) -> bool:
-        """One token: its text, and its spelling if it is special. Returns whether it re-armed."""
+    def take(self, piece: str, spelling: str, is_marker: bool, strict_count: int) -> bool:
+        """Reads one token's text, and its spelling if it is special. Returns whether it re-armed."""
         ended = self.parser.calls_ended
         self.thought_tokens += self.parser.thinking
         self.parser.push(spelling if is_marker else piece)
         marked = self.markers.scan(self._begun_as_shown, piece)
         marked |= self.markers.scan(self._begun_as_spelt, piece + spelling)
         rearmed = marked or (self._strict_calls and self.parser.calls_ended > ended)
-        self.since_armed = 0 if rearmed or counted == DICTATED else self.since_armed + counted
+        restarts = rearmed or strict_count == DICTATED
+        self.strict_position = 0 if restarts else self.strict_position + strict_count
         return rearmed

@@ -22,7 +22,7 @@ class TokenScore(NamedTuple):
 def score_chunk(
     target: Runner, chunk: PrefillChunk, width: int, vocab_size: int, top: int
 ) -> list[TokenScore]:
-    """Reads it into the cache, so many tokens at a time. Scores the token after each of its own."""
+    """Prefills the chunk, `width` tokens at a time. Returns the score of each following token."""
     scored: list[TokenScore] = []
     end = chunk.start + chunk.size
     for start in range(chunk.start, end, width):
@@ -42,7 +42,7 @@ def score_chunk(
 def entry(
     vocabulary: Vocabulary, token: int, offset: int, scored: TokenScore | None
 ) -> dict[str, Any]:
-    """For a receipt. `offset` is the number of characters before it."""
+    """Describes a token for a receipt. `offset` is the number of characters before the token."""
 
     def described(token: int, log_prob: float | None) -> dict[str, Any]:
         piece = vocabulary.piece(token)

@@ -47,20 +47,20 @@ class Pipeline:
     def commit(self) -> list[Generation]:
         """Waits for the oldest round and takes its tokens. Returns the requests that got some."""
         pending, generations, rows, wanted = self._rounds.pop(0)
-        outcomes, seconds = pending.read()
+        results, seconds = pending.read()
         self._stopwatch.device_seconds += seconds
         self._stopwatch.lap("reading")
 
-        self._pacer.observe(rows, outcomes, None if pending.plan.prefill else seconds, wanted)
+        self._pacer.observe(rows, results, None if pending.plan.prefill else seconds, wanted)
         self._stopwatch.lap("choosing k")
 
         following = self._rounds[0].wanted if self._rounds else {}
         for sequence, index in wanted.items():
-            drafter, outcome = rows[index].drafter, outcomes[index]
-            in_step = generations[index].commit(outcome, drafter.name if drafter else None)
+            drafter, result = rows[index].drafter, results[index]
+            state_holds = generations[index].commit(result, drafter.name if drafter else None)
             if drafter:
-                drafter.commit(sequence, outcome.draft_computed)
-            if not in_step:
+                drafter.commit(sequence, result.draft_computed)
+            if not state_holds:
                 self.drop(sequence)
             elif sequence not in following:
                 sequence.pending_tokens = 0

@@ -1,4 +1,4 @@
-"""Where requests are handed over: any thread puts them in, and the engine's takes them out."""
+"""All the requests that an engine holds. Any thread puts them in, and the engine's takes them out."""
 
 import threading
 import time
@@ -24,7 +24,7 @@ _STACK_BYTES = 512 << 20
 
 
 class RequestQueue:
-    """A request's constraint is made on a thread of its own, while the request holds its place."""
+    """A request's grammar is compiled on another thread, while the request holds its place."""
 
     def __init__(self, vocabulary: Vocabulary, places: int) -> None:
         self._vocabulary, self._places = vocabulary, places
@@ -53,16 +53,16 @@ class RequestQueue:
             return list(self._generations.values())
 
     def put(self, request: Request, make_answers: Callable[[], list[Generation]]) -> Generation:
-        """All the answers of one request, or none. Returns the first.
+        """Queues all the answers of one request, or none. Returns the first.
 
-        They are made only once their places are held, so that a refusal costs next to nothing.
+        The answers are made only once their places are held, so that a refusal costs next to nothing.
         """
         count, key = request.settings.num_return_sequences, request.admission.key
         self._hold_places(request.admission, count)
         try:
             answers = make_answers()
             with self._lock:
-                job = self._start(answers) if request.constrained else None
+                job = self._start_compiling(answers) if request.constrained else None
                 self._generations |= {each.sequence: each for each in answers}
                 self._arrivals |= dict.fromkeys(answers, job)
         except BaseException:
@@ -72,7 +72,7 @@ class RequestQueue:
         return answers[0]
 
     def take(self, now: float) -> tuple[list[Sequence], list[Generation]]:
-        """The new ones that wait for nothing more, and all that have ended without a round."""
+        """Returns the new sequences that can be scheduled, and the answers that ended between rounds."""
         with self._lock:
             generations, arrivals = list(self._generations.values()), dict(self._arrivals)
         for generation in generations:
@@ -108,14 +108,14 @@ class RequestQueue:
             self._quotas.take(admission, count, held, time.monotonic())
             self._held[admission.key] += count
 
-    def _start(self, answers: list[Generation]) -> Future[None]:
+    def _start_compiling(self, answers: list[Generation]) -> Future[None]:
         usual = threading.stack_size(_STACK_BYTES)  # for a thread that the pool now starts
         try:
-            return self._pool.submit(self._constrain, answers)
+            return self._pool.submit(self._compile_constraints, answers)
         finally:
             threading.stack_size(usual)
 
-    def _constrain(self, answers: list[Generation]) -> None:
+    def _compile_constraints(self, answers: list[Generation]) -> None:
         if all(each.ended for each in answers):
             return
         first, vocabulary = answers[0], self._vocabulary

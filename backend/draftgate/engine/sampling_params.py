@@ -8,15 +8,15 @@ _LEAST_TOP_P = 1e-9  # which keeps the best token
 
 
 def sampling_params(request: Request) -> SamplingParams[float]:
-    """As they stand before its first token."""
+    """The values before the request's first token."""
     asked = request.settings
     return SamplingParams(
-        since_armed=0,
+        strict_position=0,
         spent=0,
         banned_until=asked.min_tokens,
         rule=RULE_NUMBERS[type(request.rule)],
-        scored=False,
-        reported=asked.return_log_probs or asked.top_logprobs is not None,
+        has_draft_probs=False,
+        wants_log_probs=asked.return_log_probs or asked.top_logprobs is not None,
         temperature=request.temperature,
         greedy=request.greedy,
         top_k=min(asked.top_k, request.admission.vocab_size),

@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 from draftgate.drafters.protocol import Drafter, SequenceView
 from draftgate.round.graphs import RoundGraphs
 from draftgate.round.program import RoundOutput, RoundPlan, RoundProgram
-from draftgate.round.results import Outcome, read_outcomes
+from draftgate.round.results import RowResult, read_results
 from draftgate.round.state import LOSSLESS, NO_DRAFTER, RequestRow
 from draftgate.round.stopwatch import Stopwatch
 from draftgate.round.streams import Fetch, submit_on_cpu, submit_on_cuda
@@ -16,7 +16,7 @@ from draftgate.runners.protocol import Batch
 from draftgate.verify.metadata import SamplingParams, Stages
 
 
-class Running(Protocol):
+class RunningRequest(Protocol):
     """What the executor sees of a request."""
 
     @property
@@ -32,11 +32,12 @@ class PendingRound(NamedTuple):
     plan: RoundPlan
     fetch: Fetch
 
-    def read(self) -> tuple[list[Outcome], float]:
+    def read(self) -> tuple[list[RowResult], float]:
         """Waits for the round's end. Returns each row's outcome, and the device's seconds."""
         slots, arrays, seconds = self.fetch()
-        rows, tops, reported = self.plan.rows, self.plan.top_logprobs, self.plan.stages.log_probs
-        return read_outcomes(arrays, rows, slots, tops, reported), seconds
+        plan = self.plan
+        results = read_results(arrays, plan.rows, slots, plan.top_logprobs, plan.stages.log_probs)
+        return results, seconds
 
 
 @dataclass(eq=False, slots=True)
@@ -63,7 +64,7 @@ class RoundExecutor:
         self._batch: list[_Row] = []
         self._plan: RoundPlan | None = None
 
-    def launch(self, requests: Sequence[Running], prefill: Batch | None = None) -> PendingRound:
+    def launch(self, requests: Sequence[RunningRequest], prefill: Batch | None) -> PendingRound:
         sequences = [each.sequence for each in requests]
         rows = [self._rows.get(each.sequence) or self._join(each) for each in requests]
         widths: dict[Drafter, int] = {}
@@ -89,7 +90,7 @@ class RoundExecutor:
     def _start(self, plan: RoundPlan, work: Callable[[], RoundOutput]) -> Fetch:
         return self._submit(work)
 
-    def _join(self, running: Running) -> _Row:
+    def _join(self, running: RunningRequest) -> _Row:
         sequence, request = running.sequence, running.request_row()
         row = self._rows[sequence] = _Row(self._free.pop(), request, request.params)
         self._states.write_request(row.index, request)
@@ -118,15 +119,13 @@ class RoundExecutor:
             states.write_draft_computed(row.index, page_table.computed)
 
     def _set_drafter(self, row: _Row, sequence: SequenceView) -> None:
-        drafter, asked = sequence.drafter, row.request.params
-        scored = drafter is not None and drafter.has_distribution
-        rule = asked.rule if scored or (drafter and row.request.judges_guesses) else LOSSLESS
+        drafter, own = sequence.drafter, row.request.params
+        has_probs = drafter is not None and drafter.has_distribution
+        rule = own.rule if has_probs or (drafter and row.request.judges_guesses) else LOSSLESS
         # A lossy rule's log-probabilities are for the metrics of relaxed tokens.
-        reported = asked.reported or rule != LOSSLESS
-        row.drafter, row.params = (
-            drafter,
-            asked._replace(rule=rule, scored=scored, reported=reported),
-        )
+        log_probs = own.wants_log_probs or rule != LOSSLESS
+        row.drafter = drafter
+        row.params = own._replace(rule=rule, has_draft_probs=has_probs, wants_log_probs=log_probs)
         number = self.program.drafters.index(drafter) if drafter else NO_DRAFTER
         self._states.write_drafter(row.index, number, row.params)
         if page_table := drafter and drafter.page_table(sequence):

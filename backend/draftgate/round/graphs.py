@@ -138,8 +138,8 @@ class _Trial:
         drafter = kinds.index(size.with_draft_model) if size.k else NO_DRAFTER
         params = NEUTRAL._replace(
             rule=RULE_NUMBERS[Lossy],
-            scored=size.with_draft_model,
-            reported=1,
+            has_draft_probs=size.with_draft_model,
+            wants_log_probs=1,
             greedy=0,
             temperature=1,
         )

@@ -81,7 +81,7 @@ class RoundProgram:
             in_graph=not plan.sequences,
         )
         logits, hidden = self.target.forward(verified, ReturnLogits.ALL)
-        masks.reach({row: each[1 : each[0]] for row, each in enumerate(drafted)})
+        masks.compute({row: each[1 : each[0]] for row, each in enumerate(drafted)})
         verdict = sampler.verdict(logits, hidden, block[:, 1:], counts)
 
         slots = block.shape[1] - 1
@@ -97,7 +97,7 @@ class RoundProgram:
         """What the target's pass can touch, and the columns of the block tables that are in use."""
         if not sequences:
             return None, None
-        longest = max(each.reach for each in sequences)
+        longest = max(each.reserved_length for each in sequences)
         pages = max(capacity.pages_for(longest) for capacity in self.capacities)
         return PassBounds(1 + max(each.target.pages[0] for each in sequences), longest), pages
 
@@ -155,15 +155,15 @@ class RoundProgram:
 
         by_slot: [rows, BY_SLOT, slots]; draft_computed: [rows]. Returns the latter, rolled back.
         """
-        tokens, _, _, counted, charges = by_slot.unbind(1)
+        tokens, _, _, strict_counts, charges = by_slot.unbind(1)
         emitted = tokens >= 0
         tokens, added = tokens.clamp(min=0).long(), emitted.sum(1)
 
         params = SamplingParams(*batch.params.unbind(1))
-        counted = counted.where(emitted, 0)
-        window = params.since_armed[:, None] + counted.clamp(min=0).cumsum(1)
-        restart = window.where(counted == DICTATED, 0).amax(1)
-        torch.sub(window[:, -1], restart, out=params.since_armed)
+        strict_counts = strict_counts.where(emitted, 0)
+        window = params.strict_position[:, None] + strict_counts.clamp(min=0).cumsum(1)
+        restart = window.where(strict_counts == DICTATED, 0).amax(1)
+        torch.sub(window[:, -1], restart, out=params.strict_position)
         params.spent.add_(charges.where(emitted, 0).sum(1))
         if stages.bans:
             params.banned_until.sub_(added).clamp_(min=0)

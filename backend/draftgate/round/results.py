@@ -18,14 +18,14 @@ TopLogProbs = list[tuple[int, float]]  # the likeliest tokens at a place, the be
 
 
 @dataclass(slots=True)
-class Outcome:
+class RowResult:
     """One row of a round. The first five have an entry for each accepted draft, and then for the
     one token that was drawn."""
 
     tokens: list[int]
     origins: list[int]
     log_probs: list[float]
-    counted: list[int]  # what each takes of the strict window: 1, 0 or DICTATED
+    strict_counts: list[int]  # what each takes of the strict window: 1, 0 or DICTATED
     charges: list[float]  # to the ledger
     drafted: int
     draft_computed: int  # the tokens that the draft's cache now holds
@@ -35,25 +35,29 @@ class Outcome:
     top_log_probs: list[TopLogProbs] | None = None  # by slot
 
 
-def read_outcomes(
-    arrays: list[NDArray[Any]], rows: int, slots: int, rows_with_tops: Iterable[int], reported: bool
-) -> list[Outcome]:
+def read_results(
+    arrays: list[NDArray[Any]],
+    rows: int,
+    slots: int,
+    rows_with_tops: Iterable[int],
+    wants_log_probs: bool,
+) -> list[RowResult]:
     """`arrays` are the tensors of a `RoundOutput`, which may have more rows, as padding.
 
-    Unless some row is `reported`, every log-probability and charge is 0, and they are not read.
+    Unless some row `wants_log_probs`, every log-probability and charge is 0, and they are not read.
     """
     packed, (whole, fractional) = arrays[0][:rows], _columns(slots)
     integers = packed.take(whole, 1).astype(np.int64).tolist()
-    floats = packed.take(fractional, 1).tolist() if reported else [[0.0] * 2 * slots] * rows
-    outcomes = []
+    floats = packed.take(fractional, 1).tolist() if wants_log_probs else [[0.0] * 2 * slots] * rows
+    results = []
     for row, reals in zip(integers, floats, strict=True):
         tokens = row[:slots]
         n = slots - tokens.count(-1)
-        outcomes.append(
-            Outcome(
+        results.append(
+            RowResult(
                 tokens=tokens[:n],
                 origins=row[slots : slots + n],
-                counted=row[2 * slots : 2 * slots + n],
+                strict_counts=row[2 * slots : 2 * slots + n],
                 log_probs=reals[:n],
                 charges=reals[slots : slots + n],
                 failed=row[-3] > 0,
@@ -62,11 +66,11 @@ def read_outcomes(
             )
         )
     if packed.shape[1] > (usual := len(whole) + len(fractional)):
-        for outcome, rejection in zip(outcomes, packed[:, usual:].tolist(), strict=True):
-            outcome.rejection = rejection
+        for result, rejection in zip(results, packed[:, usual:].tolist(), strict=True):
+            result.rejection = rejection
     for index, tops in zip(rows_with_tops, arrays[1:], strict=True):
-        outcomes[index].top_log_probs = read_top_log_probs(tops)
-    return outcomes
+        results[index].top_log_probs = read_top_log_probs(tops)
+    return results
 
 
 @cache
@@ -74,7 +78,7 @@ def _columns(slots: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """Where the whole numbers lie in a round's first tensor, and where the others do."""
     end = 1 + len(BY_SLOT) * slots
     of = dict(zip(BY_SLOT, np.arange(1, end).reshape(-1, slots), strict=True))
-    whole = np.hstack([of["tokens"], of["origins"], of["counted"], [end, end + 1, 0]])
+    whole = np.hstack([of["tokens"], of["origins"], of["strict_counts"], [end, end + 1, 0]])
     return whole, np.hstack([of["log_probs"], of["charges"]])
 
 

@@ -35,7 +35,8 @@ class SimulatedExecutor(RoundExecutor):
         accepted = np.minimum(k, self._random.geometric(1 - AGREEMENT, plan.rows) - 1)
         tokens = self._tokens[self._random.integers(len(self._tokens), size=(plan.rows, slots))]
         packed = np.zeros((plan.rows, 1 + len(BY_SLOT) * slots + 2))
-        packed[:, 0] = [each.reach for each in plan.sequences]  # the draft has read all there is
+        # The draft has read all there is.
+        packed[:, 0] = [each.reserved_length for each in plan.sequences]
         packed[:, 1 : 1 + slots] = np.where(np.arange(slots) <= accepted[:, None], tokens, -1)
         packed[:, -1] = k
         tops = [np.zeros((slots, 0, 2)) for _ in plan.top_logprobs]

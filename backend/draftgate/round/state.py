@@ -123,7 +123,7 @@ class RequestStates:
 
     def write_drafter(self, row: int, drafter: int, params: SamplingParams[float]) -> None:
         self._request.write(row, [drafter], _DRAFTER)
-        for name in ("rule", "scored", "reported"):
+        for name in ("rule", "has_draft_probs", "wants_log_probs"):
             self._params.write_floats(row, [getattr(params, name)], params._fields.index(name))
 
     def write_k(self, row: int, k: int) -> None:

@@ -1,4 +1,4 @@
-"""How each drafter has been doing: for one request, and for requests like it."""
+"""Estimates how often each drafter's tokens are rejected, for one request and for requests like it."""
 
 from collections import OrderedDict
 from collections.abc import Hashable
@@ -7,61 +7,63 @@ from weakref import WeakKeyDictionary
 
 from draftgate.admission.request import Request
 
-_PRIOR = 2.0  # how many foretold rejections the wider record counts for, in a narrower one
-# In each round, old evidence fades by this much. An unused drafter gets none that is new, so its
-# prior returns in the end, and it is tried again.
-_OWN_FADE, _POOLED_FADE = 0.97, 0.995
+_PRIOR_WEIGHT = 2.0  # a prior counts as much as this many predicted rejections
+# Each round multiplies old evidence by these. An unused drafter gets no new evidence, so in the end
+# its prior returns and it is tried again.
+_OWN_DECAY, _POOLED_DECAY = 0.97, 0.995
 _MOST_POOLS = 256
 
 
 @dataclass
-class _Tally:
-    rejected: float = 0
-    predicted: float = 0  # the sum of the drafter's own risks, over the slots that were tried
+class _Rejections:
+    observed: float = 0
+    predicted: float = (
+        0  # the sum of the drafter's own probabilities, over the slots that were tried
+    )
     round: int = 0
 
-    def faded(self, now: int, fade: float) -> "_Tally":
+    def decayed(self, now: int, decay: float) -> "_Rejections":
         if now != self.round:
-            left, self.round = fade ** (now - self.round), now
-            self.rejected, self.predicted = self.rejected * left, self.predicted * left
+            left, self.round = decay ** (now - self.round), now
+            self.observed, self.predicted = self.observed * left, self.predicted * left
         return self
 
     def calibration(self, prior: float) -> float:
-        return (self.rejected + _PRIOR * prior) / (self.predicted + _PRIOR)
+        return (self.observed + _PRIOR_WEIGHT * prior) / (self.predicted + _PRIOR_WEIGHT)
 
 
 @dataclass
 class AcceptanceEstimate:
-    """One drafter's record for one request, and for the requests that are verified like it."""
+    """One drafter's rejections for one request, and pooled over the requests that are verified alike."""
 
-    own: _Tally
-    pooled: _Tally
+    own: _Rejections
+    pooled: _Rejections
 
-    def calibration(self, now: int) -> float:
-        """What to multiply the drafter's risks by."""
-        prior = self.pooled.faded(now, _POOLED_FADE).calibration(1)
-        return self.own.faded(now, _OWN_FADE).calibration(prior)
-
-    def note(self, now: int, rejection_probs: list[float], drafted: int, accepted: int) -> None:
-        rejected, predicted = accepted < drafted, sum(rejection_probs[: min(drafted, accepted + 1)])
-        for record in self.own.faded(now, _OWN_FADE), self.pooled.faded(now, _POOLED_FADE):
-            record.rejected += rejected
-            record.predicted += predicted
+    def update(self, now: int, rejection_probs: list[float], drafted: int, accepted: int) -> None:
+        predicted = sum(rejection_probs[: min(drafted, accepted + 1)])
+        for each in self.own.decayed(now, _OWN_DECAY), self.pooled.decayed(now, _POOLED_DECAY):
+            each.observed += accepted < drafted
+            each.predicted += predicted
 
 
 class AcceptanceStats:
     def __init__(self) -> None:
         self.round = 0
         self._own: WeakKeyDictionary[Hashable, dict[str, AcceptanceEstimate]] = WeakKeyDictionary()
-        self._pools: OrderedDict[Hashable, _Tally] = OrderedDict()
+        self._pools: OrderedDict[Hashable, _Rejections] = OrderedDict()
 
-    def of(self, drafter: str, owner: Hashable, request: Request) -> AcceptanceEstimate:
-        estimates = self._own.get(owner) or self._own.setdefault(owner, {})
+    def calibration(self, drafter: str, sequence: Hashable, request: Request) -> float:
+        """Observed rejections divided by predicted ones: the factor that corrects a prediction."""
+        estimate = self.estimate(drafter, sequence, request)
+        prior = estimate.pooled.decayed(self.round, _POOLED_DECAY).calibration(1)
+        return estimate.own.decayed(self.round, _OWN_DECAY).calibration(prior)
+
+    def estimate(self, drafter: str, sequence: Hashable, request: Request) -> AcceptanceEstimate:
+        estimates = self._own.get(sequence) or self._own.setdefault(sequence, {})
         if drafter not in estimates:
             kind = drafter, request.rule, round(request.temperature, 1), request.constrained
-            estimates[drafter] = AcceptanceEstimate(
-                _Tally(), self._pools.setdefault(kind, _Tally())
-            )
+            pooled = self._pools.setdefault(kind, _Rejections())
+            estimates[drafter] = AcceptanceEstimate(_Rejections(), pooled)
             self._pools.move_to_end(kind)
             if len(self._pools) > _MOST_POOLS:  # clients choose the parameters, and so the kinds
                 self._pools.popitem(last=False)

@@ -6,6 +6,7 @@ and the return from a preemption are all that count being behind the sequence's 
 API keys share the batch and the prefill evenly. Within one key, the first to come is served first.
 """
 
+import math
 from collections import Counter, deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -18,14 +19,14 @@ if TYPE_CHECKING:
     from draftgate.drafters.protocol import Drafter
     from draftgate.text.constraint import Constraint
 
-_LAG = 1  # a round feeds the target the last token, and then the drafts
+_FED_BY_ROUND = 1  # prefill leaves a sequence's last token for the round, which starts from it
 
 ApiKey = str | None  # its name, or None on a server that has no keys
 
 
 @dataclass(eq=False, slots=True, weakref_slot=True)
 class Sequence:
-    """To a drafter it is a `SequenceView`, which describes the fields that the pacer sets."""
+    """One answer's tokens and cache pages. `SequenceView` describes the fields that drafters read."""
 
     tokens: list[int]
     max_length: int
@@ -34,12 +35,12 @@ class Sequence:
     api_key: ApiKey = None
     salt: bytes = b""
     constraint: "Constraint | None" = None
-    scoring: bool = False  # its prompt's logits are still wanted, and no cache holds those
-    leader: "Sequence | None" = None  # reads the same prompt first, for this one to reuse
+    scoring: bool = False  # its prompt's log-probabilities are wanted, so no prefix is reused
+    first_answer: "Sequence | None" = None  # of its request, whose cached prompt it reuses
     drafter: "Drafter | None" = None  # this step's; None if k is 0
     k: int = 0
-    rejection_probs: list[float] = field(default_factory=list)  # its drafter's, for those k slots
-    optional: bool = False  # the pacer chose that k, and the request did not
+    rejection_probs: list[float] = field(default_factory=list)  # for those k slots
+    k_is_adaptive: bool = False  # the pacer chose that k, and the request did not
     calibration: float = 1
     min_acceptance: list[float] = field(default_factory=list)
     pending_tokens: int = 0
@@ -51,14 +52,19 @@ class Sequence:
     def __post_init__(self) -> None:
         self.target = PageTable(self.tokens, self.salt)
 
+    def plan_drafts(self, drafter: "Drafter | None", rejection_probs: list[float]) -> None:
+        """The next round is to draft one token for each of these probabilities."""
+        self.drafter = drafter if rejection_probs else None
+        self.k, self.rejection_probs = len(rejection_probs), rejection_probs
+
     @property
-    def reach(self) -> int:
+    def reserved_length(self) -> int:
         return min(len(self.tokens) + self.pending_tokens + self.k, self.max_length)
 
 
 class StepPlan(NamedTuple):
-    prefill: list[PrefillChunk]  # the target's
-    round: list[Sequence]  # those that the target is ready for, once that has run
+    prefill: list[PrefillChunk]  # for the target
+    round: list[Sequence]  # the sequences whose prompts are read once that prefill has run
 
 
 class Scheduler:
@@ -70,7 +76,7 @@ class Scheduler:
         prefill_tokens: int,
         on_release: Callable[[Sequence], None] = lambda sequence: None,
     ) -> None:
-        """`on_release` hears of each sequence that has ended, or has had to give its pages back."""
+        """`on_release` is called for each sequence that has ended or been preempted."""
         self.target, self._drafters = target, list(drafters)
         self.max_batch_size = max_batch_size
         self._prefill_tokens, self._on_release = prefill_tokens, on_release
@@ -89,8 +95,11 @@ class Scheduler:
         self._release(sequence)
 
     def next_in_line(self) -> list[Sequence]:
-        """Those whom the next plan may admit, in order. The key with the fewest running goes first,
-        and in a full batch it takes the place of a key that has at least two more."""
+        """The waiting sequences that the next plan may admit, in order.
+
+        The key with the fewest running goes first, and in a full batch it takes a place from a key
+        that has at least two more.
+        """
         if not self.waiting:
             return []
         places = min(self.max_batch_size, self.target.capacity.pages)
@@ -123,10 +132,12 @@ class Scheduler:
         self.short_of_room = not (self._keep_running(ahead) and self._admit(in_line, ahead))
         if self.short_of_room and ahead:
             return None
-        behind = [each for each in self.running if each.target.unread > _LAG]
+        behind = [each for each in self.running if each.target.unread > _FED_BY_ROUND]
         chunks = self._share_prefill(behind)
         read = {chunk.page_table: chunk.size for chunk in chunks}
-        unready = {each for each in behind if each.target.unread - read.get(each.target, 0) > _LAG}
+        unready = {
+            each for each in behind if each.target.unread - read.get(each.target, 0) > _FED_BY_ROUND
+        }
         # A round in flight adds at least one token, which may be all that the sequence has room for.
         ready = [
             each
@@ -138,10 +149,10 @@ class Scheduler:
 
     def committed(self, sequence: Sequence) -> None:
         """A round has added its tokens. Whatever the target saw beyond them is rolled back."""
-        self.target.advance(sequence.target, len(sequence.tokens) - _LAG)
+        self.target.advance(sequence.target, len(sequence.tokens) - _FED_BY_ROUND)
 
     def _keep_running(self, ahead: bool) -> bool:
-        """Find every running sequence its pages, at the newest ones' cost. True if all fit."""
+        """Reserves pages for every running sequence, preempting where needed. True if all fitted."""
         preempted: set[Sequence] = set()
         for sequence in self.running.copy():
             while sequence not in preempted and not self._reserve(sequence):
@@ -152,18 +163,18 @@ class Scheduler:
         return not preempted
 
     def _admit(self, in_line: list[Sequence], ahead: bool) -> bool:
-        """False if it stopped for want of pages, or because it may not preempt while `ahead`."""
+        """Starts waiting sequences. False if pages ran out, or if a preemption had to be put off."""
         if not in_line:
             return True
         backlogs: Counter[ApiKey] = Counter()
         for sequence in self.running:
-            backlogs[sequence.api_key] += sequence.target.unread - _LAG
+            backlogs[sequence.api_key] += sequence.target.unread - _FED_BY_ROUND
         for sequence in in_line:
-            key, leader = sequence.api_key, sequence.leader
+            key, first_answer = sequence.api_key, sequence.first_answer
             led = (
-                leader
-                and (leader.target.unread > _LAG or leader.scoring)
-                and leader in self.running
+                first_answer
+                and (first_answer.target.unread > _FED_BY_ROUND or first_answer.scoring)
+                and first_answer in self.running
             )
             # Waiting for the prefill lets later arrivals reuse what this step computes.
             if led or backlogs[key] >= self._prefill_tokens or sequence is not self.waiting[key][0]:
@@ -178,7 +189,7 @@ class Scheduler:
                 if ahead:
                     return False
                 self._preempt(self._next_victim())
-            backlogs[key] += sequence.target.unread - _LAG
+            backlogs[key] += sequence.target.unread - _FED_BY_ROUND
         return True
 
     def _start(self, sequence: Sequence) -> bool:
@@ -205,30 +216,29 @@ class Scheduler:
         )
         chunks, budget = [], self._prefill_tokens
         for served, page_tables in enumerate(backlogs):
-            own = self.target.plan_prefill(
-                page_tables, -(-budget // (len(backlogs) - served)), _LAG
-            )
+            share = math.ceil(budget / (len(backlogs) - served))
+            own = self.target.plan_prefill(page_tables, share, _FED_BY_ROUND)
             chunks += own
             budget -= sum(chunk.size for chunk in own)
         return chunks
 
     def _reserve(self, sequence: Sequence) -> bool:
         # A request's own k never shrinks for want of pages, so that a seed repeats.
-        if not self.target.grow(sequence.target, sequence.reach):
+        if not self.target.grow(sequence.target, sequence.reserved_length):
             return False
         if sequence.drafter is None or sequence.drafter.reserve(sequence):
             return True
-        if sequence.optional:
-            sequence.drafter, sequence.k = None, 0
-        return sequence.optional
+        if sequence.k_is_adaptive:
+            sequence.plan_drafts(None, [])
+        return sequence.k_is_adaptive
 
     def _trim(self) -> None:
         """Take back the pages that were set aside for tokens which the last round did not add."""
         for sequence in self.running:
-            self.target.trim(sequence.target, sequence.reach)
+            self.target.trim(sequence.target, sequence.reserved_length)
             for drafter in self._drafters:
                 if drafter.cache and (page_table := drafter.page_table(sequence)):
-                    drafter.cache.trim(page_table, sequence.reach)
+                    drafter.cache.trim(page_table, sequence.reserved_length)
 
     def _running_by_key(self) -> Counter[ApiKey]:
         return Counter(sequence.api_key for sequence in self.running)

@@ -38,8 +38,8 @@ class Masks:
         """[rows, slots] bool: the mask allows one token only."""
         return self.forced[self._rows, :slots]
 
-    def reach(self, drafts: Mapping[int, list[int]]) -> None:
-        """Each of these rows gets its masks, as far as the slot after these drafts."""
+    def compute(self, drafts: Mapping[int, list[int]]) -> None:
+        """Computes the masks of the given rows, up to the slot that follows their drafts."""
         places = [
             (row, slot)
             for row in drafts.keys() & self.constraints.keys()

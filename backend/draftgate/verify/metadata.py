@@ -25,16 +25,17 @@ FEW_CANDIDATES = 128  # the largest top-k for which the plain sampler does not r
 
 
 class SamplingParams(NamedTuple, Generic[T]):
-    """One request's numbers, or a column of each for a batch. A flag is 0 or 1."""
+    """One request's sampling settings and guard state, or a column of each for a batch. A flag is 0 or 1."""
 
     # These three change with every token.
-    since_armed: T  # SecureSD's j, for the latest token
+    strict_position: T  # SecureSD's j, for the latest token
     spent: T  # by its ledger
     banned_until: T  # the first slot at which its end tokens are allowed
     # These three depend on who drafts for it.
     rule: T  # from RULE_NUMBERS
-    scored: T  # its drafts come with a distribution
-    reported: T  # it wants the target's raw view: log-probabilities, or a rejection's features
+    has_draft_probs: T  # its drafts come with a distribution
+    # It wants the target's raw view: log-probabilities, or a rejection's features.
+    wants_log_probs: T
 
     temperature: T
     greedy: T
@@ -88,8 +89,8 @@ class Stages:
             bans=any(columns.banned_until),
             biases=any(columns.biased),
             decisions=any(columns.counts_decisions),
-            log_probs=any(columns.reported),
-            unscored_drafts=not all(columns.scored),
+            log_probs=any(columns.wants_log_probs),
+            unscored_drafts=not all(columns.has_draft_probs),
             rank_few=ranked[0],
             rank_all=ranked[1],
         )
@@ -113,8 +114,8 @@ class Stages:
 
 
 class TokenTables:
-    """For each running request, what it holds about every token. Only a request that is penalised
-    or biased writes its row, and what the others find there has no effect on them."""
+    """Each running request's use counts and biases, by token id. Only a penalised or biased request
+    writes its row. What is left there has no effect on any other request."""
 
     def __init__(self, rows: int, vocab_size: int, device: torch.device) -> None:
         self.uses = torch.zeros(rows, vocab_size, dtype=torch.int64, device=device)

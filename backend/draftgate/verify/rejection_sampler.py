@@ -1,4 +1,4 @@
-"""The seam between a round and its maths, and the plain torch that the fused kernels must match."""
+"""The rejection sampler's interface, and the plain torch version that the fused kernels must match."""
 
 from abc import ABC, abstractmethod
 from typing import ClassVar
@@ -8,18 +8,26 @@ from torch import Tensor
 
 from draftgate.verify.block import Block
 from draftgate.verify.metadata import FEW_CANDIDATES, PROMPT_USE, SamplingMetadata
-from draftgate.verify.sampling import Bans, Cutoffs, Penalties, Sampler, Scores, pick, soft_probs
+from draftgate.verify.sampling import (
+    Bans,
+    Cutoffs,
+    LogitsProcessor,
+    Penalties,
+    Scores,
+    pick,
+    soft_probs,
+)
 from draftgate.verify.schedule import DECISIVE, DICTATED, leniency, positions
-from draftgate.verify.verdict import Origin, Uniforms, Verdict, Verifiers, decide
+from draftgate.verify.verdict import BatchRules, Origin, Uniforms, Verdict, decide
 
-# What `RejectionSampler.verdict` gives for each slot. `counted` is what the token takes of the strict window.
-BY_SLOT = ("tokens", "origins", "log_probs", "counted", "charges")
+# The columns that `RejectionSampler.verdict` gives for each slot.
+BY_SLOT = ("tokens", "origins", "log_probs", "strict_counts", "charges")
 
 
 class RejectionSampler(ABC):
-    """Draws one round's drafts, and then rules on them. It reads nothing back to the host.
+    """Draws one round's drafts, and then verifies them. It reads nothing back to the host.
 
-    A slot is scored under `metadata.masks`, which must have reached it.
+    The masks in `metadata.masks` must have been computed for a slot before that slot is scored.
     """
 
     capturable: ClassVar[bool] = False  # a CUDA graph can hold it
@@ -30,14 +38,14 @@ class RejectionSampler(ABC):
 
     @abstractmethod
     def score_draft(self, logits: Tensor, drafts: Tensor, slot: int, live: Tensor) -> None:
-        """Keep a drafter's view of one slot, in the rows where live: [rows] is not 0.
+        """Stores the draft's distribution for one slot, in the rows where live: [rows] is not 0.
 
         logits: [rows, 1, head rows]; drafts: [rows, slots], filled before this slot.
         """
 
     @abstractmethod
     def draw_draft(self, drafts: Tensor, slot: int, live: Tensor) -> None:
-        """Fill that slot of drafts: [rows, slots] in the same rows, from the view that was just kept."""
+        """Draws that slot of drafts: [rows, slots] from the stored distribution, in the same rows."""
 
     @abstractmethod
     def verdict(
@@ -62,11 +70,11 @@ class RejectionSampler(ABC):
 class PlainRejectionSampler(RejectionSampler):
     def __init__(self, metadata: SamplingMetadata) -> None:
         super().__init__(metadata)
-        self._sampler = _sampler(metadata)
+        self._logits_processor = _logits_processor(metadata)
         self._steps: list[Scores] = []
 
     def score_draft(self, logits: Tensor, drafts: Tensor, slot: int, live: Tensor) -> None:
-        scores = self._sampler.score(logits, drafts[:, :slot])
+        scores = self._logits_processor.score(logits, drafts[:, :slot])
         if slot == len(self._steps):
             self._steps.append(scores)
         else:  # another drafter has been here, for other rows
@@ -81,28 +89,28 @@ class PlainRejectionSampler(RejectionSampler):
     ) -> Tensor:
         metadata, slots, k = self.metadata, drafts.shape[1], counts[:, None] - 1
         chance = Uniforms(*metadata.uniforms[:, :slots, 1:].unbind(-1))
-        scores = self._sampler.score(logits, drafts[:, :-1])
+        scores = self._logits_processor.score(logits, drafts[:, :-1])
         # Row i of the logits predicts draft i, and row i + 1 of the hidden state has read it.
         hidden = None if hidden is None else hidden.roll(-1, dims=1)
-        counted = _counted(metadata, scores)
+        strict_counts = _strict_counts(metadata, scores)
         rejected: list[Tensor] = []
         if slots == 1:
             token = scores.draw(chance.token)
             verdict = Verdict(token, torch.full_like(token, Origin.BONUS), token * 0, scores.broken)
         else:
-            config, asked = metadata.config, metadata.columns
-            position = positions(asked.since_armed, counted)
-            eta = leniency(position, asked.strict_tokens, asked.exponent, asked.floor)
+            config, params = metadata.config, metadata.columns
+            position = positions(params.strict_position, strict_counts)
+            eta = leniency(position, params.strict_tokens, params.exponent, params.floor)
             block = Block(
                 *(drafts, k, scores, self._draft_scores(drafts, scores)),
-                leniency=eta.masked_fill(counted == DICTATED, 0),
+                leniency=eta.masked_fill(strict_counts == DICTATED, 0),
                 openers=config.openers,
-                spent=asked.spent,
+                spent=params.spent,
                 hidden=hidden,
                 pivot_scorer=config.pivot_scorer,
             )
             verdict = decide(
-                block, Verifiers(metadata.stages.rules, asked.rule, metadata.numbers), chance
+                block, BatchRules(metadata.stages.rules, params.rule, metadata.numbers), chance
             )
             if metadata.rejections:
                 rejected = _rejected(block, verdict)
@@ -110,8 +118,8 @@ class PlainRejectionSampler(RejectionSampler):
         log_probs = torch.zeros_like(verdict.tokens)
         if metadata.stages.log_probs:
             log_probs = pick(scores.raw_log_probs, verdict.tokens.clamp(min=0))
-            log_probs = log_probs.where(metadata.columns.reported > 0, 0)
-        by_slot = verdict.tokens, verdict.origins, log_probs, counted, verdict.charges
+            log_probs = log_probs.where(metadata.columns.wants_log_probs > 0, 0)
+        by_slot = verdict.tokens, verdict.origins, log_probs, strict_counts, verdict.charges
         columns = *by_slot, verdict.failed, k, *rejected
         return torch.cat([each.double() for each in columns], 1)
 
@@ -123,51 +131,56 @@ class PlainRejectionSampler(RejectionSampler):
         scored = Scores.join(self._steps + self._steps[-1:] * (drafts.shape[1] - len(self._steps)))
         if not self.metadata.stages.unscored_drafts:
             return scored
-        return scored.where(self.metadata.columns.scored > 0, Scores.certain(drafts, like=target))
+        return scored.where(
+            self.metadata.columns.has_draft_probs > 0, Scores.certain(drafts, like=target)
+        )
 
 
-def _counted(metadata: SamplingMetadata, target: Scores) -> Tensor:
-    """[rows, slots]. A slot is dictated if a mask or a bias decides there, in the target's place.
+def _strict_counts(metadata: SamplingMetadata, target: Scores) -> Tensor:
+    """Returns [rows, slots]: what each token uses of the strict window, which is 1, 0 or DICTATED.
 
-    When sampling, a bias can do that anywhere, by lifting many tokens to just under the best.
+    A slot is dictated if a mask or a bias decides there, in the target's place. When
+    sampling, a bias can do that anywhere, by lifting many tokens to just under the best.
     """
-    asked, counted = metadata.columns, torch.ones_like(target.best)
+    params, strict_counts = metadata.columns, torch.ones_like(target.best)
     if metadata.stages.decisions:
-        counted *= (asked.counts_decisions == 0) | (target.raw_probs.amax(-1) < DECISIVE)
+        strict_counts *= (params.counts_decisions == 0) | (target.raw_probs.amax(-1) < DECISIVE)
     if metadata.steered:
         overruled = pick(target.logits, target.best) < target.logits.amax(-1)
-        overruled = overruled & (asked.biased + asked.masked > 0) | (asked.biased > asked.greedy)
-        counted.masked_fill_(overruled, DICTATED)
+        overruled = overruled & (params.biased + params.masked > 0) | (
+            params.biased > params.greedy
+        )
+        strict_counts.masked_fill_(overruled, DICTATED)
     if metadata.masks.constraints:
-        counted.masked_fill_(metadata.masks.forced_slots(counted.shape[1]), DICTATED)
-    return counted
+        strict_counts.masked_fill_(metadata.masks.forced_slots(strict_counts.shape[1]), DICTATED)
+    return strict_counts
 
 
-def _sampler(metadata: SamplingMetadata) -> Sampler:
-    stages, asked, size = metadata.stages, metadata.columns, metadata.config.vocab_size
+def _logits_processor(metadata: SamplingMetadata) -> LogitsProcessor:
+    stages, params, size = metadata.stages, metadata.columns, metadata.config.vocab_size
     penalties = biases = None
     if stages.penalties:
-        uses = metadata.tables.uses[asked.state_row.long()]
+        uses = metadata.tables.uses[params.state_row.long()]
         penalties = Penalties(
             uses >= PROMPT_USE,
             (uses % PROMPT_USE).float(),
-            asked.repetition,
-            asked.presence,
-            asked.frequency,
+            params.repetition,
+            params.presence,
+            params.frequency,
         )
     if stages.biases:
-        biases = metadata.tables.biases[asked.state_row.long()] * asked.biased[..., None]
-    bans = Bans(metadata.banned, asked.banned_until) if stages.bans else None
+        biases = metadata.tables.biases[params.state_row.long()] * params.biased[..., None]
+    bans = Bans(metadata.banned, params.banned_until) if stages.bans else None
     # One row's top-p must not have every row's vocabulary sorted.
     ranked = (stages.rank_few, min(FEW_CANDIDATES, size)), (stages.rank_all, size)
     cutoffs = tuple(
-        Cutoffs(rows, asked.top_k[rows].long(), asked.top_p[rows], asked.min_p[rows], candidates)
+        Cutoffs(rows, params.top_k[rows].long(), params.top_p[rows], params.min_p[rows], candidates)
         for rows, candidates in ranked
         if rows
     )
-    greedy = asked.greedy > 0 if stages.sampling else None
-    return Sampler(
-        size, asked.temperature, greedy, cutoffs, penalties, bans, biases, metadata.masks
+    greedy = params.greedy > 0 if stages.sampling else None
+    return LogitsProcessor(
+        size, params.temperature, greedy, cutoffs, penalties, bans, biases, metadata.masks
     )
 
 

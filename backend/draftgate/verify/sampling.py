@@ -144,7 +144,7 @@ class Scores:
 
 
 @dataclass(frozen=True)
-class Sampler:
+class LogitsProcessor:
     """A batch's sampling settings. A stage that no row uses is None, and costs nothing."""
 
     vocab_size: int

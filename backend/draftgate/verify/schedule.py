@@ -11,10 +11,10 @@ DECISIVE = 0.9  # a position is a decision if the target gives its best token le
 DICTATED = -1  # in place of a token's count: the request chose it, and so the window starts again
 
 
-def positions(since_armed: Tensor, counted: Tensor) -> Tensor:
+def positions(strict_position: Tensor, strict_counts: Tensor) -> Tensor:
     """since_armed: [rows, 1]; counted: [rows, slots], each 1, 0 or DICTATED. The paper's j."""
-    count = since_armed + counted.clamp(min=0).cumsum(1)
-    return (count - count.where(counted == DICTATED, 0).cummax(1).values).clamp(min=1)
+    count = strict_position + strict_counts.clamp(min=0).cumsum(1)
+    return (count - count.where(strict_counts == DICTATED, 0).cummax(1).values).clamp(min=1)
 
 
 def leniency(position: Tensor, strict_tokens: Tensor, exponent: Tensor, floor: Tensor) -> Tensor:

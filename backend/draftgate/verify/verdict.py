@@ -21,7 +21,7 @@ class Origin(IntEnum):
 
 
 @dataclass(frozen=True)
-class Verifiers:
+class BatchRules:
     rules: dict[type[Rule], int]  # those that some row uses, each with its number
     choice: Tensor  # [rows, 1], the number of each row's
     numbers: Tensor  # [rows, parameters]
@@ -42,7 +42,7 @@ class Verdict(NamedTuple):
     failed: Tensor  # [rows, 1] bool: the last token is void, as the target gave no distribution
 
 
-def decide(block: Block, verifiers: Verifiers, chance: Uniforms) -> Verdict:
+def decide(block: Block, verifiers: BatchRules, chance: Uniforms) -> Verdict:
     drafted = block.slots < block.k
     lossless_source = torch.where(drafted, Source.RESIDUAL, Source.TARGET)
     accept, source, ledgers = block.lossless, lossless_source, []

@@ -46,10 +46,8 @@ class EagleDrafter(DraftModel):
 
     def _read_chunks(self, chunks: list[PrefillChunk], sequences: list[SequenceView]) -> None:
         device = self._runner.device
-        batch, pages = (
-            Batch.for_prefill(chunks, device),
-            table([each.target.pages for each in sequences]),
-        )
+        batch = Batch.for_prefill(chunks, device)
+        pages = table([each.target.pages for each in sequences])
         self._head.hand_over(batch, on_device({"pages": pages}, device)["pages"])
         self._runner.forward(batch, ReturnLogits.NONE)
 
@@ -61,5 +59,5 @@ class EagleDrafter(DraftModel):
     def _unread(self, inputs: DraftInputs) -> Tensor:
         return super()._unread(inputs) - 1
 
-    def _kept(self, read: Tensor, first: Batch) -> Tensor:
+    def _tokens_to_keep(self, read: Tensor, first: Batch) -> Tensor:
         return first.counts

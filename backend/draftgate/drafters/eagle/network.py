@@ -50,10 +50,8 @@ class EagleHead:
         self._input_norm = norm("model.input_norm") if self.settings.norm_before_fc else None
         taps = range(len(self.settings.taps) * self.settings.fc_norm)
         self._tap_norms = [norm(f"model.fc_norm.{index}") for index in taps]
-        self._token_norm, self._state_norm = (
-            norm(f"{layer}.input_layernorm"),
-            norm(f"{layer}.hidden_norm"),
-        )
+        self._token_norm = norm(f"{layer}.input_layernorm")
+        self._state_norm = norm(f"{layer}.hidden_norm")
         self._qkv = product(*(f"{layer}.self_attn.{part}_proj" for part in "qkv"))
         self._head_norms = None
         if self.architecture.head_norms:

@@ -61,7 +61,7 @@ def sample_round(
     openers = torch.from_numpy(np.isin(np.arange(vocab_size), contenders[-2:])).to(device)
     config = SamplerConfig(vocab_size, lambda hidden, scalars: 1 - 4 * scalars[..., 1], openers)
     metadata = sample_metadata(config, rows, random.random((len(rows), _SLOTS, 4)), favourites)
-    metadata.masks.reach({row: [0] * (_SLOTS - 1) for row in range(len(rows))})
+    metadata.masks.compute({row: [0] * (_SLOTS - 1) for row in range(len(rows))})
     shape = len(rows), _SLOTS, len(contenders)
     shared = random.normal(16, 1.5, shape)
 
@@ -149,15 +149,15 @@ def _rows() -> list[SamplingParams[float]]:
             presence=0.3 * adjusted,
             frequency=0.2 * adjusted,
             banned_until=2 * adjusted,
-            scored=True,
+            has_draft_probs=True,
             rule=number,
-            since_armed=0,
+            strict_position=0,
             strict_tokens=strict_tokens,
             floor=adjusted,
             exponent=1,
             counts_decisions=adjusted,
             spent=1.5,
-            reported=True,
+            wants_log_probs=True,
             state_row=0,
         )
         rows.append(params)

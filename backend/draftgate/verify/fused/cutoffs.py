@@ -20,7 +20,7 @@ def cut_and_total(
     chosen_groups: tl.tensor,
     survivors: tl.tensor,
     place: tl.tensor,
-    asked: tl.tensor,
+    params: tl.tensor,
     peak: tl.tensor,
     total: tl.tensor,
     VOCAB: tl.constexpr,
@@ -31,10 +31,10 @@ def cut_and_total(
 ) -> tuple[tl.tensor, tl.tensor]:
     """The smallest logit that stays, and the total of those that do. Ties with it stay too."""
     GROUPS: tl.constexpr = (VOCAB + TILE - 1) // TILE * (TILE // GROUP)
-    temperature, _ = temperatures(asked)
-    top_k, top_p = tl.load(asked + f.TOP_K), tl.load(asked + f.TOP_P)
+    temperature, _ = temperatures(params)
+    top_k, top_p = tl.load(params + f.TOP_K), tl.load(params + f.TOP_P)
     cut = peak - _WEIGHTLESS * temperature
-    min_p = tl.load(asked + f.MIN_P)
+    min_p = tl.load(params + f.MIN_P)
     likely = peak + temperature * tl.log(tl.where(min_p > 0, min_p, 1.0))
     if (top_k > 0) | (top_p < 1) | (min_p > 0):
         group = tl.arange(0, TILE_BLOCK * (TILE // GROUP))
@@ -59,7 +59,7 @@ def cut_and_total(
             index = first + tl.arange(0, TILE)
             listed = index < chosen * GROUP
             ids = tl.load(chosen_groups + index // GROUP, listed, 0) * GROUP + index % GROUP
-            values = adjusted_logits(view, place * STRIDE + ids, listed & (ids < VOCAB), asked)
+            values = adjusted_logits(view, place * STRIDE + ids, listed & (ids < VOCAB), params)
             count = _append(survivors, count, values, values >= cut)
         tl.debug_barrier()
 

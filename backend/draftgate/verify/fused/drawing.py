@@ -26,15 +26,15 @@ def _waits(uniform: tl.tensor, ids: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _run_heat(heat: tl.tensor, weights: tl.tensor, waits: tl.tensor, ids: tl.tensor) -> None:
+def _store_winner(best: tl.tensor, weights: tl.tensor, waits: tl.tensor, ids: tl.tensor) -> None:
     speed, token = leader(weights / waits, ids)
-    tl.store(heat, speed)
-    tl.store(heat + 1, token)
+    tl.store(best, speed)
+    tl.store(best + 1, token)
 
 
 @triton.jit
 def winner(
-    heats: tl.tensor,
+    tile_winners: tl.tensor,
     row: tl.tensor,
     source: tl.tensor,
     TILES: tl.constexpr,
@@ -42,14 +42,14 @@ def winner(
 ) -> tuple[tl.tensor, tl.tensor]:
     """heats: [rows, tiles, sources, 2]. The winner's speed, 0 if nothing had weight, and its id."""
     tile = tl.arange(0, TILE_BLOCK)
-    heat = heats + ((row * TILES + tile) * f.SOURCES + source) * 2
-    return leader(tl.load(heat, tile < TILES, -1.0), tl.load(heat + 1, tile < TILES, 0.0))
+    best = tile_winners + ((row * TILES + tile) * f.SOURCES + source) * 2
+    return leader(tl.load(best, tile < TILES, -1.0), tl.load(best + 1, tile < TILES, 0.0))
 
 
 @triton.jit(do_not_specialize=["live", "slots", "slot"])
 def race_draft(
     draft: View,
-    heats: tl.tensor,
+    tile_winners: tl.tensor,
     settings: tl.tensor,
     uniforms: tl.tensor,
     live: tl.tensor,
@@ -62,19 +62,21 @@ def race_draft(
 ) -> None:
     """One program per row and tile."""
     row, tile = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    place, asked = row * slots + slot, settings + row * f.SETTINGS
-    if (tl.load(live + row) == 0) | (tl.load(asked + f.GREEDY) > 0):
+    place, params = row * slots + slot, settings + row * f.SETTINGS
+    if (tl.load(live + row) == 0) | (tl.load(params + f.GREEDY) > 0):
         return
     ids = tile_ids(tile, TILE, GROUP)[1]
     waits = _waits(tl.load(uniforms + place * f.PURPOSES + f.FOR_DRAFT), ids)
-    heat = heats + ((row * tl.num_programs(1) + tile) * f.SOURCES + f.DRAFT) * 2
-    _run_heat(heat, tile_probs(draft, place, tile, asked, VOCAB, STRIDE, TILE, GROUP), waits, ids)
+    best = tile_winners + ((row * tl.num_programs(1) + tile) * f.SOURCES + f.DRAFT) * 2
+    _store_winner(
+        best, tile_probs(draft, place, tile, params, VOCAB, STRIDE, TILE, GROUP), waits, ids
+    )
 
 
 @triton.jit(do_not_specialize=["live", "drafts", "drafts_stride", "slots", "slot"])
 def take_draft(
     statistics: tl.tensor,
-    heats: tl.tensor,
+    tile_winners: tl.tensor,
     settings: tl.tensor,
     live: tl.tensor,
     drafts: tl.tensor,
@@ -90,7 +92,7 @@ def take_draft(
         return
     token = tl.load(statistics + (row * slots + slot) * f.STATISTICS + f.BEST)
     if tl.load(settings + row * f.SETTINGS + f.GREEDY) == 0:
-        speed, drawn = winner(heats, row, f.DRAFT, TILES, TILE_BLOCK)
+        speed, drawn = winner(tile_winners, row, f.DRAFT, TILES, TILE_BLOCK)
         token = tl.where(speed > 0, drawn, token)
     tl.store(drafts + row * drafts_stride + slot, token.to(tl.int64))
 
@@ -99,7 +101,7 @@ def take_draft(
 def race_ending(
     target: View,
     draft: View,
-    heats: tl.tensor,
+    tile_winners: tl.tensor,
     endings: tl.tensor,
     settings: tl.tensor,
     uniforms: tl.tensor,
@@ -114,22 +116,24 @@ def race_ending(
 ) -> None:
     """At the one slot where a row's round ends, a race for each source. One program per row and tile."""
     row, tile = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    asked, ending = settings + row * f.SETTINGS, endings + row * f.ENDING
-    if tl.load(asked + f.GREEDY) > 0:
+    params, ending = settings + row * f.SETTINGS, endings + row * f.ENDING
+    if tl.load(params + f.GREEDY) > 0:
         return
     slot = tl.load(ending + f.LAST)
     place, ids = row * slots + slot, tile_ids(tile, TILE, GROUP)[1]
     waits = _waits(tl.load(uniforms + place * f.PURPOSES + f.FOR_TOKEN), ids)
-    heat = heats + (row * tl.num_programs(1) + tile) * f.SOURCES * 2
-    target_probs = tile_probs(target, place, tile, asked, VOCAB, STRIDE, TILE, GROUP)
-    _run_heat(heat + f.TARGET * 2, target_probs, waits, ids)
+    best = tile_winners + (row * tl.num_programs(1) + tile) * f.SOURCES * 2
+    target_probs = tile_probs(target, place, tile, params, VOCAB, STRIDE, TILE, GROUP)
+    _store_winner(best + f.TARGET * 2, target_probs, waits, ids)
 
     if (tl.load(ending + f.LOSSLESS_SOURCE) == f.RESIDUAL) | (
         tl.load(ending + f.SOURCE) == f.DRAFT
     ):
         token = drafts + row * drafts_stride + slot
         draft_probs = drafted_probs(
-            draft, token, place, tile, asked, VOCAB, DRAFT_STRIDE, TILE, GROUP
+            draft, token, place, tile, params, VOCAB, DRAFT_STRIDE, TILE, GROUP
         )
-        _run_heat(heat + f.RESIDUAL * 2, tl.maximum(target_probs - draft_probs, 0.0), waits, ids)
-        _run_heat(heat + f.DRAFT * 2, draft_probs, waits, ids)
+        _store_winner(
+            best + f.RESIDUAL * 2, tl.maximum(target_probs - draft_probs, 0.0), waits, ids
+        )
+        _store_winner(best + f.DRAFT * 2, draft_probs, waits, ids)

@@ -29,14 +29,16 @@ TOP_K, TOP_P, MIN_P = _column["top_k"], _column["top_p"], _column["min_p"]
 BIASED, MASKED = _column["biased"], _column["masked"]
 PENALISED, REPETITION = _column["penalised"], _column["repetition"]
 PRESENCE, FREQUENCY = _column["presence"], _column["frequency"]
-BANNED_UNTIL, SCORED, REPORTED = _column["banned_until"], _column["scored"], _column["reported"]
-RULE, SINCE_ARMED = _column["rule"], _column["since_armed"]
+BANNED_UNTIL = _column["banned_until"]
+HAS_DRAFT_PROBS = _column["has_draft_probs"]
+WANTS_LOG_PROBS = _column["wants_log_probs"]
+RULE, STRICT_POSITION = _column["rule"], _column["strict_position"]
 STRICT_TOKENS, FLOOR, EXPONENT = _column["strict_tokens"], _column["floor"], _column["exponent"]
 COUNTS_DECISIONS, SPENT = _column["counts_decisions"], _column["spent"]
 STATE_ROW = _column["state_row"]
 
 # The blocks of a verdict's columns. The tokens come first.
-ORIGINS, LOG_PROBS, COUNTED, CHARGES, PER_ROW = map(constexpr, range(1, len(BY_SLOT) + 1))
+ORIGINS, LOG_PROBS, STRICT_COUNTS, CHARGES, PER_ROW = map(constexpr, range(1, len(BY_SLOT) + 1))
 
 # The last axis of `SamplingMetadata.uniforms`.
 PURPOSES = constexpr(4)

@@ -42,16 +42,16 @@ def excess(
 ) -> None:
     """A tile's chance of a rejection, with the lift and without. One program per row, slot and tile."""
     row, slot, tile = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.program_id(2)
-    asked, place = settings + row * f.SETTINGS, row * slots + slot
+    params, place = settings + row * f.SETTINGS, row * slots + slot
     emitted = (slot <= tl.load(endings + row * f.ENDING + f.LAST)) & (
         slot + 1 < tl.load(counts + row)
     )
-    if not (emitted & keeps_ledger(asked)):
+    if not (emitted & keeps_ledger(params)):
         return
     ids = tile_ids(tile, TILE, GROUP)[1]
-    target_probs = tile_probs(target, place, tile, asked, VOCAB, STRIDE, TILE, GROUP)
+    target_probs = tile_probs(target, place, tile, params, VOCAB, STRIDE, TILE, GROUP)
     token = drafts + row * drafts_stride + slot
-    draft_probs = drafted_probs(draft, token, place, tile, asked, VOCAB, DRAFT_STRIDE, TILE, GROUP)
+    draft_probs = drafted_probs(draft, token, place, tile, params, VOCAB, DRAFT_STRIDE, TILE, GROUP)
     lift = tl.load(target.statistics + place * f.STATISTICS + f.LIFT)
     lifted = tl.where(tl.load(openers + ids, ids < VOCAB, 0) != 0, 1.0, lift) * target_probs
     own = sums + (place * tl.num_programs(2) + tile) * 2
@@ -60,8 +60,8 @@ def excess(
 
 
 @triton.jit
-def keeps_ledger(asked: tl.tensor) -> tl.tensor:
-    return (tl.load(asked + f.RULE) == f.BOUNDED) & (tl.load(asked + f.GREEDY) == 0)
+def keeps_ledger(params: tl.tensor) -> tl.tensor:
+    return (tl.load(params + f.RULE) == f.BOUNDED) & (tl.load(params + f.GREEDY) == 0)
 
 
 @triton.jit
@@ -77,10 +77,8 @@ def charges(
     """Each argument is by slot. `ratio` is the draft's chance of its token over the target's."""
     tile = tl.arange(0, TILE_BLOCK)[None, :]
     own, known = sums[:, None] + tile * 2, charged[:, None] & (tile < TILES)
-    rejected, strictly = (
-        tl.sum(tl.load(own, known, 0.0), 1),
-        tl.sum(tl.load(own + 1, known, 0.0), 1),
-    )
+    rejected = tl.sum(tl.load(own, known, 0.0), 1)
+    strictly = tl.sum(tl.load(own + 1, known, 0.0), 1)
     lifted = tl.minimum(ratio, tl.where(opens, 1.0, tl.load(statistics + f.LIFT, charged, 1.0)))
     lowered = ratio + (1 - ratio) * tl.where(strictly > 0, rejected / strictly, 1.0)
     eta = tl.load(statistics + f.LENIENCY, charged, 0.0)

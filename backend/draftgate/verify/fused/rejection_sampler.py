@@ -35,7 +35,7 @@ class FusedRejectionSampler(RejectionSampler):
         self._adjusts = stages.penalties or stages.bans or metadata.steered
         self._samples, self._cuts = stages.sampling, bool(stages.rank_few or stages.rank_all)
         self._scratch = metadata.config.scratch
-        self._heats = self._empty(metadata.rows, self._tiles, f.SOURCES.value, 2)
+        self._winners = self._empty(metadata.rows, self._tiles, f.SOURCES.value, 2)
         self._draft: View | None = None
         plain = [number for rule, number in stages.rules.items() if rule.name in self.plain_rules]
         rows = self._plain_rows = [
@@ -57,13 +57,13 @@ class FusedRejectionSampler(RejectionSampler):
         assert view is not None
         if self._samples:
             drawing.race_draft[(metadata.rows, self._tiles)](
-                *(view, self._heats, metadata.params, metadata.uniforms, live),
+                *(view, self._winners, metadata.params, metadata.uniforms, live),
                 *(metadata.slots, slot),
                 STRIDE=self._draft_stride,
                 **self._tiling,
             )
         drawing.take_draft[(metadata.rows,)](
-            *(view.statistics, self._heats, metadata.params, live, drafts, drafts.stride(0)),
+            *(view.statistics, self._winners, metadata.params, live, drafts, drafts.stride(0)),
             *(metadata.slots, slot),
             **self._joining,
             num_warps=1,
@@ -119,7 +119,7 @@ class FusedRejectionSampler(RejectionSampler):
         )
         if self._samples:
             drawing.race_ending[(rows, self._tiles)](
-                *(*views, self._heats, endings, metadata.params, metadata.uniforms, *drafted),
+                *(*views, self._winners, endings, metadata.params, metadata.uniforms, *drafted),
                 **strides,
                 **self._tiling,
             )
@@ -131,7 +131,7 @@ class FusedRejectionSampler(RejectionSampler):
                 **self._tiling,
             )
         verdict.conclude[(rows,)](
-            *(*views, self._heats, sums, endings, packed, metadata.params, openers, counts),
+            *(*views, self._winners, sums, endings, packed, metadata.params, openers, counts),
             *(*drafted, columns),
             **strides,
             **self._joining,
@@ -152,7 +152,7 @@ class FusedRejectionSampler(RejectionSampler):
         tables = metadata.tables
         parts = self._empty(rows, steps, self._tiles, f.STATISTICS.value)
         tiling = self._tiling | {"STRIDE": view.logits.shape[2]}
-        scoring.survey[(rows, steps, self._tiles)](
+        scoring.tile_statistics[(rows, steps, self._tiles)](
             *(source, view, parts, metadata.params),
             *(tables.biases, metadata.masks.bits, tables.uses, metadata.banned, live),
             *(drafts, drafts.stride(0), metadata.banned.shape[1], metadata.slots, first_slot),
@@ -164,7 +164,7 @@ class FusedRejectionSampler(RejectionSampler):
         cutting = rows * steps * self._cuts
         chosen_groups = self._empty(cutting, view.groups.shape[2], dtype=torch.int32)
         survivors = self._scratch.take("survivors", (cutting, metadata.config.vocab_size), parts)
-        scoring.settle[(rows, steps)](
+        scoring.merge_statistics[(rows, steps)](
             *(view, parts, chosen_groups, survivors, metadata.params, live),
             *(drafts, drafts.stride(0), metadata.slots, first_slot),
             TILE_BLOCK=self._joining["TILE_BLOCK"],

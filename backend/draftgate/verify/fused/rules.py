@@ -31,13 +31,13 @@ def compare(
 ) -> None:
     """A tile's share of the distance between the two models. One program per row, slot and tile."""
     row, slot, tile = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.program_id(2)
-    asked, k = settings + row * f.SETTINGS, tl.load(counts + row) - 1
-    rule, choice = tl.load(asked + f.RULE), tl.load(numbers + row * f.PARAMETERS)
+    params, k = settings + row * f.SETTINGS, tl.load(counts + row) - 1
+    rule, choice = tl.load(params + f.RULE), tl.load(numbers + row * f.PARAMETERS)
     fuzzy = (rule == f.FSD) & (slot < k)
     if not (fuzzy | ((rule == f.CASCADE) & (choice == _OPT) & (slot <= k))):
         return
     place, ids = row * slots + slot, tile * TILE + tl.arange(0, TILE)
-    temperature = tl.where(fuzzy, 1.0, temperatures(asked)[1])
+    temperature = tl.where(fuzzy, 1.0, temperatures(params)[1])
     total = tl.where(fuzzy, f.RAW_TOTAL, f.SOFT_TOTAL)
     target_logs = _log_probs(target, place, ids, temperature, total, VOCAB, STRIDE)
     draft_logs = _log_probs(draft, place, ids, temperature, total, VOCAB, DRAFT_STRIDE)

@@ -18,7 +18,7 @@ from draftgate.verify.fused.shared import (
 
 
 @triton.jit(do_not_specialize=["live", "drafts", "drafts_stride", "bans", "slots", "first_slot"])
-def survey(
+def tile_statistics(
     source: tl.tensor,
     view: View,
     parts: tl.tensor,
@@ -45,7 +45,7 @@ def survey(
     if step >= tl.load(live + row):
         return
     TILES: tl.constexpr = (VOCAB + TILE - 1) // TILE
-    slot, asked = first_slot + step, settings + row * f.SETTINGS
+    slot, params = first_slot + step, settings + row * f.SETTINGS
     place, own = row * slots + slot, row * tl.num_programs(1) + step
     group, ids = tile_ids(tile, TILE, GROUP)
     inside, part = ids < VOCAB, parts + (own * TILES + tile) * f.STATISTICS
@@ -59,27 +59,27 @@ def survey(
     raw_peak = tl.max(logits)
     tl.store(part + f.RAW_PEAK, raw_peak)
 
-    temperature, soft_temperature = temperatures(asked)
-    needs_raw, needs_soft, needs_second = needs(asked)
+    temperature, soft_temperature = temperatures(params)
+    needs_raw, needs_soft, needs_second = needs(params)
     if needs_raw:
         _store_moments(part + f.RAW_TOTAL, scaled(logits, raw_peak, 1.0))
     if needs_soft:
         _store_moments(part + f.SOFT_TOTAL, scaled(logits, raw_peak, soft_temperature))
 
     adjusted = tl.where(inside, logits, -f.INF)
-    if is_adjusted(asked):
-        in_tables = tl.load(asked + f.STATE_ROW).to(tl.int64) * VOCAB + ids
-        if tl.load(asked + f.BIASED) > 0:
+    if is_adjusted(params):
+        in_tables = tl.load(params + f.STATE_ROW).to(tl.int64) * VOCAB + ids
+        if tl.load(params + f.BIASED) > 0:
             adjusted += tl.load(biases + in_tables, inside, 0.0)
-        if tl.load(asked + f.PENALISED) > 0:
+        if tl.load(params + f.PENALISED) > 0:
             used = tl.load(uses + in_tables, inside, 0)
             for earlier in range(slot):
                 used += (ids == tl.load(drafts + row * drafts_stride + earlier)).to(tl.int64)
-            adjusted = _penalised(adjusted, used, asked)
-        if slot < tl.load(asked + f.BANNED_UNTIL):
+            adjusted = _penalised(adjusted, used, params)
+        if slot < tl.load(params + f.BANNED_UNTIL):
             for ban in range(bans):
                 adjusted = tl.where(ids == tl.load(banned + row * bans + ban), -f.INF, adjusted)
-        if tl.load(asked + f.MASKED) > 0:
+        if tl.load(params + f.MASKED) > 0:
             words = masks + place * tl.cdiv(VOCAB, f.WORD_BITS) + ids // f.WORD_BITS
             allowed = (tl.load(words, inside, 0) >> (ids % f.WORD_BITS)) & 1
             adjusted = tl.where(allowed != 0, adjusted, -f.INF)
@@ -92,17 +92,17 @@ def survey(
         second, runner_up = leader(tl.where(ids == best, -f.INF, adjusted), ids)
         tl.store(part + f.SECOND, second)
         tl.store(part + f.RUNNER_UP, runner_up)
-    if tl.load(asked + f.GREEDY) == 0:
+    if tl.load(params + f.GREEDY) == 0:
         tl.store(part + f.TOTAL, tl.sum(tl.exp(scaled(adjusted, peak, temperature))))
         tl.store(view.groups + place * TILES * (TILE // GROUP) + group, tl.max(adjusted, 1))
 
 
 @triton.jit
-def _penalised(logits: tl.tensor, used: tl.tensor, asked: tl.tensor) -> tl.tensor:
-    repetition, counts = tl.load(asked + f.REPETITION), (used % f.PROMPT_USE).to(tl.float32)
+def _penalised(logits: tl.tensor, used: tl.tensor, params: tl.tensor) -> tl.tensor:
+    repetition, counts = tl.load(params + f.REPETITION), (used % f.PROMPT_USE).to(tl.float32)
     damped = tl.where(logits > 0, logits / repetition, logits * repetition)
-    present = tl.where(counts > 0, tl.load(asked + f.PRESENCE), 0.0)
-    return tl.where(used > 0, damped, logits) - present - tl.load(asked + f.FREQUENCY) * counts
+    present = tl.where(counts > 0, tl.load(params + f.PRESENCE), 0.0)
+    return tl.where(used > 0, damped, logits) - present - tl.load(params + f.FREQUENCY) * counts
 
 
 @triton.jit
@@ -124,7 +124,7 @@ def _join_moments(total: tl.tensor, parts: tl.tensor, inside: tl.tensor, shift: 
 
 
 @triton.jit(do_not_specialize=["live", "drafts", "drafts_stride", "slots", "first_slot"])
-def settle(
+def merge_statistics(
     view: View,
     parts: tl.tensor,
     chosen_groups: tl.tensor,
@@ -146,7 +146,7 @@ def settle(
     if step >= tl.load(live + row):
         return
     TILES: tl.constexpr = (VOCAB + TILE - 1) // TILE
-    slot, asked = first_slot + step, settings + row * f.SETTINGS
+    slot, params = first_slot + step, settings + row * f.SETTINGS
     place, own = row * slots + slot, row * tl.num_programs(1) + step
     tile = tl.arange(0, TILE_BLOCK)
     inside, part = tile < TILES, parts + (own * TILES + tile) * f.STATISTICS
@@ -158,8 +158,8 @@ def settle(
     tl.store(statistics + f.BROKEN, broken.to(tl.float32))
     tl.store(statistics + f.RAW_PEAK, raw_peak)
 
-    temperature, soft_temperature = temperatures(asked)
-    needs_raw, needs_soft, needs_second = needs(asked)
+    temperature, soft_temperature = temperatures(params)
+    needs_raw, needs_soft, needs_second = needs(params)
     if needs_raw:
         shift = scaled(raw_peaks, raw_peak, 1.0)
         _join_moments(statistics + f.RAW_TOTAL, part + f.RAW_TOTAL, inside, shift)
@@ -187,14 +187,14 @@ def settle(
         tl.store(statistics + f.SECOND, second)
         tl.store(statistics + f.RUNNER_UP, runner_up)
 
-    if tl.load(asked + f.GREEDY) == 0:
+    if tl.load(params + f.GREEDY) == 0:
         shares = tl.exp(scaled(peaks, peak, temperature))
         cut, total = cut_and_total(
             view,
             chosen_groups + own * TILES * (TILE // GROUP),
             survivors + own * VOCAB,
             place,
-            asked,
+            params,
             tl.maximum(peak, f.IMPOSSIBLE),
             tl.sum(tl.load(part + f.TOTAL, inside, 0.0) * shares),
             VOCAB,

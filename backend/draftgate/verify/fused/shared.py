@@ -1,4 +1,4 @@
-"""Steps that several kernels take. `asked` points at a row's settings."""
+"""Steps that several kernels take. `params` points at a row's settings."""
 
 from typing import Any, NamedTuple
 
@@ -37,30 +37,35 @@ def scaled(logits: tl.tensor, peak: tl.tensor, temperature: tl.tensor) -> tl.ten
 
 
 @triton.jit
-def temperatures(asked: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def temperatures(params: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """For the sampling view, and for the soft one."""
-    given = tl.load(asked + f.TEMPERATURE)
+    given = tl.load(params + f.TEMPERATURE)
     sampling = tl.maximum(given, f.COLDEST)
     return sampling, tl.where(given == 0, 1.0, sampling)
 
 
 @triton.jit
-def is_steered(asked: tl.tensor) -> tl.tensor:
-    return (tl.load(asked + f.BIASED) > 0) | (tl.load(asked + f.MASKED) > 0)
+def is_steered(params: tl.tensor) -> tl.tensor:
+    return (tl.load(params + f.BIASED) > 0) | (tl.load(params + f.MASKED) > 0)
 
 
 @triton.jit
-def is_adjusted(asked: tl.tensor) -> tl.tensor:
-    banning = tl.load(asked + f.BANNED_UNTIL) > 0
-    return (tl.load(asked + f.PENALISED) > 0) | banning | is_steered(asked)
+def is_adjusted(params: tl.tensor) -> tl.tensor:
+    banning = tl.load(params + f.BANNED_UNTIL) > 0
+    return (tl.load(params + f.PENALISED) > 0) | banning | is_steered(params)
 
 
 @triton.jit
-def needs(asked: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def needs(params: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Whether a row reads the raw view, the soft view, and the runner-up."""
-    rule = tl.load(asked + f.RULE)
-    raw = (rule == f.BILD) | (rule == f.FSD) | (rule == f.PAD) | (tl.load(asked + f.REPORTED) > 0)
-    raw |= tl.load(asked + f.COUNTS_DECISIONS) > 0
+    rule = tl.load(params + f.RULE)
+    raw = (
+        (rule == f.BILD)
+        | (rule == f.FSD)
+        | (rule == f.PAD)
+        | (tl.load(params + f.WANTS_LOG_PROBS) > 0)
+    )
+    raw |= tl.load(params + f.COUNTS_DECISIONS) > 0
     return raw, (rule == f.CASCADE) | (rule == f.FLY), rule == f.MARS
 
 
@@ -74,9 +79,9 @@ def tile_ids(
 
 
 @triton.jit
-def adjusted_logits(view: View, at: tl.tensor, wanted: tl.tensor, asked: tl.tensor) -> tl.tensor:
+def adjusted_logits(view: View, at: tl.tensor, wanted: tl.tensor, params: tl.tensor) -> tl.tensor:
     """at: place * stride + id. A row with nothing to adjust has no copy of its own."""
-    if is_adjusted(asked):
+    if is_adjusted(params):
         values = tl.load(view.adjusted + at, wanted, 0.0)
     else:
         values = cleaned(tl.load(view.logits + at, wanted, 0.0))
@@ -85,10 +90,10 @@ def adjusted_logits(view: View, at: tl.tensor, wanted: tl.tensor, asked: tl.tens
 
 @triton.jit
 def sampling_probs(
-    adjusted: tl.tensor, statistics: tl.tensor, known: tl.tensor, asked: tl.tensor
+    adjusted: tl.tensor, statistics: tl.tensor, known: tl.tensor, params: tl.tensor
 ) -> tl.tensor:
     """For a row that is not greedy. `known` says where the statistics may be read."""
-    temperature, _ = temperatures(asked)
+    temperature, _ = temperatures(params)
     weights = tl.exp(scaled(adjusted, tl.load(statistics + f.PEAK, known, 0.0), temperature))
     kept = adjusted >= tl.load(statistics + f.CUT, known, 0.0)
     return tl.where(kept, weights, 0.0) / tl.load(statistics + f.TOTAL, known, 1.0)
@@ -99,7 +104,7 @@ def tile_probs(
     view: View,
     place: tl.tensor,
     tile: tl.tensor,
-    asked: tl.tensor,
+    params: tl.tensor,
     VOCAB: tl.constexpr,
     STRIDE: tl.constexpr,
     TILE: tl.constexpr,
@@ -110,8 +115,8 @@ def tile_probs(
     statistics = view.statistics + place * f.STATISTICS
     tops = tl.load(view.groups + place * tl.cdiv(VOCAB, TILE) * (TILE // GROUP) + group)
     wanted = (tops >= tl.load(statistics + f.CUT))[:, None] & (ids < VOCAB)
-    adjusted = adjusted_logits(view, place * STRIDE + ids, wanted, asked)
-    return sampling_probs(adjusted, statistics, place >= 0, asked)
+    adjusted = adjusted_logits(view, place * STRIDE + ids, wanted, params)
+    return sampling_probs(adjusted, statistics, place >= 0, params)
 
 
 @triton.jit
@@ -120,15 +125,15 @@ def drafted_probs(
     token: tl.tensor,
     place: tl.tensor,
     tile: tl.tensor,
-    asked: tl.tensor,
+    params: tl.tensor,
     VOCAB: tl.constexpr,
     STRIDE: tl.constexpr,
     TILE: tl.constexpr,
     GROUP: tl.constexpr,
 ) -> tl.tensor:
     """`tile_probs` for a drafter. One with no distribution puts it all on the token pointed at."""
-    if tl.load(asked + f.SCORED) > 0:
-        probs = tile_probs(view, place, tile, asked, VOCAB, STRIDE, TILE, GROUP)
+    if tl.load(params + f.HAS_DRAFT_PROBS) > 0:
+        probs = tile_probs(view, place, tile, params, VOCAB, STRIDE, TILE, GROUP)
     else:
         probs = (tile_ids(tile, TILE, GROUP)[1] == tl.load(token)).to(tl.float32)
     return probs

@@ -16,52 +16,54 @@ def _chance_of(
     place: tl.tensor,
     tokens: tl.tensor,
     known: tl.tensor,
-    asked: tl.tensor,
+    params: tl.tensor,
     STRIDE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Of drawing each slot's token, and whether that is banned."""
     statistics = view.statistics + place * f.STATISTICS
-    adjusted = adjusted_logits(view, place * STRIDE + tokens, known, asked)
-    if tl.load(asked + f.GREEDY) > 0:
+    adjusted = adjusted_logits(view, place * STRIDE + tokens, known, params)
+    if tl.load(params + f.GREEDY) > 0:
         chance = (tokens == tl.load(statistics + f.BEST, known, -1.0)).to(tl.float32)
     else:
-        chance = sampling_probs(adjusted, statistics, known, asked)
+        chance = sampling_probs(adjusted, statistics, known, params)
     return chance, adjusted == -f.INF
 
 
 @triton.jit
-def _leniency(position: tl.tensor, asked: tl.tensor) -> tl.tensor:
-    strict_tokens, floor = tl.load(asked + f.STRICT_TOKENS), tl.load(asked + f.FLOOR)
-    ramp = tl.exp(tl.load(asked + f.EXPONENT) * tl.log(position / (strict_tokens + 1)))
+def _leniency(position: tl.tensor, params: tl.tensor) -> tl.tensor:
+    strict_tokens, floor = tl.load(params + f.STRICT_TOKENS), tl.load(params + f.FLOOR)
+    ramp = tl.exp(tl.load(params + f.EXPONENT) * tl.log(position / (strict_tokens + 1)))
     return tl.where(position <= floor, 0.0, tl.where(position > strict_tokens, 1.0, ramp))
 
 
 @triton.jit
-def _counted(
+def _strict_counts(
     target: View,
     forced: tl.tensor,
     place: tl.tensor,
     real: tl.tensor,
-    asked: tl.tensor,
+    params: tl.tensor,
     STRIDE: tl.constexpr,
 ) -> tl.tensor:
-    ours, counted = target.statistics + place * f.STATISTICS, real.to(tl.int32)
-    if tl.load(asked + f.COUNTS_DECISIONS) > 0:
-        counted = tl.where(1 / tl.load(ours + f.RAW_TOTAL, real, 1.0) < f.DECISIVE, counted, 0)
-    if is_steered(asked):
+    ours, strict_counts = target.statistics + place * f.STATISTICS, real.to(tl.int32)
+    if tl.load(params + f.COUNTS_DECISIONS) > 0:
+        strict_counts = tl.where(
+            1 / tl.load(ours + f.RAW_TOTAL, real, 1.0) < f.DECISIVE, strict_counts, 0
+        )
+    if is_steered(params):
         best = place * STRIDE + tl.load(ours + f.BEST, real, 0.0).to(tl.int64)
         logit = cleaned(tl.load(target.logits + best, real, 0.0))
         overruled = logit < tl.load(ours + f.RAW_PEAK, real, 0.0)
-        alone = tl.load(forced + place, real & (tl.load(asked + f.MASKED) > 0), 0) != 0
-        swayed = real & (tl.load(asked + f.BIASED) > tl.load(asked + f.GREEDY))
-        counted = tl.where(overruled | alone | swayed, f.DICTATED, counted)
-    return counted
+        alone = tl.load(forced + place, real & (tl.load(params + f.MASKED) > 0), 0) != 0
+        swayed = real & (tl.load(params + f.BIASED) > tl.load(params + f.GREEDY))
+        strict_counts = tl.where(overruled | alone | swayed, f.DICTATED, strict_counts)
+    return strict_counts
 
 
 @triton.jit
-def _positions(counted: tl.tensor, slot: tl.tensor, asked: tl.tensor) -> tl.tensor:
-    count = tl.load(asked + f.SINCE_ARMED) + tl.cumsum(tl.maximum(counted, 0), 0)
-    restarts = (slot[None, :] <= slot[:, None]) & (counted == f.DICTATED)[None, :]
+def _positions(strict_counts: tl.tensor, slot: tl.tensor, params: tl.tensor) -> tl.tensor:
+    count = tl.load(params + f.STRICT_POSITION) + tl.cumsum(tl.maximum(strict_counts, 0), 0)
+    restarts = (slot[None, :] <= slot[:, None]) & (strict_counts == f.DICTATED)[None, :]
     return tl.maximum(count - tl.max(tl.where(restarts, count[None, :], 0.0), 1), 1.0)
 
 
@@ -91,18 +93,18 @@ def judge(
 ) -> None:
     """Packs the drafts that stand, and says how the row's round ends."""
     row, slot = tl.program_id(0).to(tl.int64), tl.arange(0, f.SLOT_BLOCK)
-    asked, k, place = settings + row * f.SETTINGS, tl.load(counts + row) - 1, row * slots + slot
+    params, k, place = settings + row * f.SETTINGS, tl.load(counts + row) - 1, row * slots + slot
     drafted, real = slot < k, slot <= k
     tokens = tl.load(drafts + row * drafts_stride + slot, drafted, 0)
     ours, theirs = target.statistics + place * f.STATISTICS, draft.statistics + place * f.STATISTICS
-    scored = tl.load(asked + f.SCORED) > 0
+    has_probs = tl.load(params + f.HAS_DRAFT_PROBS) > 0
 
-    target_prob, banned = _chance_of(target, place, tokens, drafted, asked, STRIDE)
-    draft_prob = _chance_of(draft, place, tokens, drafted & scored, asked, DRAFT_STRIDE)[0]
-    ratio = target_prob / tl.where(scored, draft_prob, 1.0)
+    target_prob, banned = _chance_of(target, place, tokens, drafted, params, STRIDE)
+    draft_prob = _chance_of(draft, place, tokens, drafted & has_probs, params, DRAFT_STRIDE)[0]
+    ratio = target_prob / tl.where(has_probs, draft_prob, 1.0)
     lossless = tl.where(ratio == ratio, tl.minimum(ratio, 1.0), 0.0)
     accept, source = ruling(
-        tl.load(asked + f.RULE),
+        tl.load(params + f.RULE),
         numbers + row * f.PARAMETERS,
         tokens,
         k,
@@ -117,12 +119,12 @@ def judge(
     )
 
     chance = uniforms + place * f.PURPOSES
-    counted = _counted(target, forced, place, real, asked, STRIDE)
-    eta = _leniency(_positions(counted, slot, asked), asked)
-    eta = tl.where(counted == f.DICTATED, 0.0, eta)
+    strict_counts = _strict_counts(target, forced, place, real, params, STRIDE)
+    eta = _leniency(_positions(strict_counts, slot, params), params)
+    eta = tl.where(strict_counts == f.DICTATED, 0.0, eta)
     lean = tl.where(tl.load(openers + tokens, drafted, 0) != 0, 0.0, eta)
-    if ledger.keeps_ledger(asked):
-        spent = tl.load(asked + f.SPENT)
+    if ledger.keeps_ledger(params):
+        spent = tl.load(params + f.SPENT)
         lift = ledger.lifts(numbers + row * f.PARAMETERS, spent, lossless, lean, k)
         accept = tl.minimum(lift * lossless, 1.0)
         tl.store(ours + f.LIFT, lift, drafted)
@@ -131,7 +133,7 @@ def judge(
     source = tl.where(tl.load(chance + f.FOR_COMPONENT, real, 1.0) < lean, source, lossless_source)
 
     # Without a usable draft there is nothing to lean towards, whatever the rule says.
-    leans = scored & real & (drafted | (source == f.DRAFT))
+    leans = has_probs & real & (drafted | (source == f.DRAFT))
     target_alone = (k == 0) | (tl.load(theirs + f.BROKEN, leans, 0.0) > 0)
     source = tl.where(target_alone, f.TARGET, source)
     lossless_source = tl.where(target_alone, f.TARGET, lossless_source)
@@ -148,11 +150,11 @@ def judge(
     tl.store(ending + f.STOOD, tl.sum(((slot == last) & stood).to(tl.int32)))
 
     out, kept, inside = packed + row * columns + slot, slot < last, slot < slots
-    reported = kept & (tl.load(asked + f.REPORTED) > 0)
+    wanted = kept & (tl.load(params + f.WANTS_LOG_PROBS) > 0)
     tl.store(out, tl.where(kept, tokens, -1), inside)
     tl.store(out + f.ORIGINS * slots, tl.where(stood, f.ACCEPTED, f.RELAXED), inside)
-    tl.store(out + f.LOG_PROBS * slots, tl.load(ours + f.DRAFT_LOG_PROB, reported, 0.0), inside)
-    tl.store(out + f.COUNTED * slots, counted.to(tl.float32), inside)
+    tl.store(out + f.LOG_PROBS * slots, tl.load(ours + f.DRAFT_LOG_PROB, wanted, 0.0), inside)
+    tl.store(out + f.STRICT_COUNTS * slots, strict_counts.to(tl.float32), inside)
 
 
 @triton.jit
@@ -161,18 +163,18 @@ def _drawn(
     row: tl.tensor,
     ours: tl.tensor,
     theirs: tl.tensor,
-    heats: tl.tensor,
-    asked: tl.tensor,
+    tile_winners: tl.tensor,
+    params: tl.tensor,
     TILES: tl.constexpr,
     TILE_BLOCK: tl.constexpr,
 ) -> tl.tensor:
     token = tl.load(ours + f.BEST)
-    if tl.load(asked + f.GREEDY) > 0:
+    if tl.load(params + f.GREEDY) > 0:
         if source == f.DRAFT:
             token = tl.load(theirs + f.BEST)
     elif source != f.ARGMAX:
-        speed, own = winner(heats, row, source, TILES, TILE_BLOCK)
-        token = tl.where(speed > 0, own, winner(heats, row, f.TARGET, TILES, TILE_BLOCK)[1])
+        speed, own = winner(tile_winners, row, source, TILES, TILE_BLOCK)
+        token = tl.where(speed > 0, own, winner(tile_winners, row, f.TARGET, TILES, TILE_BLOCK)[1])
     return token.to(tl.int64)
 
 
@@ -180,7 +182,7 @@ def _drawn(
 def conclude(
     target: View,
     draft: View,
-    heats: tl.tensor,
+    tile_winners: tl.tensor,
     sums: tl.tensor,
     endings: tl.tensor,
     packed: tl.tensor,
@@ -198,14 +200,14 @@ def conclude(
 ) -> None:
     """Packs the token that ends the row's round, and the charges."""
     row = tl.program_id(0).to(tl.int64)
-    asked, ending = settings + row * f.SETTINGS, endings + row * f.ENDING
+    params, ending = settings + row * f.SETTINGS, endings + row * f.ENDING
     k, last = tl.load(counts + row) - 1, tl.load(ending + f.LAST)
     place = row * slots + last
     ours, theirs = target.statistics + place * f.STATISTICS, draft.statistics + place * f.STATISTICS
     source, lossless_source = tl.load(ending + f.SOURCE), tl.load(ending + f.LOSSLESS_SOURCE)
-    token = _drawn(source, row, ours, theirs, heats, asked, TILES, TILE_BLOCK)
+    token = _drawn(source, row, ours, theirs, tile_winners, params, TILES, TILE_BLOCK)
     origin = tl.where(last == k, f.BONUS, f.RECOVERED)
-    strict = _drawn(lossless_source, row, ours, theirs, heats, asked, TILES, TILE_BLOCK)
+    strict = _drawn(lossless_source, row, ours, theirs, tile_winners, params, TILES, TILE_BLOCK)
     # A rule's own draw must not open a call. What lossless verification gives takes its place.
     opens, stood = tl.load(openers + token) != 0, tl.load(ending + f.STOOD) > 0
     origin = tl.where(
@@ -217,7 +219,7 @@ def conclude(
     out = packed + row * columns
     tl.store(out + last, token)
     tl.store(out + f.ORIGINS * slots + last, origin)
-    if tl.load(asked + f.REPORTED) > 0:
+    if tl.load(params + f.WANTS_LOG_PROBS) > 0:
         logit = cleaned(tl.load(target.logits + place * STRIDE + token))
         log_prob = logit - tl.load(ours + f.RAW_PEAK) - tl.log(tl.load(ours + f.RAW_TOTAL))
         tl.store(out + f.LOG_PROBS * slots + last, log_prob)
@@ -225,13 +227,14 @@ def conclude(
     tl.store(out + f.PER_ROW * slots + 1, k)
 
     slot, charges = tl.arange(0, f.SLOT_BLOCK), tl.zeros([f.SLOT_BLOCK], tl.float32)
-    if ledger.keeps_ledger(asked):
+    if ledger.keeps_ledger(params):
         charged, places = (slot <= last) & (slot < k), row * slots + slot
-        proposed, scored = tl.load(own_drafts + slot, charged, 0), tl.load(asked + f.SCORED) > 0
+        proposed = tl.load(own_drafts + slot, charged, 0)
+        has_probs = tl.load(params + f.HAS_DRAFT_PROBS) > 0
         tokens = tl.where(slot == last, token, proposed)
-        target_prob = _chance_of(target, places, tokens, charged, asked, STRIDE)[0]
-        draft_prob = _chance_of(draft, places, tokens, charged & scored, asked, DRAFT_STRIDE)[0]
-        draft_prob = tl.where(scored, draft_prob, (tokens == proposed).to(tl.float32))
+        target_prob = _chance_of(target, places, tokens, charged, params, STRIDE)[0]
+        draft_prob = _chance_of(draft, places, tokens, charged & has_probs, params, DRAFT_STRIDE)[0]
+        draft_prob = tl.where(has_probs, draft_prob, (tokens == proposed).to(tl.float32))
         charges = ledger.charges(
             draft_prob / target_prob,
             tl.load(openers + tokens) != 0,
