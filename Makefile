@@ -33,7 +33,7 @@ test: install $(OLDEST_TRITON) $(REFERENCES)
 
 # No download and no Triton. The file that draws thousands of samples is left out.
 test-quick: install
-	$(PYTEST) -m 'not hub' tests/drafters tests/engine tests/verify tests/model \
+	$(PYTEST) -m 'not hub' tests/drafters tests/engine tests/round tests/verify tests/model \
 	  tests/production/test_policy.py tests/released/test_surface.py \
 	  --ignore tests/verify/test_oracles.py
 
