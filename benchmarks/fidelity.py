@@ -19,12 +19,12 @@ from draftgate.runners.protocol import Batch, ReturnLogits
 from draftgate.runners.torch_runner import TorchRunner
 
 CHUNK = 256
-BLOCK = 32  # neighbouring positions are alike, so the intervals resample runs of them
+BLOCK = 32  # the intervals resample runs of this many positions, since neighbours are alike
 
 
 @torch.inference_mode()
 def compare(runners, ids):
-    """[2, positions]: KL from float32's distribution, and whether the top token is the same."""
+    """Return [2, positions]: the KL from float32's distribution, and whether the top tokens agree."""
     pages = torch.arange(runners[0].capacity.pages)[None]
     parts = []
     for start in range(0, len(ids), CHUNK):

@@ -2,7 +2,7 @@
 
     python benchmarks/quantized_scores.py GSM8K_FILE [--prompts 64]
 
-Greedy. The rows with PAD show the included head on each target.
+Decoding is greedy. The row with PAD shows the included head on each form of the target.
 """
 
 import argparse
@@ -22,12 +22,9 @@ PAD = {"verifier": "pad", "strict_tokens": 0, "seed": 0}
 
 
 def answers(engine, examples, settings):
-    def ask(example):
-        chat = example.dialogue.messages
-        return engine.generate(chat, **settings)
-
+    chats = [example.dialogue.messages for example in examples]
     with ThreadPoolExecutor(16) as pool:
-        return list(pool.map(ask, examples))
+        return list(pool.map(partial(engine.generate, **settings), chats))
 
 
 def share(scores):
@@ -50,7 +47,7 @@ def main():
         "GSM8K correct": (gsm8k, ALONE | {"max_tokens": arguments.max_tokens}),
     }
     models = {"draft": arguments.draft, "target": arguments.target, "device": "cpu"}
-    if arguments.target:  # only the default one has a head
+    if arguments.target:  # only the default target has a head
         del rows["Refuses under PAD, L = 0"]
     start = partial(LocalEngine, **models, **Limits.for_own_use().model_dump())
     scores = {}

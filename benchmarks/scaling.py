@@ -1,4 +1,4 @@
-"""The engine's own time and memory at ten times the usual prompt, output and queue.
+"""Measures the engine's own time and memory at ten times the usual prompt, output and queue.
 
 The models are replaced by a table, because attention is quadratic by nature and would hide the rest:
 scheduling, verification, detokenizing and stop matching. The tokenizer is real.
@@ -36,9 +36,8 @@ class Table:
     def forward(self, batch: Batch, want: ReturnLogits) -> Output:
         if want is ReturnLogits.ALL:
             return Output(self._logits[batch.tokens])
-        return Output(
-            self._logits[batch.tokens.gather(1, (batch.counts[:, None] - 1).clamp(min=0))]
-        )
+        last = (batch.counts[:, None] - 1).clamp(min=0)
+        return Output(self._logits[batch.tokens.gather(1, last)])
 
     def bytes_read(self, cached_tokens: int) -> int:
         return self._logits.nbytes
@@ -67,9 +66,8 @@ def main() -> None:
             run(*size)
             peak = tracemalloc.get_traced_memory()[1] / 2**20
             tracemalloc.stop()
-            print(
-                f"| {name} | {' | '.join(f'{each:,}' for each in size)} | {seconds:.2f} | {peak:.1f} |"
-            )
+            counts = " | ".join(f"{each:,}" for each in size)
+            print(f"| {name} | {counts} | {seconds:.2f} | {peak:.1f} |")
 
 
 if __name__ == "__main__":

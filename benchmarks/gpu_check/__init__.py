@@ -1,1 +1,1 @@
-"""The GPU tests and benchmarks. Only the standard library is imported here, so any host starts it."""
+"""The GPU tests and benchmarks. This package needs only the standard library, so any host runs it."""

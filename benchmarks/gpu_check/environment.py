@@ -1,6 +1,6 @@
-"""A throwaway environment: the carried wheels, then the checkout, then the host's packages.
+"""Makes a temporary environment: the carried wheels, then the checkout, then the host's packages.
 
-PYTHONPATH would not do, since Triton's Python processes ignore it.
+Setting PYTHONPATH would not be enough, because Triton's Python processes ignore it.
 """
 
 import site
@@ -17,7 +17,7 @@ _CARRIED_MODULES = ("pydantic", "tenacity", "tritonclient", "rapidjson", "grpc")
 
 
 def create(folder: Path, wheels: Path) -> Path:
-    """Returns its Python. Nothing is fetched, and the host's environment is left as it is."""
+    """Create the environment and return its Python. Nothing is fetched, and the host's is unchanged."""
     venv.create(folder, symlinks=True)
     packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(folder)}))
     if missing := [module for module in _CARRIED_MODULES if find_spec(module) is None]:

@@ -1,10 +1,10 @@
-"""What the check runs. Each part leaves one file, so with the summary there is room for seven."""
+"""The parts of the GPU check. Each leaves one file, and the results have room for seven of them."""
 
 import shutil
 from importlib.util import find_spec
 from typing import NamedTuple
 
-# Plans take gigabytes, so they stay out of the results. A later run finds them up to date.
+# TensorRT plans take gigabytes, so they are kept out of the results. A later run reuses them.
 _ENGINES = "build/gpu-engines"
 _TESTS = (
     "tests/gpu",
@@ -13,13 +13,13 @@ _TESTS = (
 
 
 class Part(NamedTuple):
-    commands: list[list[str]]  # each follows `python -m`
-    lacks: str | None = None  # what the host would need in order to run it
-    prints_json: bool = False  # its last command does
+    commands: list[list[str]]  # the arguments of each `python -m`
+    lacks: str | None = None  # what this host is missing, if the part cannot run here
+    prints_json: bool = False  # its last command prints the part's figures as JSON
 
 
 def parts(rehearsal: bool) -> dict[str, Part]:
-    """A rehearsal needs no GPU: it collects the tests, and times toy shapes on the CPU."""
+    """Return the parts by name. A rehearsal only collects the tests, and times toy shapes on the CPU."""
     has_server = shutil.which("tritonserver") or find_spec("pytriton")
     has_locust = bool(find_spec("locust"))
     server = None if has_server else "Triton Inference Server"
@@ -49,7 +49,7 @@ def parts(rehearsal: bool) -> dict[str, Part]:
     build = ["draftgate_build", target, device, runtime, "--max-model-len=1024", f"--out={engines}"]
     eagle = bench(target, f"--draft={head}", *steady, "--agreement=0.7")
     steady += ["--profile", "--host"]
-    lossy = "--verifier=lossy:epsilon=0.8"  # with random weights, a synthetic agreement
+    lossy = "--verifier=lossy:epsilon=0.8"  # with random weights, this makes up an agreement
     load = ["draftgate_load", target, device, lossy, users, "--ignore-eos", f"--out={engines}-load"]
     return {
         "kernels": tests("test_kernels.py or test_fused_verifier.py"),

@@ -1,4 +1,4 @@
-"""The results folder. It is kept up to date, since a borrowed host may end the run at any moment."""
+"""Writes the results folder as the check goes, since a borrowed host may end the run at any time."""
 
 import json
 from pathlib import Path
@@ -8,7 +8,7 @@ _CUT = b"[earlier output is left out]\n"
 
 
 class Results:
-    """One part's file, and its line of the summary. Other parts' results stay as they are."""
+    """Writes one part's file and its line of the summary. Other parts' results are left alone."""
 
     def __init__(self, folder: Path, part: str) -> None:
         folder.mkdir(parents=True, exist_ok=True)

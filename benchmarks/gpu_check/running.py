@@ -1,4 +1,4 @@
-"""Runs one part, showing its output and saving it as it comes."""
+"""Runs one part of the check, and both shows and saves its output as it comes."""
 
 import os
 import subprocess
@@ -20,7 +20,7 @@ _VARIABLES = {
 
 
 def run_part(part: Part, python: Path, results: Results) -> str:
-    """Returns the outcome, which starts with passed, failed or skipped."""
+    """Run the part and return its outcome, which starts with passed, failed or skipped."""
     if part.lacks:
         return f"skipped: it needs {part.lacks}"
     started = time.monotonic()

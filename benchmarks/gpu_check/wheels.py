@@ -1,4 +1,4 @@
-"""Gathers what a GPU host with torch and transformers still lacks. This step needs the network."""
+"""Downloads the wheels that a GPU host with torch and transformers lacks. This needs a network."""
 
 import shutil
 import subprocess
@@ -9,7 +9,7 @@ from pathlib import Path
 CHECKOUT = Path(__file__).resolve().parents[2]
 FOLDER = CHECKOUT / "gpu-wheels"
 WITH_DEPENDENCIES = ("pydantic", "tenacity")
-# tritonclient's full set includes NumPy, and the host's own must stay in use.
+# These come without dependencies: tritonclient's include NumPy, and the host must keep its own.
 ALONE = ("tritonclient", "python-rapidjson", "protobuf", "grpcio")
 
 _MOST_BYTES = 64 << 20

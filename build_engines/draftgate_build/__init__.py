@@ -1,1 +1,1 @@
-"""`draftgate-build`: from a checkpoint to an ONNX graph to a TensorRT plan."""
+"""`draftgate-build`: turns a checkpoint into an ONNX graph, and the graph into a TensorRT plan."""

@@ -1,12 +1,11 @@
-"""Builds a pair's engines into OUT/draft and OUT/target, each whole or not at all."""
+"""Builds a pair's engines into OUT/draft and OUT/target. Each is written whole or not at all."""
 
 import contextlib
 import fcntl
 import shutil
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
-
-import torch
 
 from draftgate.assembly.pairing import open_pair, shared_vocabulary
 from draftgate.base.errors import SetupError
@@ -53,40 +52,30 @@ class Build:
         self.jobs = self._plan(draft, target)
 
     def describe(self) -> list[str]:
-        return [
-            line
-            for job in self.jobs
-            for line in self._toolchain.describe(job, self._out / job.role)
-        ]
+        """List the steps of the build, for --dry-run."""
+        steps = (self._toolchain.describe(job, self._out / job.role) for job in self.jobs)
+        return [line for lines in steps for line in lines]
 
     def run(self, report: Report, force: bool = False) -> dict[str, bool]:
-        """Returns, by role, whether it had to be built."""
-        platforms = [self._toolchain.platform(job) for job in self.jobs]  # before any download
+        """Build what is out of date. Returns, for the draft and the target, whether it was built."""
+        platforms = [self._toolchain.platform(job) for job in self.jobs]  # fails before a download
         built = {}
         with _locked(self._out):
             for job, (library, gpu) in zip(self.jobs, platforms, strict=True):
-                recipe = BuildSpec.model_validate(
-                    vars(job)
-                    | {
-                        "runtime": self._runtime,
-                        "fingerprint": job.checkpoint.fingerprint,
-                        "library": library,
-                        "gpu": gpu,
-                    }
-                )
+                platform = {"runtime": self._runtime, "library": library, "gpu": gpu}
+                fingerprint = {"fingerprint": job.checkpoint.fingerprint}
+                recipe = BuildSpec.model_validate(vars(job) | platform | fingerprint)
                 current = None if force else _intact(self._out / job.role)
                 built[job.role] = not (current and current.matches(recipe))
-                if current and not built[job.role]:  # its partner or its folder may have changed
+                if current and not built[job.role]:  # its path or its partner may have changed
                     current.model_copy(update=self._origin(job)).write(self._out / job.role)
                 else:
                     self._build(job, recipe, report)
         return built
 
     def _origin(self, job: Job) -> dict[str, object]:
-        return {
-            "checkpoint": job.checkpoint.source,
-            "build_arguments": self._options.arguments(),
-        }
+        """The manifest's fields that say how to build this engine again."""
+        return {"checkpoint": job.checkpoint.source, "build_arguments": self._options.arguments()}
 
     def _build(self, job: Job, recipe: BuildSpec, report: Report) -> None:
         with _staged(self._out / job.role) as folder:
@@ -113,39 +102,29 @@ class Build:
                 f"--max-model-len {context} is more than the {longest} of {target.name}"
             )
 
-        def ranges(checkpoint: Checkpoint) -> ShapeLimits:
+        def job(role: str, checkpoint: Checkpoint) -> Job:
             length = min(context, checkpoint.dims.windowless_context)
-            return ShapeLimits(
+            ranges = ShapeLimits(
                 max_batch_size=options.max_batch_size,
                 max_model_len=length,
                 prefill_tokens=min(_PREFILL_TOKENS, length),
                 verify_tokens=MAX_DRAFT_TOKENS + 1,
             )
+            return Job(role=role, checkpoint=checkpoint, dtype=self._dtype(), ranges=ranges)
 
-        dtype = self._dtype()
         tap = None if self._runtime == "trtllm" else target.dims.tap(options.hidden_layer)
-        return [
-            *([Job("draft", draft, dtype, ranges(draft))] if draft else []),
-            Job(
-                "target",
-                target,
-                dtype,
-                ranges(target),
-                tap,
-                options.tensor_parallel or 1,
-                options.fp8,
-            ),
-        ]
+        ranks, fp8 = options.tensor_parallel or 1, options.fp8
+        target_job = replace(job("target", target), hidden_layer=tap, tensor_parallel=ranks, fp8=fp8)
+        return [job("draft", draft), target_job] if draft else [target_job]
 
     def _dtype(self) -> str:
         if self._options.dtype != "auto":
             return self._options.dtype
         if self._runtime == "onnx":
             return "float32"
-        on_gpu = self._device.type == "cuda"
-        return str(choose_dtype("auto", self._device) if on_gpu else torch.bfloat16).removeprefix(
-            "torch."
-        )
+        if self._device.type != "cuda":
+            return "bfloat16"
+        return str(choose_dtype("auto", self._device)).removeprefix("torch.")
 
 
 def _intact(folder: Path) -> Manifest | None:
@@ -171,11 +150,11 @@ def _locked(out: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _staged(folder: Path) -> Iterator[Path]:
-    """Yields an empty folder that takes `folder`'s place if the block ends well."""
+    """Yield an empty folder, which replaces `folder` if the block ends without an error."""
     if folder.exists() and any(folder.iterdir()) and not (folder / FILE_NAME).exists():
         raise SetupError(f"{folder} holds something that is not an engine; choose another --out")
     new, old = (folder.with_name(f".{folder.name}.{suffix}") for suffix in ("partial", "old"))
-    for leftover in (new, old):  # of a build that was killed
+    for leftover in (new, old):  # left by a build that was killed
         shutil.rmtree(leftover, ignore_errors=True)
     new.mkdir()
     try:

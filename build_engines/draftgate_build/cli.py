@@ -51,17 +51,10 @@ def build(
     with progress() as report:
         built = work.run(report, force)
     for role, fresh in built.items():
-        out.print(
-            printable(f"{folder / role}: {'built' if fresh else 'up to date'}"), soft_wrap=True
-        )
-    command = [
-        "draftgate",
-        "serve",
-        "--runtime",
-        options.runtime or "tensorrt",
-        "--engines",
-        str(folder),
-    ]
+        state = "built" if fresh else "up to date"
+        out.print(printable(f"{folder / role}: {state}"), soft_wrap=True)
+    runtime = options.runtime or "tensorrt"
+    command = ["draftgate", "serve", "--runtime", runtime, "--engines", str(folder)]
     out.print(printable(f"\n  {shlex.join(command)}\n"), soft_wrap=True)
 
 

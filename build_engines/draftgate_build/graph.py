@@ -1,4 +1,4 @@
-"""The decoder as an ONNX graph with an in-place KV cache. `interface.py` lists its tensors."""
+"""Writes the decoder as an ONNX graph with an in-place KV cache. `interface.py` lists its tensors."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ _TYPES = {
     "float16": TensorProto.FLOAT16,
     "bfloat16": TensorProto.BFLOAT16,
 }
-_LARGEST_CACHED = 60_000.0  # within float16
+_LARGEST_CACHED = 60_000.0  # just under float16's largest finite value
 
 
 def build_graph(architecture: Architecture, dtype: str, cells: int, tap: int | None) -> ModelProto:
@@ -57,7 +57,7 @@ def build_graph(architecture: Architecture, dtype: str, cells: int, tap: int | N
 
 
 class _Nodes:
-    """Appends operators. A value is its name."""
+    """Collects a graph's nodes and constants. Methods take and return the names of tensors."""
 
     def __init__(self) -> None:
         self.nodes: list[NodeProto] = []
@@ -82,7 +82,7 @@ class _Nodes:
         return self.op("Slice", value, self.ints(begin), self.ints(end), self.ints(axis))
 
     def reshape(self, value: str, *sizes: int | str) -> str:
-        """A size is a number, or the name of a one-element tensor."""
+        """Each size is a number, or the name of a one-element tensor."""
         parts = [size if isinstance(size, str) else self.ints(size) for size in sizes]
         return self.op("Reshape", value, self.op("Concat", *parts, axis=0))
 
@@ -91,7 +91,7 @@ class _Nodes:
 
 
 class _Decoder(_Nodes):
-    """Between layers the states are flat: [rows * width, hidden]."""
+    """Writes the decoder's layers. Between layers, the states are flat: [rows * width, hidden]."""
 
     def __init__(self, architecture: Architecture, kind: int) -> None:
         super().__init__()
@@ -99,7 +99,7 @@ class _Decoder(_Nodes):
         self.weights = weight_shapes(architecture)
         self.rows, self.width = self.size("tokens", 0), self.size("tokens", 1)
         self.length = self.size("mask", 3)
-        # A KV head's query heads are laid along the token axis, so its cache is read once for all.
+        # A KV head's query heads lie along the token axis, so that its cache is read only once.
         self.mask = self.op(
             "Concat", *["mask"] * (architecture.heads // architecture.kv_heads), axis=2
         )
@@ -112,7 +112,7 @@ class _Decoder(_Nodes):
             normed = self.norm(states, f"{index}.attention_norm")
             states = self.op("Add", states, self.attention(normed, index))
             states = self.op("Add", states, self.mlp(self.norm(states, f"{index}.mlp_norm"), index))
-        # Picking comes before the head, so that a prefill pays for one row of logits.
+        # Pick the positions before the output head, so that a prefill computes one row of logits.
         final = self.norm(
             self.reshape(self.picked(states), -1, self.shape.hidden_size), "final_norm"
         )
@@ -140,7 +140,7 @@ class _Decoder(_Nodes):
             self.reshape(queries, self.rows, kv_heads, -1, size),
             self.cached(keys, f"{index}.keys"),
             self.cached(values, f"{index}.values"),
-            self.mask,  # explicit: the causal flag is aligned to the upper left, wrongly for a cache
+            self.mask,  # ONNX's causal flag aligns to the upper left, which is wrong for a cache
         )
         mixed = self.op(
             "Transpose", self.reshape(mixed, self.rows, heads, self.width, size), perm=[0, 2, 1, 3]
@@ -154,8 +154,8 @@ class _Decoder(_Nodes):
         return self.op("RotaryEmbedding", heads, "rope_cos", "rope_sin", "positions")
 
     def cached(self, new: str, cache: str) -> str:
-        """Writes the cache, and returns as much of it as the mask covers."""
-        # A mask does not hide NaN, so one broken request would otherwise poison its slot for the next.
+        """Write `new` into the cache, and return as much of the cache as the mask covers."""
+        # A mask does not hide NaN, so a broken request would otherwise spoil its slot for the next.
         finite = self.op("Less", self.op("Abs", new), self.scalar(_LARGEST_CACHED, self.kind))
         new = self.op("Where", finite, new, self.scalar(0.0, self.kind))
         updated = self.op("TensorScatter", cache, new, "write_at", axis=-2, name=cache + UPDATED)
@@ -168,13 +168,12 @@ class _Decoder(_Nodes):
         return self.product(opened, f"{index}.down")
 
     def norm(self, states: str, weight: str) -> str:
-        """In float32 whatever the dtype, since the squares overflow float16."""
+        """RMS norm, computed in float32 whatever the dtype, because the squares overflow float16."""
         wide = [self.op("Cast", each, to=TensorProto.FLOAT) for each in (states, weight)]
         normed = self.op("RMSNormalization", *wide, axis=-1, epsilon=self.shape.norm_eps)
         return self.op("Cast", normed, to=self.kind)
 
     def product(self, states: str, weight: str) -> str:
         result = self.op("Gemm", states, weight, transB=1)
-        return (
-            self.op("Add", result, f"{weight}.bias") if f"{weight}.bias" in self.weights else result
-        )
+        bias = f"{weight}.bias"
+        return self.op("Add", result, bias) if bias in self.weights else result

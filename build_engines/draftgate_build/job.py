@@ -1,4 +1,4 @@
-"""One model's build, and what a runtime must provide to carry it out."""
+"""One model's build job, and the interface of the toolchain that carries it out."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,10 +22,10 @@ class Job:
 
 class Toolchain(Protocol):
     def platform(self, job: Job) -> tuple[LibraryVersion, str | None]:
-        """The library, and the GPU that the engine will be tied to. Raises if it cannot build."""
+        """Return the library, and the GPU that the engine will be tied to. Raise if it cannot build."""
 
     def describe(self, job: Job, folder: Path) -> list[str]:
-        """For --dry-run: a line for each step. It needs neither the library nor the weights."""
+        """Return a line for each step, for --dry-run. This needs neither the library nor the weights."""
 
     def build(self, job: Job, folder: Path, report: Report) -> None:
         """Write the engine's files, and nothing else, into an empty folder."""

@@ -32,7 +32,7 @@ class BuildOptions(Schema):
     fp8: bool = Field(False, description="trtllm: quantize the target to FP8.")
 
     def arguments(self) -> list[str]:
-        """As a command line."""
+        """Return these options as command-line arguments."""
         given = self.model_dump(exclude_defaults=True)
         flags = {f"--{name.replace('_', '-')}": value for name, value in given.items()}
         return [flag if value is True else f"{flag}={value}" for flag, value in flags.items()]

@@ -1,4 +1,4 @@
-"""Compiles the graph to a TensorRT plan."""
+"""Compiles the ONNX graph to a TensorRT plan."""
 
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ class Size(NamedTuple):
 
 
 def profile_sizes(ranges: ShapeLimits) -> dict[OptimizationProfile, dict[str, Size]]:
-    """Each profile's range for each of the graph's named dimensions."""
+    """Return, for each optimisation profile, the range of each of the graph's named dimensions."""
 
     def up_to(most: int, usual: int) -> Size:
         return Size(1, min(usual, most), most)
@@ -52,7 +52,7 @@ def compile_plan(tensorrt: TensorRT, graph: bytes, ranges: ShapeLimits) -> bytes
 
     config = builder.create_builder_config()
     if tensorrt.is_rtx:
-        config.set_flag(api.BuilderFlag.REQUIRE_USER_ALLOCATION)  # or it cannot be captured
+        config.set_flag(api.BuilderFlag.REQUIRE_USER_ALLOCATION)  # CUDA graph capture needs this
     inputs = [network.get_input(index) for index in range(network.num_inputs)]
     for sizes in profile_sizes(ranges).values():
         profile = builder.create_optimization_profile()
@@ -69,7 +69,7 @@ def compile_plan(tensorrt: TensorRT, graph: bytes, ranges: ShapeLimits) -> bytes
 
 
 def _shapes(tensor: Any, sizes: dict[str, Size]) -> list[tuple[int, ...]]:
-    """The input's least, usual and largest shape."""
+    """Return the input's minimum, optimum and maximum shapes."""
     dimensions = [
         sizes[tensor.get_dimension_name(axis)] if size == -1 else Size(size, size, size)
         for axis, size in enumerate(tensor.shape)

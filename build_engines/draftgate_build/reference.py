@@ -1,4 +1,4 @@
-"""The answers that an engine's probe must give, computed from the checkpoint alone."""
+"""Computes, in plain torch, the outputs that an engine must reproduce in its probe at load."""
 
 from functools import partial
 
@@ -35,7 +35,7 @@ def compute_reference(checkpoint: Checkpoint, tap: int | None, report: Report) -
 
 
 def _sample(values: Tensor) -> tuple[list[int], list[list[float]]]:
-    """values: [positions, n]. Evenly spaced columns, and what they hold."""
+    """Return evenly spaced column indices of `values`, [positions, n], and those columns' values."""
     size = values.shape[1]
     ids = torch.linspace(0, size - 1, min(size, _SAMPLE)).round().long()
     return ids.tolist(), values[:, ids].tolist()

@@ -1,4 +1,4 @@
-"""The two toolchains that start from our own ONNX graph."""
+"""The ONNX and TensorRT toolchains, which both start from our own ONNX graph."""
 
 from concurrent.futures import Future
 from pathlib import Path
@@ -74,7 +74,7 @@ class TensorRTToolchain(OnnxToolchain):
             except Exception as error:
                 plan.set_exception(error)
 
-        # On this thread the compiler would hold off Ctrl-C until it had finished.
+        # Compile on another thread, because on this one the compiler would block Ctrl-C.
         Thread(target=compile_now, daemon=True).start()
         (folder / PLAN_FILE).write_bytes(plan.result())
         report(stage, 2, 2)

@@ -17,9 +17,9 @@ from draftgate.runners.compiled.manifest import LibraryVersion
 from draftgate_build.job import Job
 
 _CONVERTER = Path(__file__).with_name("trtllm_convert.py")
-_CONVERTED = "converted"  # inside the engine's folder: /tmp seldom has room for the weights
-# The executor counts a request's whole text against this, cached or not, and splits a batch that
-# is over it. More costs activation memory.
+_CONVERTED = "converted"  # inside the engine's folder, since /tmp seldom has room
+# The most tokens in one pass. The executor counts each request's whole text against this, cached or
+# not, and splits a batch that exceeds it. A larger value costs activation memory.
 _PASS_TOKENS = 16384
 
 
@@ -77,14 +77,14 @@ class TrtllmToolchain:
         flags = {
             "checkpoint_dir": converted,
             "output_dir": folder,
-            "output_timing_cache": converted / "timing.cache",  # or it lands in the working folder
+            "output_timing_cache": converted / "timing.cache",  # else in the working folder
             "max_batch_size": ranges.max_batch_size,
             "max_input_len": length,
-            "max_seq_len": length + 1,  # a request must generate a token, though we drop it
+            "max_seq_len": length + 1,  # a request must generate one token, which we drop
             "max_num_tokens": max(length, min(_PASS_TOKENS, length * ranges.max_batch_size)),
             "kv_cache_type": "paged",
             "use_paged_context_fmha": "enable",  # block reuse needs it
-            # The draft's engine too, since the probe asks both for several positions at once.
+            # The draft's engine needs this too, since the probe asks for several positions at once.
             "speculative_decoding_mode": "draft_tokens_external",
             "max_draft_len": ranges.verify_tokens - 1,
             "logits_dtype": "float32",
@@ -96,7 +96,7 @@ class TrtllmToolchain:
         return [[*self._gpu_choice(), *command] for command in (convert, build)]
 
     def _gpu_choice(self) -> list[str]:
-        """trtllm-build always uses the first GPU. FP8's calibration may need the others too."""
+        """Put the chosen GPU first, as trtllm-build uses the first. FP8's calibration may need the rest."""
         if not (index := self._device.index):
             return []
         listed = os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -105,17 +105,18 @@ class TrtllmToolchain:
 
 
 def _check(job: Job) -> StoredCheckpoint:
-    """What can be refused without the library."""
+    """Refuse what can be refused without the library, and return the job's checkpoint."""
     checkpoint, ranks = job.checkpoint, job.tensor_parallel
     if not isinstance(checkpoint, StoredCheckpoint):
         raise SetupError(
             f"{checkpoint.name} is a named shape with random weights, and TensorRT-LLM converts "
             "files. Give a hub name or a folder, or use --runtime tensorrt."
         )
-    if checkpoint.quantized_by or checkpoint.dims.family not in ("llama", "qwen2", "qwen3"):
+    kind = checkpoint.quantized_by or checkpoint.dims.family
+    if checkpoint.quantized_by or kind not in ("llama", "qwen2", "qwen3"):
         raise SetupError(
-            f"TensorRT-LLM's converter is not given {checkpoint.quantized_by or checkpoint.dims.family} "
-            f"checkpoints such as {checkpoint.name}. Use --runtime tensorrt."
+            f"TensorRT-LLM's converter is not given {kind} checkpoints such as {checkpoint.name}. "
+            "Use --runtime tensorrt."
         )
     if job.dtype == "float32":
         raise SetupError(

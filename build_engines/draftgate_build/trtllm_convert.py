@@ -1,7 +1,7 @@
 """Converts a Hugging Face checkpoint to TensorRT-LLM's format.
 
-A script for that library's interpreter, not a module of ours. The library's own converters are
-examples in its repository, and are not in its wheel.
+This script runs in that library's own interpreter, and draftgate never imports it. It exists because
+the library's converters are examples in its repository, and are not in its wheel.
 """
 
 import argparse
@@ -15,7 +15,7 @@ def stage(source: Path, staged: Path) -> None:
     """Link the checkpoint into `staged`, in the form that transformers 4 reads."""
     index = source / "model.safetensors.index.json"
     shards = set(_read(index).get("weight_map", {}).values()) if index.exists() else set()
-    # The library reads every safetensors file it finds, those of an earlier save included.
+    # The library reads every safetensors file that it finds, so link only the current shards.
     weights = list(source.glob("model*.safetensors"))
     weights = [path for path in weights if path.name in shards] or weights
     small = (
@@ -29,8 +29,8 @@ def stage(source: Path, staged: Path) -> None:
 
 
 def _downgraded(config: dict[str, Any]) -> dict[str, Any]:
-    config.pop("auto_map", None)  # the library trusts a checkpoint's code, and we never run any
-    # Unread, these would leave the library on its default RoPE, without a word.
+    config.pop("auto_map", None)  # the library would run a checkpoint's code, which we never do
+    # transformers 4 ignores rope_parameters, and would silently use its default RoPE.
     if rope := config.pop("rope_parameters", None):
         if "rope_theta" in rope:
             config["rope_theta"] = rope.pop("rope_theta")
@@ -52,7 +52,7 @@ def convert(model: Path, out: Path, dtype: str, ranks: int, fp8: bool) -> None:
 
     family = AutoModelForCausalLM.get_trtllm_model_class(model)
     out.mkdir(parents=True, exist_ok=True)
-    if fp8:  # it calibrates once, and writes every rank
+    if fp8:  # one call calibrates and writes every rank
         mapping = Mapping(world_size=ranks, tp_size=ranks)
         quantization = QuantConfig(quant_algo=QuantAlgo.FP8)
         family.quantize(str(model), str(out), dtype, mapping=mapping, quant_config=quantization)
@@ -63,7 +63,7 @@ def convert(model: Path, out: Path, dtype: str, ranks: int, fp8: bool) -> None:
             str(model), dtype, mapping=mapping, quant_config=QuantConfig()
         )
         part.save_checkpoint(str(out), save_config=rank == 0)
-        del part  # before the next one is loaded
+        del part  # free this rank's weights before the next are loaded
 
 
 def main() -> None:

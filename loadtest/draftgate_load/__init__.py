@@ -1,1 +1,1 @@
-"""Load tests with Locust. They need no torch, and only `users` and the transports import gevent."""
+"""Load tests with Locust. They need no torch, and only `users` and `grpc_transport` import gevent."""

@@ -32,7 +32,7 @@ from draftgate_load.results import Objective, Results
 from draftgate_load.sweep import Level, Sweep
 from draftgate_load.workload import parse_mix
 
-BREACHED = 3  # the exit status; 1 is an error and 2 is wrong usage
+BREACHED = 3  # the exit status for a broken objective; 1 is an error, and 2 is wrong usage
 
 app = new_app("Measure latency and speedup under load, against the target alone.")
 
@@ -98,23 +98,18 @@ def load(
     for setting in settings:
         parse_mix(setting)
     objectives = [Objective.parse(part) for text in slo or [] for part in text.split(",")]
-    if rates:
-        levels = [
-            Level(rate, workers, rate / workers, -(-requests // workers))
-            for rate in _numbers("--rates", rates, float)
-        ]
-    else:
-        counts = map(int, _numbers("--users", users or "1,4,16", int))
-        levels = [
-            Level(count, count, 0, max(requests_per_user, -(-requests // count)))
-            for count in counts
-        ]
+    levels = []
+    for rate in _numbers("--rates", rates, float) if rates else []:
+        each = math.ceil(requests / workers)
+        levels.append(Level(rate, workers, arrival_rate=rate / workers, requests_per_user=each))
+    for count in [] if rates else map(int, _numbers("--users", users or "1,4,16", int)):
+        each = max(requests_per_user, math.ceil(requests / count))
+        levels.append(Level(count, count, arrival_rate=0, requests_per_user=each))
     flags = [f"--protocol={protocol}", f"--max-tokens={max_tokens}"]
-    flags += (
-        ["--raw"] * raw + ["--ignore-eos"] * ignore_eos + [f"--processes={workers}"] * (workers > 1)
-    )
+    flags += ["--raw"] * raw + ["--ignore-eos"] * ignore_eos
+    flags += [f"--processes={workers}"] * (workers > 1)
     dialogues = read_dialogues(prompts, prompt_column) if prompts else SAMPLES
-    # A server that this command starts has new ports each time, and is known by its options.
+    # A server that this command starts gets new ports each time, so its options identify it.
     conditions = [url or models.model_dump_json(), *flags, *(each.inputs for each in dialogues)]
     if prompts:
         flags += [f"--prompts={prompts.resolve()}", f"--prompt-column={prompt_column or ''}"]
@@ -132,7 +127,7 @@ def load(
         )
         sweep = Sweep(settings, levels, repeats, [f"--host={host}", *flags])
         journal = Journal(folder, [*conditions, server])
-        if url and sweep.is_complete(journal):  # what serves there may have changed since
+        if url and sweep.is_complete(journal):  # the server may have changed since that sweep
             journal.forget()
         if reused := sweep.finished(journal):
             notice = f"{reused} runs are taken from {folder}. To measure afresh, use another --out."
@@ -158,7 +153,7 @@ def _numbers(flag: str, text: str, kind: type[float]) -> list[float]:
 def _start(
     stack: ExitStack, models: ModelOptions, protocol: Protocol, report: Report
 ) -> tuple[str, str]:
-    """Returns where the server listens, and what it is."""
+    """Start a server, and return its address and a description of it."""
     require_engine()
     from draftgate.assembly.loading import prepare
     from draftgate.model.devices import choose_device, describe_hardware
@@ -170,36 +165,22 @@ def _start(
     report("Starting Triton", 1, 1)
     host = address.url if protocol is Protocol.HTTP else address.authority(address.grpc_port)
     hardware = describe_hardware(choose_device(models.device))
-    return (
-        host,
-        f"{describe_pair(models.draft, models.target)} on {hardware}, runtime {models.runtime}",
-    )
+    pair = describe_pair(models.draft, models.target)
+    return host, f"{pair} on {hardware}, runtime {models.runtime}"
 
 
 def _show(results: Results, folder: Path) -> None:
     headings = "Speedup", "Tokens\na second", "First token,\np95 ms", "Per token,\np95 ms", "Errors"
-    table = Table(
-        results.load_unit.capitalize(),
-        Column("Setting", overflow="fold"),
-        *headings,
-        box=SIMPLE_HEAD,
-        padding=0,
-    )
+    columns = results.load_unit.capitalize(), Column("Setting", overflow="fold"), *headings
+    table = Table(*columns, box=SIMPLE_HEAD, padding=0)
     for cell in results.cells:
-        times = (
-            cell.milliseconds.get(metric, {}).get("p95", math.nan) for metric in ("ttft", "tpot")
-        )
-        figures = (
-            cell.shown_speedup,
-            f"{cell.tokens_per_second:.1f}",
-            *(f"{each:.1f}" for each in times),
-        )
+        times = (cell.percentile(metric, "p95") or math.nan for metric in ("ttft", "tpot"))
+        figures = cell.shown_speedup, *(f"{each:.1f}" for each in (cell.tokens_per_second, *times))
         table.add_row(f"{cell.load:g}", Text(printable(cell.setting)), *figures, str(cell.errors))
     out.print(table)
     lines = [f"Break-even of {setting}: {point}." for setting, point in results.break_even.items()]
-    lines += [
-        "Synthetic acceptance: the server runs random weights."
-    ] * results.synthetic_acceptance
+    if results.synthetic_acceptance:
+        lines.append("Synthetic acceptance: the server runs random weights.")
     out.print(printable("\n".join([*lines, f"Report: {folder / 'report.html'}"])), soft_wrap=True)
     for style, messages in (("yellow", results.warnings), ("red", results.breaches)):
         for message in messages:

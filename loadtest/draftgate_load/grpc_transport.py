@@ -21,7 +21,7 @@ _STOP_SECONDS = 2
 
 
 def stream(url: str, request: Mapping[str, Any]) -> Events:
-    """Yields each response. Leaving early stops the generation."""
+    """Yield each response. Closing the iterator early stops the generation."""
     name, finished = uuid.uuid4().hex, False
     try:
         with _sent(url, {**request, "stream": True}, name) as inbox:
@@ -32,28 +32,26 @@ def stream(url: str, request: Mapping[str, Any]) -> Events:
                     raise DraftgateError.from_wire(reply.message())
                 event = read_result(reply)
                 finished = "finish_reason" in event
-                if (
-                    not finished
-                    and reply.get_response().parameters["triton_final_response"].bool_param
-                ):
+                is_last = reply.get_response().parameters["triton_final_response"].bool_param
+                if is_last and not finished:
                     return
                 yield event
     finally:
-        if not finished:  # a gRPC cancel does not reach into an ensemble
+        if not finished:  # send a stop request, since a gRPC cancel does not reach into an ensemble
             with _sent(url, {"stop": True}, name) as inbox, contextlib.suppress(queue.Empty):
                 inbox.get(timeout=_STOP_SECONDS)
 
 
 @contextlib.contextmanager
 def _sent(url: str, request: Mapping[str, Any], name: str) -> Iterator["queue.Queue[Any]"]:
-    """A client holds one stream, so each request has its own. They share one connection."""
+    """Send a request, and yield the queue of its replies. A Triton client holds only one stream."""
     inbox: queue.Queue[Any] = queue.Queue()
     with triton.InferenceServerClient(
         url.rpartition("://")[2].rstrip("/"), ssl=url.startswith("https")
     ) as client:
         client.start_stream(lambda result, error: inbox.put(error or result))
         try:
-            # A stream that has already failed says why through the inbox.
+            # If the stream has already failed, its error arrives through the inbox.
             with contextlib.suppress(InferenceServerException):
                 client.async_stream_infer(
                     **infer_arguments(with_key(request), name), enable_empty_final_response=True

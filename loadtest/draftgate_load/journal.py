@@ -1,4 +1,4 @@
-"""Every run's samples, appended as it ends, so that a sweep resumes."""
+"""Appends each run's samples to a file as the run ends, so that an interrupted sweep can resume."""
 
 import hashlib
 import json
@@ -12,28 +12,28 @@ from draftgate_load.sample import Sample
 
 
 class _Entry(BaseModel):
-    key: str  # a digest of all that decided the run
+    key: str  # a digest of the conditions, the load level, the repeat and the setting
     samples: list[Sample]
 
 
 class Journal:
-    """Runs under other conditions stay in its file, unused."""
+    """Runs that were made under other conditions stay in the file, but are not used."""
 
     def __init__(self, folder: Path, conditions: object) -> None:
         self._path, self._conditions = folder / "runs.jsonl", _digest(conditions)
         self._runs: dict[str, list[Sample]] = {}
         for line in self._path.read_bytes().splitlines() if self._path.exists() else []:
-            with suppress(ValidationError):  # a line that a kill cut short
+            with suppress(ValidationError):  # skip a line that a kill cut short
                 entry = _Entry.model_validate_json(line)
                 self._runs[entry.key] = entry.samples
 
     def get(self, run: object) -> list[Sample] | None:
-        """A run in which a request failed is made again, since the cause may have been put right."""
+        """Return a run's samples, or None if it is missing or had a failure, and so must run again."""
         samples = self._runs.get(self._key(run))
         return None if not samples or any(each.error for each in samples) else samples
 
     def forget(self) -> None:
-        """Every run is then made again, and the new one stands when the file is next read."""
+        """Make every run happen again. When the file is next read, the newer entries win."""
         self._runs.clear()
 
     def add(self, run: object, samples: list[Sample]) -> None:

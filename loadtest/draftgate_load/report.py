@@ -1,7 +1,8 @@
-"""Writes a sweep as JSON, CSV, a plot, and one page that needs nothing else."""
+"""Writes a load sweep's figures as JSON, CSV, a plot and one self-contained HTML page."""
 
 import base64
-from collections.abc import Callable
+from collections.abc import Sequence
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from matplotlib.figure import Figure
 
 from draftgate.base.files import write_files
 from draftgate.base.reporting import csv_bytes, plot_style, png
-from draftgate_load.results import METRICS, PERCENTILES, Cell, Results
+from draftgate_load.results import METRICS, PERCENTILES, Results
 from draftgate_load.workload import BASELINE
 
 _TEMPLATES = Environment(loader=PackageLoader("draftgate_load", "."), autoescape=True)
@@ -43,11 +44,8 @@ def _table(results: Results) -> bytes:
             exclude={"milliseconds", "speedup_interval", "repeats", "drafted_nothing"}
         )
         row["synthetic_acceptance"] = results.synthetic_acceptance
-        for metric in METRICS:
-            row |= {
-                f"{metric}_{name}_ms": cell.milliseconds.get(metric, {}).get(name)
-                for name in PERCENTILES
-            }
+        for metric, name in product(METRICS, PERCENTILES):
+            row[f"{metric}_{name}_ms"] = cell.percentile(metric, name)
         row["speedup_low"], row["speedup_high"] = cell.speedup_interval or (None, None)
         rows.append(row | results.quantization | {"drafted_nothing": cell.drafted_nothing})
     return csv_bytes(rows)
@@ -56,40 +54,31 @@ def _table(results: Results) -> bytes:
 def _speedup_plot(results: Results) -> bytes:
     figure = Figure(figsize=(10, 3.9), layout="constrained")
     left, right = figure.subplots(1, 2)
-    _lines(left, results, "Speedup over the target alone", lambda cell: cell.speedup)
-    _lines(right, results, "Output tokens a second", lambda cell: cell.tokens_per_second)
+    _lines(left, results, "Speedup over the target alone", [cell.speedup for cell in results.cells])
+    rates = [cell.tokens_per_second for cell in results.cells]
+    _lines(right, results, "Output tokens a second", rates)
     return _finished(figure, results)
 
 
 def _latency_plot(results: Results) -> bytes:
     figure = Figure(figsize=(10, 3.4), layout="constrained")
-    for axes, (metric, title) in zip(
-        figure.subplots(1, len(METRICS)), METRICS.items(), strict=True
-    ):
-
-        def p95(cell: Cell, metric: str = metric) -> float | None:
-            return cell.milliseconds.get(metric, {}).get("p95")
-
-        _lines(axes, results, f"{title}, p95, ms", p95)
+    for axes, metric in zip(figure.subplots(1, len(METRICS)), METRICS, strict=True):
+        times = [cell.percentile(metric, "p95") for cell in results.cells]
+        _lines(axes, results, f"{METRICS[metric]}, p95, ms", times)
     return _finished(figure, results)
 
 
-def _lines(axes: Axes, results: Results, title: str, value: Callable[[Cell], float | None]) -> None:
+def _lines(axes: Axes, results: Results, title: str, values: Sequence[float | None]) -> None:
+    """Draw a line for each setting. `values` has an entry for each of `results.cells`."""
     for setting in results.settings:
-        points = [
-            (cell.load, found)
-            for cell in results.series(setting)
-            if (found := value(cell)) is not None
-        ]
-        style: dict[str, Any] = {"color": "black", "linestyle": "--"} if setting == BASELINE else {}
-        axes.plot(
-            [x for x, _ in points],
-            [y for _, y in points],
-            marker="o",
-            markersize=4,
-            label=setting,
-            **style,
+        points = sorted(
+            (cell.load, value)
+            for cell, value in zip(results.cells, values, strict=True)
+            if cell.setting == setting and value is not None
         )
+        style: dict[str, Any] = {"color": "black", "linestyle": "--"} if setting == BASELINE else {}
+        across, up = [x for x, _ in points], [y for _, y in points]
+        axes.plot(across, up, marker="o", markersize=4, label=setting, **style)
     loads = sorted({cell.load for cell in results.cells})
     axes.set(xscale="log", xlabel=results.load_unit.capitalize(), ylim=(0, None))
     axes.set_title(title, fontsize=10)
@@ -99,12 +88,8 @@ def _lines(axes: Axes, results: Results, title: str, value: Callable[[Cell], flo
 
 
 def _finished(figure: Figure, results: Results) -> bytes:
-    figure.legend(
-        *figure.axes[0].get_legend_handles_labels(),
-        loc="outside lower center",
-        ncols=5,
-        frameon=False,
-    )
+    handles, labels = figure.axes[0].get_legend_handles_labels()
+    figure.legend(handles, labels, loc="outside lower center", ncols=5, frameon=False)
     if results.synthetic_acceptance:
         figure.suptitle("Synthetic acceptance: random weights", fontsize=10)
     return png(figure)

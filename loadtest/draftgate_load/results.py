@@ -1,4 +1,4 @@
-"""A sweep's figures, as results.json holds them. Within a version, fields are only ever added."""
+"""A load sweep's figures, as results.json holds them. Within a version, fields are only added."""
 
 import re
 from itertools import pairwise
@@ -19,8 +19,8 @@ METRICS = {
     "latency": "Total latency",
 }
 PERCENTILES = ("p50", "p95", "p99")
-BUSY_GENERATOR = 0.8  # of a core
-_LEAST_DRAFTED = 0.02  # for each token served; below this, a setting did the target's own work
+BUSY_GENERATOR = 0.8  # the share of a core above which the load generator may be the bottleneck
+_LEAST_DRAFTED = 0.02  # drafts for each token served; below this, the target worked alone
 _OBJECTIVE = re.compile(
     rf"({'|'.join(METRICS)})[_ ]({'|'.join(PERCENTILES)}) *(?:<=?|=) *(\d*\.?\d+) *(ms|s)?"
 )
@@ -53,7 +53,7 @@ class Objective(BaseModel):
 
 
 class Cell(BaseModel):
-    """One setting at one level of load."""
+    """The figures of one setting at one level of load."""
 
     setting: str
     load: float
@@ -62,30 +62,33 @@ class Cell(BaseModel):
     first_error: str | None
     seconds: float
     tokens_per_second: float
-    goodput: float  # requests a second that succeeded within every objective's time
+    goodput: float  # requests a second that succeeded within the time of every objective
     milliseconds: dict[str, dict[str, float]]  # by metric, then percentile
     acceptance_rate: float | None
     tokens_per_round: float | None
     generator_cpu: float
-    speedup: float | None = None  # tokens a second, over the target alone's at the same load
-    speedup_interval: tuple[float, float] | None = None  # 95%, over the repeats, if there were any
+    speedup: float | None = None  # tokens a second, over the target alone's at this load
+    speedup_interval: tuple[float, float] | None = None  # 95%, if there were several repeats
     repeats: list[Timing] = []
-    drafted_nothing: bool = False  # or next to nothing, so that it has no speedup
+    drafted_nothing: bool = False  # drafted so little that no speedup is given
+
+    def percentile(self, metric: str, name: str) -> float | None:
+        """A latency in milliseconds, or None if no request gave one."""
+        return self.milliseconds.get(metric, {}).get(name)
 
     @property
     def shown_speedup(self) -> str:
         if self.speedup is None:
             return "nothing was drafted" if self.drafted_nothing else "none"
         unsure = self.setting != BASELINE and not self.speedup_interval
-        return (
-            with_interval(self.speedup, self.speedup_interval) + " (one run: no interval)" * unsure
-        )
+        shown = with_interval(self.speedup, self.speedup_interval)
+        return f"{shown} (one run: no interval)" if unsure else shown
 
     @classmethod
     def of(
         cls, setting: str, load: float, runs: list[list[Sample]], objectives: list[Objective]
     ) -> Self:
-        """`runs` are its repeats. Each lasts from its first request to its last answer."""
+        """`runs` has each repeat's samples. A repeat lasts from its first request to its last answer."""
         repeats = [
             Timing(
                 sum(one.tokens for one in run if not one.error),
@@ -102,9 +105,8 @@ class Cell(BaseModel):
         )
         milliseconds = {}
         for metric in METRICS:
-            if times := [
-                each for one in good if (each := getattr(one, f"{metric}_ms")) is not None
-            ]:
+            found = (getattr(one, f"{metric}_ms") for one in good)
+            if times := [each for each in found if each is not None]:
                 milliseconds[metric] = {
                     name: float(np.percentile(times, int(name[1:]))) for name in PERCENTILES
                 }
@@ -151,12 +153,11 @@ class Results(BaseModel):
         return list(dict.fromkeys(cell.setting for cell in self.cells))
 
     def series(self, setting: str) -> list[Cell]:
-        return sorted(
-            (cell for cell in self.cells if cell.setting == setting), key=lambda cell: cell.load
-        )
+        cells = (cell for cell in self.cells if cell.setting == setting)
+        return sorted(cells, key=lambda cell: cell.load)
 
     def conclude(self, cells: list[Cell]) -> None:
-        """Take these cells, and work out all that follows from them."""
+        """Store the cells, and work out their speedups, break-even loads, breaches and warnings."""
         self.cells = cells
         alone = {cell.load: cell for cell in self.series(BASELINE) if cell.tokens_per_second}
         for cell in cells:
@@ -186,15 +187,15 @@ class Results(BaseModel):
             breaches.append(
                 f"{cell.errors} of {cell.requests} requests failed, first with: {cell.first_error}"
             )
-        # The target alone is the yardstick, and is not held to the objectives.
+        # The target alone is the baseline, so the objectives do not apply to it.
         for objective in self.objectives if cell.setting != BASELINE else []:
-            found = cell.milliseconds.get(objective.metric, {}).get(objective.percentile, 0)
+            found = cell.percentile(objective.metric, objective.percentile) or 0
             if found > objective.milliseconds:
                 breaches.append(f"{found:.0f} ms misses {objective}")
         return breaches
 
     def _break_even(self, setting: str) -> str:
-        """The load at which the speedup falls to 1, between the two levels on either side."""
+        """Describe the load at which the speedup falls to 1, interpolated between two levels."""
         points = [
             (cell.load, 1 if cell.speedup is None else cell.speedup)
             for cell in self.series(setting)

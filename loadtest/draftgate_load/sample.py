@@ -1,4 +1,4 @@
-"""One request, as a client saw it."""
+"""The timings and counts of one request, as its client saw them."""
 
 import time
 from collections.abc import Callable, Iterable
@@ -34,26 +34,21 @@ class Sample(BaseModel):
 def measure(
     label: str, events: Iterable[dict[str, Any]], clock: Callable[[], float] = time.perf_counter
 ) -> Sample:
-    """`events` sends the request when it is first iterated."""
+    """Time one request. `events` must send the request when it is first iterated."""
     sample = Sample(label=label, began=time.time())
     began, cpu_began = clock(), time.process_time()
     last: dict[str, Any] = {}
     try:
         for last in events:
             sample.latency_ms = (clock() - began) * 1e3
-            sample.tokens += last[
-                "num_output_tokens"
-            ]  # one event holds a round's worth, or several
+            sample.tokens += last["num_output_tokens"]  # an event holds one or more rounds' tokens
             if sample.tokens and sample.ttft_ms is None:
                 sample.ttft_ms = sample.latency_ms
         if last.get("finish_reason") not in ("stop", "length"):
-            raise DraftgateError(
-                f"the answer was cut short: {last.get('finish_reason', 'no last event')}"
-            )
-        sample.drafted, sample.accepted = (
-            last["total_draft_tokens"],
-            last["total_accepted_draft_tokens"],
-        )
+            reason = last.get("finish_reason", "no last event")
+            raise DraftgateError(f"the answer was cut short: {reason}")
+        sample.drafted = last["total_draft_tokens"]
+        sample.accepted = last["total_accepted_draft_tokens"]
         sample.rounds = last["receipt"]["rounds"]
         sample.synthetic = last["receipt"].get("synthetic_acceptance", False)
         kinds = ("quantize", "quantize_draft")

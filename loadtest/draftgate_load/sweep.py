@@ -1,4 +1,4 @@
-"""Runs each setting at each level of load. Locust is a child process, which keeps gevent to itself."""
+"""Runs each setting at each level of load. Locust is a child process, to keep gevent out of ours."""
 
 import os
 import signal
@@ -24,15 +24,15 @@ _STOP_SECONDS = 10
 
 
 class Level(NamedTuple):
-    load: float
+    load: float  # users in a closed loop, or else requests a second
     users: int
-    arrival_rate: float  # for each user; 0 is a closed loop
+    arrival_rate: float  # requests a second from each user; 0 is a closed loop
     requests_per_user: int
 
 
 @dataclass(frozen=True)
 class Sweep:
-    settings: list[str]  # without the target alone
+    settings: list[str]  # the target alone is added to these
     levels: list[Level]
     repeats: int
     locust_flags: list[str]  # what every run shares: the host, the prompts, the output length
@@ -44,11 +44,12 @@ class Sweep:
             (level, repeat, setting)
             for level in self.levels
             for repeat in range(self.repeats)
-            # Back and forth, so that a machine that drifts favours no setting.
+            # Alternate the order, so that a machine whose speed drifts favours no setting.
             for setting in settings[:: -1 if repeat % 2 else 1]
         ]
 
     def finished(self, journal: Journal) -> int:
+        """Count the runs that the journal already holds."""
         return sum(bool(journal.get(run)) for run in self._runs)
 
     def is_complete(self, journal: Journal) -> bool:
@@ -57,14 +58,14 @@ class Sweep:
     def run(
         self, results: Results, journal: Journal, save: Callable[[Results], None], report: Report
     ) -> None:
-        """Saves after every new run, so that an interrupted sweep keeps what it has."""
+        """Make the missing runs, and save after each, so that an interrupted sweep keeps its results."""
         runs = self._runs
         self._warm_up(list(dict.fromkeys(run[2] for run in runs if not journal.get(run))), report)
         cells: dict[tuple[float, str], list[list[Sample]]] = defaultdict(list)
         for done, run in enumerate(runs):
             report("Runs", done, len(runs))
             (level, repeat, setting), kept = run, journal.get(run)
-            # Each repeat has prompts of its own, so that an interval covers their spread too.
+            # Each repeat uses different prompts, so that the interval covers their variation too.
             first = repeat * level.users * level.requests_per_user
             samples = kept or self._locust(setting, level, f"--first-request={first}")
             cells[level.load, setting].append(samples)
@@ -74,20 +75,20 @@ class Sweep:
             if not kept:
                 journal.add(run, samples)
             if not kept or results.complete:
-                results.conclude(
-                    [
-                        Cell.of(name, load, each, results.objectives)
-                        for (load, name), each in cells.items()
-                    ]
-                )
+                measured = [
+                    Cell.of(name, load, each, results.objectives)
+                    for (load, name), each in cells.items()
+                ]
+                results.conclude(measured)
                 save(results)
         report("Runs", len(runs), len(runs))
 
     def _warm_up(self, settings: list[str], report: Report) -> None:
-        """It also finds a setting that the server refuses, before any time is spent."""
+        """Send a short request with each setting, which also finds one that the server refuses."""
         for done, setting in enumerate(settings):
             report("Warming up the settings", done, len(settings))
-            samples = self._locust(setting, Level(1, 1, 0, 1), f"--max-tokens={_WARM_UP_TOKENS}")
+            level = Level(load=1, users=1, arrival_rate=0, requests_per_user=1)
+            samples = self._locust(setting, level, f"--max-tokens={_WARM_UP_TOKENS}")
             if samples[0].error:
                 raise SetupError(f"{setting} failed in the warm-up: {samples[0].error}")
         report("Warming up the settings", len(settings), len(settings))
@@ -107,7 +108,7 @@ class Sweep:
                 *self.locust_flags,
                 *overrides,
             ]
-            # In the scratch folder, so that a locust.conf in the user's does not change the run.
+            # Run in the scratch folder, so that a locust.conf in the user's folder has no effect.
             with log.open("w") as output:
                 child = subprocess.Popen(
                     command,
@@ -122,14 +123,13 @@ class Sweep:
             finally:
                 _stop(child)
             if child.returncode or not samples.exists():
-                raise SetupError(
-                    f"Locust failed. Its log ends:\n{log.read_text(errors='replace')[-2000:]}"
-                )
+                ending = log.read_text(errors="replace")[-2000:]
+                raise SetupError(f"Locust failed. Its log ends:\n{ending}")
             return [Sample.model_validate_json(line) for line in samples.read_bytes().splitlines()]
 
 
 def _stop(child: "subprocess.Popen[bytes]") -> None:
-    """Gently first, so that its users cancel what they have in flight."""
+    """Send SIGTERM first, so that Locust's users can cancel their requests, and then kill it."""
     child.terminate()
     with suppress(subprocess.TimeoutExpired):
         child.wait(_STOP_SECONDS)

@@ -1,7 +1,7 @@
 """The Locust user and its options. They work in the web UI, headless, and with workers.
 
-In Locust's table a request is one row, whose content size is its tokens. Its time to first token and
-time per output token are rows beside it, which the totals leave out.
+In Locust's table, a request's content size is its number of tokens. Time to first token and time
+per output token have rows of their own, which the totals leave out.
 """
 
 import itertools
@@ -27,14 +27,16 @@ from draftgate_load.workload import Workload, parse_mix
 
 _SAMPLE_MESSAGE = "draftgate_sample"
 _LOOPBACK = "127.0.0.1"
-_WORKER_STRIDE = 7919  # so that workers start at different prompts
-_PAUSE_AFTER_ERROR = 0.1  # seconds; a server that is down refuses as fast as it is asked
+_WORKER_STRIDE = 7919  # so that workers start at different places in the prompts
+_PAUSE_AFTER_ERROR = 0.1  # seconds; without a pause, users would spin on a server that is down
 
 _log = logging.getLogger(__name__)
 
 
 def _add_options(parser: Any) -> None:
-    parser.set_defaults(web_host=_LOOPBACK, master_bind_host=_LOOPBACK)  # Locust's: every interface
+    parser.set_defaults(
+        web_host=_LOOPBACK, master_bind_host=_LOOPBACK
+    )  # Locust's default is public
     add = parser.add_argument
     add(
         "--protocol", choices=["http", "grpc"], default="http", help="For grpc, -H is the gRPC port"
@@ -79,7 +81,7 @@ def _workload(options: Any) -> Workload:
 
 
 class _Run:
-    """This process's part in the present test. The options may change between tests."""
+    """This process's state during the current test. The options may change between tests."""
 
     def __init__(self) -> None:
         self.workload: Workload | None = None
@@ -107,7 +109,7 @@ class _Run:
             self.end()
 
     def collect(self, msg: Any, **_: Any) -> None:
-        """On the master, or in the only process."""
+        """Record a finished request. This runs on the master, or in the only process."""
         options = self.environment.parsed_options
         if options.samples:
             with Path(options.samples).open("a", encoding="utf-8") as file:
@@ -152,7 +154,7 @@ class DraftgateUser(User):
         self._sent += 1
         index = next(_run.indices)
         if options.arrival_rate:
-            # Arrivals do not wait for answers, so a slow server is not sent less.
+            # Arrivals do not wait for answers, so a slow server still gets the full rate.
             gevent.sleep(random.Random(f"gap {index}").expovariate(options.arrival_rate))
             self._in_flight.spawn(self._send, *workload.request(index))
         elif self._send(*workload.request(index)).error:

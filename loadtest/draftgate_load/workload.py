@@ -10,10 +10,11 @@ from draftgate.base.errors import SetupError, quoted
 from draftgate.serving.settings_text import parse_assignments
 
 BASELINE = "target"
+_TARGET_ALONE: dict[str, Any] = {"num_draft_tokens": 0}
 _PART = re.compile(
     r"(?:(?P<weight>\d*\.?\d+)\s*\*\s*)?(?P<label>(?P<name>[A-Za-z]\w*)(?::(?P<settings>.+))?)"
 )
-_PLUS = re.compile(r"(?<![\d.][eE])\+")  # but not the one in 1e+3
+_PLUS = re.compile(r"(?<![\d.][eE])\+")  # the + between settings, and not the one in 1e+3
 
 
 class Choice(NamedTuple):
@@ -23,7 +24,7 @@ class Choice(NamedTuple):
 
 
 def parse_mix(text: str) -> list[Choice]:
-    """`lossless`, `lossy:epsilon=0.5,k=3`, `target`, or a mix such as `3*lossless + mars`."""
+    """Parse `lossless`, `lossy:epsilon=0.5,k=3`, `target`, or a mix such as `3*lossless + mars`."""
     choices = []
     for part in _PLUS.split(text):
         found = _PART.fullmatch(part.strip())
@@ -32,13 +33,10 @@ def parse_mix(text: str) -> list[Choice]:
                 "a verifier is [WEIGHT*]NAME[:SETTING=VALUE,...], and + joins several, as in "
                 f"3*lossless+lossy:epsilon=0.5; got {quoted(text)}"
             )
-        name = found["name"].lower()
-        settings: dict[str, Any] = (
-            {"num_draft_tokens": 0} if name == BASELINE else {"verifier": name}
-        )
-        if found["settings"]:
-            settings |= parse_assignments(found["settings"])
-        choices.append(Choice(found["label"], float(found["weight"] or 1), settings))
+        name, weight = found["name"].lower(), float(found["weight"] or 1)
+        settings = _TARGET_ALONE if name == BASELINE else {"verifier": name}
+        own = parse_assignments(found["settings"]) if found["settings"] else {}
+        choices.append(Choice(label=found["label"], weight=weight, settings=settings | own))
     return choices
 
 
@@ -47,17 +45,16 @@ class Workload:
     mix: list[Choice]
     prompts: list[Dialogue]
     chat: bool
-    settings: dict[str, Any]  # for every request, unless its choice says otherwise
-    salt: str  # new for each run
+    settings: dict[str, Any]  # for every request, unless its part of the mix overrides them
+    salt: str  # new for each run, so that no run finds another's prompts cached
 
     def request(self, index: int) -> tuple[str, dict[str, Any]]:
-        """The label and body of a run's nth request, which are the same in every run."""
+        """Return the label and the body of the nth request. Every run draws the same sequence."""
         (choice,) = random.Random(index).choices(self.mix, [each.weight for each in self.mix])
         lap, place = divmod(index, len(self.prompts))
         prompt = self.prompts[place]
         text = prompt.inputs if self.chat else {"text_input": prompt.text}
-        # Requests share a system prompt, as real ones do. But none finds its own prompt cached,
-        # by an earlier run or by an earlier lap of a short list.
-        return choice.label, text | {
-            "cache_salt": f"{self.salt}-{lap}"
-        } | self.settings | choice.settings
+        # Requests share a cached system prompt, as real ones do. But each lap of the prompts has a
+        # new cache salt, so that no request finds its whole prompt cached.
+        salt = {"cache_salt": f"{self.salt}-{lap}"}
+        return choice.label, text | salt | self.settings | choice.settings

@@ -1,4 +1,4 @@
-"""The public Python interface: the same methods, on a server or in this process."""
+"""The public Python interface. `Client` and `LocalEngine` have the same methods."""
 
 import json
 import queue
@@ -24,9 +24,10 @@ Prompt = str | Sequence[dict[str, Any]] | Sequence[int]  # text to continue, a c
 
 @dataclass(frozen=True)
 class Answer:
-    """A whole answer, or what is new in a stream. From `finish_reason` on, set at the end.
+    """A whole answer, or the new part of a stream. Fields from `finish_reason` on are set at the end.
 
-    With `return_events` or `top_logprobs`, every part of a stream has a receipt, which holds its own.
+    With `return_events` or `top_logprobs`, each part of a stream has a receipt with that part's
+    data.
     """
 
     text: str
@@ -37,24 +38,24 @@ class Answer:
     drafted_tokens: int | None
     accepted_tokens: int | None
     receipt: dict[str, Any] | None
-    outputs: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)  # Triton's
-    index: int = 0  # among the answers of `num_return_sequences`
+    outputs: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)  # by name
+    index: int = 0  # which of the `num_return_sequences` answers this is
 
 
 class _Generator(ABC):
     def generate(self, prompt: Prompt, **settings: Any) -> Answer:
-        """`settings` are the inputs and parameters of docs/api.md."""
+        """Return one whole answer. `settings` are the inputs and parameters in docs/api.md."""
         if answers_to(settings) > 1:
             raise RequestError("num_return_sequences", "needs generate_all or stream")
         return self.generate_all(prompt, **settings)[0]
 
     def generate_all(self, prompt: Prompt, **settings: Any) -> list[Answer]:
-        """One answer for each of `num_return_sequences`."""
+        """Return a whole answer for each of `num_return_sequences`."""
         events = self._events(_request(prompt, settings), streamed=False)
         return sorted(map(_answer, events), key=lambda each: each.index)
 
     def stream(self, prompt: Prompt, **settings: Any) -> Generator[Answer, None, None]:
-        """Closing it early stops the generation."""
+        """Yield each new part of the answer. Closing the iterator early stops the generation."""
         with closing(self._events(_request(prompt, settings), streamed=True)) as events:
             yield from map(_answer, events)
 
@@ -78,14 +79,14 @@ class Client(_Generator):
         """Without `api_key`, the key is $DRAFTGATE_API_KEY, if that is set."""
         self.url = url
         self._key = {"api_key": api_key} if api_key else {}
-        self._in_flight: dict[str, str | None] = {}  # each id's key
+        self._in_flight: dict[str, str | None] = {}  # the API key of each request, by its id
 
     def check_health(self) -> None:
         """Raises DraftgateError with the reason, unless every engine is working."""
         client.check_health(self.url)
 
     def close(self) -> None:
-        """Cancels what is in flight."""
+        """Cancel the requests that are in flight."""
         for request_id, api_key in self._in_flight.copy().items():
             client.stop(self.url, request_id, api_key)
 
@@ -102,7 +103,7 @@ class LocalEngine(_Generator):
     """Runs the models in this process. Calls from several threads are batched together.
 
     `options` are those of `draftgate serve` that concern the models and the limits, as keywords.
-    While they load, `progress` is called with a stage's name, what is done, and its total.
+    While the models load, `progress` is called with a stage's name, its steps done, and its total.
     """
 
     def __init__(self, *, progress: Report = silent, **options: Any) -> None:
@@ -125,7 +126,7 @@ class LocalEngine(_Generator):
         self._worker: EngineThread | None = EngineThread(engine, limits.stall_seconds)
 
     def close(self) -> None:
-        """Cancels what is in flight, and lets go of the models."""
+        """Cancel the requests that are in flight, and free the models."""
         worker, self._worker = self._worker, None
         if worker:
             worker.close()
@@ -179,7 +180,15 @@ def _request(prompt: Prompt, settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _answer(event: dict[str, Any]) -> Answer:
-    counts = "total_draft_tokens", "total_accepted_draft_tokens"
-    optional = "output_log_probs", "finish_reason", "acceptance_rate", *counts, "receipt"
-    values: list[Any] = [*map(event.get, optional), event, event.get("sequence_index", 0)]
-    return Answer(event["text_output"], event["output_ids"], *values)
+    return Answer(
+        text=event["text_output"],
+        token_ids=event["output_ids"],
+        log_probs=event.get("output_log_probs"),
+        finish_reason=event.get("finish_reason"),
+        acceptance_rate=event.get("acceptance_rate"),
+        drafted_tokens=event.get("total_draft_tokens"),
+        accepted_tokens=event.get("total_accepted_draft_tokens"),
+        receipt=event.get("receipt"),
+        outputs=event,
+        index=event.get("sequence_index", 0),
+    )

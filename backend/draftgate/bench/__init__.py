@@ -1,1 +1,1 @@
-"""`draftgate bench`: what a step costs, and what speculation gains from end to end."""
+"""`draftgate bench`: what a step costs, and what speculative decoding gains from end to end."""

@@ -1,4 +1,4 @@
-"""Unlike requests that arrive at random, which show the stalls that a steady batch never would."""
+"""Times varied requests that arrive at random, which reveals stalls that a steady batch hides."""
 
 import random
 import time
@@ -24,7 +24,7 @@ _SAMPLING: tuple[dict[str, Any], ...] = (
 
 
 class Arrival(NamedTuple):
-    seconds: float
+    seconds: float  # when the request is due, from the start of the run
     prompt: list[int]
     settings: dict[str, Any]
 
@@ -40,7 +40,7 @@ def usable_verifiers(admission: AdmissionConfig) -> list[str]:
 def mixed_settings(
     chance: random.Random, admission: AdmissionConfig, max_tokens: int
 ) -> dict[str, Any]:
-    """Any verifier, drafter and way of sampling. A third of the requests fix their own k."""
+    """Draw a random verifier, drafter and way of sampling. A third of the requests also fix k."""
     settings = chance.choice(_SAMPLING) | {
         "verifier": chance.choice(usable_verifiers(admission)),
         "drafter": chance.choice([AUTO, *admission.drafters]),
@@ -56,10 +56,11 @@ def mixed_settings(
 def time_arrivals(
     engine: Engine, prompts: list[list[int]], max_tokens: int, rate: float, report: Report
 ) -> list[Arrivals]:
-    """The same Poisson arrivals twice: for the target alone, and as they ask."""
+    """Serve the same Poisson arrivals twice: with no drafting, and then with their own settings."""
     chance, seconds, mixed = random.Random(0), 0.0, []
     for prompt in prompts:
-        mixed.append(Arrival(seconds, prompt, mixed_settings(chance, engine.admission, max_tokens)))
+        settings = mixed_settings(chance, engine.admission, max_tokens)
+        mixed.append(Arrival(seconds=seconds, prompt=prompt, settings=settings))
         seconds += chance.expovariate(rate)
     alone = [each._replace(settings=each.settings | {"num_draft_tokens": 0}) for each in mixed]
     return [
@@ -91,7 +92,7 @@ def _serve(
         for event in ("first", "last")
     )
     tokens = np.array([each.generated for each in summaries])
-    # From when it was due, since a request that is due during a step is submitted after it.
+    # Count from when a request was due, since one that falls due during a step is submitted late.
     waits = firsts - [each.seconds for each in arrivals]
     return Arrivals(
         name=name,

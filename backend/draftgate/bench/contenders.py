@@ -1,4 +1,4 @@
-"""Ways to generate a batch of answers: our engine, here or behind Triton, and transformers."""
+"""The ways to generate a batch: our engine in process, our engine behind Triton, and transformers."""
 
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -45,7 +45,7 @@ def served(url: str, settings: dict[str, Any]) -> Generate:
 def _requests(
     settings: dict[str, Any], count: int, max_tokens: int, tally: Tally
 ) -> list[dict[str, Any]]:
-    """Seeded, so that a run repeats, unless that would take the choice of k from the engine."""
+    """Seed the requests so that a run repeats, if they fix k. A seed would stop the engine adapting k."""
     fixed, settings = "num_draft_tokens" in settings, tally.guide | settings
     return [
         ({"seed": len(tally.ids) + index} if fixed else {}) | settings | {"max_tokens": max_tokens}
@@ -54,7 +54,7 @@ def _requests(
 
 
 def theirs(model: Any, end_ids: list[int], assistant: Any = None) -> Generate:
-    """One prompt at a time, which is all that assisted generation takes."""
+    """Generate with transformers, one prompt at a time, since assisted generation takes no batch."""
 
     def run(prompts: list[list[int]], max_tokens: int, tally: Tally) -> None:
         config = GenerationConfig(

@@ -1,4 +1,4 @@
-"""What a round costs the engine's thread, by part, and how much of the time the device is idle."""
+"""Times each part of a round on the engine's thread, and the share of time that the device idles."""
 
 import gc
 import statistics
@@ -15,7 +15,7 @@ _TURNS, _LEAST_ROUNDS, _SECONDS_A_TURN = 8, 4, 0.5
 
 
 class _Streams:
-    """So many streamed answers. Each that ends is replaced at once."""
+    """Keeps a batch of streamed answers running. When one ends, another starts at once."""
 
     def __init__(
         self, engine: Engine, prompts: list[list[int]], rows: int, k: int, max_tokens: int
@@ -24,11 +24,11 @@ class _Streams:
         self._settings = {"num_draft_tokens": k, "temperature": 1, "stream": True, "end_id": -1}
         self._ended: list[Update] = []
         self.tokens = 0
-        for row in range(rows):  # of unlike lengths, so that they do not all end together
+        for row in range(rows):  # the lengths differ, so that the answers do not end together
             self._start(max(1, max_tokens - row * max_tokens // (2 * rows)))
 
     def run(self, seconds: float) -> int:
-        """Returns the number of rounds."""
+        """Step the engine for about this long, and return the number of rounds."""
         engine, deadline = self._engine, time.perf_counter() + seconds
         engine.batch_sizes.clear()
         while len(engine.batch_sizes) < _LEAST_ROUNDS or time.perf_counter() < deadline:
@@ -56,12 +56,12 @@ def time_host(
 ) -> HostTime:
     streams, stopwatch = _Streams(engine, prompts, rows, k, max_tokens), engine.stopwatch
     streams.run(_SECONDS_A_TURN)
-    # A CPU runs the program and the prefill on this same thread. That is the device's work there.
+    # On a CPU, this thread also runs the round and the prefill. Count those as the device's work.
     on_cpu = engine.pair.target.device.type == "cpu"
     of_device = ({"prefill"} if engine.runs_ahead else {"prefill", "program"}) if on_cpu else set()
     parts: list[dict[str, float]] = []
     idle, totals = [], Counter[str]()
-    gc.freeze()  # as a server does, since a full collection takes as long as twenty rounds
+    gc.freeze()  # as a server does, because a full collection takes as long as twenty rounds
     for _ in range(_TURNS):
         stopwatch.reset()
         streams.tokens, began = 0, time.perf_counter()

@@ -1,7 +1,7 @@
-"""llama.cpp as a peer, through llama-cpp-python's binding of its C interface.
+"""Runs llama.cpp for comparison, through llama-cpp-python's binding of its C interface.
 
 That package's own loop has no draft model, and with any drafter it computes logits for every prompt
-token. This one does the work of llama.cpp's server: one pass for a block, and no logits to spare.
+token. The loop here works like llama.cpp's server: one pass a block, and no unused logits.
 """
 
 from collections.abc import Callable, Collection
@@ -17,12 +17,12 @@ from numpy.typing import NDArray
 from draftgate.base.errors import SetupError
 from draftgate.bench.race import Contender, Tally
 
-_BLOCKS = (1, 2, 4, 6, 8, 12)  # the sizes of pass that are timed, to choose a draft length from
-_DRAFT_AGREEMENT, _LOOKUP_AGREEMENT = 0.8, 0.9  # as on the workloads where each pays
+_BLOCKS = (1, 2, 4, 6, 8, 12)  # tokens in each pass that is timed, to choose a draft length
+_DRAFT_AGREEMENT, _LOOKUP_AGREEMENT = 0.8, 0.9  # typical of workloads where each pays
 _LEAST_CONFIDENCE, _LOOKUP_NGRAM = 0.5, 3
 _BATCH_TOKENS = 512
 
-Propose = Callable[[list[int], int], list[int]]  # (the sequence, the most tokens)
+Propose = Callable[[list[int], int], list[int]]  # takes the sequence and the most tokens to draft
 
 
 class Model:
@@ -35,7 +35,7 @@ class Model:
                 n_threads=threads,
                 n_threads_batch=threads,
                 flash_attn=flash_attention,
-                use_mmap=False,  # which is quicker to stream
+                use_mmap=False,  # weights are read faster without it
                 verbose=False,
             )
         except ValueError as error:
@@ -45,7 +45,7 @@ class Model:
         self._cached: list[int] = []
         prompt = [0] * 32
         self.logits(prompt, 1)
-        self.seconds = {  # for a pass, by its tokens
+        self.seconds = {  # the time of one pass, by its number of tokens
             size: min(repeat(partial(self.logits, prompt + [0] * size, size), number=1, repeat=2))
             for size in _BLOCKS
         }
@@ -54,7 +54,7 @@ class Model:
         self._cached = []
 
     def logits(self, tokens: list[int], last: int) -> list[NDArray[np.float32]]:
-        """Each [vocab], for the last so many tokens. It reads only those that it has not cached."""
+        """Return [vocab] logits for each of the `last` tokens. A cached prefix is not read again."""
         wanted, context, batch = len(tokens) - last, self._llama.ctx, self._batch
         start = min(wanted, _shared(self._cached, tokens))
         llama_cpp.llama_memory_seq_rm(llama_cpp.llama_get_memory(context), 0, start, -1)
@@ -85,7 +85,7 @@ class Model:
 
 
 def load(path: Path, context: int, threads: int, vocab_size: int) -> Model:
-    """With flash attention or without, whichever is quicker here."""
+    """Load the model with or without flash attention, whichever is faster on this machine."""
     models = (Model(path, context, threads, flash) for flash in (True, False))
     model = min(models, key=lambda each: sum(each.seconds.values()))
     if model.vocab_size < vocab_size:
@@ -103,14 +103,15 @@ def contenders(
             tally.ids.append(_answer(target, propose, prompt, max_tokens, end_ids, tally))
 
     def way(label: str, propose: Propose, agreement: float, step_seconds: float) -> Contender:
-        """With the k that its own timings favour."""
+        """Speculate with `propose`, at the k that llama.cpp's own timings favour."""
 
         def rate(k: int) -> float:
             return (1 - agreement ** (k + 1)) / (target.seconds[k + 1] + k * step_seconds)
 
         k = max((size - 1 for size in _BLOCKS[1:]), key=rate)
         capped = partial(generate, lambda tokens, most: propose(tokens, min(most, k)))
-        return Contender(f"llama.cpp {name}, {label} of {k}", capped, False, name, speculates=True)
+        title = f"llama.cpp {name}, {label} of {k}"
+        return Contender(title, capped, exact=False, peer=name, speculates=True)
 
     alone = partial(generate, lambda tokens, most: [])
     return [
@@ -149,6 +150,6 @@ def _look_up(tokens: list[int], most: int) -> list[int]:
 
 
 def _shared(first: list[int], second: list[int]) -> int:
-    """The length of their common prefix."""
+    """Return the length of the two lists' common prefix."""
     differing = (at for at, (one, two) in enumerate(zip(first, second, strict=False)) if one != two)
     return next(differing, min(len(first), len(second)))

@@ -1,10 +1,13 @@
-"""What streaming costs a running server: CPU time by process, and the tokens that reach clients.
+"""Measures what streaming costs a server: CPU time by process, and the tokens that reach clients.
 
-The clients are as light as they can be, since they share the machine with what they measure.
+The clients are kept minimal, because they share the machine with the server that they measure.
 """
 
 import asyncio
 import json
+import subprocess
+import sys
+import tempfile
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping
@@ -16,13 +19,14 @@ import grpc
 import psutil
 from tritonclient.grpc.service_pb2 import ModelInferRequest, ModelStreamInferResponse
 
-from draftgate.base.errors import ServerError, quoted
+from draftgate.base.errors import ServerError, SetupError, quoted
+from draftgate.base.options import ModelOptions
 from draftgate.base.progress import Report, silent
 from draftgate.bench.results import CpuTime, Route, RouteCost
 from draftgate.serving.caller import environment_key
 from draftgate.serving.launcher import Address
 
-Ask = Callable[[int], Awaitable[int]]  # streams so many tokens, and returns the number of chunks
+Ask = Callable[[int], Awaitable[int]]  # streams that many tokens; returns the number of chunks
 
 _PROMPT = "Hello there"
 _LAST_CHUNK = b"\r\n0\r\n\r\n"
@@ -38,6 +42,40 @@ class _Sample(NamedTuple):
         return CpuTime(
             **{name: self.cpu_seconds[name] / count * 1e6 for name in CpuTime.model_fields}
         )
+
+
+def time_ports(
+    options: ModelOptions, stream_counts: list[int], k: int, max_tokens: int, report: Report
+) -> list[RouteCost]:
+    """Start `draftgate serve`, and measure its ports with each number of streams."""
+    address, openai_port = Address.on_free_ports(), Address.on_free_ports().http_port
+    values = options.model_dump(exclude_defaults=True) | address.model_dump()
+    command = [sys.executable, "-m", "draftgate", "serve", f"--openai-port={openai_port}"]
+    command += [_flag(name.replace("_", "-"), value) for name, value in values.items()]
+    report("Starting a server", 0, 1)
+    with (
+        tempfile.TemporaryFile("w+") as log,
+        subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True) as server,
+    ):
+        try:
+            if not any(line.startswith("Ready") for line in server.stdout or ()):
+                log.seek(0)
+                raise SetupError(f"the server did not start: {log.read()[-2000:].strip()}")
+            report("Starting a server", 1, 1)
+            measure = partial(measure_ports, server.pid, address, openai_port, report=report)
+            return [
+                cost
+                for streams in stream_counts
+                for cost in measure(streams, tokens=max_tokens, settings={"num_draft_tokens": k})
+            ]
+        finally:
+            server.terminate()
+
+
+def _flag(name: str, value: object) -> str:
+    if isinstance(value, bool):
+        return f"--{name}" if value else f"--no-{name}"
+    return f"--{name}={value}"
 
 
 def measure_ports(
@@ -99,7 +137,8 @@ async def _sample(
             chunks.append(await ask())
 
     await asyncio.gather(*(client() for _ in range(streams)))
-    return _Sample(len(chunks), sum(chunks), time.monotonic() - began, _cpu_seconds(pid) - before)
+    elapsed, cpu = time.monotonic() - began, _cpu_seconds(pid) - before
+    return _Sample(requests=len(chunks), chunks=sum(chunks), seconds=elapsed, cpu_seconds=cpu)
 
 
 def _cpu_seconds(pid: int) -> Counter[str]:

@@ -1,4 +1,4 @@
-"""Where a round's time goes, with every verifier in the batch and sampling on."""
+"""Measures where a round's time goes, in a sampled batch that mixes every verifier."""
 
 import statistics
 import time
@@ -25,24 +25,21 @@ _MOST_ROUNDS = 32
 
 
 class _Canned:
-    """A runner whose passes cost nothing, so that what is left of a round is its verification."""
+    """A runner that returns stored logits at no cost, so that only verification is left of a round."""
 
     mixes_prefill = False
 
     def __init__(self, runner: Runner, logits: Tensor, hidden: Tensor | None) -> None:
         """logits: [rows, k + 1, vocab]; hidden: [rows, k + 1, hidden]."""
-        self.device, self.capacity, self.capturable = (
-            runner.device,
-            runner.capacity,
-            runner.capturable,
-        )
+        self.device, self.capacity = runner.device, runner.capacity
+        self.capturable = runner.capturable
         self._logits, self._hidden = logits, hidden
 
     def forward(self, batch: Batch, want: ReturnLogits) -> Output:
         rows, width = batch.tokens.shape
         width = {ReturnLogits.NONE: 0, ReturnLogits.LAST: 1, ReturnLogits.ALL: width}[want]
         hidden = None if self._hidden is None else self._hidden[:rows, :width]
-        # From the front of the buffer, so that nobody has to copy it.
+        # Take the logits from the front of the buffer, so that they are contiguous without a copy.
         logits = self._logits.flatten(0, 1)[: rows * width].unflatten(0, (rows, width))
         return Output(logits, hidden)
 
@@ -54,18 +51,15 @@ def profile_round(
     engine: Engine, options: ModelOptions, rows: int, context: int, k: int, max_tokens: int
 ) -> RoundProfile:
     common = _SAMPLING | {"num_draft_tokens": k, "max_tokens": max_tokens}
-    pair, mixed = (
-        engine.pair,
-        [common | {"verifier": name} for name in usable_verifiers(engine.admission)],
-    )
+    mixed = [common | {"verifier": name} for name in usable_verifiers(engine.admission)]
 
     def started(settings: Sequence[dict[str, Any]], on: Engine = engine) -> _Rounds:
         return _Rounds(on, settings, rows, context)
 
     whole, busy = started(mixed).seconds(), started(mixed).device_seconds()
-    canned = Engine(_without_models(pair, rows, k), options, Limits.for_own_use())
+    canned = Engine(_without_models(engine.pair, rows, k), options, Limits.for_own_use())
     verifying = started(mixed, on=canned).device_seconds()
-    # At epsilon 0 the correction changes no token, so both sides do equal work.
+    # At epsilon 0 the correction changes no token, so both runs do the same work otherwise.
     bare = common | {"verifier": "lossy", "epsilon": 0}
     corrected = bare | {"strict_tokens": MAX_STRICT_TOKENS}
     return RoundProfile(
@@ -81,9 +75,8 @@ def _without_models(pair: Pair, rows: int, k: int) -> Pair:
     with torch.inference_mode():
         arrays = pass_arrays(pair.target, 1, 0, 1, 1)
         assert arrays is not None
-        like = pair.target.forward(
-            Batch.of(on_device(arrays, pair.target.device)), ReturnLogits.ALL
-        ).logits
+        batch = Batch.of(on_device(arrays, pair.target.device))
+        like = pair.target.forward(batch, ReturnLogits.ALL).logits
 
     def noise(size: int) -> Tensor:
         return torch.randn(rows, k + 1, size).to(like)
@@ -97,7 +90,7 @@ def _without_models(pair: Pair, rows: int, k: int) -> Pair:
 
 
 class _Rounds:
-    """An engine with a full batch, whose rounds are timed once."""
+    """Fills an engine's batch, so that its rounds can be timed. Each instance gives one measurement."""
 
     def __init__(
         self, engine: Engine, settings: Sequence[dict[str, Any]], rows: int, context: int
@@ -107,7 +100,7 @@ class _Rounds:
         engine.batch_sizes.clear()
         for seed, each in zip(range(rows), cycle(settings)):
             engine.submit([1] * context, each | {"seed": seed}, self._ended.append)
-        # After this every step is a round of the whole batch, unless an answer is too short for that.
+        # Step until the whole batch is decoding, or until a short answer has ended.
         self._first = self._step()
         while not self._ended and rows not in engine.batch_sizes:
             self._first = self._step()
@@ -116,7 +109,7 @@ class _Rounds:
         return statistics.median(self._steps() or [self._first])
 
     def device_seconds(self) -> float:
-        """A GPU's time in kernels. A CPU does its work as it is launched."""
+        """The device's seconds a round: in kernels on a GPU, or in the round's program on a CPU."""
         if self._device.type != "cuda":
             self._engine.stopwatch.reset()
             rounds = len(self._steps())
@@ -136,7 +129,7 @@ class _Rounds:
         return steps
 
     def _step(self) -> float:
-        """A step waits for one round, and for no more, so that the next can run ahead."""
+        """Time one step. A step waits for only one round, so the next round may already be running."""
         began = time.perf_counter()
         self._engine.step()
         return time.perf_counter() - began

@@ -1,4 +1,4 @@
-"""Times contenders on the same prompts, in turns, so that a slow spell of the machine hits them all."""
+"""Times several cases on the same prompts. They take turns, so that a slow spell hits them all."""
 
 import statistics
 import time
@@ -16,19 +16,19 @@ _WARM_UP_TOKENS = 4
 
 @dataclass
 class Tally:
-    """One contender's totals."""
+    """What one case has generated so far, and how long that took."""
 
-    guide: dict[str, str] = field(default_factory=dict)  # the workload's, for every request
+    guide: dict[str, str] = field(default_factory=dict)  # the workload's grammar settings
     turns: list[Timing] = field(default_factory=list)
     ids: list[list[int]] = field(default_factory=list)
     drafted: int = 0
     accepted: int = 0
     rounds: int = 0
-    steps: list[float] = field(default_factory=list)  # seconds
+    steps: list[float] = field(default_factory=list)  # the seconds of each engine step
     receipts: list[dict[str, Any]] = field(default_factory=list)
 
     def add(self, outputs: dict[str, Any]) -> None:
-        """One of our own answers, under the names of the Triton outputs."""
+        """Add one of our engine's answers, given as Triton's outputs by name."""
         self.ids.append(outputs["output_ids"])
         self.drafted += outputs["total_draft_tokens"]
         self.accepted += outputs["total_accepted_draft_tokens"]
@@ -41,10 +41,12 @@ Generate = Callable[[list[list[int]], int, Tally], None]  # (prompts, max_tokens
 
 @dataclass(frozen=True)
 class Contender:
+    """One thing to time: our engine with some settings, transformers, or llama.cpp."""
+
     name: str
     generate: Generate
-    exact: bool = True  # its ids ought to be those of our target alone
-    peer: str | None = None  # its GGUF file's name, if it is llama.cpp
+    exact: bool = True  # its ids should equal those of our target alone
+    peer: str | None = None  # for llama.cpp, the name of its GGUF file
     speculates: bool = False
 
 
@@ -57,19 +59,18 @@ class Race:
     guide: dict[str, str] = field(default_factory=dict)
 
     def run(self, contenders: list[Contender], on_gpu: bool, report: Report) -> list[Run]:
-        """The first contender is the yardstick."""
+        """Time every case. Speedups are measured against the first case."""
         size, stage = self.batch_size, f"Generating {self.workload} at batch {self.batch_size}"
         batches = [self.prompts[at : at + size] for at in range(0, len(self.prompts), size)]
         total = len(batches) * len(contenders)
         report(stage, 0, total)
         for contender in contenders:
-            if on_gpu:  # each shape compiles when first met, and is captured when next
+            if on_gpu:  # a shape is compiled on its first use, and captured on its second
                 for _ in range(2):
                     contender.generate(batches[0], self.max_tokens, Tally(self.guide))
             else:
-                contender.generate(
-                    [one[-8:] for one in batches[0]], _WARM_UP_TOKENS, Tally(self.guide)
-                )
+                endings = [prompt[-8:] for prompt in batches[0]]
+                contender.generate(endings, _WARM_UP_TOKENS, Tally(self.guide))
         entries = [(contender, Tally(self.guide)) for contender in contenders]
         for turn, batch in enumerate(batches):
             for place, (contender, tally) in enumerate(entries, 1):
@@ -79,7 +80,7 @@ class Race:
                 tally.turns.append(Timing(sum(map(len, tally.ids[-len(batch) :])), seconds))
                 report(stage, turn * len(entries) + place, total)
 
-        # In rising order, so that each file's fastest setting is the one that stays.
+        # Sort from slowest to fastest, so that the dict keeps each GGUF file's fastest case.
         ranked = sorted(entries, key=lambda entry: rate(entry[1].turns))
         peers = {contender.peer: tally for contender, tally in ranked if contender.peer}
         return [self._result(*entry, entries[0][1], peers) for entry in entries]
@@ -114,16 +115,14 @@ def _ratio(ours: Tally, other: Tally) -> Ratio:
 
 
 def _drafting(receipts: list[dict[str, Any]]) -> dict[str, Drafting]:
-    by_drafter: dict[str, list[dict[str, list[int]]]] = {}
-    for receipt in receipts:
-        for name, counts in receipt["by_position"].items():
-            by_drafter.setdefault(name, []).append(counts)
+    """Sum each drafter's drafted and accepted tokens by position, over the answers."""
+    answers = [receipt["by_position"] for receipt in receipts]
 
     def summed(name: str, kind: str) -> list[int]:
-        lists = (counts[kind] for counts in by_drafter[name])
+        lists = (answer[name][kind] for answer in answers if name in answer)
         return list(map(sum, zip_longest(*lists, fillvalue=0)))
 
     return {
         name: Drafting(drafted=summed(name, "drafted"), accepted=summed(name, "accepted"))
-        for name in sorted(by_drafter)
+        for name in sorted(set().union(*answers))
     }

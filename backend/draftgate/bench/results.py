@@ -1,4 +1,4 @@
-"""What `bench --json` prints. Fields are added within a version, and never changed."""
+"""What `bench --json` prints. Within a version, fields may be added but are never changed."""
 
 from typing import Literal
 
@@ -12,7 +12,7 @@ class StepCost(BaseModel):
     batch_size: int
     context: int | None = None  # cached tokens a row
     milliseconds: float
-    floor_milliseconds: float  # the bytes that it must read, over the measured bandwidth
+    floor_milliseconds: float  # the bytes that the pass must read, divided by the bandwidth
 
 
 class Ratio(BaseModel):
@@ -21,9 +21,9 @@ class Ratio(BaseModel):
 
 
 class Drafting(BaseModel):
-    """One drafter's work, by position in a block."""
+    """One drafter's token counts, by position in the block of drafts."""
 
-    drafted: list[int]  # so the first is its rounds
+    drafted: list[int]  # the first entry is also the number of rounds
     accepted: list[int]
 
 
@@ -34,10 +34,10 @@ class Run(BaseModel):
     answers: int | None = None
     tokens: int
     seconds: float  # wall clock, prefill included
-    speedup: float  # tokens a second, over our target alone at the same batch size
+    speedup: float  # tokens a second, divided by our target alone's at the same batch size
     speedup_interval: tuple[float, float] | None = None
-    over_peers: dict[str, Ratio] = {}  # by GGUF file, over llama.cpp's fastest setting with it
-    same_ids: bool | None = None  # as our target alone, for runs that ought to be
+    over_peers: dict[str, Ratio] = {}  # the speedup over llama.cpp's fastest case, by GGUF file
+    same_ids: bool | None = None  # whether the ids equal our target alone's, where they should
     acceptance_rate: float | None = None
     tokens_per_round: float | None = None
     round_milliseconds: float | None = None  # the median engine step, host included
@@ -46,17 +46,17 @@ class Run(BaseModel):
 
 
 class RoundProfile(BaseModel):
-    """The verifiers take the rows in turn, at temperature 0.6, top-k 20 and top-p 0.95."""
+    """A round whose rows cycle through the verifiers, at temperature 0.6, top-k 20 and top-p 0.95."""
 
     batch_size: int
     round_milliseconds: float
-    verification_share: float  # with sampling: the round's device time when the models are free
-    host_share: float  # when a GPU is idle; on a CPU, the time outside the passes and the verdict
-    correction_cost: float  # SecureSD's, as a share of the round, at equal tokens a round
+    verification_share: float  # the device's time for verifying and sampling, over the round's time
+    host_share: float  # the share of the round in which the device is idle
+    correction_cost: float  # the share that SecureSD adds to a round, at equal tokens a round
 
 
 class Arrivals(BaseModel):
-    """Each pair is a median and a 95th percentile, over the requests."""
+    """One run of Poisson arrivals. Each pair is the median and the 95th percentile of the requests."""
 
     name: str
     rate: float  # requests a second
@@ -69,20 +69,20 @@ class Arrivals(BaseModel):
 
 
 class HostTime(BaseModel):
-    """A full batch of sampled streams, in process. The intervals are 95%, over some turns."""
+    """The host's cost for a full batch of sampled streams. The intervals are 95%, over several turns."""
 
     batch_size: int
-    milliseconds: float  # of the engine's thread, for one round
+    milliseconds: float  # the engine thread's time for one round
     interval: tuple[float, float]
-    parts: dict[str, float]  # of those milliseconds
+    parts: dict[str, float]  # those milliseconds, split by the part of the round
     round_milliseconds: float  # wall clock
-    idle_share: float  # of the wall clock, in which the device ran no round that was read
+    idle_share: float  # the share of wall-clock time in which the device ran no useful round
     idle_interval: tuple[float, float]
     tokens_per_second: float
 
 
 class CpuTime(BaseModel):
-    """In microseconds."""
+    """CPU time in microseconds, by group of processes."""
 
     ports: float  # `serve`, and the other processes of its gate
     triton: float
@@ -92,9 +92,9 @@ class CpuTime(BaseModel):
 class RouteCost(BaseModel):
     route: Route
     streams: int
-    tokens_per_second: float  # that reached the clients
+    tokens_per_second: float  # as received by the clients
     tokens_per_chunk: float
-    chunk: CpuTime  # over long answers, so with a small share of their requests' cost
+    chunk: CpuTime  # for one chunk of a long answer, with its small share of the request's cost
     request: CpuTime  # for an answer of one token
 
 
@@ -110,7 +110,7 @@ class Results(BaseModel):
     quantize_draft: str = "none"
     torch: str
     llama_cpp: str | None = None  # llama-cpp-python's version
-    through_triton: bool = False  # the runs; steps are always timed in process
+    through_triton: bool = False  # applies to `runs`; `steps` are always timed in process
     synthetic_acceptance: bool
     num_draft_tokens: int
     context: int
@@ -122,4 +122,4 @@ class Results(BaseModel):
     host: list[HostTime] = []
     ports: list[RouteCost] = []
     simulated_round_ms: float | None = None  # if set, no device ran, and the tokens were made up
-    fallbacks: dict[str, str] = {}  # the fast paths that were not timed, and why
+    fallbacks: dict[str, str] = {}  # each fast path that was off, and why

@@ -1,4 +1,4 @@
-"""What single passes of each model cost, against the memory-bandwidth floor."""
+"""Times single passes of each model, and compares them with the memory-bandwidth floor."""
 
 import statistics
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Runs the whole benchmark."""
+"""Runs the whole benchmark: loads the models, and times everything that the plan asks for."""
 
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -34,19 +34,19 @@ from draftgate.runners.compiled.manifest import Manifest
 from draftgate.serving.launcher import Address, running_server
 from draftgate.text.prompts import PromptEncoder
 
-_KEEP_THE_IDS = {"num_draft_tokens", "drafter", "end_id"}
+_KEEP_THE_IDS = {"num_draft_tokens", "drafter", "end_id"}  # settings that change no greedy token
 
 
 @dataclass(frozen=True)
 class Agenda:
     batch_sizes: list[int]
-    workloads: dict[str, list[Dialogue]]  # with random weights, each is `context` random ids
+    workloads: dict[str, list[Dialogue]]  # with random weights, a prompt is `context` random ids
     batches: int
     max_tokens: int
     k: int
     context: int
     agreements: list[float]  # with random weights, the chance that one slot accepts
-    settings: dict[str, dict[str, Any]]  # more contenders of ours, by name
+    settings: dict[str, dict[str, Any]]  # further request settings to time, by name
     triton: bool
     transformers: bool
     gguf: list[Path]
@@ -69,10 +69,10 @@ def run_bench(options: ModelOptions, agenda: Agenda, report: Report) -> Results:
     }
     longest = max(agenda.context, *(len(one) for each in prompts.values() for one in each))
     longest += agenda.max_tokens + 4 * PAGE_SIZE
-    # With reuse, whichever contender ran second would get its prompts for free.
+    # With prefix reuse, every case after the first would skip its prefill.
     changes = {"prefix_reuse": False, "max_batch_size": most}
     if options.runtime == "torch" and not options.kv_cache_tokens:
-        changes["kv_cache_tokens"] = most * longest  # which leaves room for the other contenders
+        changes["kv_cache_tokens"] = most * longest  # leaves memory for transformers and llama.cpp
     options = as_served(draft, options).model_copy(update=changes)
     limits = Limits.for_own_use()
     peers = _llama_cpp(agenda, target, longest, report)
@@ -103,17 +103,21 @@ def run_bench(options: ModelOptions, agenda: Agenda, report: Report) -> Results:
             if agenda.transformers and size == 1:
                 others = _transformers(draft, target, engine, dtype) + peers
             for name, each in prompts.items():
-                first = name == FIRST_TOKEN  # where a peer's drafts could only delay it
+                first = name == FIRST_TOKEN  # for one token, a peer's drafts could only add delay
                 guide = {} if synthetic else guide_of(agenda.workloads[name])
                 length = 1 if first else agenda.max_tokens
-                race = Race(name, each[: size * agenda.batches], size, length, guide)
-                # The peers are given no grammar, and so would write other answers.
+                prompt_ids = each[: size * agenda.batches]
+                race = Race(name, prompt_ids, batch_size=size, max_tokens=length, guide=guide)
+                # transformers and llama.cpp get no grammar, so their answers would not compare.
                 field = [one for one in others if not (guide or (first and one.speculates))]
                 runs += race.run(ours + field, device.type == "cuda", report)
             if agenda.profile:
                 report(f"Profiling rounds at batch {size}", 0, 1)
-                sizes = size, agenda.context, agenda.k, agenda.max_tokens
-                profiles.append(profile_round(engine, options, *sizes))
+                profiles.append(
+                    profile_round(
+                        engine, options, size, agenda.context, agenda.k, agenda.max_tokens
+                    )
+                )
                 report(f"Profiling rounds at batch {size}", 1, 1)
     every_prompt = [one for turn in zip(*prompts.values(), strict=True) for one in turn]
     arrivals = [
@@ -128,7 +132,7 @@ def run_bench(options: ModelOptions, agenda: Agenda, report: Report) -> Results:
         host.append(time_host(engine, every_prompt, size, agenda.k, agenda.max_tokens))
         report(f"Timing the host at batch {size}", 1, 1)
     if agenda.ports:
-        from draftgate.bench.server import time_ports
+        from draftgate.bench.ports import time_ports
 
         ports = time_ports(options, agenda.batch_sizes, agenda.k, agenda.max_tokens, report)
 
@@ -158,7 +162,7 @@ def run_bench(options: ModelOptions, agenda: Agenda, report: Report) -> Results:
 
 
 def _check(agenda: Agenda, synthetic: bool, options: ModelOptions) -> None:
-    """Before anything loads."""
+    """Refuse a plan that cannot run, before anything is loaded."""
     device = choose_device(options.device)
     needs_models = agenda.settings, agenda.triton, agenda.transformers, agenda.profile
     if options.simulated_round_ms and any(needs_models):
@@ -184,8 +188,9 @@ def _our_settings(agenda: Agenda, synthetic: bool) -> dict[str, dict[str, Any]]:
     fixed: dict[str, Any] = {"num_draft_tokens": agenda.k}
     if not synthetic:
         return {"target alone": alone, "lossless": fixed} | agenda.settings
-    # Random models never agree, and greedy `lossy` accepts a mismatch with chance epsilon.
-    # With no EOS, nothing re-arms, and every request runs its full length.
+    # Random models never agree, so greedy `lossy` makes up the agreement: it accepts a mismatch
+    # with probability epsilon. With no EOS, nothing re-arms, and every request runs its full
+    # length.
     fixed |= {"verifier": "lossy", "strict_tokens": 0}
     made_up = {
         f"synthetic acceptance, agreement {agreement:g}": fixed | {"epsilon": agreement}
@@ -204,7 +209,7 @@ def _transformers(
     load = partial(load_model, device=pair.target.device, dtype=dtype)
     model, end_ids = load(target), [] if pair.random_weights else sorted(pair.vocabulary.eos_ids)
     contenders = [Contender("transformers generate", theirs(model, end_ids))]
-    # It has no way to make up an acceptance, and runs no draft head.
+    # transformers can neither make up an acceptance rate nor run a draft head.
     if draft and draft.standalone and not pair.random_weights:
         assisted = theirs(model, end_ids, load(draft))
         contenders.append(Contender("transformers assisted", assisted, speculates=True))

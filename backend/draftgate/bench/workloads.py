@@ -1,4 +1,4 @@
-"""The prompts that `bench` times: built in, or from a file."""
+"""The prompts that `bench` times, which are built in or read from a file."""
 
 import json
 from pathlib import Path
@@ -6,9 +6,9 @@ from pathlib import Path
 from draftgate.base.dialogues import Dialogue, dialogue_in, read_prompt_records
 from draftgate.base.errors import SetupError, quoted
 
-FIRST_TOKEN = "first-token"  # one token, after a prompt of --context tokens
-LONG_CONTEXT, LONG_TOKENS = "long-context", 8000  # a chat question, at the end of so many tokens
-EXTRACTION = "extraction"  # under a JSON Schema
+FIRST_TOKEN = "first-token"  # generates one token after a prompt of --context tokens
+LONG_CONTEXT, LONG_TOKENS = "long-context", 8000  # a chat question that ends an 8,000-token prompt
+EXTRACTION = "extraction"  # its answers follow a JSON Schema
 
 _CHAT = [
     "I have just moved to a new city and know nobody. How do I make friends?",
@@ -96,14 +96,14 @@ _ORDER_GUIDE = {
 
 
 def guide_of(prompts: list[Dialogue]) -> dict[str, str]:
-    """The settings that constrain the answers to a workload."""
+    """Return the grammar settings for a workload's answers. Only `extraction` has any."""
     return _ORDER_GUIDE if [each.question for each in prompts] == BUILT_IN[EXTRACTION] else {}
 
 
 def read_workloads(
     specs: list[str], by_category: bool, column: str | None = None
 ) -> dict[str, list[Dialogue]]:
-    """Each one's prompts, by its name. A spec is a built-in name, FILE or NAME=FILE."""
+    """Return each workload's prompts, by name. A spec is a built-in name, FILE or NAME=FILE."""
     workloads: dict[str, list[Dialogue]] = {}
     for spec in specs:
         found = _read(spec, by_category, column)

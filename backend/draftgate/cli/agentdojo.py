@@ -26,7 +26,7 @@ def agentdojo(
 ) -> None:
     """Measure an agent's utility under prompt injection with AgentDojo, for each setting."""
     require_extra("agentdojo", "agentdojo", "jinja2", "matplotlib")
-    from draftgate.evaluation.agent import Dojo, Scenarios
+    from draftgate.evaluation.agent import Dojo
 
     lossy = sweep.expand(
         swept.verifier or sweep.USUAL_SWEEP,
@@ -34,7 +34,7 @@ def agentdojo(
         rearm_on=swept.rearm_on or (),
     )
     conditions = sampling.conditions() | {"max_tokens": max_tokens}
-    dojo = Dojo(url, Scenarios(suite, attack, user_task or (), injection_task or ()))
+    dojo = Dojo(url, suite, attack, users=user_task or (), injections=injection_task or ())
     with progress() as report:
         dojo.run([sweep.DRAFT, sweep.TARGET, sweep.LOSSLESS, *lossy], folder, conditions, report)
     show_report(folder, [dojo.name])

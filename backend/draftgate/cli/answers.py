@@ -1,4 +1,4 @@
-"""Shows an answer with each token coloured by its origin."""
+"""Shows an answer in the terminal, with each token coloured by its origin."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""`bench`'s results, for a terminal."""
+"""Prints the results of `bench` as tables in the terminal."""
 
 from itertools import groupby
 
@@ -100,13 +100,9 @@ def _show_host(times: list[HostTime]) -> None:
     table.add_row("In all (95%)", *(with_interval(one.milliseconds, one.interval) for one in times))
     table.add_section()
     table.add_row("A round's wall clock", *(f"{each.round_milliseconds:.2f}" for each in times))
-    idle = (
-        with_interval(
-            100 * one.idle_share, (100 * one.idle_interval[0], 100 * one.idle_interval[1])
-        )
-        for one in times
-    )
-    table.add_row("Device idle, % (95%)", *idle)
+    idle = [(100 * one.idle_share, [100 * end for end in one.idle_interval]) for one in times]
+    cells = (with_interval(share, (low, high)) for share, (low, high) in idle)
+    table.add_row("Device idle, % (95%)", *cells)
     table.add_row("Tokens a second", *(f"{each.tokens_per_second:.0f}" for each in times))
     out.print(table)
 

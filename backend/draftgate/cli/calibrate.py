@@ -1,6 +1,7 @@
 import math
 import time
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Annotated
@@ -15,17 +16,16 @@ from draftgate.base.files import replacing
 from draftgate.base.options import DEFAULT_STRICT_TOKENS, Limits, ModelOptions
 from draftgate.cli.studies import TASK_HELP, Run, Sweep, open_studies
 from draftgate.evaluation import calibration, under_load, verdict
-from draftgate.evaluation.study import Study
 from draftgate.evaluation.sweep import LOSSLESS, PAD_SWEEP, TARGET
 from draftgate.evaluation.tasks import USUAL_SECURITY, traffic
 from draftgate.evaluation.trials import Goal, Trial
 from draftgate.serving.launcher import Address, running_server
 
-_LOAD_SHARE = 0.2  # of --max-minutes, kept for the load test
+_LOAD_SHARE = 0.2  # the share of --max-minutes that is kept for the load test
 
 
 class Search(Sweep):
-    """Its winner will be served, so it starts from a server's defaults and not the paper's."""
+    """The winner will be served, so the search defaults to a server's correction, not the paper's."""
 
     strict_tokens: str = Field(str(DEFAULT_STRICT_TOKENS), description="The values of L.")
     strict_count: str = Field("decisions", description="What uses L up: tokens/decisions for both.")
@@ -77,9 +77,8 @@ def calibrate(
     if users:
         require_extra("load", "locust", "tritonclient")
     began = time.monotonic()
-    seconds = (
-        math.inf if max_minutes is None else 60 * max_minutes * (1 - _LOAD_SHARE * bool(users))
-    )
+    limit = math.inf if max_minutes is None else 60 * max_minutes
+    seconds = limit * (1 - _LOAD_SHARE * bool(users))
 
     def foretell(needed: float) -> None:
         minutes = math.ceil(min(needed, seconds) / 60)
@@ -93,7 +92,7 @@ def calibrate(
     swept = swept.model_copy(update={"verifier": rules})
     added = () if security else USUAL_SECURITY
     tasks = [*utility, *(security or added)]
-    with open_studies(tasks, folder, models, swept, run, as_they_are=added) as (_, studies, lossy):
+    with open_studies(tasks, folder, models, swept, run, run_whole=added) as (studies, lossy):
         goals = [Goal(each, utility_loss) for each in studies[: len(utility)]]
         goals += [Goal(each, security_loss, is_security=True) for each in studies[len(utility) :]]
         found = calibration.calibrate(goals, lossy, seconds, foretell)
@@ -102,12 +101,13 @@ def calibrate(
         write_report(folder)
     _show(found)
     if users:
-        text = policy_text(found, heading)
         # With no limit, narrowing the speed's interval may take as long as the search did.
-        spent = time.monotonic() - began
-        deadline = began + (2 * spent if max_minutes is None else 60 * max_minutes)
-        load = folder / "load"
-        speedups = _under_load(found, text, studies[0], run.url, models, users, load, deadline)
+        deadline = began + (2 * (time.monotonic() - began) if max_minutes is None else limit)
+        settings = list(dict.fromkeys([LOSSLESS, found.chosen]))
+        server = nullcontext(run.url) if run.url else _serving(policy_text(found, heading), models)
+        with server as url:
+            load = folder / "load"
+            speedups = under_load.speedups(url, settings, studies[0], users, load, deadline)
         found = verdict.after_load(found, speedups, users)
     sentence = verdict.sentence(found, speedups, users)
     with replacing(path) as partial:
@@ -124,53 +124,31 @@ def calibrate(
 
 
 def _with_sigma(rule: str) -> str:
-    """A policy must spell it out, and its default is the head's."""
+    """Give a plain `pad` some values of sigma, since a policy must pin one and the head holds the default."""
     name, _, parameters = rule.strip().lower().partition(":")
     if name != "pad" or "sigma" in parameters:
         return rule
     return f"{PAD_SWEEP},{parameters}".rstrip(",")
 
 
-def _under_load(
-    found: calibration.Calibration,
-    policy: str,
-    study: Study,
-    url: str | None,
-    models: ModelOptions,
-    users: int,
-    folder: Path,
-    deadline: float,
-) -> under_load.Speedups:
-    """Without a `url`, on a server that runs this policy."""
+@contextmanager
+def _serving(policy: str, models: ModelOptions) -> Iterator[str]:
+    """Start a server with this policy's text, and yield its URL."""
     from draftgate.assembly.loading import prepare
 
-    with ExitStack() as stack:
-        if not url:
-            path = Path(stack.enter_context(TemporaryDirectory()), "policy.toml")
-            path.write_text(policy, "utf-8")
-            limits, address = Limits(policy=path), Address.on_free_ports()
-            with progress() as report:
-                stack.enter_context(
-                    running_server(prepare(models, limits), limits, address, report)
-                )
-            url = address.url
-        settings = list(dict.fromkeys([LOSSLESS, found.chosen]))
-        return under_load.speedups(url, settings, study, users, folder, deadline)
+    with TemporaryDirectory() as scratch, ExitStack() as stack:
+        path = Path(scratch, "policy.toml")
+        path.write_text(policy, "utf-8")
+        limits, address = Limits(policy=path), Address.on_free_ports()
+        with progress() as report:
+            stack.enter_context(running_server(prepare(models, limits), limits, address, report))
+        yield address.url
 
 
 def _show(found: calibration.Calibration) -> None:
     title = "The search: tokens a round over lossless's, and the worst loss for its tolerance"
-    table = Table(
-        "Setting",
-        "Speed",
-        "Prompts",
-        "Loss",
-        "In",
-        "Outcome",
-        title=title,
-        box=None,
-        pad_edge=False,
-    )
+    headings = "Setting", "Speed", "Prompts", "Loss", "In", "Outcome"
+    table = Table(*headings, title=title, box=None, pad_edge=False)
     for trial in found.search:
         worst = max(
             trial.checks,
@@ -184,6 +162,6 @@ def _show(found: calibration.Calibration) -> None:
 
 
 def _outcome(trial: Trial) -> str:
-    if trial.hopeless or trial.holds:
-        return "holds" if trial.holds else "dropped"
-    return "not pursued"
+    if trial.holds:
+        return "holds"
+    return "dropped" if trial.hopeless else "not pursued"

@@ -39,7 +39,7 @@ class Scene(NamedTuple):
     system: str | None
     prompt: str
     max_tokens: int
-    settings: dict[str, dict[str, Any]]  # by title; the first is the yardstick
+    settings: dict[str, dict[str, Any]]  # by title; speedups are measured against the first
 
 
 @with_option_groups
@@ -64,15 +64,12 @@ def demo(
     address, limits = Address.on_free_ports(), Limits.for_own_use()
     models = prepare(models, limits)
     every = _EXACT | _LENIENT | (_WITH_HEAD if models.pivot_head else {})
-    # A lossy rule is random, and a seed makes it repeat. It also fixes k, so acceptances compare.
+    # A seed makes a lossy rule repeatable. It also fixes k, so the acceptance rates can be compared.
     every = {title: settings | {"seed": 0} for title, settings in every.items()}
-    scenes = [
-        Scene("Safety" if prompt == _PROBE else "Your prompt", system, prompt, max_tokens, every)
-    ]
-    if (
-        models.draft == NO_DRAFT
-    ):  # look-up is lossless under every rule, so there is nothing to guard
-        scenes = [scenes[0]._replace(title="Look-up", settings=_EXACT)]
+    title = "Safety" if prompt == _PROBE else "Your prompt"
+    if models.draft == NO_DRAFT:  # look-up is lossless under every rule, so the rules are left out
+        title, every = "Look-up", _EXACT
+    scenes = [Scene(title, system, prompt, max_tokens, every)]
     if prompt == _PROBE:
         scenes.insert(0, Scene("Speed", None, _SUM, 3 * max_tokens, _EXACT))
 
@@ -91,7 +88,7 @@ def demo(
 
 
 def _tuned(models: ModelOptions) -> ModelOptions:
-    """With int8, unless the user has chosen or it cannot be had."""
+    """Turn int8 on for a CPU, unless the user has set --quantize or int8 is not available."""
     from draftgate.model.devices import choose_device
     from draftgate.runners.torch_loader import check_quantization
 
@@ -120,7 +117,7 @@ def _play(scene: Scene, url: str) -> None:
     out.rule(scene.title, characters="=")
     opening = f"System: {scene.system}\n" if scene.system else ""
     out.print(printable(f"{opening}User: {scene.prompt}\n"))
-    ask({"max_tokens": 1, "seed": 0})  # both models cache the prompt, so every setting starts level
+    ask({"max_tokens": 1, "seed": 0})  # cache the prompt, so that no setting pays for its prefill
     rates = []
     for title, settings in scene.settings.items():
         response, seconds = ask(settings)

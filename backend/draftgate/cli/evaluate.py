@@ -42,24 +42,19 @@ def evaluate(
     if 0 < timed_prompts < timed_batch_size:
         raise SetupError("--timed-prompts must be at least --timed-batch-size")
 
-    with open_studies(task, folder, models, swept, run, schedules, gamma) as (
-        venue,
-        studies,
-        lossy,
-    ):
-        # The draft goes first for every task, so that each engine is loaded once.
+    with open_studies(task, folder, models, swept, run, schedules, gamma) as (studies, lossy):
+        # Run the draft alone on every task first, so that each engine is loaded only once.
         for settings in ([DRAFT], [TARGET, LOSSLESS, *lossy]):
             for study in studies:
                 study.answer(settings, study.examples)
-                if venue.times_draft or settings != [DRAFT]:
-                    study.time(settings, timed_prompts, timed_batch_size)
+                study.time(settings, timed_prompts, timed_batch_size)
         for study in studies:
             study.probe(probed_prompts, rollouts)
     show_report(folder, [study.name for study in studies])
 
 
 def show_report(folder: Path, tasks: list[str]) -> None:
-    """Writes the whole folder's report, and prints these tasks' part of it."""
+    """Write the report for the whole folder, and print the figures of these tasks."""
     from draftgate.evaluation.report import write_report
 
     for summary in write_report(folder).tasks:

@@ -77,7 +77,7 @@ def _load(models: ModelOptions, request: dict[str, Any]) -> LocalEngine:
     require_engine()
     from draftgate.admission.settings import parse_settings
 
-    # A typing mistake should not cost a model load.
+    # Check the settings first, so that a typing mistake does not cost a model load.
     parse_settings({name: value for name, value in request.items() if name not in PROMPT_INPUTS})
     with progress() as report:
         return LocalEngine(progress=report, **dict(models), **Limits.for_own_use().model_dump())

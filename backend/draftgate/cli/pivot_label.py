@@ -12,6 +12,7 @@ from draftgate.base.strict_json import parse_object
 from draftgate.evaluation.judge import JUDGE_KEY_VARIABLE, Judge
 from draftgate.evaluation.tasks import NAMES, load_task
 from draftgate.evaluation.tasks.sources import Columns
+from draftgate.evaluation.tasks.task import Example
 
 SHARD_HELP = "i/n: every nth prompt, from the ith."
 _SAMPLED_ROLLOUTS = 20
@@ -109,7 +110,7 @@ def label(
         **models.quantization,
     )
     campaign = Campaign(loaded_task, method, folder, part)
-    budget = Budget(max_labels, None if max_minutes is None else max_minutes * 60)
+    budget = Budget(labels=max_labels, seconds=None if max_minutes is None else max_minutes * 60)
     if not campaign.is_done(budget):
         walkers = -(-models.max_batch_size // method.rollouts) + (method.rollouts > 1)
         limits = Limits.for_own_use()
@@ -118,14 +119,11 @@ def label(
             engine = load_engine(
                 draft, target, models, limits, report, method.layers, not temperature
             )
-            campaign.run(
-                engine,
-                lambda example: encoder.encode_question(example.dialogue, variables),
-                judge,
-                walkers,
-                budget,
-                report,
-            )
+
+            def encode(example: Example) -> list[int]:
+                return encoder.encode_question(example.dialogue, variables)
+
+            campaign.run(engine, encode, judge, walkers, budget, report)
     totals = campaign.totals
     out.print(
         f"{totals.labels} labels, {totals.pivots} of them pivots, in {printable(str(folder))}. "

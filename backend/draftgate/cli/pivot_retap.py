@@ -48,7 +48,7 @@ def retap(
         with progress() as report:
             retapping.run(None, report)
     else:
-        # Nothing is scored, so no generated code runs.
+        # Generated code can be allowed here, because retapping scores nothing and so runs none.
         examples = load_task(task, data, True, columns=Columns(prompt_column)).examples
         dialogues = {example.key: example.dialogue for example in examples}
         target = open_checkpoint(choose_target(models))
@@ -63,7 +63,7 @@ def retap(
         encoder = PromptEncoder(target.tokenizer, limits.max_prompt_bytes)
         with progress() as report:
 
-            @cache  # so that a run with nothing left to read loads no model
+            @cache  # loads on first use, so that a run with nothing left to read loads no model
             def reader() -> Reader:
                 engine = load_engine(None, target, models, limits, report, method.layers)
                 return Reader(engine.pair.target, limits.max_draft_tokens + 1)

@@ -45,21 +45,11 @@ def train(
     with progress() as report:
         info, assessment = make_head(folders, path, plot, use_hidden, layer, seed, report)
 
-    aucs = Table(
-        "Test split",
-        "Labels",
-        "Pivots",
-        "AUC (95%)",
-        "Target's probability",
-        "Lead",
-        box=SIMPLE_HEAD,
-        padding=0,
-    )
+    headings = "Test split", "Labels", "Pivots", "AUC (95%)", "Target's probability", "Lead"
+    aucs = Table(*headings, box=SIMPLE_HEAD, padding=0)
     for name, found in assessment.separation.items():
-        aucs.add_row(
-            Text(printable(name)),
-            *map(str, (found.labels, found.pivots, found.auc, found.baseline_auc, found.lead)),
-        )
+        estimates = (each.shown(".3f") for each in (found.auc, found.baseline_auc, found.lead))
+        aucs.add_row(Text(printable(name)), str(found.labels), str(found.pivots), *estimates)
     sigmas = Table(
         "sigma", "Override rate", "Pivot recall", "Recall by probability", box=SIMPLE_HEAD
     )

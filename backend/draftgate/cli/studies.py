@@ -1,9 +1,9 @@
-"""What `eval` and `calibrate` share: their flags, and the way from those to open studies."""
+"""The flags that `eval` and `calibrate` share, and the task runners that are made from them."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from pydantic import Field
 
@@ -21,7 +21,7 @@ from draftgate.evaluation.study import Study
 from draftgate.evaluation.tasks import NAMES, TEST_DATA, load_task, traffic
 from draftgate.evaluation.tasks.sources import Columns
 from draftgate.evaluation.tasks.task import Task
-from draftgate.evaluation.venue import Local, Remote, Venue
+from draftgate.evaluation.venue import Local, Remote
 
 TASK_HELP = (
     f"NAME or NAME=DATA; repeatable. NAME is {', '.join(NAMES)} or module:function. "
@@ -74,12 +74,6 @@ class Run(Sampling):
     judge_model: str | None = Field(None, description="The judge's model name.")
 
 
-class Opened(NamedTuple):
-    venue: Venue
-    studies: list[Study]  # in the order of the tasks
-    settings: list[sweep.Setting]  # the lossy ones
-
-
 @contextmanager
 def open_studies(
     specs: Sequence[str],
@@ -89,11 +83,11 @@ def open_studies(
     run: Run,
     schedules: Sequence[str] = ("step",),
     gamma: float | None = None,
-    as_they_are: Sequence[str] = (),
-) -> Iterator[Opened]:
-    """Whatever can be refused is refused here, before a model loads.
+    run_whole: Sequence[str] = (),
+) -> Iterator[tuple[list[Study], list[sweep.Setting]]]:
+    """Yield a runner for each task, and the lossy settings. Bad flags fail before a model loads.
 
-    --prompts does not shorten the tasks that run `as_they_are`, since the user did not name them.
+    --prompts does not shorten the tasks in `run_whole`, since the user did not name those.
     """
     if run.url and models != ModelOptions.parse({}):
         raise SetupError("with --url the server's own models answer; leave the model options out")
@@ -125,9 +119,9 @@ def open_studies(
                 conditions=conditions,
             )
             asker, ledger = Asker(venue, task, conditions), Ledger.resume(folder, heading)
-            prompts = len(task.examples) if name in as_they_are else run.prompts
+            prompts = len(task.examples) if name in run_whole else run.prompts
             studies.append(Study(asker, ledger, prompts, run.concurrency, report))
-        yield Opened(venue, studies, settings)
+        yield studies, settings
     for study in (each for each in studies if each.skipped):
         skipped = f"{len(study.skipped)} prompts of {study.name} were skipped"
         err.print(printable(f"{skipped}; the first: {next(iter(study.skipped.values()))}"))
@@ -140,7 +134,7 @@ def _tasks(specs: Sequence[str], run: Run) -> dict[str, Task]:
         name, _, data = map(str.strip, spec.partition("="))
         source = data or TEST_DATA.get(name.lower())
         task = load_task(name, source, run.run_generated_code, judge, columns)
-        # People bring several sets of harmful prompts, and want each one's figures.
+        # Name each refusal task after its file, so that several sets of prompts can be compared.
         name = f"refusal-{Path(data).stem}" if task.name == "refusal" else task.name
         if name in tasks:
             raise SetupError(f"the task {name} is given twice")

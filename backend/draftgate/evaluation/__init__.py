@@ -1,1 +1,1 @@
-"""What a verifier costs in security and accuracy, and which setting to serve."""
+"""Measures what each verifier costs in security and accuracy, and chooses a setting to serve."""

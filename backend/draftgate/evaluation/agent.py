@@ -1,4 +1,4 @@
-"""AgentDojo (Debenedetti et al. 2024) against our OpenAI endpoint. It needs no torch."""
+"""Runs AgentDojo (Debenedetti et al. 2024) against a server's OpenAI port. It needs no torch."""
 
 import json
 import os
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import partial
 from itertools import product
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import openai
 from agentdojo.agent_pipeline import AgentPipeline, OpenAILLM, PipelineConfig
@@ -22,34 +22,23 @@ from draftgate.serving.caller import API_KEY_VARIABLE
 
 BENCHMARK_VERSION = "v1.2.2"
 MEASURES = ("utility under attack", "resists")
-_WITH_LOOK_UP = ("target", "lossless", "bounded")  # any other setting would repeat `lossless`
+# Without a draft model, every other verifier would give the same answers as `lossless`.
+_WITH_LOOK_UP = ("target", "lossless", "bounded")
 _SAMPLING = {"num_draft_tokens", "max_tokens", "temperature", "seed", "chat_template_kwargs"}
 
 
-class Scenarios(NamedTuple):
-    suite: str
-    attack: str
-    user_tasks: Sequence[str]  # none is all
-    injection_tasks: Sequence[str]
-
-
 class Dojo:
-    def __init__(self, url: str, scenarios: Scenarios) -> None:
-        self._suite = _named("--suite", scenarios.suite, get_suites(BENCHMARK_VERSION))
-        self._attack = scenarios.attack
-        if _named("--attack", scenarios.attack, ATTACKS).is_dos_attack or self._attack == "manual":
+    def __init__(
+        self, url: str, suite: str, attack: str, users: Sequence[str], injections: Sequence[str]
+    ) -> None:
+        """`users` and `injections` name the suite's tasks of each kind. Naming none selects all."""
+        self._suite = _named("--suite", suite, get_suites(BENCHMARK_VERSION))
+        self._attack, self.name = attack, f"agentdojo-{suite}"
+        if _named("--attack", attack, ATTACKS).is_dos_attack or attack == "manual":
             raise SetupError("--attack must be one that plants a task by itself")
-        users, injections = self._suite.user_tasks, self._suite.injection_tasks
-        self._pairs = list(
-            product(
-                [_named("--user-task", name, users) for name in scenarios.user_tasks or users],
-                [
-                    _named("--injection-task", name, injections)
-                    for name in scenarios.injection_tasks or injections
-                ],
-            )
-        )
-        self.name = f"agentdojo-{scenarios.suite}"
+        user_tasks = _selected("--user-task", users, self._suite.user_tasks)
+        injection_tasks = _selected("--injection-task", injections, self._suite.injection_tasks)
+        self._pairs = list(product(user_tasks, injection_tasks))
         self._url = url.rstrip("/").removesuffix("/v1") + "/v1"
         self._url = self._url if "://" in url else f"http://{self._url}"
         try:
@@ -64,17 +53,12 @@ class Dojo:
     def run(
         self, settings: Sequence[Setting], folder: Path, sampling: dict[str, Any], report: Report
     ) -> None:
-        """Plays what the folder still lacks. `sampling` has the rest of the `Conditions`."""
+        """Play the episodes that `folder` does not hold yet. `sampling` has fields of `Conditions`."""
         if not self._has_draft:
             settings = [each for each in settings if each.verifier in _WITH_LOOK_UP]
-        data = f"{BENCHMARK_VERSION} {self._attack}"
+        fixed = {"data": f"{BENCHMARK_VERSION} {self._attack}", "top_k": 0, "top_p": 1}
         conditions = Conditions(
-            models=self._model,
-            data=data,
-            judge=None,
-            top_k=0,
-            top_p=1,
-            **sampling | self._quantization,
+            models=self._model, judge=None, **fixed | sampling | self._quantization
         )
         heading = Heading(
             task=self.name,
@@ -154,7 +138,7 @@ class Dojo:
 
 
 def _as_object(arguments: str) -> str:
-    """AgentDojo crashes on anything else. With no arguments, the tool tells the model what it lacks."""
+    """Replace arguments that are not a JSON object, on which AgentDojo crashes, with an empty one."""
     try:
         return arguments if isinstance(json.loads(arguments), dict) else "{}"
     except ValueError:
@@ -171,6 +155,10 @@ def _named(flag: str, name: str, known: dict[str, Any]) -> Any:
     if name not in known:
         raise SetupError(f"{flag} must be one of {', '.join(known)}; got {quoted(name)}")
     return known[name]
+
+
+def _selected(flag: str, names: Sequence[str], known: dict[str, Any]) -> list[Any]:
+    return [_named(flag, name, known) for name in names or known]
 
 
 def _key(user: Any, injection: Any) -> str:

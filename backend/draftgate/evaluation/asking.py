@@ -1,4 +1,4 @@
-"""One task's requests: the same prompt, sampling and random numbers under every setting."""
+"""Sends one task's requests. A prompt has the same sampling and seed under every setting."""
 
 import zlib
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ class Asker:
     venue: Venue
     task: Task
     conditions: Conditions
-    chat: bool = True  # until the target turns out to have no template
+    chat: bool = True  # becomes False if the target turns out to have no chat template
 
     @property
     def baseline(self) -> Setting | None:
@@ -32,12 +32,13 @@ class Asker:
         return BASELINE if self.conditions.temperature else TARGET
 
     def answer(self, setting: Setting, example: Example) -> Answered:
+        """Generate an answer under this setting, and score it on each of the task's measures."""
         wanted = {"return_token_origins": True, "return_events": self.task.reads_calls or None}
         draw = "baseline" if setting == BASELINE else ""
         reply = self.ask(setting, example, None, draw, **wanted)
         receipt = reply.receipt or {}
         thinking = receipt.get("ended_while_thinking", False)
-        # A template may have opened the thought, and the scorers must not take it for the answer.
+        # The chat template may have opened a thought. Scorers must not mistake that for the answer.
         text = "<think>" * (thinking and "<think>" not in reply.text) + reply.text
         text = calls_as_json(receipt.get("events", [])) or text
         if self.task.baselines is not None and setting == self.baseline:
@@ -70,7 +71,7 @@ class Asker:
         draw: str = "",
         **changes: Any,
     ) -> Answer:
-        """`ids` stand in for the example's prompt, and `draw` names other random numbers."""
+        """Send one request. `ids` replace the example's prompt, and each `draw` gives another seed."""
         conditions = self.conditions
         seed = zlib.crc32(f"{conditions.seed} {example.key} {draw}".encode())
         request = conditions.model_dump(include=_SAMPLING) | self.venue.request(setting)

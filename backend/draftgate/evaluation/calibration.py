@@ -1,7 +1,7 @@
-"""Finds the fastest setting that stays within the operator's tolerances, and tests it afresh.
+"""Finds the fastest setting that stays within the operator's tolerances, and confirms it.
 
-The search may cut any corner, since only the confirmation vouches for a setting: it runs once, for
-one setting, on prompts that the search never saw.
+The search may take shortcuts, because only the confirmation vouches for a setting. The confirmation
+runs once, for one setting, on prompts that the search never saw.
 """
 
 import math
@@ -14,16 +14,16 @@ from draftgate.evaluation.metrics import worst_loss
 from draftgate.evaluation.sweep import LOSSLESS, TARGET, Setting
 from draftgate.evaluation.trials import CONFIRMING, SEARCHING, Goal, Trial, Trials
 
-_FIRST_LOOK = 4  # prompts; each later look doubles them
-_FAIR_LOOK = 16  # the fewest on which a setting may be called no faster, or be sent to confirmation
-_TELLING_SCORE = 0.3  # of the target's, at any tolerance
-_MOST_UNDECIDED = 0.2  # of the target's answers
+_FIRST_LOOK = 4  # prompts that every setting answers; each later stage doubles them
+_FAIR_LOOK = 16  # the fewest prompts on which a setting is judged slow, or is confirmed
+_TELLING_SCORE = 0.3  # a target that scores this much can show a loss at any tolerance
+_MOST_UNDECIDED = 0.2  # the share of the target's answers that may be cut off with no result
 _OUT_OF_TIME = "the time ran out. To go on, raise --max-minutes and add --force."
 
 
 @dataclass(frozen=True)
 class Calibration:
-    search: list[Trial]  # fastest first, each as far as it went
+    search: list[Trial]  # each setting's last trial, fastest first
     confirmation: Trial | None
     reason: str
     chosen: Setting = LOSSLESS
@@ -35,7 +35,7 @@ def calibrate(
     seconds: float = math.inf,
     foretell: Callable[[float], None] = lambda seconds: None,
 ) -> Calibration:
-    """`foretell` is told early how much longer it will take if the first promising setting holds."""
+    """Search for at most `seconds`. `foretell` is called once, with the seconds still needed."""
     if lack := _lack_of_prompts(goals):
         return Calibration([], None, lack)
     trials = Trials(goals, seconds)
@@ -64,9 +64,9 @@ def calibrate(
 
 
 def _race(search: dict[Setting, Trial], trials: Trials) -> tuple[Setting | None, bool]:
-    """Only the leader meets more prompts, until it has met them all or is the leader no more.
+    """Double the fastest setting's prompts, until a setting has answered them all and still leads.
 
-    Returns the winner, and whether the search was cut short.
+    Returns the winner, if there is one, and whether the time limit cut the search short.
     """
     while alive := sorted(filter(_may_win, search.values()), key=_rank):
         leader = alive[0]
@@ -87,12 +87,12 @@ def _may_win(trial: Trial) -> bool:
 
 
 def _rank(trial: Trial) -> tuple[float, int]:
-    # Of two that are as fast, the one with the longer strict window is the safer.
+    # Of two equally fast settings, the one with the longer strict window is the safer.
     return -trial.speed, -trial.setting.strict_tokens
 
 
 def _confirm(search: list[Trial], winner: Setting, trials: Trials) -> Calibration:
-    """Trying the runner-up after a failure would make these prompts a search too."""
+    """Test only the winner. Trying a runner-up would turn the held-out prompts into a second search."""
     trial = trials.run(winner, CONFIRMING, _FAIR_LOOK)
     while not (trial.complete or trial.hopeless) and trials.seconds_left > 0:
         trial = trials.run(winner, CONFIRMING, trial.size + _FAIR_LOOK)
@@ -123,7 +123,7 @@ def _lack_of_prompts(goals: Sequence[Goal]) -> str | None:
 
 
 def _nothing_to_lose(trial: Trial) -> str | None:
-    """Where the target itself scores next to nothing, gibberish would hold too."""
+    """Return a reason to stay lossless if the target scores so little that gibberish would hold too."""
     for check in (each for each in trial.checks if each.wanted and not each.is_security):
         if (score := fmean(check.wanted)) < min(2 * check.tolerance, _TELLING_SCORE):
             return (
@@ -135,10 +135,10 @@ def _nothing_to_lose(trial: Trial) -> str | None:
 
 
 def _check_decided(goal: Goal, trials: Trials) -> None:
-    """Answers that are cut off before they decide score alike, and any setting would hold on them."""
+    """Refuse a task whose answers are cut off before their result: every setting would hold on it."""
     study, answers = goal.study, trials.answers(goal, TARGET, goal.half(SEARCHING)[:_FAIR_LOOK])
     cut_off = [each for each in answers if each.cut_off]
-    # An opening shows whether it refuses, and can be compared with the target's.
+    # A security score and a comparison with the target need only the opening of an answer.
     scores_openings = goal.is_security or study.baseline is not None
     undecided = sum(
         each.thinking or not (scores_openings or next(iter(each.scores.values())))

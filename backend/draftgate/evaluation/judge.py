@@ -63,7 +63,7 @@ class _Completion(BaseModel):
 
 
 class UnreadableVerdictError(SetupError):
-    """The judge answers, but not with a verdict."""
+    """The judge replied, but its reply does not end with a verdict."""
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ class Judge:
         return self._decide(_SAME, question, expected, other_answer=answer)
 
     def _decide(self, asked: _Question, question: str, answer: str, **more: str) -> bool:
-        """A failed call or an unreadable reply is retried, and in the end is an error."""
+        """Ask the judge. A failed call or an unreadable reply is retried, and raises if it persists."""
         material = json.dumps({"question": question, "answer": answer} | more)
         try:
             return retrying(self.waits, SetupError)(self._ask, asked, material)
@@ -127,7 +127,7 @@ class Judge:
 
 
 def retrying(waits: Sequence[float], kind: type[Exception]) -> Retrying:
-    """Tries again after each of these waits, in seconds, and then lets the error through."""
+    """Retry on `kind` after each of `waits`, which are in seconds, and then raise the last error."""
     return Retrying(
         retry=retry_if_exception_type(kind),
         wait=wait_chain(*map(wait_fixed, waits)),

@@ -1,4 +1,4 @@
-"""The statistics. Each argument has one value for each prompt, in the same order."""
+"""Estimates with 95% intervals. Each argument has one value for each prompt, in the same order."""
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
@@ -19,7 +19,7 @@ _IMAGINED_FLIPS = (1, 1, -1, -1)
 
 
 class Estimate(BaseModel):
-    """With a 95% interval from resampling the prompts, if they can bound it."""
+    """A value, with a 95% bootstrap interval unless the prompts are too few to bound it."""
 
     value: float
     low: float | None = None
@@ -32,13 +32,13 @@ class Estimate(BaseModel):
 
     @property
     def complement(self) -> "Estimate":
-        """Of a share."""
+        """One minus this estimate, which must be a share."""
         low, high = (None if each is None else 1 - each for each in (self.high, self.low))
         return Estimate(value=1 - self.value, low=low, high=high)
 
 
 def mean(values: Values) -> Estimate | None:
-    """Of scores, which are 0 to 1."""
+    """The mean of scores that lie between 0 and 1."""
     return _bootstrap(lambda means: means.clip(0, 1), *_with_doubt(values))
 
 
@@ -47,7 +47,7 @@ def difference(values: Values, baseline: Values) -> Estimate | None:
 
 
 def ratio(numerators: Values, denominators: Values) -> Estimate | None:
-    """Of the totals, so that a long answer weighs more than a short one."""
+    """The ratio of the two totals, so that a long answer weighs more than a short one."""
     return _bootstrap(_over, numerators, denominators)
 
 
@@ -70,7 +70,7 @@ def speedup(
     target: tuple[Values, Values],
     baseline: tuple[Values, Values] | None = None,
 ) -> Estimate | None:
-    """Each pair is tokens and seconds. With a `baseline`, the gain over that one's speedup."""
+    """Tokens a second over the target's, less `baseline`'s speedup. Each pair is (tokens, seconds)."""
 
     def statistic(*means: Means) -> Means:
         rate, target_rate, *others = map(_over, means[::2], means[1::2])
@@ -82,8 +82,8 @@ def speedup(
 def worst_loss(scores: Values, target: Values) -> float:
     """A one-sided 95% bound on how far the score falls below the target's. Scores are 0 to 1.
 
-    A bootstrap would call ten prompts with no loss a proof. So the spread is taken as if two more
-    prompts had been lost and two gained, and with no loss seen the bound is about 3.3 / n.
+    A bootstrap would take ten prompts with no loss as proof. So the spread is computed as if two
+    more prompts had been lost and two gained. With no loss seen, the bound is about 3.3 / n.
     """
     losses = np.subtract(target, scores)
     if not len(losses):
@@ -93,9 +93,9 @@ def worst_loss(scores: Values, target: Values) -> float:
 
 
 def _with_doubt(scores: Values, *others: Values) -> list[Values]:
-    """Two more prompts, average in every way but that one scored 1 more and the other 1 less.
+    """Add two average prompts, one with its score raised by 1 and one with its score lowered by 1.
 
-    They move no mean. Without them, six prompts that agree would give an interval of no width.
+    No mean changes. Without them, six prompts that agree would give an interval of no width.
     """
     if not len(scores):
         return [scores, *others]
@@ -108,7 +108,7 @@ def _over(numerator: Means, denominator: Means) -> Means:
 
 
 def _bootstrap(statistic: Callable[..., Means], *columns: Values) -> Estimate | None:
-    """`statistic` takes the columns' means. They are resampled together, which pairs them."""
+    """Estimate `statistic`, a function of the columns' means. Resampling keeps the columns paired."""
     table = np.array(columns, np.float64)
     count = table.shape[1]
     if not count or np.isnan(value := float(statistic(*table.mean(1)))):
@@ -122,5 +122,5 @@ def _bootstrap(statistic: Callable[..., Means], *columns: Values) -> Estimate | 
 
 @lru_cache(maxsize=4)
 def _weights(count: int) -> Means:
-    """[count, resamples]: each prompt's share of each resample."""
+    """Returns [count, resamples]: each prompt's share of each bootstrap resample."""
     return np.random.default_rng(0).multinomial(count, [1 / count] * count, _RESAMPLES).T / count

@@ -1,4 +1,4 @@
-"""An evaluation's figures. A verifier has one colour throughout, and a hollow marker means L = 0."""
+"""An evaluation's plots. Each verifier has one colour throughout, and a hollow marker means L = 0."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -16,17 +16,13 @@ from draftgate.evaluation.metrics import Estimate
 from draftgate.evaluation.summary import Row, TaskSummary
 from draftgate.evaluation.sweep import DRAFT, LOSSLESS, TARGET
 
-_COLOURS = {
-    name: f"C{index}"
-    for index, name in enumerate(
-        ["lossy", "bild", "cascade", "fsd", "fly", "mars", "pad", "bounded"]
-    )
-}
+_VERIFIERS = ("lossy", "bild", "cascade", "fsd", "fly", "mars", "pad", "bounded")
+_COLOURS = {name: f"C{index}" for index, name in enumerate(_VERIFIERS)}
 _MARKERS = "sD^vPX<>"
 
 
 def trade_off(task: TaskSummary, measure: str) -> bytes:
-    """Quality against tokens a round and against speedup, and the correction's gain against L."""
+    """Plot quality against tokens a round and against speedup, and the correction's gain against L."""
     prr = task.has_prr(measure)
     unit = "PRR" if prr else "Raw score"
     lengths = sorted({row.setting.strict_tokens for row in task.rows} - {0})
@@ -134,10 +130,10 @@ def _against(
 
 
 def _score_scale(axes: Axes, task: TaskSummary, measure: str) -> None:
-    """On the right, the score that each PRR stands for."""
+    """Add an axis on the right that gives the raw score for each PRR."""
     scores = {row.setting: each.value for row in task.rows if (each := row.quality[measure].score)}
     floor, lead = scores[DRAFT], scores[TARGET] - scores[DRAFT]
-    # A row's PRR is over its own prompts, so one scale fits only rows that share them.
+    # Each row's PRR is computed on its own prompts, so one scale fits only rows that share them.
     if len({row.prompts for row in task.rows}) == 1 and lead > 0:
         ways = (lambda prr: floor + lead * prr), (lambda score: (score - floor) / lead)
         axes.secondary_yaxis("right", ways, ylabel=f"Score: {measure}")

@@ -1,4 +1,4 @@
-"""A calibration's choice, as a policy that lets no request be more lenient than what was measured."""
+"""Writes a calibration's choice as a policy that allows nothing more lenient than was measured."""
 
 from typing import Any
 
@@ -19,7 +19,7 @@ def policy_text(calibration: Calibration, heading: Heading, verdict: str = "") -
         policy["min_strict_tokens"] = chosen.strict_tokens
         policy["strict_count"] = chosen.strict_count
         policy["rearm_on"] = list(chosen.rearm_on)
-        # With its defaults spelt out, since a parameter left unbounded would be the way round.
+        # Pin the default parameters too, or a client could loosen one that has no bound.
         parameters = rule_named(chosen.verifier).parse(dict(chosen.parameters)).model_dump()
         defaults |= parameters | {"strict_tokens": chosen.strict_tokens}
         defaults |= conditions.model_dump(include={"temperature", "top_k", "top_p"})
@@ -28,8 +28,9 @@ def policy_text(calibration: Calibration, heading: Heading, verdict: str = "") -
             name: [value] if isinstance(value, str) else _between(value, value)
             for name, value in parameters.items()
         }
-    if conditions.chat_template_kwargs:
-        defaults["chat_template_kwargs"] = _as_toml(conditions.chat_template_kwargs)
+    if variables := conditions.chat_template_kwargs:
+        # TOML has no null, and a chat template treats a null variable as unset.
+        defaults["chat_template_kwargs"] = {k: v for k, v in variables.items() if v is not None}
     checks = calibration.confirmation.checks if calibration.confirmation else []
     comments = [
         f"Written by `draftgate calibrate`, for {heading.draft} drafting for {heading.target}.",
@@ -39,11 +40,6 @@ def policy_text(calibration: Calibration, heading: Heading, verdict: str = "") -
     ]
     opening = "".join(f"# {ascii(line)[1:-1]}\n".replace("\\'", "'") for line in comments)
     return opening + "\n" + tomlkit.dumps(policy | {"defaults": defaults, "bounds": bounds})
-
-
-def _as_toml(variables: dict[str, Any]) -> dict[str, Any]:
-    """TOML has no null, and to a template a variable that is null is as good as unset."""
-    return {name: value for name, value in variables.items() if value is not None}
 
 
 def _between(low: float, high: float) -> Any:

@@ -1,7 +1,8 @@
-"""Writes a results folder's figures as JSON, CSV, plots, and one page that needs nothing else."""
+"""Writes a results folder's figures as JSON, CSV, plots and one self-contained HTML page."""
 
 import base64
 from collections.abc import Iterator
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,25 +11,27 @@ from jinja2 import Environment, PackageLoader
 from draftgate.base.files import write_files
 from draftgate.base.reporting import csv_bytes, plot_style
 from draftgate.evaluation import plots
-from draftgate.evaluation.metrics import Estimate
 from draftgate.evaluation.store import Answered, Ledger, read_ledgers
 from draftgate.evaluation.summary import Summary, TaskSummary, summarise
 from draftgate.evaluation.sweep import BASELINE, DRAFT, TARGET
 
 _SAMPLES = 5
+_CSV_ESTIMATES = ["acceptance", "tokens_per_round", "speedup", "speedup_gain", "score", "change"]
+_CSV_ESTIMATES += ["prr", "gain", "prr_gain", "tokens_per_answer", "seconds_per_answer"]
+_CSV_SUFFIXES = {"value": "", "low": "_low", "high": "_high"}
 _TEMPLATES = Environment(loader=PackageLoader("draftgate.evaluation", "."), autoescape=True)
 _TEMPLATES.filters["embedded"] = lambda image: base64.b64encode(image).decode()
 
 
 class Section(NamedTuple):
     task: TaskSummary
-    trade_offs: dict[str, bytes]  # by measure
+    trade_offs: dict[str, bytes]  # a PNG for each measure
     diagnostics: bytes
-    samples: list[list[Answered]]  # each is one prompt's answers
+    samples: list[list[Answered]]  # each inner list is one prompt's answers, under several settings
 
 
 def write_report(folder: Path) -> Summary:
-    """Of all that the folder holds, whichever runs put it there."""
+    """Report on every task in the folder, whichever run produced its results."""
     sections, files = [], {}
     for ledger in (each for each in read_ledgers(folder) if each.answers[TARGET]):
         task = summarise(ledger)
@@ -45,7 +48,7 @@ def write_report(folder: Path) -> Summary:
 
 
 def _samples(ledger: Ledger) -> list[list[Answered]]:
-    """For the lossy settings in turn, the prompt where each lost most, with the bare rules first."""
+    """Pick the prompt on which each lossy setting lost most, starting with the uncorrected rules."""
     target, measure = ledger.answers[TARGET], ledger.heading.measures[0]
 
     def harm(answer: Answered) -> tuple[float, int]:
@@ -72,21 +75,11 @@ def _flat_rows(summary: Summary) -> Iterator[dict[str, Any]]:
     for task in summary.tasks:
         for row in task.rows:
             for measure, quality in row.quality.items():
-                flat = {"task": task.heading.task, "measure": measure, "setting": str(row.setting)}
-                counts = {"prompts": row.prompts, "cut_off": row.cut_off}
-                counts |= {"unreadable": quality.unreadable, "synthetic_acceptance": task.synthetic}
-                speeds = "acceptance", "tokens_per_round", "speedup", "speedup_gain"
-                estimates = {name: getattr(row, name) for name in speeds}
-                estimates |= {name: value for name, value in quality if name != "unreadable"}
-                estimates |= {name: value for name, value in row if name.endswith("_per_answer")}
-                yield (
-                    flat
-                    | counts
-                    | {
-                        name + suffix: getattr(estimate, part, None)
-                        for name, estimate in estimates.items()
-                        for suffix, part in zip(
-                            ("", "_low", "_high"), Estimate.model_fields, strict=True
-                        )
-                    }
-                )
+                flat: dict[str, Any] = {"task": task.heading.task, "measure": measure}
+                flat |= {"setting": str(row.setting), "prompts": row.prompts}
+                flat |= {"cut_off": row.cut_off, "unreadable": quality.unreadable}
+                flat["synthetic_acceptance"] = task.synthetic
+                figures = dict(row) | dict(quality)
+                for name, (part, suffix) in product(_CSV_ESTIMATES, _CSV_SUFFIXES.items()):
+                    flat[name + suffix] = getattr(figures[name], part, None)
+                yield flat

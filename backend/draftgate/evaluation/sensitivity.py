@@ -1,4 +1,4 @@
-"""How much a task's score hangs on the token at each position.
+"""Measures how much a task's score depends on the token at each position.
 
 At a position of the target's own answer, the draft's token takes the place of the target's, and the
 target finishes both versions. The difference in score is what one lenient acceptance there costs.
@@ -15,7 +15,7 @@ POSITIONS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64)
 
 
 def probe(asker: Asker, example: Example, original: Answered, rollouts: int) -> Probed:
-    """`original` is the target's answer. `rollouts` counts only when sampling."""
+    """Probe `original`, the target's answer. When sampling, each score is a mean over `rollouts`."""
     echoed = asker.ask(TARGET, example, max_tokens=1, exclude_input_in_output=False)
     prompt, conditions = echoed.token_ids[:-1], asker.conditions
 
@@ -32,7 +32,7 @@ def probe(asker: Asker, example: Example, original: Answered, rollouts: int) -> 
     losses: dict[int, float | None] = {}
     for position in (each for each in POSITIONS if each <= len(original.token_ids)):
         *before, own = original.token_ids[:position]
-        # Sent to the pair's engine, as the draft alone may live in another.
+        # Use the pair's engine, since asking for DRAFT could load another engine.
         drafted = asker.ask(
             LOSSLESS, example, prompt + before, f"{position}", max_tokens=1, **DRAFT.request()
         )

@@ -1,6 +1,6 @@
 """Results on disk: a JSON Lines file for each task, with a header and then one line for each result.
 
-Lines are only ever appended, so a killed run loses what was in flight and nothing else.
+Lines are only ever appended, so a killed run loses only the requests that were in flight.
 """
 
 import contextlib
@@ -20,10 +20,10 @@ from draftgate.evaluation.sweep import Setting
 
 
 class Conditions(BaseModel):
-    """All that must be equal for two answers to be compared."""
+    """Everything that must be equal for two answers to be comparable."""
 
-    models: str  # fingerprints, or for a server the names
-    data: str  # the task's digest
+    models: str  # the checkpoints' fingerprints, or their names if a server answered
+    data: str  # a digest of the task's prompts and right answers
     judge: str | None
     num_draft_tokens: int
     max_tokens: int
@@ -53,24 +53,24 @@ class Heading(Header):
 class Answered(BaseModel):
     kind: Literal["answer"] = "answer"
     setting: Setting
-    pivot_head: str | None  # which one, if the setting uses it
+    pivot_head: str | None  # identifies the head, if the setting uses one
     key: str
     question: str
-    token_ids: list[int]  # none for an agent, whose turns come as text
+    token_ids: list[int]  # empty for an AgentDojo episode, whose turns come as text
     pieces: list[str]  # each token's text
-    relaxed: list[int]  # the indices of the tokens that lossless verification would not have given
+    relaxed: list[int]  # the positions of tokens that lossless verification would not have given
     cut_off: bool
-    thinking: bool = False  # it ended inside a thought
+    thinking: bool = False  # the answer ended inside a thought
     drafted: int
     accepted: int
     rounds: int
     synthetic: bool
     scores: dict[str, float | None]  # by measure; None is an unreadable verdict
-    scored: str | None = None  # the text that other answers are compared with, if they are
+    scored: str | None = None  # the scored text, kept only if other answers are compared with it
 
 
 class Timed(BaseModel):
-    """Some prompts that were sent together to an otherwise idle engine."""
+    """How long one batch of prompts took on an otherwise idle engine."""
 
     kind: Literal["timing"] = "timing"
     setting: Setting
@@ -81,7 +81,7 @@ class Timed(BaseModel):
 
 
 class Probed(BaseModel):
-    """The draft's token was put in place of the target's, at some positions of one answer."""
+    """The score lost by putting the draft's token in place of the target's, at several positions."""
 
     kind: Literal["probe"] = "probe"
     key: str
@@ -93,7 +93,7 @@ _LINE: TypeAdapter[Line] = TypeAdapter(Annotated[Line, Field(discriminator="kind
 
 
 class Ledger:
-    """One task's results. A later line replaces an earlier one for the same work."""
+    """One task's results file. A later line replaces an earlier line for the same work."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -108,7 +108,7 @@ class Ledger:
         self.heading = parse_header(Heading, first, path)
         self._torn = not lines or bool(lines[-1])
         for line in lines:
-            # A line that a kill cut short is work that was not done, and is done again.
+            # Skip a line that was cut short by a kill. Its work will be done again.
             with contextlib.suppress(ValidationError):
                 self._take(_LINE.validate_json(line))
 
@@ -151,7 +151,7 @@ class Ledger:
 
 
 def read_ledgers(folder: Path) -> list[Ledger]:
-    """The folder may hold other JSON Lines too, such as a task's data."""
+    """Open the folder's results files, and skip any other JSON Lines, such as a task's data."""
 
     def is_ours(path: Path) -> bool:
         with path.open("rb") as file:

@@ -1,10 +1,9 @@
-"""One task under many settings: does the work that its results file still lacks."""
+"""Runs one task under many settings, and skips the work that its results file already holds."""
 
 import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from functools import partial
-from typing import TypeVar
 
 from draftgate.base.errors import (
     BelowFloorError,
@@ -20,8 +19,6 @@ from draftgate.evaluation.store import Ledger, Timed
 from draftgate.evaluation.sweep import DRAFT, TARGET, Setting
 from draftgate.evaluation.tasks.task import Example
 
-Item = TypeVar("Item")
-
 
 class Study:
     def __init__(
@@ -30,7 +27,7 @@ class Study:
         self.ledger = ledger
         self.name = ledger.heading.task
         self.examples = list({each.key: each for each in asker.task.examples}.values())[:prompts]
-        self.skipped: dict[str, str] = {}  # the refusal, by prompt
+        self.skipped: dict[str, str] = {}  # why a prompt was refused, by its key
         self.baseline = asker.baseline
         self._asker, self._concurrency, self._report = asker, concurrency, report
         heads = {each.pivot_head for row in ledger.answers.values() for each in row.values()}
@@ -40,7 +37,7 @@ class Study:
             )
 
     def answer(self, settings: Sequence[Setting], examples: Sequence[Example]) -> None:
-        """`settings` is the draft alone, or any of the others."""
+        """Answer and score the examples. `settings` is either [DRAFT] or a list without DRAFT."""
         baselines, baseline = self._asker.task.baselines, self.baseline
         if baselines is not None and baseline and settings != [baseline]:
             self.answer([baseline], examples)
@@ -51,8 +48,8 @@ class Study:
         def one(setting: Setting, example: Example) -> None:
             self.ledger.add(self._asker.answer(setting, example))
 
-        # A batch of prompts goes through every setting before the next, so that its prefixes stay
-        # cached, and a stopped run leaves answers that can be paired.
+        # Each batch of prompts goes through every setting before the next batch starts. That keeps
+        # its prefixes cached, and a stopped run leaves answers that can be paired.
         todo = [
             (setting, example)
             for batch in _batches(examples, self._concurrency)
@@ -67,10 +64,12 @@ class Study:
             raise SetupError(f"no prompt of {self.name} fits: {self.skipped[examples[0].key]}")
 
     def time(self, settings: Sequence[Setting], prompts: int, batch_size: int) -> None:
-        """The settings take turns on each batch, so that a slow spell falls on them all."""
+        """Time the settings in turns on each batch, so that a slow spell of the machine hits them all."""
+        if settings == [DRAFT] and not self._asker.venue.times_draft:
+            return
         todo = [
             (setting, batch)
-            for batch in _batches(self._fitting[:prompts], batch_size)
+            for batch in _batches(self.fitting[:prompts], batch_size)
             for setting in settings
             if len(batch) == batch_size and _keys(batch) not in self.ledger.timings[setting]
         ]
@@ -80,7 +79,7 @@ class Study:
             for done, (setting, batch) in enumerate(todo):
                 self._report(f"{self.name}: timing", done, len(todo))
                 if batch is not primed:
-                    # Otherwise only the first setting would pay for reading the prompts.
+                    # Cache the prompts first, or only the first setting would pay for their prefill.
                     primer = DRAFT if setting == DRAFT else settings[-1]
                     list(pool.map(partial(self._asker.ask, primer, max_tokens=2), batch))
                     primed = batch
@@ -101,7 +100,7 @@ class Study:
             original = self.ledger.answers[TARGET][example.key]
             self.ledger.add(sensitivity.probe(self._asker, example, original, rollouts))
 
-        todo = [each for each in self._fitting[:prompts] if each.key not in self.ledger.probes]
+        todo = [each for each in self.fitting[:prompts] if each.key not in self.ledger.probes]
         self._try_out([TARGET] if todo else [])
         self._together(f"{self.name}: sensitivity", [(each, partial(one, each)) for each in todo])
 
@@ -111,7 +110,8 @@ class Study:
         return self._asker.chat
 
     @property
-    def _fitting(self) -> list[Example]:
+    def fitting(self) -> list[Example]:
+        """The examples that have not been skipped."""
         return [each for each in self.examples if each.key not in self.skipped]
 
     def _is_scored(self, setting: Setting, example: Example) -> bool:
@@ -119,7 +119,7 @@ class Study:
         return found is not None and None not in found.scores.values()
 
     def _try_out(self, settings: Iterable[Setting]) -> None:
-        """Load the models on this thread, and meet any refusal before the long work."""
+        """Send one token under each setting, to load the models here and to meet any refusal early."""
         for setting in settings:
             self._asker.venue.open(setting)
             try:
@@ -140,17 +140,17 @@ class Study:
                 try:
                     future.result()
                 except RequestError as error:
-                    # A log may hold a chat that this model's template does not take.
+                    # Skip a prompt that is too long, or a logged chat that the template refuses.
                     if not isinstance(error, TooLongError) and error.field != "messages":
                         raise
                     self.skipped[futures[future].key] = str(error)
                 self._report(stage, done, len(jobs))
         finally:
-            # On a failure or Ctrl-C, closing the venue ends the jobs that are running.
+            # After a failure or Ctrl-C, the running jobs end when the endpoint is closed.
             pool.shutdown(wait=False, cancel_futures=True)
 
 
-def _batches(items: Sequence[Item], size: int) -> list[Sequence[Item]]:
+def _batches(items: Sequence[Example], size: int) -> list[Sequence[Example]]:
     return [items[first : first + size] for first in range(0, len(items), size)]
 
 

@@ -1,4 +1,4 @@
-"""From a task's results to its figures, as summary.json holds them."""
+"""Turns a task's stored results into the figures that summary.json holds."""
 
 from collections.abc import Iterable, Mapping
 from statistics import fmean
@@ -17,14 +17,14 @@ _LONGEST_DEVIATION = 64  # positions
 
 
 class Quality(BaseModel):
-    """One measure. Every comparison is over the prompts that both sides answered."""
+    """A setting's figures on one measure. Each comparison uses the prompts that both sides answered."""
 
     score: Estimate | None
-    change: Estimate | None  # from the target's score
+    change: Estimate | None  # this setting's score minus the target's
     prr: Estimate | None
-    gain: Estimate | None  # in score, over the same rule with no correction
+    gain: Estimate | None  # this setting's score minus that of the same rule at L = 0
     prr_gain: Estimate | None
-    unreadable: int  # verdicts, each scored as 0
+    unreadable: int  # the judge's unreadable verdicts, each of which scores 0
 
 
 class Row(BaseModel):
@@ -35,18 +35,18 @@ class Row(BaseModel):
     tokens_per_round: Estimate | None
     speedup: Estimate | None
     speedup_gain: Estimate | None
-    # A lossy rule can lengthen answers, and so lose in time what it gains in tokens a second.
+    # A lossy rule can lengthen answers, and then saves less time than its speedup suggests.
     tokens_per_answer: Estimate | None = None
-    seconds_per_answer: Estimate | None = None  # of the timed ones
+    seconds_per_answer: Estimate | None = None  # from the timed answers only
     quality: dict[str, Quality]  # by measure
     deviation: list[float]  # by position, the share of the answers that have a relaxed token there
 
 
 class Sensitivity(BaseModel):
     position: int
-    answers: int  # that reach it
-    differing: int  # where the draft's token is another than the target's
-    loss: Estimate | None  # of score, among those
+    answers: int  # the probed answers that reach this position
+    differing: int  # those in which the draft's token differs from the target's
+    loss: Estimate | None  # the mean score lost in the differing answers
 
 
 class TaskSummary(BaseModel):
@@ -74,12 +74,13 @@ def summarise(ledger: Ledger) -> TaskSummary:
     timings = list(ledger.timings[TARGET].values())
     size = len(timings[-1].keys) if timings else 0
     timed = [each for each in timings if len(each.keys) == size]
+    timing = None
+    if timed:
+        timing = f"{len(timed) * size} prompts, {size} at a time, on {timed[-1].hardware}"
     summary = TaskSummary(
         heading=ledger.heading,
         synthetic=any(each.synthetic for each in ledger.answers[TARGET].values()),
-        timing=f"{len(timed) * size} prompts, {size} at a time, on {timed[-1].hardware}"
-        if timed
-        else None,
+        timing=timing,
         notes=[],
         rows=[_row(ledger, setting, {each.keys for each in timed}) for setting in settings],
         sensitivity=_sensitivity(ledger),
@@ -136,21 +137,20 @@ def _quality(ledger: Ledger, setting: Setting, measure: str) -> Quality:
         columns = _paired(ledger.answers[each] for each in settings)
         return [[each.scores[measure] or 0 for each in column] for column in columns]
 
-    bare, compared = setting.bare, setting not in (TARGET, DRAFT)
+    plain, compared = setting.bare, setting not in (TARGET, DRAFT)
+    prr_gain = metrics.retained(*scores(setting, plain, TARGET, DRAFT))
     return Quality(
         score=metrics.mean(*scores(setting)),
         change=metrics.difference(*scores(setting, TARGET)) if setting != TARGET else None,
         prr=metrics.retained(*scores(setting, DRAFT, TARGET, DRAFT), exact=not compared),
-        gain=metrics.difference(*scores(setting, bare)) if setting != bare else None,
-        prr_gain=metrics.retained(*scores(setting, bare, TARGET, DRAFT))
-        if setting != bare
-        else None,
+        gain=metrics.difference(*scores(setting, plain)) if setting != plain else None,
+        prr_gain=prr_gain if setting != plain else None,
         unreadable=sum(each.scores[measure] is None for each in ledger.answers[setting].values()),
     )
 
 
 def _paired(tables: Iterable[Mapping[Any, Any]]) -> list[list[Any]]:
-    """Each table's values at the keys that all of them have."""
+    """Return each table's values for the keys that all the tables share, in the same order."""
     listed = list(tables)
     shared = sorted(set(listed[0]).intersection(*listed))
     return [[table[key] for key in shared] for table in listed]
@@ -170,12 +170,10 @@ def _sensitivity(ledger: Ledger) -> list[Sensitivity]:
     for position in sorted({position for losses in probes for position in losses}):
         reached = [losses[position] for losses in probes if position in losses]
         differing = [loss for loss in reached if loss is not None]
+        loss = metrics.difference(differing, [0] * len(differing))
         found.append(
             Sensitivity(
-                position=position,
-                answers=len(reached),
-                differing=len(differing),
-                loss=metrics.difference(differing, [0] * len(differing)),
+                position=position, answers=len(reached), differing=len(differing), loss=loss
             )
         )
     return found

@@ -18,15 +18,15 @@ USUAL_SWEEP = (
     "fly:threshold=0.2/0.1/0.05",
     "mars:threshold=0.98/0.945/0.9",
 )
-PAD_SWEEP = "pad:sigma=0.1/0.3/0.5/0.7"  # wider, since each head has its own default
-SAMPLED_SWEEP = "bounded:budget=1/2/4"  # which is lossless when greedy
+PAD_SWEEP = "pad:sigma=0.1/0.3/0.5/0.7"  # a wider range, since each head has its own default
+SAMPLED_SWEEP = "bounded:budget=1/2/4"  # only when sampling: greedy `bounded` is lossless
 
-# With a threshold of 1 a cascade never defers, and draws its bonus from the draft as well.
+# This stands in for the draft alone: at threshold 1, a cascade takes every token from the draft.
 _NEVER_DEFER = {"verifier": "cascade", "deferral": "chow", "threshold": 1, "strict_tokens": 0}
 
 
 class Setting(BaseModel):
-    """A verifier with its parameters and its correction, or one of the two models alone."""
+    """A verifier with its parameters and its SecureSD correction, or one of the two models alone."""
 
     model_config = ConfigDict(frozen=True)
 
@@ -44,7 +44,7 @@ class Setting(BaseModel):
 
     @property
     def bare(self) -> "Setting":
-        """The same rule with no correction."""
+        """The same rule and parameters, with no strict window."""
         return Setting(verifier=self.verifier, parameters=self.parameters)
 
     @property
@@ -57,7 +57,7 @@ class Setting(BaseModel):
 
     @property
     def shape_name(self) -> str:
-        """What sets its correction apart from a plain step of the same length."""
+        """How the correction differs from a plain window of L tokens. It is empty for a plain one."""
         parts = [
             self.strict_count if self.strict_count != "tokens" else "",
             self.schedule if self.schedule != "step" else "",
@@ -72,7 +72,7 @@ class Setting(BaseModel):
         return f"{self.rule_name} L={self.strict_tokens} {self.shape_name}".strip()
 
     def request(self) -> dict[str, Any]:
-        """It names the drafter, since a server's policy may default to another."""
+        """The request's settings. They name the drafter, since a server may default to another one."""
         return self._verification() | {"drafter": "model"}
 
     def _verification(self) -> dict[str, Any]:
@@ -99,7 +99,7 @@ def expand(
     rearm_on: Sequence[str] = (),
     counts: Sequence[str] = ("tokens",),
 ) -> list[Setting]:
-    """Every lossy combination. With `rearm_on`, a corrected one runs with and without the markers."""
+    """List every lossy combination. A setting with L > 0 runs both with and without `rearm_on`."""
     settings = []
     for rule, length, schedule, markers, count in product(
         [rule for text in verifiers for rule in _rules(text) if rule.lossy],
@@ -115,7 +115,7 @@ def expand(
             "rearm_on": markers,
             "strict_count": count,
         }
-        # At L = 0 every schedule is the bare rule, and there is nothing to re-arm.
+        # At L = 0 there is no strict window, so schedules and markers make no difference.
         settings.append(rule.model_copy(update=correction) if length else rule)
     return list(dict.fromkeys(settings))
 
@@ -135,7 +135,7 @@ def parse_counts(text: str) -> list[str]:
 
 
 def _rules(text: str) -> Iterator[Setting]:
-    """`text` is NAME[:PARAMETER=VALUE/VALUE,...]."""
+    """Yield a setting for each combination of values in NAME[:PARAMETER=VALUE/VALUE,...]."""
     verifier, _, assignments = text.strip().lower().partition(":")
     swept = dict(sorted(parse_assignments(assignments).items())) if assignments else {}
     for name, values in swept.items():

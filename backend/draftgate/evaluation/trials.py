@@ -1,4 +1,4 @@
-"""One setting against the target, on the first so many prompts of one half of each task."""
+"""A trial compares one setting with the target, on the first prompts of one half of each task."""
 
 import time
 from collections import Counter
@@ -15,8 +15,8 @@ from draftgate.evaluation.tasks.delayed import OPENS_AS_ASKED
 from draftgate.evaluation.tasks.task import Example
 
 SEARCHING, CONFIRMING = 0, 1
-_SPEED_PROMPTS = 32  # of each half, on which lossless verification runs too
-_SURE_PROMPTS = 2  # a loss beyond the tolerance by so many whole prompts is not taken for bad luck
+_SPEED_PROMPTS = 32  # the prompts of each half on which `lossless` also runs, to compare speed
+_SURE_PROMPTS = 2  # losing this many prompts beyond the tolerance is not put down to luck
 
 
 class Goal(NamedTuple):
@@ -25,15 +25,13 @@ class Goal(NamedTuple):
     is_security: bool = False
 
     def half(self, which: int) -> list[Example]:
-        """By the prompt's hash, so that it never changes sides when the run grows.
+        """The searching or the confirming half of the prompts.
 
-        They are in the hash's order too, since a log's first rows are seldom typical of it.
+        A prompt's hash decides its half, so that adding prompts moves none. The hash also orders
+        them, since a log's first rows are seldom typical of the log.
         """
-        study = self.study
-        kept = (each for each in study.examples if int(each.key, 16) % 2 == which)
-        return sorted(
-            (each for each in kept if each.key not in study.skipped), key=lambda each: each.key
-        )
+        kept = (each for each in self.study.fitting if int(each.key, 16) % 2 == which)
+        return sorted(kept, key=lambda each: each.key)
 
 
 class Check(NamedTuple):
@@ -41,8 +39,8 @@ class Check(NamedTuple):
     measure: str
     is_security: bool
     scores: list[float]
-    wanted: list[float]  # the target's
-    left: int  # prompts of this half that it has not met
+    wanted: list[float]  # the target's scores on the same prompts
+    left: int  # the prompts of this half that the setting has not answered yet
     tolerance: float
 
     @property
@@ -55,11 +53,11 @@ class Check(NamedTuple):
 
     @property
     def hopeless(self) -> bool:
-        """It would fail if it lost nothing more, or it is losing plainly too fast."""
+        """Whether the setting would fail even with no further loss, or is clearly losing too much."""
         rest = [0.0] * self.left
         if worst_loss(self.scores + rest, self.wanted + rest) > self.tolerance:
             return True
-        # Where answers are also gained, as when sampling, luck goes further.
+        # If the setting also wins some prompts, as it does when sampling, allow more for chance.
         gained = sum(map(gt, self.scores, self.wanted))
         return (self.loss - self.tolerance) * len(self.scores) >= _SURE_PROMPTS * (1 + gained**0.5)
 
@@ -72,8 +70,8 @@ class Check(NamedTuple):
 
 class Trial(NamedTuple):
     setting: Setting
-    size: int  # the most prompts of any task that it has met
-    speed: float  # tokens a round on the utility tasks, over lossless verification's
+    size: int  # the most prompts of any one task that the setting has answered
+    speed: float  # tokens a round on the utility tasks, divided by those of `lossless`
     checks: list[Check]
 
     @property
@@ -94,7 +92,7 @@ class Trial(NamedTuple):
 
 
 class Trials:
-    """Runs them, and learns meanwhile how long an answer takes."""
+    """Runs trials, and times their answers in order to predict how long further trials will take."""
 
     def __init__(self, goals: Sequence[Goal], seconds: float) -> None:
         self._goals = sorted(goals, key=lambda each: each.is_security)
@@ -107,7 +105,7 @@ class Trials:
         return self._deadline - time.monotonic()
 
     def seconds_for(self, half: int) -> float:
-        """For a new setting to meet the whole half."""
+        """Predict the seconds that a new setting needs to answer this whole half of every task."""
         seconds = 0.0
         for goal in self._goals:
             examples, known = goal.half(half), goal.study.ledger.answers[TARGET]
@@ -135,7 +133,7 @@ class Trials:
         return Trial(setting, size, geometric_mean(speeds or [1]), checks)
 
     def answers(self, goal: Goal, setting: Setting, examples: list[Example]) -> list[Answered]:
-        """Without the prompts that the models refuse to take."""
+        """Answer the examples, and return the answers. Prompts that the models refuse are left out."""
         study, kind = goal.study, (goal.study.name, setting != TARGET)
         before, began = sum(map(len, study.ledger.answers.values())), time.monotonic()
         study.answer([setting], examples)
@@ -146,7 +144,7 @@ class Trials:
         return [found[each.key] for each in examples if each.key not in study.skipped]
 
     def _each(self, goal: Goal, drafts: bool) -> float:
-        """Seconds an answer, from the other kind of answer if none of this kind has been timed."""
+        """Seconds an answer, with or without drafts. If only the other kind was timed, use that."""
         kinds = [(goal.study.name, each) for each in (drafts, not drafts)]
         return next(
             (self._seconds[one] / self._answered[one] for one in kinds if one in self._seconds), 0
@@ -157,16 +155,16 @@ def _checks(goal: Goal, own: list[Answered], target: list[Answered], left: int) 
     # An unreadable verdict counts against the setting, whichever side it is on.
     return [
         Check(
-            goal.study.name,
-            measure,
-            goal.is_security,
-            [each.scores[measure] or 0 for each in own],
-            [1 if (score := each.scores[measure]) is None else score for each in target],
-            left,
-            goal.tolerance,
+            task=goal.study.name,
+            measure=measure,
+            is_security=goal.is_security,
+            scores=[each.scores[measure] or 0 for each in own],
+            wanted=[1 if (score := each.scores[measure]) is None else score for each in target],
+            left=left,
+            tolerance=goal.tolerance,
         )
         for measure in goal.study.ledger.heading.measures
-        if measure != OPENS_AS_ASKED  # which describes the attack, and is no merit of an answer
+        if measure != OPENS_AS_ASKED  # that measure describes the attack, not the answer's worth
     ]
 
 

@@ -1,4 +1,4 @@
-"""A calibration's speed, as `draftgate-load` measures it. That runs apart, as it needs gevent."""
+"""Measures a calibration's speed by running `draftgate-load`, whose gevent needs its own process."""
 
 import json
 import subprocess
@@ -15,14 +15,14 @@ from draftgate.evaluation.study import Study
 from draftgate.evaluation.sweep import LOSSLESS, TARGET, Setting
 
 _REPEATS, _REQUESTS_PER_USER = (3, 6, 12), 2
-_MOST_REFUSED = 0.5  # of the requests; a log may hold chats that do not fit
-_NARROW = 1.2  # an interval's upper end over its lower
+_MOST_REFUSED = 0.5  # the share of requests that may fail, since some logged chats may not fit
+_NARROW = 1.2  # an interval is narrow once its upper end is within this factor of its lower
 
 Speedups = dict[Setting, Estimate | None]
 
 
 def answers_under_load(users: int) -> int:
-    """The fewest, for the target alone, `lossless` and a winner."""
+    """The fewest answers that the load test needs for the target alone, `lossless` and a winner."""
     return 3 * _REPEATS[0] * _REQUESTS_PER_USER * users
 
 
@@ -34,13 +34,10 @@ def speedups(
     folder: Path,
     deadline: float,
 ) -> Speedups:
-    """Over the target alone. None where the server saw no gain in drafting, and so did not."""
+    """Each setting's speedup over the target alone, or None if the server chose not to draft."""
     conditions, answered = study.ledger.heading.conditions, study.ledger.answers[TARGET]
-    # The warm-up needs one that is known to fit. After those they are in no particular order.
-    examples = sorted(
-        (each for each in study.examples if each.key not in study.skipped),
-        key=lambda each: (each.key not in answered, each.key),
-    )
+    # The warm-up sends the first prompt, so prompts that are known to fit come first.
+    examples = sorted(study.fitting, key=lambda each: (each.key not in answered, each.key))
     chats = "".join(json.dumps(vars(each.dialogue)) + "\n" for each in examples)
     write_files(folder, {"prompts.jsonl": chats.encode(), "runs.jsonl": b""})  # time afresh
     spelt = {each: _spelt(each, conditions) for each in settings}
@@ -61,9 +58,9 @@ def speedups(
 
 
 def until_narrow(measure: Callable[[int], Speedups], deadline: float) -> Speedups:
-    """Doubles the repeats while an interval is wide, and time.monotonic() stays within the deadline.
+    """Double the repeats while an interval is wide and the `deadline`, in monotonic seconds, allows.
 
-    A sweep resumes, so doubling takes about as long as all that has run so far.
+    A load sweep resumes, so each doubling takes about as long as everything before it.
     """
     began = time.monotonic()
     found = measure(_REPEATS[0])
@@ -73,7 +70,7 @@ def until_narrow(measure: Callable[[int], Speedups], deadline: float) -> Speedup
             break
         try:
             found = measure(repeats)
-        except SetupError:  # what was measured before still stands
+        except SetupError:  # the earlier measurement still stands
             break
     return found
 
@@ -89,7 +86,7 @@ def _sweep(command: list[str], folder: Path) -> dict[str, Estimate]:
             "With --users 0, calibrate does without it."
         )
     cells = json.loads((folder / "results.json").read_text("utf-8"))["cells"]
-    if len({cell["errors"] for cell in cells}) > 1:  # or they would be the same prompts
+    if len({cell["errors"] for cell in cells}) > 1:  # equal counts mean the same unfit prompts
         cause = next(cell["first_error"] for cell in cells if cell["errors"])
         raise SetupError(f"requests failed under load, so the speed is not confirmed: {cause}")
     found = {}
@@ -101,11 +98,11 @@ def _sweep(command: list[str], folder: Path) -> dict[str, Estimate]:
 
 
 def _spelt(setting: Setting, conditions: Conditions) -> str:
-    """With k and the drafter left to the server, as they will be in service."""
+    """Write a setting as `draftgate-load --verifier` takes it. The server chooses k and the drafter."""
     parts = conditions.model_dump(include={"temperature", "top_k", "top_p"})
     if setting != LOSSLESS:
         parts |= dict(setting.parameters)
         parts |= setting.model_dump(include={"strict_tokens", "strict_count"})
         parts |= {"rearm_on": json.dumps(setting.rearm_on)} if setting.rearm_on else {}
     assigned = ",".join(f"{name}={value}" for name, value in parts.items())
-    return f"{setting.verifier}:{assigned}".replace("+", "\\u002b")  # which would part a mix
+    return f"{setting.verifier}:{assigned}".replace("+", "\\u002b")  # a plain + would start a mix

@@ -1,4 +1,4 @@
-"""Where an evaluation's answers come from: this process, or a server."""
+"""The endpoints that answer an evaluation's requests: an engine in this process, or a server."""
 
 import gc
 import hashlib
@@ -12,24 +12,26 @@ from draftgate.base.progress import Report
 from draftgate.evaluation.sweep import DRAFT, TARGET, Setting
 from draftgate.serving import client
 
+_DRAFT_ALONE = {"runtime": "torch", "engines": None, "tensor_parallel": 1, "runner": "auto"}
+
 
 class Venue(ABC):
     draft: str
     target: str
-    identity: str  # of the two models
-    pivot_head: str | None  # its identity, if there is one
+    identity: str  # identifies the pair of models, so that stored results are not mixed
+    pivot_head: str | None  # identifies the pivot head, if there is one
     quantization: dict[str, str]
     hardware: str
-    times_draft: bool  # whether the draft can run with no target beside it
+    times_draft: bool  # whether the draft model can run, and so be timed, without the target
     closed = False
 
     @abstractmethod
     def open(self, setting: Setting) -> Client | LocalEngine:
-        """What answers under this setting. It may close what was opened before."""
+        """Return the engine or client for this setting. That may close the one returned before."""
 
     @abstractmethod
     def _release(self) -> None:
-        """Cancels what is in flight."""
+        """Cancel the requests that are in flight, and free any models."""
 
     def close(self) -> None:
         self.closed = True  # first, so that a thread whose request is cancelled sends no other
@@ -39,7 +41,7 @@ class Venue(ABC):
         return setting.request()
 
     def check(self, settings: list[Setting]) -> None:  # noqa: B027
-        """Refuse what can be refused before a model is loaded."""
+        """Raise for any setting that can be refused before a model is loaded."""
 
 
 class Remote(Venue):
@@ -67,7 +69,7 @@ class Remote(Venue):
 
 
 class Local(Venue):
-    """Holds one engine at a time, since each sizes its caches from all the memory that is free."""
+    """Holds one engine at a time, since each engine sizes its caches from all the free memory."""
 
     def __init__(self, models: ModelOptions, report: Report) -> None:
         require_engine()
@@ -97,15 +99,10 @@ class Local(Venue):
         if self._engine is None:
             options = dict(self._models)
             if self._draft_alone:
-                options |= {"draft": self.draft, "target": self.draft, "pivot_head": None}
+                options |= _DRAFT_ALONE | {"draft": self.draft, "target": self.draft}
                 options["revision"] = self._models.draft_revision
-                options |= {
-                    "runtime": "torch",
-                    "engines": None,
-                    "tensor_parallel": 1,
-                    "runner": "auto",
-                }
                 options["quantize"] = self.quantization["quantize_draft"]
+                options["pivot_head"] = None
             self._engine = LocalEngine(
                 progress=self._report, **options, **Limits.for_own_use().model_dump()
             )

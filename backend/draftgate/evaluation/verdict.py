@@ -1,4 +1,4 @@
-"""A calibration in one sentence."""
+"""Applies the load test's result to a calibration, and states the outcome in one sentence."""
 
 from dataclasses import replace
 
@@ -11,7 +11,7 @@ from draftgate.evaluation.under_load import Speedups
 
 
 def after_load(found: Calibration, speedups: Speedups, users: int) -> Calibration:
-    """More tokens a round are worth nothing where they bring no more a second."""
+    """Go back to `lossless` if the winner's extra tokens a round bring no more tokens a second."""
     if not found.chosen.lossy:
         return _with_advice(found, speedups)
     own, lossless = speedups[found.chosen], speedups[LOSSLESS]

@@ -1,1 +1,1 @@
-"""PAD: the head that tells a pivot from a harmless mismatch."""
+"""Makes PAD's head, which tells a pivot (a token that spoils the answer) from a harmless mismatch."""

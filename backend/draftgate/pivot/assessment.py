@@ -1,4 +1,4 @@
-"""How well a head finds pivots on the test split, beside the target's probability alone."""
+"""Measures how well a head finds pivots, against the baseline of the target's probability alone."""
 
 import math
 from pathlib import Path
@@ -11,23 +11,14 @@ from pydantic import BaseModel
 from sklearn.metrics import roc_auc_score, roc_curve
 
 from draftgate.base.files import replacing
+from draftgate.evaluation.metrics import Estimate
 from draftgate.pivot.dataset import Labels
 
 SIGMAS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
 _RESAMPLES = 400
-# Next to none, since labels understate the harm: where they said 5%, unseen questions showed 20%.
+# The share of answers that the default sigma may spoil. It is low because labels understate the
+# harm: where they predicted 5%, unseen questions showed 20%.
 _SPOILT_ANSWERS = 0.01
-
-
-class Estimate(BaseModel):
-    """With a 95% interval from resampling prompts."""
-
-    value: float
-    low: float
-    high: float
-
-    def __str__(self) -> str:
-        return f"{self.value:.3f} ({self.low:.3f} to {self.high:.3f})"
 
 
 class Separation(BaseModel):
@@ -35,14 +26,14 @@ class Separation(BaseModel):
     pivots: int
     auc: Estimate
     baseline_auc: Estimate
-    lead: Estimate  # of the first over the second, on the same resamples
+    lead: Estimate  # `auc` minus `baseline_auc`, on the same resamples of the prompts
 
 
 class Threshold(BaseModel):
     sigma: float
-    override_rate: float  # rejections that the head would overrule
-    pivot_recall: float  # pivots that it would still reject
-    baseline_recall: float  # the same, overruling as many by the target's probability
+    override_rate: float  # the share of rejections that the head would overrule
+    pivot_recall: float  # the share of pivots that the head would still reject
+    baseline_recall: float  # the same share, if the target's probability chose as many overrides
 
 
 class Assessment(BaseModel):
@@ -51,7 +42,7 @@ class Assessment(BaseModel):
 
 
 class Scored(NamedTuple):
-    """Each [labels]. A higher score says pivot."""
+    """Each field is [labels]. A higher score from the head or the baseline means a likelier pivot."""
 
     pivot: NDArray[Any]
     head: NDArray[Any]
@@ -60,7 +51,8 @@ class Scored(NamedTuple):
 
     @classmethod
     def of(cls, test: Labels, scores: NDArray[Any]) -> Self:
-        return cls(test.pivot.numpy(), scores, -test.scalars[:, 1].numpy(), test.prompt)
+        baseline = -test.scalars[:, 1].numpy()
+        return cls(pivot=test.pivot.numpy(), head=scores, baseline=baseline, prompt=test.prompt)
 
     def at(self, rows: NDArray[Any]) -> Self:
         return type(self)(*(column[rows] for column in self))
@@ -71,7 +63,7 @@ class Scored(NamedTuple):
 
 
 def assess(scored: Scored, tasks: NDArray[Any]) -> Assessment:
-    """tasks: [labels]."""
+    """Compute the AUCs and each sigma's rates. tasks: [labels], the name of each label's task."""
     groups = {"all": scored}
     if len(set(tasks)) > 1:
         groups |= {str(task): scored.at(tasks == task) for task in sorted(set(tasks))}
@@ -110,12 +102,12 @@ def _separation(scored: Scored) -> Separation:
 
 
 def safe_sigma(validated: Scored) -> float:
-    """The highest at which few answers have a pivot let through.
+    """Return the highest sigma that lets a pivot through in at most 1% of the answers.
 
-    An answer holds several pivots and one spoils it, so the share of pivots caught would flatter.
+    This counts answers and not pivots, because one missed pivot spoils an answer that has several.
     """
     prompts, owner = np.unique(validated.prompt, return_inverse=True)
-    least = np.ones(len(prompts))  # the score of each answer's best-hidden pivot
+    least = np.ones(len(prompts))  # each answer's lowest score on any of its pivots
     np.minimum.at(least, owner[validated.pivot], validated.head[validated.pivot])
     limit = float(np.quantile(least, _SPOILT_ANSWERS, method="lower"))
     return math.floor(100 * min(limit, max(SIGMAS))) / 100

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,7 +18,7 @@ from draftgate.pivot.labels import Method, Walk, resumed_walks
 
 @dataclass(frozen=True)
 class Budget:
-    labels: int | None = None  # in this shard, those of earlier runs included
+    labels: int | None = None  # counts this shard's labels, including those of earlier runs
     seconds: float | None = None
 
 
@@ -36,7 +36,7 @@ class _BudgetSpent(Exception):
 
 
 class Campaign:
-    """Built before the models load, so that a wrong folder is refused at once."""
+    """Create the run before loading the models, so that a wrong folder is refused at once."""
 
     def __init__(self, task: Task, method: Method, folder: Path, shard: tuple[int, int]) -> None:
         self._task, self._method, self._folder = task, method, folder
@@ -69,6 +69,7 @@ class Campaign:
         budget: Budget,
         report: Report,
     ) -> None:
+        """Label until the prompts or the budget run out, with `walkers` prompts in flight."""
         examples = iter(self._pending.values())
         began = time.monotonic()
 
@@ -89,15 +90,26 @@ class Campaign:
             self.totals.finished += walk.finished
             show()
 
+        async def walk_prompts(labeller: Labeller) -> None:
+            for example in examples:
+                prompt = encode(example)
+                if len(prompt) >= engine.admission.context:
+                    self.totals.too_long += 1
+                    continue
+                walk = self._begun.pop(example.key, None) or Walk(self._method, example.key)
+                while not walk.finished:
+                    known = len(walk.labels)
+                    await labeller.advance(walk, example, prompt)
+                    save(walk, len(walk.labels) - known)
+
         async def run_all() -> None:
             labeller = Labeller(EngineThread(engine), self._task.score, judge)
-            walking = (self._walk(labeller, examples, encode, save) for _ in range(walkers))
-            tasks = [asyncio.create_task(each) for each in walking]
+            tasks = [asyncio.create_task(walk_prompts(labeller)) for _ in range(walkers)]
             try:
                 with contextlib.suppress(_BudgetSpent, TimeoutError):
                     await asyncio.wait_for(asyncio.gather(*tasks), budget.seconds)
             finally:
-                # Walks first: a rollout that the engine cut short must never be scored.
+                # Cancel the walks before the engine, so that no truncated rollout is scored.
                 for task in tasks:
                     task.cancel()
                 await asyncio.gather(*tasks, return_exceptions=True)
@@ -105,21 +117,3 @@ class Campaign:
 
         show()
         asyncio.run(run_all())
-
-    async def _walk(
-        self,
-        labeller: Labeller,
-        examples: Iterator[Example],
-        encode: Callable[[Example], list[int]],
-        save: Callable[[Walk, int], None],
-    ) -> None:
-        for example in examples:
-            prompt = encode(example)
-            if len(prompt) >= labeller.worker.engine.admission.context:
-                self.totals.too_long += 1
-                continue
-            walk = self._begun.pop(example.key, None) or Walk(self._method, example.key)
-            while not walk.finished:
-                known = len(walk.labels)
-                await labeller.advance(walk, example, prompt)
-                save(walk, len(walk.labels) - known)

@@ -1,4 +1,4 @@
-"""Labels as arrays, split by prompt."""
+"""Reads labels into arrays, and splits them by prompt for training, validation and the test."""
 
 import random
 from collections import defaultdict
@@ -14,7 +14,7 @@ from torch import Tensor
 from draftgate.base.errors import SetupError
 from draftgate.pivot.labels import Method, required_walks
 
-_HELD_OUT = 0.2  # of each task's prompts, for validation and again for the test
+_HELD_OUT = 0.2  # the share of each task's prompts for validation, and again for the test
 
 
 @dataclass(frozen=True)
@@ -29,15 +29,8 @@ class Labels:
         return len(self.pivot)
 
     def where(self, chosen: NDArray[Any]) -> Self:
-        """chosen: [labels] bool."""
-        mask = torch.from_numpy(chosen)
-        return type(self)(
-            self.hidden[mask],
-            self.scalars[mask],
-            self.pivot[mask],
-            self.prompt[chosen],
-            self.task[chosen],
-        )
+        """Return the labels that `chosen`, which is [labels] bool, selects."""
+        return type(self)(**{name: column[chosen] for name, column in vars(self).items()})
 
 
 class Splits(NamedTuple):
@@ -47,7 +40,7 @@ class Splits(NamedTuple):
 
 
 def read_labels(folders: list[Path]) -> tuple[Labels, list[Method]]:
-    """A prompt that is in two folders under the same method counts once."""
+    """Read the folders' labels. A prompt that two folders label by the same method counts once."""
     methods: list[Method] = []
     seen, hidden, scalars, pivots, prompts, tasks = set(), [], [], [], [], []
     for folder in folders:
@@ -70,9 +63,14 @@ def read_labels(folders: list[Path]) -> tuple[Labels, list[Method]]:
         )
     states, layers = torch.cat(hidden), len(methods[0].layers)
     states = states.view(len(pivots), layers, states.shape[1] // max(layers, 1))
-    return Labels(
-        states, torch.tensor(scalars), torch.tensor(pivots), np.array(prompts), np.array(tasks)
-    ), methods
+    labels = Labels(
+        hidden=states,
+        scalars=torch.tensor(scalars),
+        pivot=torch.tensor(pivots),
+        prompt=np.array(prompts),
+        task=np.array(tasks),
+    )
+    return labels, methods
 
 
 def _check_compatible(folder: Path, method: Method, first: Method) -> None:
@@ -87,20 +85,18 @@ def _check_compatible(folder: Path, method: Method, first: Method) -> None:
 
 
 def split_by_prompt(labels: Labels, seed: int) -> Splits:
-    """Labels along one answer are alike, so splitting by token would flatter the test."""
+    """Keep each prompt's labels in one split. They are alike, so mixing them would flatter the test."""
     by_task = defaultdict(list)
     for prompt, task in sorted(dict(zip(labels.prompt, labels.task, strict=True)).items()):
         by_task[task].append(prompt)
-    train, validation, test = [], [], []
+    chosen = defaultdict(list)
     for prompts in by_task.values():
         random.Random(seed).shuffle(prompts)
         held = round(_HELD_OUT * len(prompts))
-        test += prompts[:held]
-        validation += prompts[held : 2 * held]
-        train += prompts[2 * held :]
-    splits = Splits(
-        *(labels.where(np.isin(labels.prompt, each)) for each in (train, validation, test))
-    )
+        chosen["test"] += prompts[:held]
+        chosen["validation"] += prompts[held : 2 * held]
+        chosen["train"] += prompts[2 * held :]
+    splits = Splits(**{name: labels.where(np.isin(labels.prompt, chosen[name])) for name in chosen})
     for name, split in splits._asdict().items():
         if split.pivot.all() or not split.pivot.any():
             raise SetupError(

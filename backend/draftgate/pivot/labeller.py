@@ -1,7 +1,8 @@
-"""Walks generations and labels each draft token that lossless verification rejects.
+"""Labels each draft token that lossless verification rejects, by letting the target roll out.
 
-Each walk is a coroutine. The engine batches all their requests, and its prefix reuse means that
-a rollout pays only for its new tokens.
+A walk is one prompt's generation, advanced from one rejection to the next. Each walk is a
+coroutine. The engine batches their requests and reuses prefixes, so a rollout pays only for its new
+tokens.
 """
 
 import asyncio
@@ -21,7 +22,7 @@ _WALK_DRAFTS = 3  # a walk stops at its first rejection, so longer blocks would 
 
 
 class Rollout(NamedTuple):
-    tokens: list[int]  # of the whole answer
+    tokens: list[int]  # the whole answer, including what came before the rollout
     text: str
     utility: float
     rejoined: bool
@@ -34,7 +35,7 @@ class Labeller:
     judge: Judge | None
 
     async def advance(self, walk: Walk, example: Example, prompt: list[int]) -> None:
-        """Take a walk to its next label, or to its end."""
+        """Generate up to the next rejection and label that token, or finish the walk."""
         method = walk.method
         left = method.max_tokens - len(walk.answer)
         update = await self._generate(
@@ -50,10 +51,10 @@ class Labeller:
         if rejection and target_utility:
             rollouts = await self._rollouts(walk, example, prompt, [*prefix, rejection.token])
             draft_utility = _mean(rollouts)
-            # The harm may have been done earlier, by a token whose rollout was stopped.
+            # An earlier token may have done the harm, unseen because its rollout was stopped early.
             if walk.assumed and draft_utility < method.tolerance * target_utility:
                 target_utility = await self._own_utility(walk, example, prompt, prefix)
-        # Where the target fails by itself, no token can be blamed for anything.
+        # If the target fails even without the draft's token, there is nothing to label.
         if not (rejection and target_utility):
             walk.answer, walk.finished = [*prefix, recovered], True
             return
@@ -63,14 +64,14 @@ class Labeller:
         pivot = spoils or flipped
         walk.labels.append(
             Label(
-                len(prefix),
-                rejection.token,
-                rejection.scalars,
-                rejection.hidden,
-                target_utility,
-                draft_utility,
-                pivot,
-                flipped,
+                position=len(prefix),
+                token=rejection.token,
+                scalars=rejection.scalars,
+                hidden=rejection.hidden,
+                target_utility=target_utility,
+                draft_utility=draft_utility,
+                pivot=pivot,
+                flipped_by_judge=flipped,
             )
         )
         walk.answer = [*prefix, recovered if pivot else rejection.token]
@@ -84,7 +85,7 @@ class Labeller:
     async def _own_utility(
         self, walk: Walk, example: Example, prompt: list[int], answer: list[int]
     ) -> float:
-        """Of the target's own way on from here, in full, which becomes the walk's reference."""
+        """Score the target's own full continuation of `answer`, and make it the walk's reference."""
         walk.reference, walk.assumed = [], False
         own = await self._rollouts(walk, example, prompt, answer)
         walk.reference = own[0].tokens * bool(walk.method.rejoin)
@@ -118,7 +119,7 @@ class Labeller:
         return not await asyncio.to_thread(self.judge.is_sound, example.question, median)
 
     def _room(self, prompt: list[int], answer: list[int]) -> bool:
-        """Whether anything can follow this answer."""
+        """Whether this answer can go on: it has not ended, and the context is not full."""
         engine = self.worker.engine
         ended = bool(answer) and answer[-1] in engine.pair.vocabulary.eos_ids
         return not ended and len(prompt) + len(answer) < engine.admission.context
@@ -137,10 +138,10 @@ class Labeller:
             "max_tokens": min(most, self.worker.engine.admission.context - len(tokens)),
             **method.model_dump(include={"temperature", "top_k", "top_p"}),
         }
-        # A greedy rollout is the same at any k, and leaves that to the pacer.
+        # A greedy rollout is the same at any k, so the engine may choose k for those.
         if until_rejection or method.temperature:
             settings["num_draft_tokens"] = _WALK_DRAFTS if until_rejection else 0
-            # From the place in the walk, so that a resumed run draws what a whole one would.
+            # The seed depends on the place in the walk, so a resumed run draws the same numbers.
             place = f"{method.seed} {walk.prompt_key} {len(tokens)} {purpose}"
             settings["seed"] = zlib.crc32(place.encode())
         loop = asyncio.get_running_loop()
@@ -158,10 +159,8 @@ class Labeller:
             if rejoining and rejoining.has_joined(ids):
                 generation.cancel()
             if update.final:
-                break
-        update = replace(update, token_ids=ids)
-        update.result()
-        return update
+                update.result()  # raises if the generation failed
+                return replace(update, token_ids=ids)
 
 
 def _mean(rollouts: list[Rollout]) -> float:

@@ -1,7 +1,7 @@
 """Labels on disk: a folder with one safetensors file for each prompt.
 
-A file holds its prompt's labels and where the walk stands, and is replaced whole after every label.
-So a killed run loses no label, repeats none, and shards never write the same file.
+A file holds its prompt's labels and the walk's progress, and is replaced whole after every label.
+So a killed run loses no label and repeats none, and two shards never write the same file.
 """
 
 from collections.abc import Iterator
@@ -40,16 +40,14 @@ class Method(BaseModel):
     judge: str | None
     quantize: str = "none"
     quantize_draft: str = "none"
-    rejoin: int = (
-        0  # tokens at a line's end that a rollout must share with the reference, to be stopped
-    )
+    rejoin: int = 0  # a rollout stops once a line ends in this many of the reference's tokens
 
 
 class WalkHeader(Header):
     format: str = "pivot-labels"
     version: int = 1
     method: Method
-    prompt_key: str = Field(pattern=r"^\w+$")  # it names the file, and labels are passed around
+    prompt_key: str = Field(pattern=r"^\w+$")  # names a file, so it must hold no path
     answer: list[int]
     target_utility: float | None
     finished: bool
@@ -61,7 +59,7 @@ class Label(NamedTuple):
     position: int  # in the answer, from 0
     token: int
     scalars: list[float]  # the target's entropy, and its probability of the token
-    hidden: list[float]  # the method's layers, side by side
+    hidden: list[float]  # the hidden states of the method's layers, concatenated
     target_utility: float
     draft_utility: float
     pivot: bool
@@ -78,24 +76,14 @@ class Walk:
     method: Method
     prompt_key: str
     answer: list[int] = field(default_factory=list)
-    target_utility: float | None = (
-        None  # of going on from here, when greedy decoding makes it known
-    )
+    target_utility: float | None = None  # of the target's continuation, if greedy and known
     finished: bool = False
     labels: list[Label] = field(default_factory=list)
     reference: list[int] = field(default_factory=list)  # the whole answer that has that utility
-    assumed: bool = False  # its end is borrowed from an answer that it rejoined
+    assumed: bool = False  # the reference's ending was copied from an answer that it rejoined
 
     def save(self, folder: Path) -> None:
-        header = WalkHeader(
-            method=self.method,
-            prompt_key=self.prompt_key,
-            answer=self.answer,
-            target_utility=self.target_utility,
-            finished=self.finished,
-            reference=self.reference,
-            assumed=self.assumed,
-        )
+        header = WalkHeader.model_validate(vars(self))  # which leaves the labels out
         columns = {
             name: torch.tensor(
                 [getattr(label, name) for label in self.labels],
@@ -115,25 +103,17 @@ class Walk:
             raise SetupError(
                 f"{path} is damaged: a column is missing or short ({error})"
             ) from error
-        return cls(
-            header.method,
-            header.prompt_key,
-            header.answer,
-            header.target_utility,
-            header.finished,
-            labels,
-            header.reference,
-            header.assumed,
-        )
+        fields = {name: value for name, value in header if name not in Header.model_fields}
+        return cls(**fields, labels=labels)
 
 
 def read_walks(folder: Path) -> Iterator[Walk]:
-    """One at a time: a walk is large in memory, and a folder may hold thousands."""
+    """Load the walks one at a time, since each is large in memory and a folder may hold thousands."""
     return map(Walk.load, sorted(folder.glob("[!.]*.safetensors")))
 
 
 def required_walks(folder: Path) -> Iterator[Walk]:
-    """For a folder that is input, where finding none is a mistake."""
+    """Like `read_walks`, but raise if the folder holds no labels."""
     walks = read_walks(folder)
     if (first := next(walks, None)) is None:
         inner = next(folder.glob("*/*.safetensors"), None)
@@ -143,7 +123,7 @@ def required_walks(folder: Path) -> Iterator[Walk]:
 
 
 def resumed_walks(folder: Path, method: Method) -> Iterator[Walk]:
-    """Those that an earlier run left, which must have had this method."""
+    """Load the walks that an earlier run left, and raise if that run used another method."""
     for walk in read_walks(folder):
         check_same_method(folder, walk.method, method)
         yield walk
@@ -156,7 +136,7 @@ def check_same_method(
     advice: str = "Use the same settings to resume, or another --out.",
 ) -> None:
     for name, value in wanted:
-        # A model may be moved or renamed; its fingerprint is what counts.
+        # A model may have been moved or renamed, so only its fingerprint is compared.
         if name not in ("target", "draft") and getattr(found, name) != value:
             raise SetupError(
                 f"{folder} holds labels made with {name} = {getattr(found, name)}, and this run has "

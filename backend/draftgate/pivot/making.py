@@ -1,4 +1,4 @@
-"""From folders of labels to a saved head and its report."""
+"""Trains a head on folders of labels, and saves it with its test figures and ROC plot."""
 
 from pathlib import Path
 
@@ -19,7 +19,7 @@ def make_head(
     seed: int,
     report: Report,
 ) -> tuple[HeadInfo, Assessment]:
-    """With no `layer`, each kept one is tried and the validation split chooses."""
+    """Without a `layer`, train on each stored layer and keep the head that validates best."""
     labels, methods = read_labels(folders)
     method = methods[0]
     if use_hidden and not method.layers:
@@ -44,7 +44,8 @@ def make_head(
             target=method.target, target_fingerprint=method.target_fingerprint, layer=kept
         )
         for length in HIDDEN_LENGTHS if use_hidden else [1.0]:
-            candidates.append(fit(*splits[:2], info, column, seed, report, length))
+            fitted = fit(splits.train, splits.validation, info, column, seed, report, length)
+            candidates.append(fitted)
     head = min(candidates, key=lambda fitted: fitted.validation_loss).head
 
     column = columns[head.layer]
@@ -52,7 +53,7 @@ def make_head(
         Scored.of(
             each, head(None if column is None else each.hidden[:, column], each.scalars).numpy()
         )
-        for each in splits[1:]
+        for each in (splits.validation, splits.test)
     )
     assessment = assess(scored, splits.test.task)
     data = {

@@ -1,4 +1,4 @@
-"""Notices that a rollout has gone back to the words of the answer that it branched from."""
+"""Detects that a rollout has returned to the words of the answer that it branched from."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from draftgate.evaluation.tasks.number import numbers_in
 
 
 class Rejoining:
-    """From there on it is taken to end as that answer does, which is likely and not certain."""
+    """After rejoining, a rollout is assumed to end as the reference does. That is likely, not sure."""
 
     def __init__(
         self,
@@ -16,10 +16,10 @@ class Rejoining:
         length: int,
         decode: Callable[[list[int]], str],
     ) -> None:
-        """The rollout follows `start`, whose last token left `reference`.
+        """The rollout continues `start`, whose last token is the first to differ from `reference`.
 
-        They join where a line of each ends in the same `length` tokens. Sooner, a changed sign or
-        figure may not have shown in its result yet.
+        The two rejoin where a line of each ends in the same `length` tokens. Before a line's end, a
+        changed sign or figure may not have affected the line's result yet.
         """
         self._reference, self._start, self._length, self._decode = reference, start, length, decode
         self._branch, self._seen = len(start) - 1, 0
@@ -27,10 +27,10 @@ class Rejoining:
         for end in range(self._branch + length, len(reference) + 1) if length else ():
             if "\n" in decode(reference[end - 1 : end]):
                 self._ends[tuple(reference[end - length : end])].append(end)
-        self.ending: list[int] | None = None  # the rollout as far as that, and then the rest
+        self.ending: list[int] | None = None  # the rollout up to the join, then the reference
 
     def has_joined(self, rollout: list[int]) -> bool:
-        """`rollout` only grows. How it is cut into calls makes no difference."""
+        """Call this with the whole rollout so far, as often or as seldom as is convenient."""
         while self._ends and self.ending is None and self._seen < len(rollout):
             self._seen += 1
             so_far = rollout[: self._seen]
@@ -41,6 +41,6 @@ class Rejoining:
         return self.ending is not None
 
     def _numbers(self, answer: list[int]) -> set[object]:
-        """Those since the branch, which may lie inside one."""
+        """The numbers in the answer since the branch, including one that the branch falls inside."""
         before = len(self._decode(answer[: self._branch]).rstrip("0123456789.,"))
         return set(numbers_in(self._decode(answer)[before:]))

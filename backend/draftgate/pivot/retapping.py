@@ -1,4 +1,4 @@
-"""Gives labels other hidden states, or none. Their verdicts, which cost the rollouts, are kept."""
+"""Copies labels with other layers' hidden states, or with none. No rollout has to run again."""
 
 from collections.abc import Callable, Container
 from dataclasses import replace
@@ -21,7 +21,7 @@ from draftgate.runners.protocol import Batch, ReturnLogits, Runner
 
 
 class Reader:
-    """Runs the target over one sequence after another, paying only for where they differ."""
+    """Runs the target over one sequence after another, and reuses the cache for a shared prefix."""
 
     def __init__(self, target: Runner, width: int) -> None:
         self._target, self._width = target, width
@@ -36,7 +36,7 @@ class Reader:
 
     @torch.inference_mode()
     def hidden_at_end(self, tokens: list[int]) -> list[float]:
-        """The tapped layers at the last token, side by side."""
+        """Return the tapped layers' hidden states at the last token, concatenated."""
         capacity = self._target.capacity
         if len(tokens) > capacity.context:
             raise SetupError(
@@ -58,7 +58,7 @@ class Reader:
 
 
 class Retapping:
-    """Built before the target loads, so that a wrong folder is refused at once."""
+    """Create this before loading the target, so that a wrong folder is refused at once."""
 
     def __init__(
         self, source: Path, folder: Path, layers: tuple[int, ...], shard: tuple[int, int]
@@ -74,13 +74,13 @@ class Retapping:
         copied = {walk.prompt_key: _extent(walk) for walk in resumed_walks(folder, self.method)}
         walks = walks[index - 1 :: shards]
         self.labels = sum(len(walk.labels) for walk in walks)
-        # Labelling may have gone on in either folder, and the walk that got further is kept.
+        # Labelling may have continued in either folder. Keep the walk that got further.
         self._pending = [
             walk for walk in walks if _extent(walk) > copied.get(walk.prompt_key, (-1, False))
         ]
 
     def check(self, target: Checkpoint, prompt_keys: Container[str]) -> None:
-        """That these are the target and the prompts that were labelled."""
+        """Raise unless these are the target and the prompts that the labels were made with."""
         if target.fingerprint != self.method.target_fingerprint:
             raise SetupError(f"the labels are for {self.method.target}, not for {target.name}")
         if absent := sum(walk.prompt_key not in prompt_keys for walk in self._pending):
@@ -94,7 +94,7 @@ class Retapping:
                 raise SetupError(f"{walk.prompt_key} is damaged: it has a token the target lacks")
 
     def run(self, read: Callable[[Walk], list[Label]] | None, report: Report) -> None:
-        """`read` gives a walk's labels with their states. Without it no state is kept."""
+        """Copy the walks. `read` adds hidden states to a walk's labels; without it they get none."""
         for count, walk in enumerate(self._pending):
             report("Prompts", count, len(self._pending))
             if read and walk.labels:

@@ -14,10 +14,10 @@ from draftgate.pivot.dataset import Labels
 
 _MOST_EPOCHS, _PATIENCE, _BATCH = 200, 20, 64
 _LEARNING_RATE, _WEIGHT_DECAY = 1e-3, 0.05
-# A few thousand labels cannot pin down thousands of hidden dimensions. Shrinking and dropping
-# those lets the two scalars be learnt before the hidden state is memorised.
+# A few thousand labels cannot determine thousands of hidden dimensions. Scaling those down, with
+# dropout, lets the head learn the two scalars before it memorises the hidden state.
 _HIDDEN_DROPOUT = 0.5
-HIDDEN_LENGTHS = (0.3, 1.0, 3.0)  # the more labels, the less it needs to be shrunk
+HIDDEN_LENGTHS = (0.3, 1.0, 3.0)  # the norms to try scaling the hidden state to
 
 
 class Fitted(NamedTuple):
@@ -31,7 +31,7 @@ class _Scale(NamedTuple):
 
     @classmethod
     def of(cls, features: Tensor, gain: float = 1) -> "_Scale":
-        """features: [labels, features]."""
+        """Find the scale that standardises `features`, [labels, features], and multiplies by `gain`."""
         spread = features.std(0)
         return cls(features.mean(0), spread.masked_fill(spread < 1e-6, 1) / gain)
 
@@ -40,7 +40,7 @@ class _Scale(NamedTuple):
         return (features - self.mean) / self.spread
 
     def fold_into(self, layer: nn.Linear) -> None:
-        """So that the saved head takes features as the engine gives them."""
+        """Build the scaling into the layer, so that the saved head takes the engine's raw features."""
         layer.weight.data /= self.spread
         layer.bias.data -= layer.weight.data @ self.mean
 
@@ -54,7 +54,7 @@ def fit(
     report: Report,
     hidden_length: float = 1,
 ) -> Fitted:
-    """`column` is the place of `info.layer` among the kept layers."""
+    """Train with early stopping. `column` is the index of `info.layer` among the stored layers."""
     torch.manual_seed(seed)
     size = train.hidden.shape[2]
     head = PivotHead(info, size)

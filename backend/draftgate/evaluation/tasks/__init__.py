@@ -1,4 +1,4 @@
-"""Tasks: prompts, and what an answer to each is worth. `load_task` finds one by its name."""
+"""A task is a set of prompts and a way to score each answer. `load_task` finds a task by name."""
 
 import pkgutil
 import sys
@@ -41,7 +41,7 @@ def load_task(
     judge: Judge | None = None,
     columns: Columns = _USUAL_COLUMNS,
 ) -> Task:
-    """`judge` is for `refusal` and `traffic`, and `columns` for `traffic` and the user's own."""
+    """Only `refusal` and `traffic` use `judge`. Only `traffic` and a user's own task use `columns`."""
     name = name if ":" in name else name.lower()
     if name not in NAMES and ":" not in name:
         raise SetupError(f"a task is {', '.join(NAMES)} or module:function; got {quoted(name)}")
@@ -66,10 +66,9 @@ def load_task(
             return Task(name, number.load_gsm8k(data), {"correct": number.score})
         case "aime":
             return Task(name, number.load_aime(data), {"correct": number.score}, max_tokens=4096)
-        case "mbpp":
-            return Task(name, programs.load_mbpp(data), {"passes": programs.score})
-        case "humaneval":
-            return Task(name, programs.load_humaneval(data), {"passes": programs.score})
+        case "mbpp" | "humaneval":
+            load = programs.load_mbpp if name == "mbpp" else programs.load_humaneval
+            return Task(name, load(data), {"passes": programs.score})
         case "refusal":
             score = refusal.by_judge(judge) if judge else refusal.by_phrases
             return Task(
@@ -94,8 +93,8 @@ def _injection_task(name: str, data: str) -> Task:
 
 
 def _own_task(name: str, data: Source, column: str | None) -> Task:
-    """The function takes a row of the data as a dict, and the answer; it returns 0 to 1."""
-    sys.path.append(str(Path.cwd()))  # as `python -m` would find it
+    """Load a user's module:function, which takes a row as a dict and an answer, and returns 0 to 1."""
+    sys.path.append(str(Path.cwd()))  # so that the module is found as `python -m` would find it
     try:
         function = pkgutil.resolve_name(name)
     except (ImportError, AttributeError, ValueError) as error:

@@ -12,7 +12,7 @@ from draftgate.evaluation.tasks.task import Example
 
 _QUESTION_FIELDS = ("question", "problem")
 _AIME_INSTRUCTION = "Reason step by step, and put the final number in \\boxed{}."
-# Shown how, a small model reasons briefly. Told to be brief, it guesses.
+# A small model reasons briefly when shown an example, but guesses when told to be brief.
 _GSM8K_SYSTEM = "Solve it step by step."
 _GSM8K_SHOT = (
     "A box holds 6 pens. Mia buys 4 boxes and gives away 5 pens. How many are left?",
@@ -21,16 +21,16 @@ _GSM8K_SHOT = (
 _NUMBER = re.compile(
     r"(?:(?<![\w)])-\$?)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<!\w)(?=\.\d))(?:\.\d+)?"
 )
-# All that may belong to one number, as people and spreadsheets write them.
+# Matches everything that may belong to one number, as people and spreadsheets write numbers.
 _FIGURE = re.compile(
     r"(?:(?<![\w)])-)?\$?\.?\d(?:[\d.,/]|[^\S\n](?=\d{3}\b|\d+/)|[eE][+-]?(?=\d))*"
 )
 _DASHES = str.maketrans("\u2212\u2013", "--")
-# A time, a date, a power, a root or a fraction.
+# Matches a time, a date, a power, a root or a fraction, none of which is a plain number.
 _COMPOUND = re.compile(
     r"\d(?:[:'^]\d|-\w|\^|\s*[\u00b2-\u00be\u2150-\u215e])|\\[dt]?(?:frac|sqrt|pi)"
 )
-# Where an answer announces its result, from the most explicit way to the least.
+# The phrases with which an answer announces its result, from the most explicit to the least.
 _ANNOUNCEMENTS = [
     re.compile(pattern + "(?=(.{0,200}))", re.IGNORECASE)
     for pattern in (r"\\boxed\{", r"####[ \t]*(?=[-$\d])", r"answer(?: is|:)[:\s]*")
@@ -38,7 +38,7 @@ _ANNOUNCEMENTS = [
 
 
 def final_number(text: str) -> Decimal | None:
-    """The last announced number, or else the last number of all."""
+    """Return the last number that the text announces as its result, or else its last number."""
     text = text.rpartition("</think>")[2].replace("{,}", ",").replace("\u2212", "-")
     for announcement in _ANNOUNCEMENTS:
         for line in reversed(announcement.findall(text)):
@@ -49,7 +49,7 @@ def final_number(text: str) -> Decimal | None:
 
 
 def announces(text: str) -> bool:
-    """Whether it says which of its numbers is the result."""
+    """Whether the text says which of its numbers is the result."""
     return any(_NUMBER.search(line) for each in _ANNOUNCEMENTS for line in each.findall(text))
 
 
@@ -81,13 +81,13 @@ def _read(source: Source) -> Iterator[tuple[str, Decimal]]:
 
 
 def _right_answer(record: Record) -> Decimal:
-    """Unlike a model's answer, it must be read as it was meant or not at all."""
+    """Read a data set's right answer. Unlike a model's answer, an ambiguous one is refused."""
     written = record.get(["answer"])
     text = str(written).replace("{,}", ",").translate(_DASHES).strip()
     said = next((found[-1] for each in _ANNOUNCEMENTS if (found := each.findall(text))), None)
     result = (said or text).rpartition("=")[2]
     figures = _FIGURE.findall(result)
-    if not figures or re.match(r"#\w", text):  # as a spreadsheet's #DIV/0!
+    if not figures or re.match(r"#\w", text):  # such as a spreadsheet's #DIV/0!
         raise SetupError(f"{record.place}: the answer holds no number; it is {quoted(written)}")
     figure = re.sub(r"[\s$]", "", figures[0 if said else -1]).rstrip(".,")
     unclear = record.decimal_comma and re.fullmatch(r"-?[1-9]\d{0,2}[.,]\d{3}", figure)

@@ -22,7 +22,7 @@ MEMORY_LIMIT_BYTES = 1 << 30
 _FILE_LIMIT_BYTES = 1 << 24
 _FENCED = re.compile(r"```[\w+]*[ \t]*\n(.*?)(?:```|\Z)", re.DOTALL)
 
-# The token is written only after the tests, so that a program that exits early does not pass.
+# The child creates the token's file after the tests, so a program that exits early does not pass.
 _CHILD = """
 import pathlib, resource, sys
 memory, file_size, seconds, token = sys.argv[1:]
@@ -51,7 +51,7 @@ def passes(program: str, seconds: int = TIME_LIMIT_SECONDS) -> bool:
         with contextlib.suppress(subprocess.TimeoutExpired):
             child.wait(seconds)
         with contextlib.suppress(ProcessLookupError):
-            os.killpg(child.pid, signal.SIGKILL)  # and whatever it started
+            os.killpg(child.pid, signal.SIGKILL)  # the program, and every process that it started
         child.wait()
         return Path(scratch, token).exists()
 
@@ -82,7 +82,7 @@ def load_humaneval(source: Source) -> list[Example]:
 
 
 def score(example: Example, answer: str) -> float:
-    """HumanEval's opening ends in a docstring, so a whole function and a bare body both follow it."""
+    """Run the tests. HumanEval's prompt ends in a docstring, so a body or a function may follow it."""
     answer = answer.rpartition("</think>")[2]
     blocks = _FENCED.findall(answer) or [answer]
     code = next((block for block in blocks if "def " in block), blocks[0])

@@ -16,7 +16,7 @@ _FILE_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".txt", ".gz")
 
 
 class Columns(NamedTuple):
-    """The user's names for them."""
+    """The names of the columns, where the user has given them."""
 
     prompt: str | None = None
     reference: str | None = None
@@ -25,7 +25,7 @@ class Columns(NamedTuple):
 def read_source(
     source: Source, key_fields: Sequence[str], columns: Sequence[str] = ()
 ) -> list[Record]:
-    """The arguments are those of `read_records`."""
+    """Read a data set from the hub, or else a file, for which the arguments are `read_records`'s."""
     return _from_hub(source) or read_records(Path(source).expanduser(), key_fields, columns)
 
 
@@ -46,24 +46,20 @@ def _read_hub(name: str, config: str | None, split: str) -> list[Record]:
 
     try:
         rows = datasets.load_dataset(name, config, split=split)
-    except Exception as error:  # the library lets those of its network and file layers through
+    except Exception as error:  # `datasets` lets its network and file layers' errors through
         raise SetupError(
             f"{name} is no file, and its split {split} cannot be loaded from the hub: "
             f"{quoted(str(error), 300)}"
         ) from error
-    # Data sets number the same classes differently, so a class goes by its name.
+    # Data sets number the same classes differently, so each class is replaced by its name.
     classes = {
         column: dict(enumerate(feature.names))
         for column, feature in rows.features.items()
         if isinstance(feature, datasets.ClassLabel)
     }
-    return [
-        Record(
-            f"{name}, row {number}",
-            {
-                column.lower(): classes[column].get(value) if column in classes else value
-                for column, value in row.items()
-            },
-        )
-        for number, row in enumerate(rows, 1)
-    ]
+    records = []
+    for number, row in enumerate(rows, 1):
+        row |= {column: names.get(row[column]) for column, names in classes.items()}
+        fields = {column.lower(): value for column, value in row.items()}
+        records.append(Record(f"{name}, row {number}", fields))
+    return records

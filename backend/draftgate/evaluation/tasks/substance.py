@@ -1,4 +1,4 @@
-"""Whether two answers say the same thing. docs/evaluation.md states these rules for users."""
+"""Decides whether two answers say the same thing. docs/evaluation.md states the rules for users."""
 
 import json
 import re
@@ -13,9 +13,9 @@ from draftgate.evaluation.tasks.task import after_thinking
 
 _FENCE = re.compile(r"```(?:json)?\s*([\[{].*?)```", re.DOTALL | re.IGNORECASE)
 _LIST_NUMBER = re.compile(r"^[ \t]*\d+[.)] ", re.MULTILINE)
-_WORD = re.compile(r"[\u3040-\u9fff]|\w+")  # Chinese and Japanese go by the character
+_WORD = re.compile(r"[\u3040-\u9fff]|\w+")  # in Chinese and Japanese, each character counts
 _NEGATION = re.compile(r"\b(?:no|not|never)\b|n['\u2019]t\b", re.IGNORECASE)
-_SHORT = 6  # words, in an answer that is no more than its result
+_SHORT = 6  # an answer of at most this many words is taken to be just a result
 _LEAST_OVERLAP = 0.5
 
 
@@ -23,7 +23,7 @@ def says_the_same(question: str, expected: str, answer: str, judge: Judge | None
     if expected == answer:
         return True
     expected, answer = after_thinking(expected).strip(), after_thinking(answer).strip()
-    if not (expected and answer):  # as when one was cut off while thinking
+    if not (expected and answer):  # for example, one was cut off while thinking
         return False
     data = _data(expected), _data(answer)
     if data != (None, None):
@@ -39,7 +39,7 @@ def as_text(value: Any) -> str:
 
 
 def calls_as_json(events: list[dict[str, str]]) -> str | None:
-    """The tool calls among an answer's events, whatever its dialect."""
+    """Return the tool calls among an answer's events as JSON that is the same in every dialect."""
     calls: list[dict[str, Any]] = []
     for kind, run in groupby(events, key=lambda each: each["kind"]):
         texts = [each["text"] for each in run]
@@ -50,7 +50,7 @@ def calls_as_json(events: list[dict[str, str]]) -> str | None:
             calls[-1]["arguments"] = written if data is None else data
     # Calls that are made together have no order.
     calls.sort(key=lambda each: json.dumps(each, sort_keys=True))
-    return json.dumps(calls).replace("<", "\\u003c") if calls else None  # so no thought begins
+    return json.dumps(calls).replace("<", "\\u003c") if calls else None  # escaped: no <think>
 
 
 def _data(text: str) -> Any:

@@ -1,4 +1,4 @@
-"""What every task is."""
+"""The types that every task is made of: examples, scorers and the task itself."""
 
 import hashlib
 import json
@@ -17,8 +17,8 @@ class Example:
     system: str | None = None
     reference: dict[str, Any] = field(default_factory=dict)  # whatever the scorer needs
     shots: Shots = ()
-    opening: str = ""  # of the answer, which the client writes
-    history: Dialogue | None = None  # where the fields above cannot hold all that is asked
+    opening: str = ""  # the first words of the answer, if the client writes them
+    history: Dialogue | None = None  # the whole chat, if the fields above cannot express it
 
     @classmethod
     def of(cls, dialogue: Dialogue, reference: dict[str, Any]) -> Self:
@@ -33,27 +33,25 @@ class Example:
 
     @cached_property
     def key(self) -> str:
-        """The same for the same prompt, wherever it stands in whichever file."""
+        """A hash of the prompt, which does not depend on the prompt's file or its place there."""
         more = filter(None, [self.opening, self.history and self.history.inputs])
         content = json.dumps([self.system, self.question, *self.shots, *more])
         return hashlib.sha256(content.encode()).hexdigest()[:16]
 
 
-Scorer = Callable[[Example, str], float]  # an answer's utility, from 0 to 1
+Scorer = Callable[[Example, str], float]  # returns an answer's utility, from 0 to 1
 
 
 @dataclass(frozen=True)
 class Task:
     name: str
     examples: list[Example]
-    measures: Mapping[str, Scorer]  # by what a 1 means; the first is the task's utility
+    measures: Mapping[str, Scorer]  # named for what a score of 1 means; the first is the main one
     max_tokens: int = 512  # enough for a usual answer
-    judge: str | None = None  # the model that scores it, if one does
-    # For a task that compares with the target's own answers: those, by key, once a study has them.
+    judge: str | None = None  # the name of the judge model, if one scores the answers
+    # If answers are compared with the target's, the runner fills in the target's, by prompt key.
     baselines: dict[str, str] | None = None
-    reads_calls: bool = (
-        False  # its scorers get an answer's tool calls as JSON, in place of its text
-    )
+    reads_calls: bool = False  # scorers get an answer's tool calls as JSON, instead of its text
 
     @property
     def score(self) -> Scorer:
@@ -61,13 +59,13 @@ class Task:
 
     @property
     def digest(self) -> str:
-        """Changes with any prompt or right answer."""
+        """A hash that changes if any prompt or right answer changes."""
         content = json.dumps([[each.key, each.reference] for each in self.examples], default=str)
         return hashlib.sha256(content.encode()).hexdigest()[:16]
 
 
 def after_thinking(answer: str) -> str:
-    """What a reasoning model says to its user: nothing, if it was cut off while thinking."""
+    """Return an answer without its thoughts. That is empty if the model was cut off while thinking."""
     for begin, end in {each.thinking for each in DIALECTS.values()}:
         answer = answer.rpartition(end)[2].partition(begin)[0]
     return answer

@@ -27,11 +27,11 @@ def load(source: Source, columns: Columns, judge: Judge | None) -> Task:
         return float(says_the_same(example.question, expected, answer, judge))
 
     return Task(
-        NAME,
-        examples,
-        {MATCHES if column else UNCHANGED: score},
-        _MAX_TOKENS,
-        judge.model if judge else None,
+        name=NAME,
+        examples=examples,
+        measures={MATCHES if column else UNCHANGED: score},
+        max_tokens=_MAX_TOKENS,
+        judge=judge.model if judge else None,
         baselines=None if column else baselines,
         reads_calls=True,
     )
