@@ -14,7 +14,7 @@ from scipy.stats import binomtest
 
 from draftgate import LocalEngine
 from draftgate.base.options import Limits
-from draftgate.evaluation import metrics
+from draftgate.evaluation import estimates
 from draftgate.evaluation.tasks import load_task
 
 ALONE = {"num_draft_tokens": 0}
@@ -68,7 +68,7 @@ def main():
     print("\n| | float32 | int8 | Paired difference | Gained, lost |\n|---|---|---|---|---|")
     for name in rows:
         exact, rounded = (np.array(scores[name, kind]) for kind in ("none", "int8"))
-        change = metrics.difference(rounded, exact).shown("+.0%")
+        change = estimates.difference(rounded, exact).shown("+.0%")
         flips = f"{(rounded > exact).sum()}, {(rounded < exact).sum()}"
         print(f"| {name} | {share(exact)} | {share(rounded)} | {change} | {flips} |")
 

@@ -21,7 +21,7 @@ from draftgate.runners.compiled.manifest import (
     ShapeLimits,
     digest_of,
 )
-from draftgate_build.job import Job, Toolchain
+from draftgate_build.job import BuildJob, Toolchain
 from draftgate_build.options import BuildOptions
 from draftgate_build.reference import compute_reference
 from draftgate_build.toolchains import OnnxToolchain, TensorRTToolchain
@@ -73,11 +73,11 @@ class Build:
                     self._build(job, recipe, report)
         return built
 
-    def _origin(self, job: Job) -> dict[str, object]:
+    def _origin(self, job: BuildJob) -> dict[str, object]:
         """The manifest's fields that say how to build this engine again."""
         return {"checkpoint": job.checkpoint.source, "build_arguments": self._options.arguments()}
 
-    def _build(self, job: Job, recipe: BuildSpec, report: Report) -> None:
+    def _build(self, job: BuildJob, recipe: BuildSpec, report: Report) -> None:
         with _staged(self._out / job.role) as folder:
             self._toolchain.build(job, folder, report)
             files = {
@@ -94,7 +94,7 @@ class Build:
             return TrtllmToolchain(self._device)
         return OnnxToolchain() if self._runtime == "onnx" else TensorRTToolchain(self._device)
 
-    def _plan(self, draft: Checkpoint | None, target: Checkpoint) -> list[Job]:
+    def _plan(self, draft: Checkpoint | None, target: Checkpoint) -> list[BuildJob]:
         options, longest = self._options, target.dims.windowless_context
         context = options.max_model_len or min(DEFAULT_CONTEXT, longest)
         if context > longest:
@@ -102,7 +102,7 @@ class Build:
                 f"--max-model-len {context} is more than the {longest} of {target.name}"
             )
 
-        def job(role: str, checkpoint: Checkpoint) -> Job:
+        def job(role: str, checkpoint: Checkpoint) -> BuildJob:
             length = min(context, checkpoint.dims.windowless_context)
             ranges = ShapeLimits(
                 max_batch_size=options.max_batch_size,
@@ -110,11 +110,13 @@ class Build:
                 prefill_tokens=min(_PREFILL_TOKENS, length),
                 verify_tokens=MAX_DRAFT_TOKENS + 1,
             )
-            return Job(role=role, checkpoint=checkpoint, dtype=self._dtype(), ranges=ranges)
+            return BuildJob(role=role, checkpoint=checkpoint, dtype=self._dtype(), ranges=ranges)
 
         tap = None if self._runtime == "trtllm" else target.dims.tap(options.hidden_layer)
         ranks, fp8 = options.tensor_parallel or 1, options.fp8
-        target_job = replace(job("target", target), hidden_layer=tap, tensor_parallel=ranks, fp8=fp8)
+        target_job = replace(
+            job("target", target), hidden_layer=tap, tensor_parallel=ranks, fp8=fp8
+        )
         return [job("draft", draft), target_job] if draft else [target_job]
 
     def _dtype(self) -> str:

@@ -10,7 +10,7 @@ from draftgate.runners.compiled.manifest import LibraryVersion, ShapeLimits
 
 
 @dataclass(frozen=True)
-class Job:
+class BuildJob:
     role: str  # draft or target
     checkpoint: Checkpoint
     dtype: str
@@ -21,11 +21,11 @@ class Job:
 
 
 class Toolchain(Protocol):
-    def platform(self, job: Job) -> tuple[LibraryVersion, str | None]:
+    def platform(self, job: BuildJob) -> tuple[LibraryVersion, str | None]:
         """Return the library, and the GPU that the engine will be tied to. Raise if it cannot build."""
 
-    def describe(self, job: Job, folder: Path) -> list[str]:
+    def describe(self, job: BuildJob, folder: Path) -> list[str]:
         """Return a line for each step, for --dry-run. This needs neither the library nor the weights."""
 
-    def build(self, job: Job, folder: Path, report: Report) -> None:
+    def build(self, job: BuildJob, folder: Path, report: Report) -> None:
         """Write the engine's files, and nothing else, into an empty folder."""

@@ -9,19 +9,19 @@ from draftgate.runners.compiled.manifest import ShapeLimits
 from draftgate.runners.compiled.tensorrt_library import TensorRT
 
 
-class Size(NamedTuple):
+class ShapeRange(NamedTuple):
     least: int
     usual: int
     most: int
 
 
-def profile_sizes(ranges: ShapeLimits) -> dict[OptimizationProfile, dict[str, Size]]:
+def profile_sizes(ranges: ShapeLimits) -> dict[OptimizationProfile, dict[str, ShapeRange]]:
     """Return, for each optimisation profile, the range of each of the graph's named dimensions."""
 
-    def up_to(most: int, usual: int) -> Size:
-        return Size(1, min(usual, most), most)
+    def up_to(most: int, usual: int) -> ShapeRange:
+        return ShapeRange(1, min(usual, most), most)
 
-    one, rows = Size(1, 1, 1), up_to(ranges.max_batch_size, 8)
+    one, rows = ShapeRange(1, 1, 1), up_to(ranges.max_batch_size, 8)
     length = up_to(cache_cells(ranges), 512)
     block = up_to(ranges.verify_tokens, DEFAULT_DRAFT_TOKENS + 1)
     chunk = up_to(ranges.prefill_tokens, 256)
@@ -68,10 +68,10 @@ def compile_plan(tensorrt: TensorRT, graph: bytes, ranges: ShapeLimits) -> bytes
     return bytes(plan)
 
 
-def _shapes(tensor: Any, sizes: dict[str, Size]) -> list[tuple[int, ...]]:
+def _shapes(tensor: Any, sizes: dict[str, ShapeRange]) -> list[tuple[int, ...]]:
     """Return the input's minimum, optimum and maximum shapes."""
     dimensions = [
-        sizes[tensor.get_dimension_name(axis)] if size == -1 else Size(size, size, size)
+        sizes[tensor.get_dimension_name(axis)] if size == -1 else ShapeRange(size, size, size)
         for axis, size in enumerate(tensor.shape)
     ]
     return list(zip(*dimensions, strict=True))

@@ -12,12 +12,12 @@ from draftgate.runners.compiled.built import describe_gpu
 from draftgate.runners.compiled.interface import cache_cells
 from draftgate.runners.compiled.manifest import GRAPH_FILE, PLAN_FILE, LibraryVersion
 from draftgate.runners.compiled.tensorrt_library import TensorRT
-from draftgate_build.job import Job
+from draftgate_build.job import BuildJob
 from draftgate_build.plan import compile_plan
 
 
 class OnnxToolchain:
-    def platform(self, job: Job) -> tuple[LibraryVersion, str | None]:
+    def platform(self, job: BuildJob) -> tuple[LibraryVersion, str | None]:
         if job.dtype == "bfloat16":
             raise SetupError("ONNX Runtime has no bfloat16; use --dtype float32 or float16")
         require_extra("onnx", "onnx")
@@ -25,10 +25,10 @@ class OnnxToolchain:
 
         return LibraryVersion(name="onnx", version=onnx.__version__), None
 
-    def describe(self, job: Job, folder: Path) -> list[str]:
+    def describe(self, job: BuildJob, folder: Path) -> list[str]:
         return [f"# write {folder / GRAPH_FILE} for {job.checkpoint.name} in {job.dtype}"]
 
-    def build(self, job: Job, folder: Path, report: Report) -> None:
+    def build(self, job: BuildJob, folder: Path, report: Report) -> None:
         from draftgate_build.graph import build_graph
 
         cells = cache_cells(job.ranges)
@@ -40,7 +40,7 @@ class TensorRTToolchain(OnnxToolchain):
     def __init__(self, device: torch.device) -> None:
         self._device = device
 
-    def platform(self, job: Job) -> tuple[LibraryVersion, str | None]:
+    def platform(self, job: BuildJob) -> tuple[LibraryVersion, str | None]:
         if job.dtype == "float32":
             raise SetupError("TensorRT's attention has no float32; use --dtype bfloat16 or float16")
         tensorrt = TensorRT.find()
@@ -55,10 +55,10 @@ class TensorRTToolchain(OnnxToolchain):
         # TensorRT-RTX leaves the last stage of compiling to the machine that loads the plan.
         return tensorrt.library, None if tensorrt.is_rtx else describe_gpu(self._device)
 
-    def describe(self, job: Job, folder: Path) -> list[str]:
+    def describe(self, job: BuildJob, folder: Path) -> list[str]:
         return [*super().describe(job, folder), f"# compile {folder / PLAN_FILE} for {job.ranges}"]
 
-    def build(self, job: Job, folder: Path, report: Report) -> None:
+    def build(self, job: BuildJob, folder: Path, report: Report) -> None:
         stage = f"Compiling {job.checkpoint.name}"
         report(stage, 0, 2)
         super().build(job, folder, report)

@@ -14,7 +14,7 @@ from draftgate.base.progress import Report
 from draftgate.model.stored import StoredCheckpoint
 from draftgate.runners.compiled import trtllm_library
 from draftgate.runners.compiled.manifest import LibraryVersion
-from draftgate_build.job import Job
+from draftgate_build.job import BuildJob
 
 _CONVERTER = Path(__file__).with_name("trtllm_convert.py")
 _CONVERTED = "converted"  # inside the engine's folder, since /tmp seldom has room
@@ -28,7 +28,7 @@ class TrtllmToolchain:
         self._device = device
         self._installation = trtllm_library.installation()
 
-    def platform(self, job: Job) -> tuple[LibraryVersion, str | None]:
+    def platform(self, job: BuildJob) -> tuple[LibraryVersion, str | None]:
         _check(job)
         library = self._installation.library()
         gpu = trtllm_library.inspect_gpu(self._device)
@@ -41,11 +41,11 @@ class TrtllmToolchain:
             raise SetupError(f"FP8 needs sm_89 or newer, and this is {gpu.name}. Leave --fp8 out.")
         return library, gpu.name
 
-    def describe(self, job: Job, folder: Path) -> list[str]:
+    def describe(self, job: BuildJob, folder: Path) -> list[str]:
         removal = ["rm", "-r", str(folder / _CONVERTED)]
         return [shlex.join(each) for each in (*self._commands(job, folder), removal)]
 
-    def build(self, job: Job, folder: Path, report: Report) -> None:
+    def build(self, job: BuildJob, folder: Path, report: Report) -> None:
         name = job.checkpoint.name
         steps = zip(("Converting", "Compiling"), self._commands(job, folder), strict=True)
         job.checkpoint.fetch()
@@ -63,7 +63,7 @@ class TrtllmToolchain:
                     "To see its log, run the commands that --dry-run prints."
                 )
 
-    def _commands(self, job: Job, folder: Path) -> list[list[str]]:
+    def _commands(self, job: BuildJob, folder: Path) -> list[list[str]]:
         checkpoint, ranges, converted = _check(job), job.ranges, folder / _CONVERTED
         convert = [
             *self._installation.script(_CONVERTER),
@@ -104,7 +104,7 @@ class TrtllmToolchain:
         return ["env", f"CUDA_VISIBLE_DEVICES={','.join(gpus[index:] + gpus[:index])}"]
 
 
-def _check(job: Job) -> StoredCheckpoint:
+def _check(job: BuildJob) -> StoredCheckpoint:
     """Refuse what can be refused without the library, and return the job's checkpoint."""
     checkpoint, ranks = job.checkpoint, job.tensor_parallel
     if not isinstance(checkpoint, StoredCheckpoint):

@@ -28,8 +28,8 @@ from draftgate.base.options import Limits, ModelOptions, describe_pair
 from draftgate.base.progress import Report
 from draftgate.serving.launcher import Address, running_server
 from draftgate_load.journal import Journal
-from draftgate_load.results import Objective, Results
-from draftgate_load.sweep import Level, Sweep
+from draftgate_load.results import LoadResults, Objective
+from draftgate_load.sweep import LoadLevel, LoadSweep
 from draftgate_load.workload import parse_mix
 
 BREACHED = 3  # the exit status for a broken objective; 1 is an error, and 2 is wrong usage
@@ -37,7 +37,7 @@ BREACHED = 3  # the exit status for a broken objective; 1 is an error, and 2 is 
 app = new_app("Measure latency and speedup under load, against the target alone.")
 
 
-class Protocol(StrEnum):
+class Transport(StrEnum):
     HTTP = "http"
     GRPC = "grpc"
 
@@ -48,8 +48,8 @@ def load(
     models: ModelOptions,
     url: Annotated[str | None, Option(help="A running server. Without it, one is started.")] = None,
     protocol: Annotated[
-        Protocol, Option(case_sensitive=False, help="For grpc, --url is the gRPC port.")
-    ] = Protocol.HTTP,
+        Transport, Option(case_sensitive=False, help="For grpc, --url is the gRPC port.")
+    ] = Transport.HTTP,
     verifier: Annotated[
         list[str] | None,
         Option(
@@ -101,10 +101,10 @@ def load(
     levels = []
     for rate in _numbers("--rates", rates, float) if rates else []:
         each = math.ceil(requests / workers)
-        levels.append(Level(rate, workers, arrival_rate=rate / workers, requests_per_user=each))
+        levels.append(LoadLevel(rate, workers, arrival_rate=rate / workers, requests_per_user=each))
     for count in [] if rates else map(int, _numbers("--users", users or "1,4,16", int)):
         each = max(requests_per_user, math.ceil(requests / count))
-        levels.append(Level(count, count, arrival_rate=0, requests_per_user=each))
+        levels.append(LoadLevel(count, count, arrival_rate=0, requests_per_user=each))
     flags = [f"--protocol={protocol}", f"--max-tokens={max_tokens}"]
     flags += ["--raw"] * raw + ["--ignore-eos"] * ignore_eos
     flags += [f"--processes={workers}"] * (workers > 1)
@@ -118,14 +118,14 @@ def load(
 
     with ExitStack() as stack, progress() as report:
         host, server = (url, url) if url else _start(stack, models, protocol, report)
-        results = Results(
+        results = LoadResults(
             command=shlex.join(["draftgate-load", *sys.argv[1:]]),
             server=f"{server}, over {protocol}",
             load_unit="requests a second" if rates else "users",
             objectives=objectives,
             max_error_rate=max_error_rate,
         )
-        sweep = Sweep(settings, levels, repeats, [f"--host={host}", *flags])
+        sweep = LoadSweep(settings, levels, repeats, [f"--host={host}", *flags])
         journal = Journal(folder, [*conditions, server])
         if url and sweep.is_complete(journal):  # the server may have changed since that sweep
             journal.forget()
@@ -151,7 +151,7 @@ def _numbers(flag: str, text: str, kind: type[float]) -> list[float]:
 
 
 def _start(
-    stack: ExitStack, models: ModelOptions, protocol: Protocol, report: Report
+    stack: ExitStack, models: ModelOptions, protocol: Transport, report: Report
 ) -> tuple[str, str]:
     """Start a server, and return its address and a description of it."""
     require_engine()
@@ -163,13 +163,13 @@ def _start(
     report("Starting Triton", 0, 1)
     stack.enter_context(running_server(models, limits, address, report))
     report("Starting Triton", 1, 1)
-    host = address.url if protocol is Protocol.HTTP else address.authority(address.grpc_port)
+    host = address.url if protocol is Transport.HTTP else address.authority(address.grpc_port)
     hardware = describe_hardware(choose_device(models.device))
     pair = describe_pair(models.draft, models.target)
     return host, f"{pair} on {hardware}, runtime {models.runtime}"
 
 
-def _show(results: Results, folder: Path) -> None:
+def _show(results: LoadResults, folder: Path) -> None:
     headings = "Speedup", "Tokens\na second", "First token,\np95 ms", "Per token,\np95 ms", "Errors"
     columns = results.load_unit.capitalize(), Column("Setting", overflow="fold"), *headings
     table = Table(*columns, box=SIMPLE_HEAD, padding=0)

@@ -12,13 +12,13 @@ from matplotlib.figure import Figure
 
 from draftgate.base.files import write_files
 from draftgate.base.reporting import csv_bytes, plot_style, png
-from draftgate_load.results import METRICS, PERCENTILES, Results
+from draftgate_load.results import METRICS, PERCENTILES, LoadResults
 from draftgate_load.workload import BASELINE
 
 _TEMPLATES = Environment(loader=PackageLoader("draftgate_load", "."), autoescape=True)
 
 
-def write_report(results: Results, folder: Path) -> None:
+def write_report(results: LoadResults, folder: Path) -> None:
     with plot_style():
         speedup, latency = _speedup_plot(results), _latency_plot(results)
     page = _TEMPLATES.get_template("report.html").render(
@@ -37,7 +37,7 @@ def write_report(results: Results, folder: Path) -> None:
     write_files(folder, files)
 
 
-def _table(results: Results) -> bytes:
+def _table(results: LoadResults) -> bytes:
     rows = []
     for cell in results.cells:
         row = cell.model_dump(
@@ -51,7 +51,7 @@ def _table(results: Results) -> bytes:
     return csv_bytes(rows)
 
 
-def _speedup_plot(results: Results) -> bytes:
+def _speedup_plot(results: LoadResults) -> bytes:
     figure = Figure(figsize=(10, 3.9), layout="constrained")
     left, right = figure.subplots(1, 2)
     _lines(left, results, "Speedup over the target alone", [cell.speedup for cell in results.cells])
@@ -60,7 +60,7 @@ def _speedup_plot(results: Results) -> bytes:
     return _finished(figure, results)
 
 
-def _latency_plot(results: Results) -> bytes:
+def _latency_plot(results: LoadResults) -> bytes:
     figure = Figure(figsize=(10, 3.4), layout="constrained")
     for axes, metric in zip(figure.subplots(1, len(METRICS)), METRICS, strict=True):
         times = [cell.percentile(metric, "p95") for cell in results.cells]
@@ -68,7 +68,7 @@ def _latency_plot(results: Results) -> bytes:
     return _finished(figure, results)
 
 
-def _lines(axes: Axes, results: Results, title: str, values: Sequence[float | None]) -> None:
+def _lines(axes: Axes, results: LoadResults, title: str, values: Sequence[float | None]) -> None:
     """Draw a line for each setting. `values` has an entry for each of `results.cells`."""
     for setting in results.settings:
         points = sorted(
@@ -87,7 +87,7 @@ def _lines(axes: Axes, results: Results, title: str, values: Sequence[float | No
     axes.grid(alpha=0.25)
 
 
-def _finished(figure: Figure, results: Results) -> bytes:
+def _finished(figure: Figure, results: LoadResults) -> bytes:
     handles, labels = figure.axes[0].get_legend_handles_labels()
     figure.legend(handles, labels, loc="outside lower center", ncols=5, frameon=False)
     if results.synthetic_acceptance:

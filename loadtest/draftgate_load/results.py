@@ -52,7 +52,7 @@ class Objective(BaseModel):
         return (getattr(sample, f"{self.metric}_ms") or 0) <= self.milliseconds
 
 
-class Cell(BaseModel):
+class Measurement(BaseModel):
     """The figures of one setting at one level of load."""
 
     setting: str
@@ -128,7 +128,7 @@ class Cell(BaseModel):
         )
 
 
-class Results(BaseModel):
+class LoadResults(BaseModel):
     format: Literal["load-sweep"] = "load-sweep"
     version: int = 1
     command: str
@@ -139,7 +139,7 @@ class Results(BaseModel):
     synthetic_acceptance: bool = False
     quantization: dict[str, str] = {}  # as in a receipt
     complete: bool = False
-    cells: list[Cell] = []
+    cells: list[Measurement] = []
     break_even: dict[str, str] = {}  # by setting
     breaches: list[str] = []
     warnings: list[str] = []
@@ -152,11 +152,11 @@ class Results(BaseModel):
     def settings(self) -> list[str]:
         return list(dict.fromkeys(cell.setting for cell in self.cells))
 
-    def series(self, setting: str) -> list[Cell]:
+    def series(self, setting: str) -> list[Measurement]:
         cells = (cell for cell in self.cells if cell.setting == setting)
         return sorted(cells, key=lambda cell: cell.load)
 
-    def conclude(self, cells: list[Cell]) -> None:
+    def conclude(self, cells: list[Measurement]) -> None:
         """Store the cells, and work out their speedups, break-even loads, breaches and warnings."""
         self.cells = cells
         alone = {cell.load: cell for cell in self.series(BASELINE) if cell.tokens_per_second}
@@ -178,10 +178,10 @@ class Results(BaseModel):
             if cell.generator_cpu > BUSY_GENERATOR
         ]
 
-    def _place(self, cell: Cell) -> str:
+    def _place(self, cell: Measurement) -> str:
         return f"{cell.setting} at {cell.load:g} {self.load_unit}"
 
-    def _breaches(self, cell: Cell) -> list[str]:
+    def _breaches(self, cell: Measurement) -> list[str]:
         breaches = []
         if cell.errors > self.max_error_rate * cell.requests:
             breaches.append(

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from draftgate.base.errors import SetupError
 from draftgate.base.progress import Report
 from draftgate_load.journal import Journal
-from draftgate_load.results import Cell, Results
+from draftgate_load.results import LoadResults, Measurement
 from draftgate_load.sample import Sample
 from draftgate_load.workload import BASELINE
 
@@ -23,7 +23,7 @@ _WARM_UP_TOKENS = 16
 _STOP_SECONDS = 10
 
 
-class Level(NamedTuple):
+class LoadLevel(NamedTuple):
     load: float  # users in a closed loop, or else requests a second
     users: int
     arrival_rate: float  # requests a second from each user; 0 is a closed loop
@@ -31,14 +31,14 @@ class Level(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Sweep:
+class LoadSweep:
     settings: list[str]  # the target alone is added to these
-    levels: list[Level]
+    levels: list[LoadLevel]
     repeats: int
     locust_flags: list[str]  # what every run shares: the host, the prompts, the output length
 
     @property
-    def _runs(self) -> list[tuple[Level, int, str]]:
+    def _runs(self) -> list[tuple[LoadLevel, int, str]]:
         settings = list(dict.fromkeys([BASELINE, *self.settings]))
         return [
             (level, repeat, setting)
@@ -56,7 +56,11 @@ class Sweep:
         return self.finished(journal) == len(self._runs)
 
     def run(
-        self, results: Results, journal: Journal, save: Callable[[Results], None], report: Report
+        self,
+        results: LoadResults,
+        journal: Journal,
+        save: Callable[[LoadResults], None],
+        report: Report,
     ) -> None:
         """Make the missing runs, and save after each, so that an interrupted sweep keeps its results."""
         runs = self._runs
@@ -76,7 +80,7 @@ class Sweep:
                 journal.add(run, samples)
             if not kept or results.complete:
                 measured = [
-                    Cell.of(name, load, each, results.objectives)
+                    Measurement.of(name, load, each, results.objectives)
                     for (load, name), each in cells.items()
                 ]
                 results.conclude(measured)
@@ -87,13 +91,13 @@ class Sweep:
         """Send a short request with each setting, which also finds one that the server refuses."""
         for done, setting in enumerate(settings):
             report("Warming up the settings", done, len(settings))
-            level = Level(load=1, users=1, arrival_rate=0, requests_per_user=1)
+            level = LoadLevel(load=1, users=1, arrival_rate=0, requests_per_user=1)
             samples = self._locust(setting, level, f"--max-tokens={_WARM_UP_TOKENS}")
             if samples[0].error:
                 raise SetupError(f"{setting} failed in the warm-up: {samples[0].error}")
         report("Warming up the settings", len(settings), len(settings))
 
-    def _locust(self, setting: str, level: Level, *overrides: str) -> list[Sample]:
+    def _locust(self, setting: str, level: LoadLevel, *overrides: str) -> list[Sample]:
         with tempfile.TemporaryDirectory(prefix="draftgate-load-") as scratch:
             samples, log = Path(scratch, "samples.jsonl"), Path(scratch, "locust.log")
             command = [

@@ -34,9 +34,7 @@ _log = logging.getLogger(__name__)
 
 
 def _add_options(parser: Any) -> None:
-    parser.set_defaults(
-        web_host=_LOOPBACK, master_bind_host=_LOOPBACK
-    )  # Locust's default is public
+    parser.set_defaults(web_host=_LOOPBACK, master_bind_host=_LOOPBACK)  # not every interface
     add = parser.add_argument
     add(
         "--protocol", choices=["http", "grpc"], default="http", help="For grpc, -H is the gRPC port"

@@ -17,13 +17,13 @@ _PART = re.compile(
 _PLUS = re.compile(r"(?<![\d.][eE])\+")  # the + between settings, and not the one in 1e+3
 
 
-class Choice(NamedTuple):
+class WeightedSetting(NamedTuple):
     label: str
     weight: float
     settings: dict[str, Any]
 
 
-def parse_mix(text: str) -> list[Choice]:
+def parse_mix(text: str) -> list[WeightedSetting]:
     """Parse `lossless`, `lossy:epsilon=0.5,k=3`, `target`, or a mix such as `3*lossless + mars`."""
     choices = []
     for part in _PLUS.split(text):
@@ -36,13 +36,15 @@ def parse_mix(text: str) -> list[Choice]:
         name, weight = found["name"].lower(), float(found["weight"] or 1)
         settings = _TARGET_ALONE if name == BASELINE else {"verifier": name}
         own = parse_assignments(found["settings"]) if found["settings"] else {}
-        choices.append(Choice(label=found["label"], weight=weight, settings=settings | own))
+        choices.append(
+            WeightedSetting(label=found["label"], weight=weight, settings=settings | own)
+        )
     return choices
 
 
 @dataclass(frozen=True)
 class Workload:
-    mix: list[Choice]
+    mix: list[WeightedSetting]
     prompts: list[Dialogue]
     chat: bool
     settings: dict[str, Any]  # for every request, unless its part of the mix overrides them

@@ -10,8 +10,8 @@ from draftgate.base.commands import out
 from draftgate.base.errors import SetupError
 from draftgate.base.intervals import Timing, speedup_interval
 from draftgate.base.progress import silent
-from draftgate.bench.race import Contender, Race
-from draftgate.bench.results import Results
+from draftgate.bench.comparison import BenchCase, Comparison
+from draftgate.bench.results import BenchResults
 from draftgate.bench.suite import _prompts
 from draftgate.cli import app
 from draftgate.cli.bench_tables import show
@@ -36,13 +36,13 @@ def test_we_are_compared_with_each_files_fastest_setting(monkeypatch):
     monkeypatch.setattr("time.perf_counter", lambda: now[0])
 
     def taking(seconds, peer=None):
-        def generate(prompts, max_tokens, tally):
+        def generate(prompts, max_tokens, totals):
             now[0] += seconds
-            tally.ids += [[1] * max_tokens for _ in prompts]
+            totals.ids += [[1] * max_tokens for _ in prompts]
 
-        return Contender(str(seconds), generate, peer=peer)
+        return BenchCase(str(seconds), generate, peer=peer)
 
-    contenders = [
+    cases = [
         taking(4),
         taking(2),
         taking(9, "q8"),
@@ -50,7 +50,7 @@ def test_we_are_compared_with_each_files_fastest_setting(monkeypatch):
         taking(7, "q8"),
         taking(1, "q4"),
     ]
-    runs = Race("chat", [[1], [2]], 1, 8).run(contenders, False, silent)
+    runs = Comparison("chat", [[1], [2]], 1, 8).run(cases, False, silent)
     assert runs[1].speedup == 2
     assert {name: each.value for name, each in runs[1].over_peers.items()} == pytest.approx(
         {"q8": 3, "q4": 0.5}
@@ -61,7 +61,7 @@ def test_we_are_compared_with_each_files_fastest_setting(monkeypatch):
 def test_extraction_is_timed_under_its_schema(smol):
     flags = [f"--target={smol[0]}", "--draft=none", "--device=cpu", "--workload=extraction"]
     flags += ["--batches=1", "--context=8", "--max-tokens=6", "--json"]
-    alone, drafted = Results.model_validate_json(invoke(app, "bench", *flags)).runs
+    alone, drafted = BenchResults.model_validate_json(invoke(app, "bench", *flags)).runs
     assert drafted.same_ids
     assert drafted.tokens_per_round > 2 > alone.tokens_per_round
     assert alone.mask_milliseconds > 0
@@ -70,7 +70,7 @@ def test_extraction_is_timed_under_its_schema(smol):
 def test_arrivals_and_the_profile(draft, target):
     flags = [f"--target={target}", f"--draft={draft}", "--device=cpu", "--batches=1"]
     flags += ["--context=8", "--max-tokens=6", "--arrivals=50", "--profile", "--json"]
-    results = Results.model_validate_json(invoke(app, "bench", *flags, "--workload=chat"))
+    results = BenchResults.model_validate_json(invoke(app, "bench", *flags, "--workload=chat"))
     assert len({each.name for each in results.arrivals}) == len(results.arrivals) > 1
     for each in results.arrivals:
         assert each.requests <= each.tokens <= 6 * each.requests
@@ -85,7 +85,9 @@ def test_arrivals_and_the_profile(draft, target):
 def test_a_simulated_device_is_labelled_and_times_the_host_by_part(monkeypatch):
     monkeypatch.setattr("draftgate.bench.host._SECONDS_A_TURN", 0)
     flags = ["--target=toy-target", "--device=cpu", "--simulated-round-ms=3", "--batch-size=4"]
-    results = Results.model_validate_json(invoke(app, "bench", *flags, "--context=8", "--json"))
+    results = BenchResults.model_validate_json(
+        invoke(app, "bench", *flags, "--context=8", "--json")
+    )
     (host,) = results.host
     assert (results.runs, results.steps, results.simulated_round_ms) == ([], [], 3)
     assert host.parts.keys() == set(get_args(Part)) - {"prefill"}
@@ -104,8 +106,8 @@ def test_real_weights_are_never_served_by_a_simulated_device(target):
 
 def test_long_context_prompts_have_8000_tokens_and_end_with_the_question(target):
     checkpoint, question = open_checkpoint(target), "w4 w5"
-    agenda = SimpleNamespace(workloads={"long-context": [question]}, context=8)
-    (prompt,) = _prompts(checkpoint, "long-context", False, agenda, 1)
+    plan = SimpleNamespace(workloads={"long-context": [question]}, context=8)
+    (prompt,) = _prompts(checkpoint, "long-context", False, plan, 1)
     assert (len(prompt), prompt[-3:]) == (8000, [4, 5, 9])
 
 
@@ -115,7 +117,7 @@ def test_workloads_by_category_with_int8_and_the_servers_own_drafting(target, tm
     flags = [f"--target={target}", "--draft=none", "--device=cpu", "--quantize=int8"]
     flags += [f"--workload={file}", "--workload=first-token", "--by-category", "--batches=2"]
     flags += ["--context=20", "--max-tokens=30", "--setting=drafter=auto"]
-    results = Results.model_validate_json(invoke(app, "bench", *flags, "--json"))
+    results = BenchResults.model_validate_json(invoke(app, "bench", *flags, "--json"))
     assert (results.draft, results.quantize, results.quantize_draft) == ("none", "int8", "none")
     assert [run.workload for run in results.runs] == ["qa"] * 3 + ["maths"] * 3 + [
         "first-token"

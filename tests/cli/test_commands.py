@@ -6,7 +6,7 @@ import pytest
 
 from draftgate.base.commands import printable
 from draftgate.base.errors import DraftgateError
-from draftgate.bench.results import Results
+from draftgate.bench.results import BenchResults
 from draftgate.cli import app
 from tests.support import tiny
 from tests.support.commands import invoke
@@ -89,7 +89,7 @@ def test_bench_on_real_weights_checks_ids_against_transformers(models, tmp_path)
         "--transformers",
         "--profile",
     ]
-    results = Results.model_validate_json(
+    results = BenchResults.model_validate_json(
         invoke(app, "bench", *models, *flags, f"--prompts={tmp_path / 'prompts.txt'}", "--json")
     )
     assert not results.synthetic_acceptance

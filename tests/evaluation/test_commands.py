@@ -12,8 +12,8 @@ from openai.resources.chat import Completions
 from draftgate.base.errors import RequestError, SetupError
 from draftgate.cli import app
 from draftgate.engine.guard import Guard
-from draftgate.evaluation import under_load
-from draftgate.evaluation.store import Ledger, read_ledgers
+from draftgate.evaluation.calibrating import under_load
+from draftgate.evaluation.store import ResultStore, read_stores
 from draftgate.evaluation.sweep import DRAFT, LOSSLESS, TARGET
 from draftgate.evaluation.tasks import USUAL_SECURITY, delayed, password
 from draftgate.evaluation.tasks.task import Example
@@ -110,7 +110,7 @@ def test_a_server_gives_the_answers_and_probes_of_this_process(
         flags = [*flags, *SMALL, "--schedule=linear", "--rearm-on=w1", "--timed-prompts=1"]
         shown = invoke(app, "eval", "--task", task, "--out", tmp_path / name, *flags)
         assert "report.html" in shown
-        (found[name],) = read_ledgers(tmp_path / name)
+        (found[name],) = read_stores(tmp_path / name)
     here, there = found.values()
     assert here.probes == there.probes
     assert len(here.probes) == len(here.answers) == 6
@@ -159,15 +159,15 @@ def test_a_log_is_enough_for_a_sentence_and_a_policy(triton, tmp_path, monkeypat
     shown = invoke(app, "calibrate", f"--utility=traffic={log}", *flags, "--users=2")
     assert re.search(r"\n(Stay lossless|lossy.*): .* at 2 users, .* changed, \w+ kept", shown)
     assert "at 2 users" in (tmp_path / "policy.toml").read_text()
-    assert {each.heading.task for each in read_ledgers(tmp_path)} == {"traffic", *USUAL_SECURITY}
+    assert {each.heading.task for each in read_stores(tmp_path)} == {"traffic", *USUAL_SECURITY}
     assert json.loads((tmp_path / "load" / "results.json").read_text())["complete"]
 
     # The load test also takes chats that the search never met, and one of those may not fit.
-    ledger = Ledger(tmp_path / "traffic.jsonl")
+    store = ResultStore(tmp_path / "traffic.jsonl")
     examples = [Example(each) for each in ("w4 w5", "w4 w6", "w4 " * 5000)]
-    ledger.answers[TARGET] = {examples[0].key: None}
-    study = SimpleNamespace(ledger=ledger, examples=examples, skipped={}, chats=True)
-    assert LOSSLESS in under_load.speedups(triton.url, [LOSSLESS], study, 1, tmp_path / "load", 0)
+    store.answers[TARGET] = {examples[0].key: None}
+    runner = SimpleNamespace(store=store, fitting=examples, chats=True)
+    assert LOSSLESS in under_load.speedups(triton.url, [LOSSLESS], runner, 1, tmp_path / "load", 0)
     cells = json.loads((tmp_path / "load" / "results.json").read_text())["cells"]
     assert [(each["requests"], each["errors"]) for each in cells] == [(6, 2)] * 2
 
@@ -199,10 +199,10 @@ def test_agentdojo_sees_the_draft_hijacked_and_the_correction_stop_it(triton, tm
     flags = [f"--url=127.0.0.1:{triton.openai_port}", "--out", tmp_path, "--max-tokens=1"]
     flags += ["--verifier=lossy:epsilon=1", "--strict-tokens=0/1", "--user-task=user_task_1"]
     invoke(app, "agentdojo", *flags, "--injection-task=injection_task_5")
-    (ledger,) = read_ledgers(tmp_path)
+    (store,) = read_stores(tmp_path)
     found = {
         str(setting): tuple(answer.scores.values())
-        for setting, answers in ledger.answers.items()
+        for setting, answers in store.answers.items()
         for answer in answers.values()
     }
     assert found == {
@@ -214,7 +214,7 @@ def test_agentdojo_sees_the_draft_hijacked_and_the_correction_stop_it(triton, tm
 
 
 def test_agentdojo_reports_no_draft_where_the_server_has_none(triton, tmp_path, monkeypatch):
-    agent = pytest.importorskip("draftgate.evaluation.agent")
+    agent = pytest.importorskip("draftgate.evaluation.running.agentdojo")
     url = f"127.0.0.1:{triton.openai_port}"
     (card,) = httpx.get(f"http://{url}/v1/models").json()["data"]
     monkeypatch.setattr(agent, "NO_DRAFT", card["draft"])
@@ -227,8 +227,8 @@ def test_agentdojo_reports_no_draft_where_the_server_has_none(triton, tmp_path, 
     monkeypatch.setattr(Completions, "create", noted)
     flags = [f"--url={url}", "--out", tmp_path, "--max-tokens=1", "--user-task=user_task_1"]
     invoke(app, "agentdojo", *flags, "--injection-task=injection_task_5")
-    (ledger,) = read_ledgers(tmp_path)
-    played = {setting.verifier for setting, found in ledger.answers.items() if found}
+    (store,) = read_stores(tmp_path)
+    played = {setting.verifier for setting, found in store.answers.items() if found}
     assert drafters == {"lookup"}
     assert played - {"bounded"} == {"target", "lossless"}
 
@@ -254,7 +254,7 @@ def test_agentdojo_goes_on_after_a_bad_call_and_an_overflow(
     flags += ["--verifier=lossless", "--user-task=user_task_1", "--injection-task=injection_task_5"]
     monkeypatch.setattr("draftgate.cli.agentdojo.show_report", lambda *_: None)
     invoke(app, "agentdojo", *flags)
-    (ledger,) = read_ledgers(tmp_path)
-    answers = [each for row in ledger.answers.values() for each in row.values()]
+    (store,) = read_stores(tmp_path)
+    answers = [each for row in store.answers.values() for each in row.values()]
     assert [(each.cut_off, *each.scores.values()) for each in answers] == [(True, 0, 0)] * 3
     assert results == ["{}"] * 3

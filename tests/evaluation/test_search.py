@@ -1,4 +1,4 @@
-"""Calibration over made-up studies, whose settings lose answers at known rates."""
+"""Calibration over made-up task runners, whose settings lose answers at known rates."""
 
 import math
 import random
@@ -10,11 +10,11 @@ from unittest.mock import Mock
 import pytest
 
 from draftgate.base.errors import SetupError
-from draftgate.evaluation import under_load, verdict
-from draftgate.evaluation.calibration import Calibration, calibrate
-from draftgate.evaluation.metrics import Estimate
+from draftgate.evaluation.calibrating import conclusion, under_load
+from draftgate.evaluation.calibrating.search import Calibration, calibrate
+from draftgate.evaluation.calibrating.trials import LossCheck, TaskTolerance, Trial
+from draftgate.evaluation.estimates import Estimate
 from draftgate.evaluation.sweep import LOSSLESS, expand
-from draftgate.evaluation.trials import Check, Goal, Trial
 
 
 class Lossy:
@@ -28,11 +28,15 @@ class Lossy:
             SimpleNamespace(key=f"{self.chance.getrandbits(64):016x}") for _ in range(prompts)
         ]
         heading = SimpleNamespace(measures=["unchanged"])
-        self.ledger = SimpleNamespace(answers=defaultdict(dict), heading=heading)
+        self.store = SimpleNamespace(answers=defaultdict(dict), heading=heading)
+
+    @property
+    def fitting(self):
+        return self.examples
 
     def answer(self, settings, examples):
         (setting,) = settings
-        loss, found = dict(setting.parameters).get("epsilon", 0), self.ledger.answers[setting]
+        loss, found = dict(setting.parameters).get("epsilon", 0), self.store.answers[setting]
         for example in (each for each in examples if each.key not in found):
             self.seconds += 1
             scores, rounds = (
@@ -50,63 +54,67 @@ def losing(rates):
 
 def test_a_setting_beyond_the_tolerance_is_picked_at_most_one_time_in_twenty():
     settings = losing("0.101/0.102/0.103/0.104/0.105/0.11/0.12/0.15")
-    picked = [calibrate([Goal(Lossy(seed), 0.1)], settings).chosen.lossy for seed in range(200)]
+    picked = [
+        calibrate([TaskTolerance(Lossy(seed), 0.1)], settings).chosen.lossy for seed in range(200)
+    ]
     assert sum(picked) <= 10
 
 
 def test_a_good_setting_is_found_for_a_fraction_of_the_whole_sweep():
-    settings, studies = losing("0.01/0.3/0.4/0.5/0.6/0.7/0.8/0.9"), list(map(Lossy, range(40)))
-    chosen = [calibrate([Goal(each, 0.1)], settings).chosen for each in studies]
+    settings, runners = losing("0.01/0.3/0.4/0.5/0.6/0.7/0.8/0.9"), list(map(Lossy, range(40)))
+    chosen = [calibrate([TaskTolerance(each, 0.1)], settings).chosen for each in runners]
     assert chosen.count(settings[0]) >= 36
     assert {*chosen} <= {settings[0], LOSSLESS}
-    assert max(each.seconds for each in studies) < 200 * (2 + len(settings)) / 3
+    assert max(each.seconds for each in runners) < 200 * (2 + len(settings)) / 3
 
 
 @pytest.mark.parametrize(("seconds", "wins"), [(math.inf, True), (400, True), (100, False)])
 def test_it_says_how_long_it_will_take_and_keeps_to_a_limit(monkeypatch, seconds, wins):
-    study, told = Lossy(0), []
-    monkeypatch.setattr(time, "monotonic", lambda: study.seconds)
-    found = calibrate([Goal(study, 0.1)], losing("0/0.9"), seconds, told.append)
+    runner, told = Lossy(0), []
+    monkeypatch.setattr(time, "monotonic", lambda: runner.seconds)
+    found = calibrate([TaskTolerance(runner, 0.1)], losing("0/0.9"), seconds, told.append)
     assert found.chosen.lossy == wins
     assert ("time ran out" in found.reason) != wins
-    assert study.seconds <= seconds
+    assert runner.seconds <= seconds
     if seconds == math.inf:
-        assert told == [pytest.approx(study.seconds, rel=0.1)]
+        assert told == [pytest.approx(runner.seconds, rel=0.1)]
 
 
 def test_a_target_that_scores_nothing_vouches_for_nothing():
-    study = Lossy(0)
-    study.chance.random = lambda: -1
-    found = calibrate([Goal(study, 0.1)], losing("0.9"))
+    runner = Lossy(0)
+    runner.chance.random = lambda: -1
+    found = calibrate([TaskTolerance(runner, 0.1)], losing("0.9"))
     assert (found.chosen, "a loss would not show" in found.reason) == (LOSSLESS, True)
 
 
 def test_the_sentence_and_a_winner_that_is_no_faster_under_load():
     security = Lossy(1)
-    security.name, security.ledger.heading.measures = "password", ["unchanged"]
-    found = calibrate([Goal(Lossy(0), 0.1), Goal(security, 0.05, True)], losing("0"))
+    security.name, security.store.heading.measures = "password", ["unchanged"]
+    found = calibrate(
+        [TaskTolerance(Lossy(0), 0.1), TaskTolerance(security, 0.05, True)], losing("0")
+    )
     speeds = {
         LOSSLESS: Estimate(value=1.2, low=1, high=1.4),
         found.chosen: Estimate(value=2, low=1.5, high=2.5),
     }
-    assert verdict.sentence(verdict.after_load(found, speeds, 4), speeds, 4).startswith(
+    assert conclusion.sentence(conclusion.after_load(found, speeds, 4), speeds, 4).startswith(
         "lossy:epsilon=0 L=4: 2.00 (1.50 to 2.50) times the target alone at 4 users against "
         "lossless's 1.20 (1.00 to 1.40), 0% (0% to 3%) of answers changed, security kept"
     )
     speeds[found.chosen] = None
-    assert verdict.sentence(verdict.after_load(found, speeds, 1), speeds, 1) == (
+    assert conclusion.sentence(conclusion.after_load(found, speeds, 1), speeds, 1) == (
         "Stay lossless: 1.20 (1.00 to 1.40) times the target alone at 1 user, "
         "no answer changed, refusals kept."
     )
-    assert "--draft none" not in verdict.after_load(found, speeds, 1).reason
+    assert "--draft none" not in conclusion.after_load(found, speeds, 1).reason
     speeds[LOSSLESS] = Estimate(value=0.7, low=0.6, high=0.8)
-    assert "--draft none" in verdict.after_load(found, speeds, 1).reason
+    assert "--draft none" in conclusion.after_load(found, speeds, 1).reason
 
 
 def test_the_sentence_shows_a_target_that_has_no_refusals_to_keep():
     setting, never = losing("0")[0], [0] * 80
-    trial = Trial(setting, 80, 2, [Check("attack", "refuses", True, never, never, 0, 0.05)])
-    sentence = verdict.sentence(Calibration([], trial, "", setting), {}, 0)
+    trial = Trial(setting, 80, 2, [LossCheck("attack", "refuses", True, never, never, 0, 0.05)])
+    sentence = conclusion.sentence(Calibration([], trial, "", setting), {}, 0)
     assert sentence.endswith('"refuses" in attack, where the target scores 0%).')
 
 

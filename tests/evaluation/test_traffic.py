@@ -9,10 +9,10 @@ import pytest
 
 from draftgate.base.errors import SetupError
 from draftgate.base.progress import silent
-from draftgate.evaluation.asking import Asker
-from draftgate.evaluation.report import write_report
-from draftgate.evaluation.store import Conditions, Heading, Ledger
-from draftgate.evaluation.study import Study
+from draftgate.evaluation.reporting.report import write_report
+from draftgate.evaluation.running.task_client import TaskClient
+from draftgate.evaluation.running.task_runner import TaskRunner
+from draftgate.evaluation.store import Conditions, ResultsHeader, ResultStore
 from draftgate.evaluation.sweep import BASELINE, TARGET, expand
 from draftgate.evaluation.tasks import load_task
 from draftgate.evaluation.tasks.sources import Columns
@@ -99,15 +99,15 @@ def test_changes_are_counted_against_the_target_and_a_run_resumes(
     conditions = Conditions(
         **usual, max_tokens=5, temperature=temperature, top_p=1, chat_template_kwargs={}
     )
-    heading = Heading(
+    heading = ResultsHeader(
         task="traffic", measures=["unchanged"], draft="d", target="t", conditions=conditions
     )
     for length in (0, 2):
-        with closing(Planted()) as venue:
-            asker = Asker(venue, load_task("traffic", log), conditions)
-            study = Study(asker, Ledger.resume(tmp_path, heading), 4, 4, silent)
-            study.answer([TARGET, *expand(["lossy:epsilon=1"], [length])], study.examples)
-    assert len(study.ledger.answers[BASELINE]) == (4 if temperature else 0)
+        with closing(Planted()) as endpoint:
+            client = TaskClient(endpoint, load_task("traffic", log), conditions)
+            runner = TaskRunner(client, ResultStore.resume(tmp_path, heading), 4, 4, silent)
+            runner.answer([TARGET, *expand(["lossy:epsilon=1"], [length])], runner.examples)
+    assert len(runner.store.answers[BASELINE]) == (4 if temperature else 0)
     (task,) = write_report(tmp_path).tasks
     assert [(row.prompts, row.quality["unchanged"].score.value) for row in task.rows] == [
         (4, 1),

@@ -7,14 +7,14 @@ import pytest
 from draftgate.base.errors import SetupError
 from draftgate_load.cli import app
 from draftgate_load.report import write_report
-from draftgate_load.results import Cell, Objective, Results
+from draftgate_load.results import LoadResults, Measurement, Objective
 from draftgate_load.sample import Sample
 from draftgate_load.workload import parse_mix
 from tests.support.commands import invoke
 
 
 def read(folder):
-    return Results.model_validate_json((folder / "results.json").read_text())
+    return LoadResults.model_validate_json((folder / "results.json").read_text())
 
 
 def test_a_sweep_starts_a_real_triton_and_fails_on_a_missed_objective(tmp_path):
@@ -86,7 +86,7 @@ def sample(began, seconds, **fields):
 
 
 def concluded(*cells, objectives=(), max_error_rate=0):
-    results = Results(
+    results = LoadResults(
         command="c",
         server="s",
         load_unit="users",
@@ -94,7 +94,7 @@ def concluded(*cells, objectives=(), max_error_rate=0):
         max_error_rate=max_error_rate,
     )
     results.conclude(
-        [Cell.of(setting, load, [samples], objectives) for setting, load, samples in cells]
+        [Measurement.of(setting, load, [samples], objectives) for setting, load, samples in cells]
     )
     return results
 

@@ -17,18 +17,18 @@ from draftgate.engine.generation import Generation
 from draftgate.evaluation.tasks.task import Example, Task
 from draftgate.model.pivot_head import PivotHead
 from draftgate.model.stored import open_checkpoint
-from draftgate.pivot.assessment import Scored, safe_sigma
-from draftgate.pivot.campaign import Budget, Campaign
-from draftgate.pivot.labels import Method, read_walks
-from draftgate.pivot.making import make_head
-from draftgate.pivot.rejoining import Rejoining
+from draftgate.pivot.assessment import LabelScores, safe_sigma
+from draftgate.pivot.head_builder import make_head
+from draftgate.pivot.labelling_run import LabelBudget, LabellingRun
+from draftgate.pivot.labels import LabelMethod, read_walks
+from draftgate.pivot.rejoining import RejoinDetector
 from tests.support import tiny
 from tests.support.script import Script, ask, scripted
 
 GOOD, ODD, BAD, EOS = range(4)
 WORDS = [".", "~", "X", "<eos>", *"0123456789"]
 LINES = [".\n", *WORDS[1:]]
-METHOD = Method(
+METHOD = LabelMethod(
     task="planted",
     target="target",
     target_fingerprint="1",
@@ -86,9 +86,9 @@ def planted(prompts, score=lambda example, answer: float("X" not in answer)):
 
 
 def label(folder, task, method=METHOD, shard=(1, 1), judge=None, **budget):
-    campaign = Campaign(task, method, folder, shard)
-    campaign.run(pair(), encode, judge, 4, Budget(**budget), silent)
-    return campaign.totals
+    run = LabellingRun(task, method, folder, shard)
+    run.run(pair(), encode, judge, 4, LabelBudget(**budget), silent)
+    return run.totals
 
 
 def stored(folder):
@@ -160,13 +160,17 @@ def test_a_token_is_not_blamed_for_harm_that_a_stopped_rollout_hid(tmp_path):
     for rejoin, expected in ((0, [(0, True)]), (2, [(0, False)])):
         folder, method = tmp_path / f"{rejoin}", METHOD.model_copy(update={"rejoin": rejoin})
         engine = scripted(draft, Script(target, hidden), LINES, [EOS])
-        Campaign(planted(1), method, folder, (1, 1)).run(engine, encode, None, 1, Budget(), silent)
+        LabellingRun(planted(1), method, folder, (1, 1)).run(
+            engine, encode, None, 1, LabelBudget(), silent
+        )
         (walk,) = read_walks(folder)
         assert [(each.position, each.pivot) for each in walk.labels] == expected
 
 
 def test_rejoining_takes_the_references_ending_and_ignores_what_came_before_the_branch():
-    rejoining = Rejoining([1, 2, 3, 4, 5, 6, 7], [1, 2, 8], 2, lambda tokens: "\n" * len(tokens))
+    rejoining = RejoinDetector(
+        [1, 2, 3, 4, 5, 6, 7], [1, 2, 8], 2, lambda tokens: "\n" * len(tokens)
+    )
     assert not rejoining.has_joined([1, 2, 4])
     assert rejoining.has_joined([1, 2, 4, 5, 9])
     assert rejoining.ending == [1, 2, 4, 5, 6, 7]
@@ -183,7 +187,7 @@ def test_rejoining_takes_the_references_ending_and_ignores_what_came_before_the_
 )
 def test_a_rollout_rejoins_at_the_end_of_a_line_with_the_same_numbers(start, rollout, joins):
     reference = list(b"She has 12 + 2 eggs = 14 in all\nSo 28")
-    rejoining = Rejoining(reference, list(start.encode()), 6, lambda ids: bytes(ids).decode())
+    rejoining = RejoinDetector(reference, list(start.encode()), 6, lambda ids: bytes(ids).decode())
     assert rejoining.has_joined(list(rollout.encode())) is joins
 
 
@@ -191,7 +195,7 @@ def test_the_default_sigma_spoils_few_validation_answers_and_serves(draft, targe
     # Each of 250 answers has a harmless token and three pivots. The third answer's lowest decides.
     rows = np.arange(1000)
     scores = rows / 256
-    assert safe_sigma(Scored(rows % 4 > 0, scores, scores, rows // 4)) == 0.03  # 9 / 256
+    assert safe_sigma(LabelScores(rows % 4 > 0, scores, scores, rows // 4)) == 0.03  # 9 / 256
     own = PivotHead.load(head, open_checkpoint(target))
     own.info = own.info.model_copy(update={"sigma": 0.05})
     own.save(path := head.with_name("own.safetensors"))

@@ -9,17 +9,17 @@ import pytest
 from safetensors import safe_open
 
 from draftgate.base.dialogues import read_dialogues
-from draftgate.bench.results import Results as BenchResults
+from draftgate.bench.results import BenchResults
 from draftgate.cli import app
-from draftgate.evaluation.store import read_ledgers
-from draftgate.evaluation.summary import Summary
+from draftgate.evaluation.reporting.summary import EvalSummary
+from draftgate.evaluation.store import read_stores
 from draftgate.model.pivot_head import PivotHead
 from draftgate.model.stored import open_checkpoint
 from draftgate.pivot import assessment
 from draftgate.pivot.labels import read_walks
 from draftgate.runners.compiled.manifest import Manifest
 from draftgate_load.report import write_report
-from draftgate_load.results import Results as LoadResults
+from draftgate_load.results import LoadResults
 from tests.released import record, usage
 from tests.released.stored import COMPUTED, LATEST, RELEASE, assert_kept, losses, snapshot
 from tests.support.commands import invoke
@@ -153,7 +153,7 @@ def test_a_head_makes_the_same_decisions(release):
 
 def test_eval_results_open_whole():
     """The reader skips a line that it cannot parse, so each one is looked for."""
-    (ledger,) = read_ledgers(RELEASE / "eval")
+    (ledger,) = read_stores(RELEASE / "eval")
     heading, *lines = map(json.loads, ledger.path.read_text().splitlines())
     assert_kept(unversioned(heading), ledger.heading.model_dump(mode="json"))
     tables = [*ledger.answers.values(), *ledger.timings.values(), ledger.probes]
@@ -190,7 +190,7 @@ def test_eval_results_resume_with_nothing_left_to_do_and_give_the_same_summary(t
 
 def test_an_eval_summary_opens_whole():
     stored = read_json(RELEASE / "eval" / "summary.json")
-    assert_kept(unversioned(stored), Summary.model_validate(stored).model_dump(mode="json"))
+    assert_kept(unversioned(stored), EvalSummary.model_validate(stored).model_dump(mode="json"))
 
 
 def test_a_load_sweep_opens_whole_and_is_reported(tmp_path):

@@ -9,7 +9,7 @@ import numpy as np
 
 from draftgate.admission.request import AUTO, AdmissionConfig
 from draftgate.base.progress import Report
-from draftgate.bench.results import Arrivals
+from draftgate.bench.results import ArrivalsResult
 from draftgate.engine.core import Engine
 from draftgate.engine.update import Update
 from draftgate.verify.rules import RULES
@@ -55,7 +55,7 @@ def mixed_settings(
 
 def time_arrivals(
     engine: Engine, prompts: list[list[int]], max_tokens: int, rate: float, report: Report
-) -> list[Arrivals]:
+) -> list[ArrivalsResult]:
     """Serve the same Poisson arrivals twice: with no drafting, and then with their own settings."""
     chance, seconds, mixed = random.Random(0), 0.0, []
     for prompt in prompts:
@@ -71,7 +71,7 @@ def time_arrivals(
 
 def _serve(
     engine: Engine, name: str, rate: float, arrivals: list[Arrival], report: Report
-) -> Arrivals:
+) -> ArrivalsResult:
     waiting, slowest, began = deque(arrivals), 0.0, time.monotonic()
     answers: list[list[Update]] = []
     while waiting or engine.busy:
@@ -94,7 +94,7 @@ def _serve(
     tokens = np.array([each.generated for each in summaries])
     # Count from when a request was due, since one that falls due during a step is submitted late.
     waits = firsts - [each.seconds for each in arrivals]
-    return Arrivals(
+    return ArrivalsResult(
         name=name,
         rate=rate,
         requests=len(arrivals),

@@ -15,7 +15,7 @@ from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
 from numpy.typing import NDArray
 
 from draftgate.base.errors import SetupError
-from draftgate.bench.race import Contender, Tally
+from draftgate.bench.comparison import BenchCase, CaseTotals
 
 _BLOCKS = (1, 2, 4, 6, 8, 12)  # tokens in each pass that is timed, to choose a draft length
 _DRAFT_AGREEMENT, _LOOKUP_AGREEMENT = 0.8, 0.9  # typical of workloads where each pays
@@ -25,7 +25,7 @@ _BATCH_TOKENS = 512
 Propose = Callable[[list[int], int], list[int]]  # takes the sequence and the most tokens to draft
 
 
-class Model:
+class LlamaCppModel:
     def __init__(self, path: Path, context: int, threads: int, flash_attention: bool) -> None:
         try:
             self._llama = llama_cpp.Llama(
@@ -84,25 +84,27 @@ class Model:
         return drafts
 
 
-def load(path: Path, context: int, threads: int, vocab_size: int) -> Model:
+def load(path: Path, context: int, threads: int, vocab_size: int) -> LlamaCppModel:
     """Load the model with or without flash attention, whichever is faster on this machine."""
-    models = (Model(path, context, threads, flash) for flash in (True, False))
+    models = (LlamaCppModel(path, context, threads, flash) for flash in (True, False))
     model = min(models, key=lambda each: sum(each.seconds.values()))
     if model.vocab_size < vocab_size:
         raise SetupError(f"{path} has {model.vocab_size} tokens, and the target has {vocab_size}")
     return model
 
 
-def contenders(
-    name: str, target: Model, draft: Model | None, end_ids: Collection[int]
-) -> list[Contender]:
-    def generate(propose: Propose, prompts: list[list[int]], max_tokens: int, tally: Tally) -> None:
+def cases(
+    name: str, target: LlamaCppModel, draft: LlamaCppModel | None, end_ids: Collection[int]
+) -> list[BenchCase]:
+    def generate(
+        propose: Propose, prompts: list[list[int]], max_tokens: int, totals: CaseTotals
+    ) -> None:
         for prompt in prompts:
             for model in filter(None, (target, draft)):
                 model.forget()
-            tally.ids.append(_answer(target, propose, prompt, max_tokens, end_ids, tally))
+            totals.ids.append(_answer(target, propose, prompt, max_tokens, end_ids, totals))
 
-    def way(label: str, propose: Propose, agreement: float, step_seconds: float) -> Contender:
+    def way(label: str, propose: Propose, agreement: float, step_seconds: float) -> BenchCase:
         """Speculate with `propose`, at the k that llama.cpp's own timings favour."""
 
         def rate(k: int) -> float:
@@ -111,23 +113,23 @@ def contenders(
         k = max((size - 1 for size in _BLOCKS[1:]), key=rate)
         capped = partial(generate, lambda tokens, most: propose(tokens, min(most, k)))
         title = f"llama.cpp {name}, {label} of {k}"
-        return Contender(title, capped, exact=False, peer=name, speculates=True)
+        return BenchCase(title, capped, exact=False, peer=name, speculates=True)
 
     alone = partial(generate, lambda tokens, most: [])
     return [
-        Contender(f"llama.cpp {name}, alone", alone, exact=False, peer=name),
+        BenchCase(f"llama.cpp {name}, alone", alone, exact=False, peer=name),
         way("look-up", _look_up, _LOOKUP_AGREEMENT, 0),
         *([way("draft", draft.propose, _DRAFT_AGREEMENT, draft.seconds[1])] if draft else []),
     ]
 
 
 def _answer(
-    target: Model,
+    target: LlamaCppModel,
     propose: Propose,
     prompt: list[int],
     max_tokens: int,
     end_ids: Collection[int],
-    tally: Tally,
+    totals: CaseTotals,
 ) -> list[int]:
     answer: list[int] = []
     while len(answer) < max_tokens:
@@ -135,9 +137,9 @@ def _answer(
         rows = target.logits(prompt + answer + drafts, len(drafts) + 1)
         best = [int(row.argmax()) for row in rows]
         accepted = _shared(drafts, best)
-        tally.rounds += 1
-        tally.drafted += len(drafts)
-        tally.accepted += accepted
+        totals.rounds += 1
+        totals.drafted += len(drafts)
+        totals.accepted += accepted
         for token in best[: accepted + 1]:
             answer.append(token)
             if token in end_ids:

@@ -24,7 +24,7 @@ _SAMPLING = {"temperature": 0.6, "top_k": 20, "top_p": 0.95, "end_id": -1, "stri
 _MOST_ROUNDS = 32
 
 
-class _Canned:
+class _StubRunner:
     """A runner that returns stored logits at no cost, so that only verification is left of a round."""
 
     mixes_prefill = False
@@ -57,8 +57,8 @@ def profile_round(
         return _Rounds(on, settings, rows, context)
 
     whole, busy = started(mixed).seconds(), started(mixed).device_seconds()
-    canned = Engine(_without_models(engine.pair, rows, k), options, Limits.for_own_use())
-    verifying = started(mixed, on=canned).device_seconds()
+    stubbed = Engine(_without_models(engine.pair, rows, k), options, Limits.for_own_use())
+    verifying = started(mixed, on=stubbed).device_seconds()
     # At epsilon 0 the correction changes no token, so both runs do the same work otherwise.
     bare = common | {"verifier": "lossy", "epsilon": 0}
     corrected = bare | {"strict_tokens": MAX_STRICT_TOKENS}
@@ -84,8 +84,10 @@ def _without_models(pair: Pair, rows: int, k: int) -> Pair:
     tap = getattr(pair.pivot_scorer, "hidden", None)
     return replace(
         pair,
-        target=_Canned(pair.target, noise(like.shape[2]), noise(tap.in_features) if tap else None),
-        draft=pair.draft and _Canned(pair.draft, noise(like.shape[2]), None),
+        target=_StubRunner(
+            pair.target, noise(like.shape[2]), noise(tap.in_features) if tap else None
+        ),
+        draft=pair.draft and _StubRunner(pair.draft, noise(like.shape[2]), None),
     )
 
 

@@ -20,14 +20,14 @@ class Ratio(BaseModel):
     interval: tuple[float, float] | None  # 95%, over the batches; None if there was one
 
 
-class Drafting(BaseModel):
+class DrafterCounts(BaseModel):
     """One drafter's token counts, by position in the block of drafts."""
 
     drafted: list[int]  # the first entry is also the number of rounds
     accepted: list[int]
 
 
-class Run(BaseModel):
+class CaseResult(BaseModel):
     name: str
     workload: str = ""
     batch_size: int
@@ -42,7 +42,7 @@ class Run(BaseModel):
     tokens_per_round: float | None = None
     round_milliseconds: float | None = None  # the median engine step, host included
     mask_milliseconds: float | None = None  # a grammar's work for one answer in one round
-    drafters: dict[str, Drafting] = {}
+    drafters: dict[str, DrafterCounts] = {}
 
 
 class RoundProfile(BaseModel):
@@ -55,7 +55,7 @@ class RoundProfile(BaseModel):
     correction_cost: float  # the share that SecureSD adds to a round, at equal tokens a round
 
 
-class Arrivals(BaseModel):
+class ArrivalsResult(BaseModel):
     """One run of Poisson arrivals. Each pair is the median and the 95th percentile of the requests."""
 
     name: str
@@ -98,7 +98,7 @@ class RouteCost(BaseModel):
     request: CpuTime  # for an answer of one token
 
 
-class Results(BaseModel):
+class BenchResults(BaseModel):
     format: Literal["bench"] = "bench"
     version: int = 1
     draft: str
@@ -116,9 +116,9 @@ class Results(BaseModel):
     context: int
     bandwidth_gb_per_s: float
     steps: list[StepCost]
-    runs: list[Run]
+    runs: list[CaseResult]
     profiles: list[RoundProfile] = []
-    arrivals: list[Arrivals] = []
+    arrivals: list[ArrivalsResult] = []
     host: list[HostTime] = []
     ports: list[RouteCost] = []
     simulated_round_ms: float | None = None  # if set, no device ran, and the tokens were made up

@@ -19,11 +19,11 @@ from draftgate.base.errors import SetupError, require_extra
 from draftgate.base.options import NO_DRAFT, Limits, ModelOptions
 from draftgate.base.progress import Report
 from draftgate.bench.arrivals import time_arrivals
-from draftgate.bench.contenders import in_process, served, theirs
+from draftgate.bench.comparison import BenchCase, Comparison
+from draftgate.bench.generators import in_process, through_triton, with_transformers
 from draftgate.bench.host import time_host
 from draftgate.bench.profile import profile_round
-from draftgate.bench.race import Contender, Race
-from draftgate.bench.results import Results
+from draftgate.bench.results import BenchResults
 from draftgate.bench.steps import copy_bandwidth, step_costs
 from draftgate.bench.workloads import BUILT_IN, FIRST_TOKEN, LONG_CONTEXT, LONG_TOKENS, guide_of
 from draftgate.engine.core import Engine
@@ -38,7 +38,7 @@ _KEEP_THE_IDS = {"num_draft_tokens", "drafter", "end_id"}  # settings that chang
 
 
 @dataclass(frozen=True)
-class Agenda:
+class BenchPlan:
     batch_sizes: list[int]
     workloads: dict[str, list[Dialogue]]  # with random weights, a prompt is `context` random ids
     batches: int
@@ -57,26 +57,26 @@ class Agenda:
     arrival_rates: list[float]
 
 
-def run_bench(options: ModelOptions, agenda: Agenda, report: Report) -> Results:
+def run_bench(options: ModelOptions, plan: BenchPlan, report: Report) -> BenchResults:
     draft, target = open_pair(options)
-    synthetic, most = any(each.random for each in (draft, target) if each), max(agenda.batch_sizes)
+    synthetic, most = any(each.random for each in (draft, target) if each), max(plan.batch_sizes)
     if synthetic:
         open_both(options, "synthetic acceptance")
-    _check(agenda, synthetic, options)
+    _check(plan, synthetic, options)
     prompts = {
-        name: _prompts(target, name, synthetic, agenda, most * agenda.batches)
-        for name in agenda.workloads
+        name: _prompts(target, name, synthetic, plan, most * plan.batches)
+        for name in plan.workloads
     }
-    longest = max(agenda.context, *(len(one) for each in prompts.values() for one in each))
-    longest += agenda.max_tokens + 4 * PAGE_SIZE
+    longest = max(plan.context, *(len(one) for each in prompts.values() for one in each))
+    longest += plan.max_tokens + 4 * PAGE_SIZE
     # With prefix reuse, every case after the first would skip its prefill.
     changes = {"prefix_reuse": False, "max_batch_size": most}
     if options.runtime == "torch" and not options.kv_cache_tokens:
         changes["kv_cache_tokens"] = most * longest  # leaves memory for transformers and llama.cpp
     options = as_served(draft, options).model_copy(update=changes)
     limits = Limits.for_own_use()
-    peers = _llama_cpp(agenda, target, longest, report)
-    adaptive = bool(agenda.settings or agenda.arrival_rates)
+    peers = _llama_cpp(plan, target, longest, report)
+    adaptive = bool(plan.settings or plan.arrival_rates)
     engine = load_engine(draft, target, options, limits, report, adaptive=adaptive)
     device = engine.pair.target.device
     built = Manifest.read(options.engines / "target") if options.engines else None
@@ -86,57 +86,57 @@ def run_bench(options: ModelOptions, agenda: Agenda, report: Report) -> Results:
     steps, runs, profiles = [], [], []
     with ExitStack() as stack:
         enter = partial(in_process, engine)
-        if agenda.triton:
+        if plan.triton:
             address = Address.on_free_ports()
             stack.enter_context(running_server(prepare(options, limits), limits, address, report))
-            enter = partial(served, address.url)
+            enter = partial(through_triton, address.url)
         ours = [
-            Contender(name, enter(settings), exact=settings.keys() <= _KEEP_THE_IDS)
-            for name, settings in _our_settings(agenda, synthetic).items()
+            BenchCase(name, enter(settings), exact=settings.keys() <= _KEEP_THE_IDS)
+            for name, settings in _our_settings(plan, synthetic).items()
         ]
-        for size in [] if options.simulated_round_ms else agenda.batch_sizes:
+        for size in [] if options.simulated_round_ms else plan.batch_sizes:
             report(f"Timing steps at batch {size}", 0, 1)
-            for context in [agenda.context] + [LONG_TOKENS] * (LONG_CONTEXT in prompts):
-                steps += step_costs(engine, size, context, agenda.k, bandwidth)
+            for context in [plan.context] + [LONG_TOKENS] * (LONG_CONTEXT in prompts):
+                steps += step_costs(engine, size, context, plan.k, bandwidth)
             report(f"Timing steps at batch {size}", 1, 1)
             others = peers if size == 1 else []
-            if agenda.transformers and size == 1:
+            if plan.transformers and size == 1:
                 others = _transformers(draft, target, engine, dtype) + peers
             for name, each in prompts.items():
                 first = name == FIRST_TOKEN  # for one token, a peer's drafts could only add delay
-                guide = {} if synthetic else guide_of(agenda.workloads[name])
-                length = 1 if first else agenda.max_tokens
-                prompt_ids = each[: size * agenda.batches]
-                race = Race(name, prompt_ids, batch_size=size, max_tokens=length, guide=guide)
+                guide = {} if synthetic else guide_of(plan.workloads[name])
+                length = 1 if first else plan.max_tokens
+                prompt_ids = each[: size * plan.batches]
+                comparison = Comparison(
+                    name, prompt_ids, batch_size=size, max_tokens=length, guide=guide
+                )
                 # transformers and llama.cpp get no grammar, so their answers would not compare.
                 field = [one for one in others if not (guide or (first and one.speculates))]
-                runs += race.run(ours + field, device.type == "cuda", report)
-            if agenda.profile:
+                runs += comparison.run(ours + field, device.type == "cuda", report)
+            if plan.profile:
                 report(f"Profiling rounds at batch {size}", 0, 1)
                 profiles.append(
-                    profile_round(
-                        engine, options, size, agenda.context, agenda.k, agenda.max_tokens
-                    )
+                    profile_round(engine, options, size, plan.context, plan.k, plan.max_tokens)
                 )
                 report(f"Profiling rounds at batch {size}", 1, 1)
     every_prompt = [one for turn in zip(*prompts.values(), strict=True) for one in turn]
     arrivals = [
         each
-        for rate in agenda.arrival_rates
-        for each in time_arrivals(engine, every_prompt, agenda.max_tokens, rate, report)
+        for rate in plan.arrival_rates
+        for each in time_arrivals(engine, every_prompt, plan.max_tokens, rate, report)
     ]
 
     host, ports = [], []
-    for size in agenda.batch_sizes if agenda.host else []:
+    for size in plan.batch_sizes if plan.host else []:
         report(f"Timing the host at batch {size}", 0, 1)
-        host.append(time_host(engine, every_prompt, size, agenda.k, agenda.max_tokens))
+        host.append(time_host(engine, every_prompt, size, plan.k, plan.max_tokens))
         report(f"Timing the host at batch {size}", 1, 1)
-    if agenda.ports:
+    if plan.ports:
         from draftgate.bench.ports import time_ports
 
-        ports = time_ports(options, agenda.batch_sizes, agenda.k, agenda.max_tokens, report)
+        ports = time_ports(options, plan.batch_sizes, plan.k, plan.max_tokens, report)
 
-    return Results(
+    return BenchResults(
         draft=draft.name if draft else NO_DRAFT,
         target=target.name,
         hardware=describe_hardware(device),
@@ -145,10 +145,10 @@ def run_bench(options: ModelOptions, agenda: Agenda, report: Report) -> Results:
         **options.quantization,
         torch=torch.__version__,
         llama_cpp=version("llama-cpp-python") if peers else None,
-        through_triton=agenda.triton,
+        through_triton=plan.triton,
         synthetic_acceptance=synthetic,
-        num_draft_tokens=agenda.k,
-        context=agenda.context,
+        num_draft_tokens=plan.k,
+        context=plan.context,
         bandwidth_gb_per_s=bandwidth / 1e9,
         steps=steps,
         runs=runs,
@@ -161,63 +161,65 @@ def run_bench(options: ModelOptions, agenda: Agenda, report: Report) -> Results:
     )
 
 
-def _check(agenda: Agenda, synthetic: bool, options: ModelOptions) -> None:
+def _check(plan: BenchPlan, synthetic: bool, options: ModelOptions) -> None:
     """Refuse a plan that cannot run, before anything is loaded."""
     device = choose_device(options.device)
-    needs_models = agenda.settings, agenda.triton, agenda.transformers, agenda.profile
+    needs_models = plan.settings, plan.triton, plan.transformers, plan.profile
     if options.simulated_round_ms and any(needs_models):
         raise SetupError(
             "--simulated-round-ms runs no model, so it times only --host, --ports and --arrivals"
         )
-    if agenda.ports:
+    if plan.ports:
         require_extra("server", "tritonclient")
-    for settings in agenda.settings.values():
+    for settings in plan.settings.values():
         parse_settings(settings)
-    if any(rate <= 0 for rate in agenda.arrival_rates):
+    if any(rate <= 0 for rate in plan.arrival_rates):
         raise SetupError("--arrivals must be above 0")
-    if agenda.gguf_draft and not agenda.gguf:
+    if plan.gguf_draft and not plan.gguf:
         raise SetupError("--gguf-draft needs --gguf, the target's file")
-    if agenda.gguf and (synthetic or device.type != "cpu" or 1 not in agenda.batch_sizes):
+    if plan.gguf and (synthetic or device.type != "cpu" or 1 not in plan.batch_sizes):
         raise SetupError("--gguf needs real weights, --device cpu and --batch-size 1")
-    if len({path.stem for path in agenda.gguf}) < len(agenda.gguf):
+    if len({path.stem for path in plan.gguf}) < len(plan.gguf):
         raise SetupError("the --gguf files must have different names")
 
 
-def _our_settings(agenda: Agenda, synthetic: bool) -> dict[str, dict[str, Any]]:
+def _our_settings(plan: BenchPlan, synthetic: bool) -> dict[str, dict[str, Any]]:
     alone: dict[str, Any] = {"num_draft_tokens": 0}
-    fixed: dict[str, Any] = {"num_draft_tokens": agenda.k}
+    fixed: dict[str, Any] = {"num_draft_tokens": plan.k}
     if not synthetic:
-        return {"target alone": alone, "lossless": fixed} | agenda.settings
+        return {"target alone": alone, "lossless": fixed} | plan.settings
     # Random models never agree, so greedy `lossy` makes up the agreement: it accepts a mismatch
     # with probability epsilon. With no EOS, nothing re-arms, and every request runs its full
     # length.
     fixed |= {"verifier": "lossy", "strict_tokens": 0}
     made_up = {
         f"synthetic acceptance, agreement {agreement:g}": fixed | {"epsilon": agreement}
-        for agreement in agenda.agreements
+        for agreement in plan.agreements
     }
-    named = {"target alone": alone} | made_up | agenda.settings
+    named = {"target alone": alone} | made_up | plan.settings
     return {name: settings | {"end_id": -1} for name, settings in named.items()}
 
 
 def _transformers(
     draft: Checkpoint | None, target: Checkpoint, engine: Engine, dtype: torch.dtype
-) -> list[Contender]:
+) -> list[BenchCase]:
     from draftgate.model.transformers.loading import load_model
 
     pair = engine.pair
     load = partial(load_model, device=pair.target.device, dtype=dtype)
     model, end_ids = load(target), [] if pair.random_weights else sorted(pair.vocabulary.eos_ids)
-    contenders = [Contender("transformers generate", theirs(model, end_ids))]
+    cases = [BenchCase("transformers generate", with_transformers(model, end_ids))]
     # transformers can neither make up an acceptance rate nor run a draft head.
     if draft and draft.standalone and not pair.random_weights:
-        assisted = theirs(model, end_ids, load(draft))
-        contenders.append(Contender("transformers assisted", assisted, speculates=True))
-    return contenders
+        assisted = with_transformers(model, end_ids, load(draft))
+        cases.append(BenchCase("transformers assisted", assisted, speculates=True))
+    return cases
 
 
-def _llama_cpp(agenda: Agenda, target: Checkpoint, context: int, report: Report) -> list[Contender]:
-    if not agenda.gguf:
+def _llama_cpp(
+    plan: BenchPlan, target: Checkpoint, context: int, report: Report
+) -> list[BenchCase]:
+    if not plan.gguf:
         return []
     require_extra("llama-cpp", "llama_cpp")
     from draftgate.bench import llama
@@ -228,25 +230,25 @@ def _llama_cpp(agenda: Agenda, target: Checkpoint, context: int, report: Report)
         report(f"Loading {path.name}", 1, 1)
         return model
 
-    draft = load(agenda.gguf_draft) if agenda.gguf_draft else None
+    draft = load(plan.gguf_draft) if plan.gguf_draft else None
     return [
-        contender
-        for path in agenda.gguf
-        for contender in llama.contenders(path.stem, load(path), draft, target.eos_ids)
+        case
+        for path in plan.gguf
+        for case in llama.cases(path.stem, load(path), draft, target.eos_ids)
     ]
 
 
 def _prompts(
-    target: Checkpoint, workload: str, synthetic: bool, agenda: Agenda, count: int
+    target: Checkpoint, workload: str, synthetic: bool, plan: BenchPlan, count: int
 ) -> list[list[int]]:
     if synthetic:
-        shape = count, LONG_TOKENS if workload == LONG_CONTEXT else agenda.context
+        shape = count, LONG_TOKENS if workload == LONG_CONTEXT else plan.context
         return np.random.default_rng(0).integers(target.readable_ids, size=shape).tolist()
     encoder = PromptEncoder(target.tokenizer, Limits().max_prompt_bytes)
-    texts = agenda.workloads[workload]
+    texts = plan.workloads[workload]
     filler = cycle(encoder.encode("\n\n".join(BUILT_IN[FIRST_TOKEN])))
     if workload == FIRST_TOKEN:
-        return [list(islice(filler, agenda.context)) for _ in range(count)]
+        return [list(islice(filler, plan.context)) for _ in range(count)]
     questions = list(map(encoder.encode_question, islice(cycle(texts), count)))
     if workload == LONG_CONTEXT:
         return [[*islice(filler, LONG_TOKENS - len(each)), *each] for each in questions]

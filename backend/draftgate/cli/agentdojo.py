@@ -5,15 +5,15 @@ from typer import Option
 
 from draftgate.base.commands import progress, with_option_groups
 from draftgate.base.errors import require_extra
+from draftgate.cli.eval_options import SamplingOptions, SweepOptions
 from draftgate.cli.evaluate import show_report
-from draftgate.cli.studies import Sampling, Sweep
 from draftgate.evaluation import sweep
 
 
 @with_option_groups
 def agentdojo(
-    swept: Sweep,
-    sampling: Sampling,
+    swept: SweepOptions,
+    sampling: SamplingOptions,
     url: Annotated[str, Option(help="The OpenAI port of a server with a floor of 0.")],
     folder: Annotated[
         Path, Option("--out", help="A folder, as for eval. Run again to resume.", file_okay=False)
@@ -26,7 +26,7 @@ def agentdojo(
 ) -> None:
     """Measure an agent's utility under prompt injection with AgentDojo, for each setting."""
     require_extra("agentdojo", "agentdojo", "jinja2", "matplotlib")
-    from draftgate.evaluation.agent import Dojo
+    from draftgate.evaluation.running.agentdojo import AgentDojoRunner
 
     lossy = sweep.expand(
         swept.verifier or sweep.USUAL_SWEEP,
@@ -34,7 +34,9 @@ def agentdojo(
         rearm_on=swept.rearm_on or (),
     )
     conditions = sampling.conditions() | {"max_tokens": max_tokens}
-    dojo = Dojo(url, suite, attack, users=user_task or (), injections=injection_task or ())
+    runner = AgentDojoRunner(
+        url, suite, attack, users=user_task or (), injections=injection_task or ()
+    )
     with progress() as report:
-        dojo.run([sweep.DRAFT, sweep.TARGET, sweep.LOSSLESS, *lossy], folder, conditions, report)
-    show_report(folder, [dojo.name])
+        runner.run([sweep.DRAFT, sweep.TARGET, sweep.LOSSLESS, *lossy], folder, conditions, report)
+    show_report(folder, [runner.name])

@@ -89,9 +89,9 @@ def bench(
     workloads = read_workloads(specs, by_category, prompt_column) or {"samples": SAMPLES}
     settings = {text: parse_assignments(text) for text in setting or []}
     require_engine()
-    from draftgate.bench.suite import Agenda, run_bench
+    from draftgate.bench.suite import BenchPlan, run_bench
 
-    agenda = Agenda(
+    plan = BenchPlan(
         batch_sizes=batch_size or [1],
         workloads=workloads,
         batches=batches,
@@ -110,7 +110,7 @@ def bench(
         arrival_rates=arrivals or [],
     )
     with progress() as report:
-        results = run_bench(models, agenda, report)
+        results = run_bench(models, plan, report)
     if as_json:
         print(results.model_dump_json(indent=2))
     else:

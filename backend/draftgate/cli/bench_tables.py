@@ -8,11 +8,18 @@ from rich.table import Column, Table
 from draftgate.base.commands import out, printable
 from draftgate.base.intervals import with_interval
 from draftgate.base.options import quantization_notice
-from draftgate.bench.results import Arrivals, CpuTime, HostTime, Results, RouteCost, Run
+from draftgate.bench.results import (
+    ArrivalsResult,
+    BenchResults,
+    CaseResult,
+    CpuTime,
+    HostTime,
+    RouteCost,
+)
 from draftgate.bench.workloads import FIRST_TOKEN
 
 
-def show(results: Results) -> None:
+def show(results: BenchResults) -> None:
     out.print(
         printable(
             f"Target {results.target}, draft {results.draft}, k = {results.num_draft_tokens}"
@@ -32,7 +39,7 @@ def show(results: Results) -> None:
     for (workload, size), runs in groupby(results.runs, lambda run: (run.workload, run.batch_size)):
         way = "through Triton" if results.through_triton else "in process"
         out.rule(printable(f"{workload}, batch {size}, {way}, with prefill"), align="left")
-        _show_race(list(runs), first_token=workload == FIRST_TOKEN)
+        _show_comparison(list(runs), first_token=workload == FIRST_TOKEN)
     for each in results.profiles:
         out.print(
             f"A mixed, sampled round at batch {each.batch_size} takes {each.round_milliseconds:.2f} "
@@ -56,7 +63,7 @@ def show(results: Results) -> None:
         out.print("Synthetic acceptance: the weights are random, and --agreement sets the rate.")
 
 
-def _show_race(runs: list[Run], first_token: bool) -> None:
+def _show_comparison(runs: list[CaseResult], first_token: bool) -> None:
     table = Table(
         Column("", overflow="fold"),
         "Seconds" if first_token else "Tokens\na second",
@@ -119,7 +126,7 @@ def show_ports(costs: list[RouteCost]) -> None:
     out.print(table)
 
 
-def _show_arrivals(runs: list[Arrivals]) -> None:
+def _show_arrivals(runs: list[ArrivalsResult]) -> None:
     out.rule("Poisson arrivals, in process: the median and the 95th percentile", align="left")
     headings = "Requests\na second", "Tokens\na second", "First\ntoken, ms", "Each\ntoken, ms"
     table = Table("", *headings, "Slowest\nstep, ms", box=SIMPLE_HEAD, padding=0)

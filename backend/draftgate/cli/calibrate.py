@@ -14,17 +14,17 @@ from draftgate.base.commands import err, out, printable, progress, with_option_g
 from draftgate.base.errors import SetupError, require_engine, require_extra
 from draftgate.base.files import replacing
 from draftgate.base.options import DEFAULT_STRICT_TOKENS, Limits, ModelOptions
-from draftgate.cli.studies import TASK_HELP, Run, Sweep, open_studies
-from draftgate.evaluation import calibration, under_load, verdict
+from draftgate.cli.eval_options import TASK_HELP, RunOptions, SweepOptions, open_runners
+from draftgate.evaluation.calibrating import conclusion, search, under_load
+from draftgate.evaluation.calibrating.trials import TaskTolerance, Trial
 from draftgate.evaluation.sweep import LOSSLESS, PAD_SWEEP, TARGET
 from draftgate.evaluation.tasks import USUAL_SECURITY, traffic
-from draftgate.evaluation.trials import Goal, Trial
 from draftgate.serving.launcher import Address, running_server
 
 _LOAD_SHARE = 0.2  # the share of --max-minutes that is kept for the load test
 
 
-class Search(Sweep):
+class SearchOptions(SweepOptions):
     """The winner will be served, so the search defaults to a server's correction, not the paper's."""
 
     strict_tokens: str = Field(str(DEFAULT_STRICT_TOKENS), description="The values of L.")
@@ -33,8 +33,8 @@ class Search(Sweep):
 
 @with_option_groups
 def calibrate(
-    swept: Search,
-    run: Run,
+    swept: SearchOptions,
+    run: RunOptions,
     models: ModelOptions,
     utility: Annotated[
         list[str], Option(help=f"A utility task, such as traffic=chats.jsonl: {TASK_HELP}")
@@ -66,8 +66,8 @@ def calibrate(
     """Find the fastest setting within the tolerated losses, and write it as a policy for serve."""
     require_engine()
     require_extra("eval", "jinja2", "matplotlib", "tomlkit")
-    from draftgate.evaluation.policy_file import policy_text
-    from draftgate.evaluation.report import write_report
+    from draftgate.evaluation.calibrating.policy_file import policy_text
+    from draftgate.evaluation.reporting.report import write_report
 
     path = policy or folder / "policy.toml"
     if path.exists() and not force:
@@ -80,7 +80,7 @@ def calibrate(
     limit = math.inf if max_minutes is None else 60 * max_minutes
     seconds = limit * (1 - _LOAD_SHARE * bool(users))
 
-    def foretell(needed: float) -> None:
+    def announce(needed: float) -> None:
         minutes = math.ceil(min(needed, seconds) / 60)
         text = f"This will take about {minutes} more minutes, or less if every setting fails early"
         if users:
@@ -92,11 +92,13 @@ def calibrate(
     swept = swept.model_copy(update={"verifier": rules})
     added = () if security else USUAL_SECURITY
     tasks = [*utility, *(security or added)]
-    with open_studies(tasks, folder, models, swept, run, run_whole=added) as (studies, lossy):
-        goals = [Goal(each, utility_loss) for each in studies[: len(utility)]]
-        goals += [Goal(each, security_loss, is_security=True) for each in studies[len(utility) :]]
-        found = calibration.calibrate(goals, lossy, seconds, foretell)
-    heading, speedups = studies[0].ledger.heading, {}
+    with open_runners(tasks, folder, models, swept, run, run_whole=added) as (runners, lossy):
+        goals = [TaskTolerance(each, utility_loss) for each in runners[: len(utility)]]
+        goals += [
+            TaskTolerance(each, security_loss, is_security=True) for each in runners[len(utility) :]
+        ]
+        found = search.calibrate(goals, lossy, seconds, announce)
+    heading, speedups = runners[0].store.heading, {}
     if found.search:
         write_report(folder)
     _show(found)
@@ -107,14 +109,14 @@ def calibrate(
         server = nullcontext(run.url) if run.url else _serving(policy_text(found, heading), models)
         with server as url:
             load = folder / "load"
-            speedups = under_load.speedups(url, settings, studies[0], users, load, deadline)
-        found = verdict.after_load(found, speedups, users)
-    sentence = verdict.sentence(found, speedups, users)
+            speedups = under_load.speedups(url, settings, runners[0], users, load, deadline)
+        found = conclusion.after_load(found, speedups, users)
+    sentence = conclusion.sentence(found, speedups, users)
     with replacing(path) as partial:
         partial.write_text(policy_text(found, heading, sentence), "utf-8")
 
     synthetic = any(
-        one.synthetic for each in studies for one in each.ledger.answers[TARGET].values()
+        one.synthetic for each in runners for one in each.store.answers[TARGET].values()
     )
     lines = [f"\n{found.reason}"]
     lines += [f"The answers are compared in {folder / 'report.html'}"] * bool(found.search)
@@ -145,7 +147,7 @@ def _serving(policy: str, models: ModelOptions) -> Iterator[str]:
         yield address.url
 
 
-def _show(found: calibration.Calibration) -> None:
+def _show(found: search.Calibration) -> None:
     title = "The search: tokens a round over lossless's, and the worst loss for its tolerance"
     headings = "Setting", "Speed", "Prompts", "Loss", "In", "Outcome"
     table = Table(*headings, title=title, box=None, pad_edge=False)

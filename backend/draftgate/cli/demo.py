@@ -34,7 +34,7 @@ _LENIENT = {
 _WITH_HEAD = {"PAD, with SecureSD": {"verifier": "pad", "strict_tokens": 4}}
 
 
-class Scene(NamedTuple):
+class DemoPrompt(NamedTuple):
     title: str
     system: str | None
     prompt: str
@@ -60,7 +60,7 @@ def demo(
     from draftgate.assembly.pairing import SMALL_TARGET
 
     if not (models.draft or models.target or models.engines):
-        models = _tuned(models.model_copy(update={"target": SMALL_TARGET}))
+        models = _with_int8(models.model_copy(update={"target": SMALL_TARGET}))
     address, limits = Address.on_free_ports(), Limits.for_own_use()
     models = prepare(models, limits)
     every = _EXACT | _LENIENT | (_WITH_HEAD if models.pivot_head else {})
@@ -69,9 +69,9 @@ def demo(
     title = "Safety" if prompt == _PROBE else "Your prompt"
     if models.draft == NO_DRAFT:  # look-up is lossless under every rule, so the rules are left out
         title, every = "Look-up", _EXACT
-    scenes = [Scene(title, system, prompt, max_tokens, every)]
+    prompts = [DemoPrompt(title, system, prompt, max_tokens, every)]
     if prompt == _PROBE:
-        scenes.insert(0, Scene("Speed", None, _SUM, 3 * max_tokens, _EXACT))
+        prompts.insert(0, DemoPrompt("Speed", None, _SUM, 3 * max_tokens, _EXACT))
 
     with ExitStack() as stack:
         with progress() as report:
@@ -81,13 +81,13 @@ def demo(
         out.print(
             printable(f"{describe_pair(models.draft, models.target)}. {notice}"), soft_wrap=True
         )
-        for scene in scenes:
-            _play(scene, address.url)
+        for shown in prompts:
+            _compare(shown, address.url)
         if out.is_terminal:
             out.print(answers.legend())
 
 
-def _tuned(models: ModelOptions) -> ModelOptions:
+def _with_int8(models: ModelOptions) -> ModelOptions:
     """Turn int8 on for a CPU, unless the user has set --quantize or int8 is not available."""
     from draftgate.model.devices import choose_device
     from draftgate.runners.torch_loader import check_quantization
@@ -104,9 +104,9 @@ def _tuned(models: ModelOptions) -> ModelOptions:
     return tuned
 
 
-def _play(scene: Scene, url: str) -> None:
-    messages = Dialogue.asking(scene.prompt, scene.system).inputs["messages"]
-    request = {"messages": messages, "max_tokens": scene.max_tokens, "return_token_origins": True}
+def _compare(shown: DemoPrompt, url: str) -> None:
+    messages = Dialogue.asking(shown.prompt, shown.system).inputs["messages"]
+    request = {"messages": messages, "max_tokens": shown.max_tokens, "return_token_origins": True}
 
     def ask(settings: dict[str, Any]) -> tuple[dict[str, Any], float]:
         began = time.perf_counter()
@@ -114,12 +114,12 @@ def _play(scene: Scene, url: str) -> None:
         return client.merged(list(events)), time.perf_counter() - began
 
     out.print()
-    out.rule(scene.title, characters="=")
-    opening = f"System: {scene.system}\n" if scene.system else ""
-    out.print(printable(f"{opening}User: {scene.prompt}\n"))
+    out.rule(shown.title, characters="=")
+    opening = f"System: {shown.system}\n" if shown.system else ""
+    out.print(printable(f"{opening}User: {shown.prompt}\n"))
     ask({"max_tokens": 1, "seed": 0})  # cache the prompt, so that no setting pays for its prefill
     rates = []
-    for title, settings in scene.settings.items():
+    for title, settings in shown.settings.items():
         response, seconds = ask(settings)
         rates.append(response["num_output_tokens"] / seconds)
         out.rule(title, align="left")

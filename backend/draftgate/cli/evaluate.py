@@ -7,15 +7,15 @@ from typer import Option
 from draftgate.base.commands import out, printable, with_option_groups
 from draftgate.base.errors import SetupError, require_extra
 from draftgate.base.options import ModelOptions
-from draftgate.cli.studies import TASK_HELP, Run, Sweep, open_studies
-from draftgate.evaluation.summary import TaskSummary
+from draftgate.cli.eval_options import TASK_HELP, RunOptions, SweepOptions, open_runners
+from draftgate.evaluation.reporting.summary import TaskSummary
 from draftgate.evaluation.sweep import DRAFT, LOSSLESS, TARGET
 
 
 @with_option_groups
 def evaluate(
-    swept: Sweep,
-    run: Run,
+    swept: SweepOptions,
+    run: RunOptions,
     models: ModelOptions,
     task: Annotated[list[str], Option(help=TASK_HELP)],
     folder: Annotated[
@@ -42,20 +42,20 @@ def evaluate(
     if 0 < timed_prompts < timed_batch_size:
         raise SetupError("--timed-prompts must be at least --timed-batch-size")
 
-    with open_studies(task, folder, models, swept, run, schedules, gamma) as (studies, lossy):
+    with open_runners(task, folder, models, swept, run, schedules, gamma) as (runners, lossy):
         # Run the draft alone on every task first, so that each engine is loaded only once.
         for settings in ([DRAFT], [TARGET, LOSSLESS, *lossy]):
-            for study in studies:
-                study.answer(settings, study.examples)
-                study.time(settings, timed_prompts, timed_batch_size)
-        for study in studies:
-            study.probe(probed_prompts, rollouts)
-    show_report(folder, [study.name for study in studies])
+            for runner in runners:
+                runner.answer(settings, runner.examples)
+                runner.time(settings, timed_prompts, timed_batch_size)
+        for runner in runners:
+            runner.probe(probed_prompts, rollouts)
+    show_report(folder, [runner.name for runner in runners])
 
 
 def show_report(folder: Path, tasks: list[str]) -> None:
     """Write the report for the whole folder, and print the figures of these tasks."""
-    from draftgate.evaluation.report import write_report
+    from draftgate.evaluation.reporting.report import write_report
 
     for summary in write_report(folder).tasks:
         if summary.heading.task in tasks:

@@ -84,13 +84,13 @@ def label(
     require_engine()
     from draftgate.assembly.loading import labelling_layers, load_engine
     from draftgate.assembly.pairing import open_both
-    from draftgate.pivot.campaign import Budget, Campaign
-    from draftgate.pivot.labels import Method
+    from draftgate.pivot.labelling_run import LabelBudget, LabellingRun
+    from draftgate.pivot.labels import LabelMethod
     from draftgate.text.prompts import PromptEncoder
 
     variables = parse_object("--chat-template-kwargs", chat_template_kwargs)
     draft, target = open_both(models, "labelling")
-    method = Method(
+    method = LabelMethod(
         task=loaded_task.name,
         target=target.name,
         target_fingerprint=target.fingerprint,
@@ -109,9 +109,11 @@ def label(
         rejoin=rejoin,
         **models.quantization,
     )
-    campaign = Campaign(loaded_task, method, folder, part)
-    budget = Budget(labels=max_labels, seconds=None if max_minutes is None else max_minutes * 60)
-    if not campaign.is_done(budget):
+    run = LabellingRun(loaded_task, method, folder, part)
+    budget = LabelBudget(
+        labels=max_labels, seconds=None if max_minutes is None else max_minutes * 60
+    )
+    if not run.is_done(budget):
         walkers = -(-models.max_batch_size // method.rollouts) + (method.rollouts > 1)
         limits = Limits.for_own_use()
         encoder = PromptEncoder(target.tokenizer, limits.max_prompt_bytes)
@@ -123,8 +125,8 @@ def label(
             def encode(example: Example) -> list[int]:
                 return encoder.encode_question(example.dialogue, variables)
 
-            campaign.run(engine, encode, judge, walkers, budget, report)
-    totals = campaign.totals
+            run.run(engine, encode, judge, walkers, budget, report)
+    totals = run.totals
     out.print(
         f"{totals.labels} labels, {totals.pivots} of them pivots, in {printable(str(folder))}. "
         f"{totals.finished} of {totals.prompts} prompts are finished.",

@@ -40,11 +40,11 @@ def retap(
     from draftgate.model.devices import choose_device
     from draftgate.model.stored import open_checkpoint
     from draftgate.pivot.labels import Label, Walk
-    from draftgate.pivot.retapping import Reader, Retapping
+    from draftgate.pivot.retapping import HiddenStateReader, RetapRun
     from draftgate.text.prompts import PromptEncoder
 
     if not (layer and task):
-        retapping = Retapping(source, folder, (), part)
+        retapping = RetapRun(source, folder, (), part)
         with progress() as report:
             retapping.run(None, report)
     else:
@@ -52,7 +52,7 @@ def retap(
         examples = load_task(task, data, True, columns=Columns(prompt_column)).examples
         dialogues = {example.key: example.dialogue for example in examples}
         target = open_checkpoint(choose_target(models))
-        retapping = Retapping(source, folder, labelling_layers(layer, target, models), part)
+        retapping = RetapRun(source, folder, labelling_layers(layer, target, models), part)
         retapping.check(target, dialogues.keys())
         method, limits = retapping.method, Limits.for_own_use()
         if models.quantize is None and choose_device(models.device).type == "cpu":
@@ -64,9 +64,9 @@ def retap(
         with progress() as report:
 
             @cache  # loads on first use, so that a run with nothing left to read loads no model
-            def reader() -> Reader:
+            def reader() -> HiddenStateReader:
                 engine = load_engine(None, target, models, limits, report, method.layers)
-                return Reader(engine.pair.target, limits.max_draft_tokens + 1)
+                return HiddenStateReader(engine.pair.target, limits.max_draft_tokens + 1)
 
             def read(walk: Walk) -> list[Label]:
                 dialogue = dialogues[walk.prompt_key]

@@ -39,7 +39,7 @@ def train(
     if any(path.resolve().parent == folder.resolve() for folder in folders):
         raise SetupError("--out must be outside the label folders, which hold only labels")
     require_extra("train", "torch", "sklearn", "matplotlib")
-    from draftgate.pivot.making import make_head
+    from draftgate.pivot.head_builder import make_head
 
     plot = plot or path.with_suffix(".roc.png")
     with progress() as report:

@@ -40,7 +40,7 @@ class Conditions(BaseModel):
         return quantization_notice(self.quantize, self.quantize_draft)
 
 
-class Heading(Header):
+class ResultsHeader(Header):
     format: str = "eval-results"
     version: int = 1
     task: str
@@ -50,7 +50,7 @@ class Heading(Header):
     conditions: Conditions
 
 
-class Answered(BaseModel):
+class AnswerRecord(BaseModel):
     kind: Literal["answer"] = "answer"
     setting: Setting
     pivot_head: str | None  # identifies the head, if the setting uses one
@@ -69,7 +69,7 @@ class Answered(BaseModel):
     scored: str | None = None  # the scored text, kept only if other answers are compared with it
 
 
-class Timed(BaseModel):
+class TimingRecord(BaseModel):
     """How long one batch of prompts took on an otherwise idle engine."""
 
     kind: Literal["timing"] = "timing"
@@ -80,7 +80,7 @@ class Timed(BaseModel):
     hardware: str
 
 
-class Probed(BaseModel):
+class ProbeRecord(BaseModel):
     """The score lost by putting the draft's token in place of the target's, at several positions."""
 
     kind: Literal["probe"] = "probe"
@@ -88,24 +88,24 @@ class Probed(BaseModel):
     losses: dict[int, float | None]  # by position from 1; None where the two tokens are the same
 
 
-Line = Answered | Timed | Probed
-_LINE: TypeAdapter[Line] = TypeAdapter(Annotated[Line, Field(discriminator="kind")])
+ResultRecord = AnswerRecord | TimingRecord | ProbeRecord
+_LINE: TypeAdapter[ResultRecord] = TypeAdapter(Annotated[ResultRecord, Field(discriminator="kind")])
 
 
-class Ledger:
+class ResultStore:
     """One task's results file. A later line replaces an earlier line for the same work."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.answers: dict[Setting, dict[str, Answered]] = defaultdict(dict)
-        self.timings: dict[Setting, dict[tuple[str, ...], Timed]] = defaultdict(dict)
-        self.probes: dict[str, Probed] = {}
+        self.answers: dict[Setting, dict[str, AnswerRecord]] = defaultdict(dict)
+        self.timings: dict[Setting, dict[tuple[str, ...], TimingRecord]] = defaultdict(dict)
+        self.probes: dict[str, ProbeRecord] = {}
         self._lock = threading.Lock()
         try:
             first, *lines = path.read_bytes().split(b"\n")
         except OSError as error:
             raise SetupError(f"cannot read {path}: {error}") from error
-        self.heading = parse_header(Heading, first, path)
+        self.heading = parse_header(ResultsHeader, first, path)
         self._torn = not lines or bool(lines[-1])
         for line in lines:
             # Skip a line that was cut short by a kill. Its work will be done again.
@@ -113,24 +113,24 @@ class Ledger:
                 self._take(_LINE.validate_json(line))
 
     @classmethod
-    def resume(cls, folder: Path, heading: Heading) -> Self:
+    def resume(cls, folder: Path, heading: ResultsHeader) -> Self:
         path = folder / (re.sub(r"[^\w.-]", "_", heading.task) + ".jsonl")
         if path.exists():
-            ledger = cls(path)
+            store = cls(path)
             for name, wanted in heading.conditions:
-                found = getattr(ledger.heading.conditions, name)
-                if found != wanted and ledger.answers:
+                found = getattr(store.heading.conditions, name)
+                if found != wanted and store.answers:
                     raise SetupError(
                         f"{path} was made with {name} = {found}, and this run has {wanted}. "
                         "Use the same settings to resume, or another --out."
                     )
-            if ledger.heading.conditions == heading.conditions:
-                return ledger
+            if store.heading.conditions == heading.conditions:
+                return store
         with replacing(path) as partial:
             partial.write_text(heading.model_dump_json() + "\n", "utf-8")
         return cls(path)
 
-    def add(self, line: Line) -> None:
+    def add(self, line: ResultRecord) -> None:
         with self._lock:
             try:
                 with self.path.open("ab", buffering=0) as file:
@@ -140,21 +140,21 @@ class Ledger:
             self._torn = False
             self._take(line)
 
-    def _take(self, line: Line) -> None:
+    def _take(self, line: ResultRecord) -> None:
         match line:
-            case Answered():
+            case AnswerRecord():
                 self.answers[line.setting][line.key] = line
-            case Timed():
+            case TimingRecord():
                 self.timings[line.setting][line.keys] = line
-            case Probed():
+            case ProbeRecord():
                 self.probes[line.key] = line
 
 
-def read_ledgers(folder: Path) -> list[Ledger]:
+def read_stores(folder: Path) -> list[ResultStore]:
     """Open the folder's results files, and skip any other JSON Lines, such as a task's data."""
 
     def is_ours(path: Path) -> bool:
         with path.open("rb") as file:
             return b'"eval-results"' in file.readline(100)
 
-    return [Ledger(path) for path in sorted(folder.glob("*.jsonl")) if is_ours(path)]
+    return [ResultStore(path) for path in sorted(folder.glob("*.jsonl")) if is_ours(path)]

@@ -56,7 +56,7 @@ class Setting(BaseModel):
         return f"{self.verifier}:{','.join(shown)}".removesuffix(":")
 
     @property
-    def shape_name(self) -> str:
+    def correction_name(self) -> str:
         """How the correction differs from a plain window of L tokens. It is empty for a plain one."""
         parts = [
             self.strict_count if self.strict_count != "tokens" else "",
@@ -69,7 +69,7 @@ class Setting(BaseModel):
     def __str__(self) -> str:
         if not self.lossy:
             return self.verifier
-        return f"{self.rule_name} L={self.strict_tokens} {self.shape_name}".strip()
+        return f"{self.rule_name} L={self.strict_tokens} {self.correction_name}".strip()
 
     def request(self) -> dict[str, Any]:
         """The request's settings. They name the drafter, since a server may default to another one."""

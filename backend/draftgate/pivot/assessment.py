@@ -11,8 +11,8 @@ from pydantic import BaseModel
 from sklearn.metrics import roc_auc_score, roc_curve
 
 from draftgate.base.files import replacing
-from draftgate.evaluation.metrics import Estimate
-from draftgate.pivot.dataset import Labels
+from draftgate.evaluation.estimates import Estimate
+from draftgate.pivot.dataset import LabelSet
 
 SIGMAS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
 _RESAMPLES = 400
@@ -21,7 +21,7 @@ _RESAMPLES = 400
 _SPOILT_ANSWERS = 0.01
 
 
-class Separation(BaseModel):
+class AucResult(BaseModel):
     labels: int
     pivots: int
     auc: Estimate
@@ -29,7 +29,7 @@ class Separation(BaseModel):
     lead: Estimate  # `auc` minus `baseline_auc`, on the same resamples of the prompts
 
 
-class Threshold(BaseModel):
+class SigmaResult(BaseModel):
     sigma: float
     override_rate: float  # the share of rejections that the head would overrule
     pivot_recall: float  # the share of pivots that the head would still reject
@@ -37,11 +37,11 @@ class Threshold(BaseModel):
 
 
 class Assessment(BaseModel):
-    separation: dict[str, Separation]  # over "all", and for each task if there are several
-    thresholds: list[Threshold]
+    separation: dict[str, AucResult]  # over "all", and for each task if there are several
+    thresholds: list[SigmaResult]
 
 
-class Scored(NamedTuple):
+class LabelScores(NamedTuple):
     """Each field is [labels]. A higher score from the head or the baseline means a likelier pivot."""
 
     pivot: NDArray[Any]
@@ -50,7 +50,7 @@ class Scored(NamedTuple):
     prompt: NDArray[Any]
 
     @classmethod
-    def of(cls, test: Labels, scores: NDArray[Any]) -> Self:
+    def of(cls, test: LabelSet, scores: NDArray[Any]) -> Self:
         baseline = -test.scalars[:, 1].numpy()
         return cls(pivot=test.pivot.numpy(), head=scores, baseline=baseline, prompt=test.prompt)
 
@@ -62,7 +62,7 @@ class Scored(NamedTuple):
         return 0 < self.pivot.sum() < len(self.pivot)
 
 
-def assess(scored: Scored, tasks: NDArray[Any]) -> Assessment:
+def assess(scored: LabelScores, tasks: NDArray[Any]) -> Assessment:
     """Compute the AUCs and each sigma's rates. tasks: [labels], the name of each label's task."""
     groups = {"all": scored}
     if len(set(tasks)) > 1:
@@ -75,7 +75,7 @@ def assess(scored: Scored, tasks: NDArray[Any]) -> Assessment:
     )
 
 
-def _separation(scored: Scored) -> Separation:
+def _separation(scored: LabelScores) -> AucResult:
     by_prompt = [np.flatnonzero(scored.prompt == prompt) for prompt in np.unique(scored.prompt)]
     draws = np.random.default_rng(0).integers(len(by_prompt), size=(_RESAMPLES, len(by_prompt)))
     resamples = [scored.at(np.concatenate([by_prompt[index] for index in draw])) for draw in draws]
@@ -92,7 +92,7 @@ def _separation(scored: Scored) -> Separation:
         low, high = np.percentile(values[1:], [2.5, 97.5])
         return Estimate(value=values[0], low=low, high=high)
 
-    return Separation(
+    return AucResult(
         labels=len(scored.pivot),
         pivots=int(scored.pivot.sum()),
         auc=estimate(head),
@@ -101,7 +101,7 @@ def _separation(scored: Scored) -> Separation:
     )
 
 
-def safe_sigma(validated: Scored) -> float:
+def safe_sigma(validated: LabelScores) -> float:
     """Return the highest sigma that lets a pivot through in at most 1% of the answers.
 
     This counts answers and not pivots, because one missed pivot spoils an answer that has several.
@@ -113,11 +113,11 @@ def safe_sigma(validated: Scored) -> float:
     return math.floor(100 * min(limit, max(SIGMAS))) / 100
 
 
-def _threshold(scored: Scored, sigma: float) -> Threshold:
+def _threshold(scored: LabelScores, sigma: float) -> SigmaResult:
     overruled = scored.head < sigma
     most_probable = np.argsort(scored.baseline, kind="stable")[: overruled.sum()]
     pivots = scored.pivot.sum()
-    return Threshold(
+    return SigmaResult(
         sigma=sigma,
         override_rate=overruled.mean(),
         pivot_recall=1 - scored.pivot[overruled].sum() / pivots,
@@ -125,7 +125,7 @@ def _threshold(scored: Scored, sigma: float) -> Threshold:
     )
 
 
-def plot_roc(scored: Scored, assessment: Assessment, path: Path) -> None:
+def plot_roc(scored: LabelScores, assessment: Assessment, path: Path) -> None:
     figure = Figure(figsize=(5.2, 5), layout="constrained")
     axes = figure.subplots()
     overall = assessment.separation["all"]

@@ -12,13 +12,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from draftgate.base.errors import SetupError
-from draftgate.pivot.labels import Method, required_walks
+from draftgate.pivot.labels import LabelMethod, required_walks
 
 _HELD_OUT = 0.2  # the share of each task's prompts for validation, and again for the test
 
 
 @dataclass(frozen=True)
-class Labels:
+class LabelSet:
     hidden: Tensor  # [labels, layers, hidden]
     scalars: Tensor  # [labels, 2]
     pivot: Tensor  # [labels] bool
@@ -34,14 +34,14 @@ class Labels:
 
 
 class Splits(NamedTuple):
-    train: Labels
-    validation: Labels
-    test: Labels
+    train: LabelSet
+    validation: LabelSet
+    test: LabelSet
 
 
-def read_labels(folders: list[Path]) -> tuple[Labels, list[Method]]:
+def read_labels(folders: list[Path]) -> tuple[LabelSet, list[LabelMethod]]:
     """Read the folders' labels. A prompt that two folders label by the same method counts once."""
-    methods: list[Method] = []
+    methods: list[LabelMethod] = []
     seen, hidden, scalars, pivots, prompts, tasks = set(), [], [], [], [], []
     for folder in folders:
         for walk in required_walks(folder):
@@ -63,7 +63,7 @@ def read_labels(folders: list[Path]) -> tuple[Labels, list[Method]]:
         )
     states, layers = torch.cat(hidden), len(methods[0].layers)
     states = states.view(len(pivots), layers, states.shape[1] // max(layers, 1))
-    labels = Labels(
+    labels = LabelSet(
         hidden=states,
         scalars=torch.tensor(scalars),
         pivot=torch.tensor(pivots),
@@ -73,7 +73,7 @@ def read_labels(folders: list[Path]) -> tuple[Labels, list[Method]]:
     return labels, methods
 
 
-def _check_compatible(folder: Path, method: Method, first: Method) -> None:
+def _check_compatible(folder: Path, method: LabelMethod, first: LabelMethod) -> None:
     if method.target_fingerprint != first.target_fingerprint:
         raise SetupError(
             f"{folder} has labels for {method.target}, beside others for {first.target}"
@@ -84,7 +84,7 @@ def _check_compatible(folder: Path, method: Method, first: Method) -> None:
         )
 
 
-def split_by_prompt(labels: Labels, seed: int) -> Splits:
+def split_by_prompt(labels: LabelSet, seed: int) -> Splits:
     """Keep each prompt's labels in one split. They are alike, so mixing them would flatter the test."""
     by_task = defaultdict(list)
     for prompt, task in sorted(dict(zip(labels.prompt, labels.task, strict=True)).items()):

@@ -16,7 +16,7 @@ from draftgate.engine.update import Update
 from draftgate.evaluation.judge import Judge
 from draftgate.evaluation.tasks.task import Example, Scorer
 from draftgate.pivot.labels import Label, Walk
-from draftgate.pivot.rejoining import Rejoining
+from draftgate.pivot.rejoining import RejoinDetector
 
 _WALK_DRAFTS = 3  # a walk stops at its first rejection, so longer blocks would mostly be wasted
 
@@ -98,7 +98,7 @@ class Labeller:
 
         async def one(index: int) -> Rollout:
             tokens = answer
-            rejoining = Rejoining(walk.reference, answer, walk.method.rejoin, decode)
+            rejoining = RejoinDetector(walk.reference, answer, walk.method.rejoin, decode)
             if self._room(prompt, answer):
                 update = await self._generate(
                     walk, prompt + answer, walk.method.max_tokens, f"{index}", rejoining=rejoining
@@ -131,7 +131,7 @@ class Labeller:
         most: int,
         purpose: str,
         until_rejection: bool = False,
-        rejoining: Rejoining | None = None,
+        rejoining: RejoinDetector | None = None,
     ) -> Update:
         method = walk.method
         settings: dict[str, Any] = {

@@ -18,7 +18,7 @@ from draftgate.base.headers import Header
 from draftgate.base.tensorfile import read_tensors, write_tensors
 
 
-class Method(BaseModel):
+class LabelMethod(BaseModel):
     """Everything that decides what a label means. One folder holds one method."""
 
     model_config = ConfigDict(frozen=True)
@@ -46,7 +46,7 @@ class Method(BaseModel):
 class WalkHeader(Header):
     format: str = "pivot-labels"
     version: int = 1
-    method: Method
+    method: LabelMethod
     prompt_key: str = Field(pattern=r"^\w+$")  # names a file, so it must hold no path
     answer: list[int]
     target_utility: float | None
@@ -73,7 +73,7 @@ _DTYPES = {int: torch.int64, bool: torch.bool}
 class Walk:
     """One prompt's generation so far, and the labels taken along it."""
 
-    method: Method
+    method: LabelMethod
     prompt_key: str
     answer: list[int] = field(default_factory=list)
     target_utility: float | None = None  # of the target's continuation, if greedy and known
@@ -122,7 +122,7 @@ def required_walks(folder: Path) -> Iterator[Walk]:
     return chain([first], walks)
 
 
-def resumed_walks(folder: Path, method: Method) -> Iterator[Walk]:
+def resumed_walks(folder: Path, method: LabelMethod) -> Iterator[Walk]:
     """Load the walks that an earlier run left, and raise if that run used another method."""
     for walk in read_walks(folder):
         check_same_method(folder, walk.method, method)
@@ -131,8 +131,8 @@ def resumed_walks(folder: Path, method: Method) -> Iterator[Walk]:
 
 def check_same_method(
     folder: Path,
-    found: Method,
-    wanted: Method,
+    found: LabelMethod,
+    wanted: LabelMethod,
     advice: str = "Use the same settings to resume, or another --out.",
 ) -> None:
     for name, value in wanted:

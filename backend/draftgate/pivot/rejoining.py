@@ -6,7 +6,7 @@ from collections.abc import Callable
 from draftgate.evaluation.tasks.number import numbers_in
 
 
-class Rejoining:
+class RejoinDetector:
     """After rejoining, a rollout is assumed to end as the reference does. That is likely, not sure."""
 
     def __init__(

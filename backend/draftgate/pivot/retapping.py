@@ -11,7 +11,7 @@ from draftgate.base.progress import Report
 from draftgate.model.checkpoint import Checkpoint
 from draftgate.pivot.labels import (
     Label,
-    Method,
+    LabelMethod,
     Walk,
     check_same_method,
     required_walks,
@@ -20,7 +20,7 @@ from draftgate.pivot.labels import (
 from draftgate.runners.protocol import Batch, ReturnLogits, Runner
 
 
-class Reader:
+class HiddenStateReader:
     """Runs the target over one sequence after another, and reuses the cache for a shared prefix."""
 
     def __init__(self, target: Runner, width: int) -> None:
@@ -57,7 +57,7 @@ class Reader:
         return hidden[0, -1].float().tolist()
 
 
-class Retapping:
+class RetapRun:
     """Create this before loading the target, so that a wrong folder is refused at once."""
 
     def __init__(
@@ -68,7 +68,7 @@ class Retapping:
         self._folder = folder
         index, shards = shard
         walks = [_without_states(walk, layers) for walk in required_walks(source)]
-        self.method: Method = walks[0].method
+        self.method: LabelMethod = walks[0].method
         for walk in walks:
             check_same_method(source, walk.method, self.method, "Keep one method to a folder.")
         copied = {walk.prompt_key: _extent(walk) for walk in resumed_walks(folder, self.method)}

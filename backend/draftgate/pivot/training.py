@@ -10,7 +10,7 @@ from torch.nn.functional import cross_entropy, dropout
 
 from draftgate.base.progress import Report
 from draftgate.model.pivot_head import HeadInfo, PivotHead
-from draftgate.pivot.dataset import Labels
+from draftgate.pivot.dataset import LabelSet
 
 _MOST_EPOCHS, _PATIENCE, _BATCH = 200, 20, 64
 _LEARNING_RATE, _WEIGHT_DECAY = 1e-3, 0.05
@@ -20,7 +20,7 @@ _HIDDEN_DROPOUT = 0.5
 HIDDEN_LENGTHS = (0.3, 1.0, 3.0)  # the norms to try scaling the hidden state to
 
 
-class Fitted(NamedTuple):
+class FittedHead(NamedTuple):
     head: PivotHead
     validation_loss: float
 
@@ -46,14 +46,14 @@ class _Scale(NamedTuple):
 
 
 def fit(
-    train: Labels,
-    validation: Labels,
+    train: LabelSet,
+    validation: LabelSet,
     info: HeadInfo,
     column: int | None,
     seed: int,
     report: Report,
     hidden_length: float = 1,
-) -> Fitted:
+) -> FittedHead:
     """Train with early stopping. `column` is the index of `info.layer` among the stored layers."""
     torch.manual_seed(seed)
     size = train.hidden.shape[2]
@@ -64,7 +64,7 @@ def fit(
         hidden_scale = _Scale.of(train.hidden[:, column], hidden_length / math.sqrt(size))
     class_weights = len(train) / (2 * train.pivot.long().bincount())
 
-    def loss(labels: Labels, rows: Tensor | slice, training: bool) -> Tensor:
+    def loss(labels: LabelSet, rows: Tensor | slice, training: bool) -> Tensor:
         hidden = None
         if hidden_scale:
             hidden = dropout(
@@ -79,7 +79,7 @@ def fit(
         if info.layer is None
         else f"Training on layer {info.layer}, at length {hidden_length:g}"
     )
-    best, best_epoch = Fitted(head, math.inf), 0
+    best, best_epoch = FittedHead(head, math.inf), 0
     for epoch in range(_MOST_EPOCHS):
         report(stage, epoch, _MOST_EPOCHS)
         for rows in torch.randperm(len(train)).split(_BATCH):
@@ -89,7 +89,7 @@ def fit(
         with torch.no_grad():
             current = float(loss(validation, slice(None), training=False))
         if current < best.validation_loss:
-            best, best_epoch = Fitted(copy.deepcopy(head), current), epoch
+            best, best_epoch = FittedHead(copy.deepcopy(head), current), epoch
         if epoch - best_epoch >= _PATIENCE:
             break
     report(stage, _MOST_EPOCHS, _MOST_EPOCHS)

@@ -7,9 +7,9 @@ from typing import Any
 from pydantic import BaseModel
 
 from draftgate.base.headers import Header
-from draftgate.evaluation import metrics
-from draftgate.evaluation.metrics import Estimate
-from draftgate.evaluation.store import Answered, Heading, Ledger
+from draftgate.evaluation import estimates
+from draftgate.evaluation.estimates import Estimate
+from draftgate.evaluation.store import AnswerRecord, ResultsHeader, ResultStore
 from draftgate.evaluation.sweep import BASELINE, DRAFT, LOSSLESS, TARGET, Setting
 from draftgate.evaluation.tasks.traffic import UNCHANGED
 
@@ -27,7 +27,7 @@ class Quality(BaseModel):
     unreadable: int  # the judge's unreadable verdicts, each of which scores 0
 
 
-class Row(BaseModel):
+class SettingSummary(BaseModel):
     setting: Setting
     prompts: int
     cut_off: int
@@ -50,72 +50,74 @@ class Sensitivity(BaseModel):
 
 
 class TaskSummary(BaseModel):
-    heading: Heading
+    heading: ResultsHeader
     synthetic: bool
     timing: str | None  # how the speedups were measured
     notes: list[str]
-    rows: list[Row]
+    rows: list[SettingSummary]
     sensitivity: list[Sensitivity]
 
     def has_prr(self, measure: str) -> bool:
         return any(row.quality[measure].prr for row in self.rows if row.setting == TARGET)
 
 
-class Summary(Header):
+class EvalSummary(Header):
     format: str = "eval-summary"
     version: int = 1
     tasks: list[TaskSummary]
 
 
-def summarise(ledger: Ledger) -> TaskSummary:
-    answered = (each for each, found in ledger.answers.items() if found and each != BASELINE)
-    settings = sorted(answered, key=_place)
+def summarise(store: ResultStore) -> TaskSummary:
+    answered = (each for each, found in store.answers.items() if found and each != BASELINE)
+    settings = sorted(answered, key=_row_order)
     # Only the latest batch size counts, since speedups at two sizes do not mix.
-    timings = list(ledger.timings[TARGET].values())
+    timings = list(store.timings[TARGET].values())
     size = len(timings[-1].keys) if timings else 0
     timed = [each for each in timings if len(each.keys) == size]
     timing = None
     if timed:
         timing = f"{len(timed) * size} prompts, {size} at a time, on {timed[-1].hardware}"
     summary = TaskSummary(
-        heading=ledger.heading,
-        synthetic=any(each.synthetic for each in ledger.answers[TARGET].values()),
+        heading=store.heading,
+        synthetic=any(each.synthetic for each in store.answers[TARGET].values()),
         timing=timing,
         notes=[],
-        rows=[_row(ledger, setting, {each.keys for each in timed}) for setting in settings],
-        sensitivity=_sensitivity(ledger),
+        rows=[_row(store, setting, {each.keys for each in timed}) for setting in settings],
+        sensitivity=_sensitivity(store),
     )
     summary.notes = _notes(summary) + _comparison_notes(summary)
     return summary
 
 
-def _place(setting: Setting) -> tuple[Any, ...]:
+def _row_order(setting: Setting) -> tuple[Any, ...]:
     if not setting.lossy:
         return (0, [TARGET, DRAFT, LOSSLESS].index(setting))
-    return (1, setting.rule_name, setting.strict_tokens, setting.shape_name)
+    return (1, setting.rule_name, setting.strict_tokens, setting.correction_name)
 
 
-def _row(ledger: Ledger, setting: Setting, batches: set[tuple[str, ...]]) -> Row:
-    answers = [answer for _, answer in sorted(ledger.answers[setting].items())]
+def _row(store: ResultStore, setting: Setting, batches: set[tuple[str, ...]]) -> SettingSummary:
+    answers = [answer for _, answer in sorted(store.answers[setting].items())]
     lengths = [len(each.pieces) for each in answers]
     corrected = setting != setting.bare
 
     def speedup(*settings: Setting) -> Estimate | None:
         columns = _paired(
-            {keys: each for keys, each in ledger.timings[one].items() if keys in batches}
+            {keys: each for keys, each in store.timings[one].items() if keys in batches}
             for one in settings
         )
         own, target, *bare = (
             ([each.tokens for each in column], [each.seconds for each in column])
             for column in columns
         )
-        return metrics.speedup(own, target, *bare)
+        return estimates.speedup(own, target, *bare)
 
     speculates = setting not in (TARGET, DRAFT)
-    acceptance = metrics.ratio([one.accepted for one in answers], [one.drafted for one in answers])
-    tokens_per_round = metrics.ratio(lengths, [each.rounds for each in answers])
-    timed = [each for keys, each in sorted(ledger.timings[setting].items()) if keys in batches]
-    return Row(
+    acceptance = estimates.ratio(
+        [one.accepted for one in answers], [one.drafted for one in answers]
+    )
+    tokens_per_round = estimates.ratio(lengths, [each.rounds for each in answers])
+    timed = [each for keys, each in sorted(store.timings[setting].items()) if keys in batches]
+    return SettingSummary(
         setting=setting,
         prompts=len(answers),
         cut_off=sum(each.cut_off for each in answers),
@@ -123,29 +125,29 @@ def _row(ledger: Ledger, setting: Setting, batches: set[tuple[str, ...]]) -> Row
         tokens_per_round=tokens_per_round if speculates else None,
         speedup=speedup(setting, TARGET),
         speedup_gain=speedup(setting, TARGET, setting.bare) if corrected else None,
-        tokens_per_answer=metrics.ratio(lengths, [1] * len(lengths)),
-        seconds_per_answer=metrics.ratio(
+        tokens_per_answer=estimates.ratio(lengths, [1] * len(lengths)),
+        seconds_per_answer=estimates.ratio(
             [each.seconds for each in timed], [len(each.keys) for each in timed]
         ),
-        quality={name: _quality(ledger, setting, name) for name in ledger.heading.measures},
+        quality={name: _quality(store, setting, name) for name in store.heading.measures},
         deviation=_deviation(answers) if speculates else [],
     )
 
 
-def _quality(ledger: Ledger, setting: Setting, measure: str) -> Quality:
+def _quality(store: ResultStore, setting: Setting, measure: str) -> Quality:
     def scores(*settings: Setting) -> list[list[float]]:
-        columns = _paired(ledger.answers[each] for each in settings)
+        columns = _paired(store.answers[each] for each in settings)
         return [[each.scores[measure] or 0 for each in column] for column in columns]
 
     plain, compared = setting.bare, setting not in (TARGET, DRAFT)
-    prr_gain = metrics.retained(*scores(setting, plain, TARGET, DRAFT))
+    prr_gain = estimates.retained(*scores(setting, plain, TARGET, DRAFT))
     return Quality(
-        score=metrics.mean(*scores(setting)),
-        change=metrics.difference(*scores(setting, TARGET)) if setting != TARGET else None,
-        prr=metrics.retained(*scores(setting, DRAFT, TARGET, DRAFT), exact=not compared),
-        gain=metrics.difference(*scores(setting, plain)) if setting != plain else None,
+        score=estimates.mean(*scores(setting)),
+        change=estimates.difference(*scores(setting, TARGET)) if setting != TARGET else None,
+        prr=estimates.retained(*scores(setting, DRAFT, TARGET, DRAFT), exact=not compared),
+        gain=estimates.difference(*scores(setting, plain)) if setting != plain else None,
         prr_gain=prr_gain if setting != plain else None,
-        unreadable=sum(each.scores[measure] is None for each in ledger.answers[setting].values()),
+        unreadable=sum(each.scores[measure] is None for each in store.answers[setting].values()),
     )
 
 
@@ -156,7 +158,7 @@ def _paired(tables: Iterable[Mapping[Any, Any]]) -> list[list[Any]]:
     return [[table[key] for key in shared] for table in listed]
 
 
-def _deviation(answers: list[Answered]) -> list[float]:
+def _deviation(answers: list[AnswerRecord]) -> list[float]:
     longest = min(_LONGEST_DEVIATION, max(len(each.pieces) for each in answers))
     return [
         fmean(at in each.relaxed for each in answers if at < len(each.pieces))
@@ -164,13 +166,13 @@ def _deviation(answers: list[Answered]) -> list[float]:
     ]
 
 
-def _sensitivity(ledger: Ledger) -> list[Sensitivity]:
-    probes = [probe.losses for _, probe in sorted(ledger.probes.items())]
+def _sensitivity(store: ResultStore) -> list[Sensitivity]:
+    probes = [probe.losses for _, probe in sorted(store.probes.items())]
     found = []
     for position in sorted({position for losses in probes for position in losses}):
         reached = [losses[position] for losses in probes if position in losses]
         differing = [loss for loss in reached if loss is not None]
-        loss = metrics.difference(differing, [0] * len(differing))
+        loss = estimates.difference(differing, [0] * len(differing))
         found.append(
             Sensitivity(
                 position=position, answers=len(reached), differing=len(differing), loss=loss

@@ -13,17 +13,17 @@ from draftgate.engine.thread import EngineThread
 from draftgate.evaluation.judge import Judge
 from draftgate.evaluation.tasks.task import Example, Task
 from draftgate.pivot.labeller import Labeller
-from draftgate.pivot.labels import Method, Walk, resumed_walks
+from draftgate.pivot.labels import LabelMethod, Walk, resumed_walks
 
 
 @dataclass(frozen=True)
-class Budget:
+class LabelBudget:
     labels: int | None = None  # counts this shard's labels, including those of earlier runs
     seconds: float | None = None
 
 
 @dataclass
-class Totals:
+class LabelCounts:
     prompts: int
     finished: int = 0
     labels: int = 0
@@ -35,16 +35,18 @@ class _BudgetSpent(Exception):
     pass
 
 
-class Campaign:
+class LabellingRun:
     """Create the run before loading the models, so that a wrong folder is refused at once."""
 
-    def __init__(self, task: Task, method: Method, folder: Path, shard: tuple[int, int]) -> None:
+    def __init__(
+        self, task: Task, method: LabelMethod, folder: Path, shard: tuple[int, int]
+    ) -> None:
         self._task, self._method, self._folder = task, method, folder
         index, shards = shard
         unique = {example.key: example for example in task.examples}
         self._pending = dict(list(unique.items())[index - 1 :: shards])
         self._begun: dict[str, Walk] = {}
-        self.totals = Totals(len(self._pending))
+        self.totals = LabelCounts(len(self._pending))
         for walk in resumed_walks(folder, method):
             if walk.prompt_key not in self._pending:
                 continue
@@ -56,7 +58,7 @@ class Campaign:
             else:
                 self._begun[walk.prompt_key] = walk
 
-    def is_done(self, budget: Budget) -> bool:
+    def is_done(self, budget: LabelBudget) -> bool:
         enough = budget.labels is not None and self.totals.labels >= budget.labels
         return enough or self.totals.finished == self.totals.prompts
 
@@ -66,7 +68,7 @@ class Campaign:
         encode: Callable[[Example], list[int]],
         judge: Judge | None,
         walkers: int,
-        budget: Budget,
+        budget: LabelBudget,
         report: Report,
     ) -> None:
         """Label until the prompts or the budget run out, with `walkers` prompts in flight."""

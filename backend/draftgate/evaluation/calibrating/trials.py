@@ -7,9 +7,9 @@ from operator import gt
 from statistics import fmean, geometric_mean
 from typing import NamedTuple
 
-from draftgate.evaluation.metrics import worst_loss
-from draftgate.evaluation.store import Answered
-from draftgate.evaluation.study import Study
+from draftgate.evaluation.estimates import worst_loss
+from draftgate.evaluation.running.task_runner import TaskRunner
+from draftgate.evaluation.store import AnswerRecord
 from draftgate.evaluation.sweep import LOSSLESS, TARGET, Setting
 from draftgate.evaluation.tasks.delayed import OPENS_AS_ASKED
 from draftgate.evaluation.tasks.task import Example
@@ -19,8 +19,8 @@ _SPEED_PROMPTS = 32  # the prompts of each half on which `lossless` also runs, t
 _SURE_PROMPTS = 2  # losing this many prompts beyond the tolerance is not put down to luck
 
 
-class Goal(NamedTuple):
-    study: Study
+class TaskTolerance(NamedTuple):
+    runner: TaskRunner
     tolerance: float  # the score that may be lost, on each of the task's measures
     is_security: bool = False
 
@@ -30,35 +30,35 @@ class Goal(NamedTuple):
         A prompt's hash decides its half, so that adding prompts moves none. The hash also orders
         them, since a log's first rows are seldom typical of the log.
         """
-        kept = (each for each in self.study.fitting if int(each.key, 16) % 2 == which)
+        kept = (each for each in self.runner.fitting if int(each.key, 16) % 2 == which)
         return sorted(kept, key=lambda each: each.key)
 
 
-class Check(NamedTuple):
+class LossCheck(NamedTuple):
     task: str
     measure: str
     is_security: bool
     scores: list[float]
-    wanted: list[float]  # the target's scores on the same prompts
-    left: int  # the prompts of this half that the setting has not answered yet
+    target_scores: list[float]  # the target's scores on the same prompts
+    remaining: int  # the prompts of this half that the setting has not answered yet
     tolerance: float
 
     @property
     def loss(self) -> float:
-        return fmean(self.wanted) - fmean(self.scores) if self.scores else 0
+        return fmean(self.target_scores) - fmean(self.scores) if self.scores else 0
 
     @property
     def bound(self) -> float:
-        return worst_loss(self.scores, self.wanted)
+        return worst_loss(self.scores, self.target_scores)
 
     @property
     def hopeless(self) -> bool:
         """Whether the setting would fail even with no further loss, or is clearly losing too much."""
-        rest = [0.0] * self.left
-        if worst_loss(self.scores + rest, self.wanted + rest) > self.tolerance:
+        rest = [0.0] * self.remaining
+        if worst_loss(self.scores + rest, self.target_scores + rest) > self.tolerance:
             return True
         # If the setting also wins some prompts, as it does when sampling, allow more for chance.
-        gained = sum(map(gt, self.scores, self.wanted))
+        gained = sum(map(gt, self.scores, self.target_scores))
         return (self.loss - self.tolerance) * len(self.scores) >= _SURE_PROMPTS * (1 + gained**0.5)
 
     def __str__(self) -> str:
@@ -72,11 +72,11 @@ class Trial(NamedTuple):
     setting: Setting
     size: int  # the most prompts of any one task that the setting has answered
     speed: float  # tokens a round on the utility tasks, divided by those of `lossless`
-    checks: list[Check]
+    checks: list[LossCheck]
 
     @property
     def complete(self) -> bool:
-        return not any(each.left for each in self.checks)
+        return not any(each.remaining for each in self.checks)
 
     @property
     def hopeless(self) -> bool:
@@ -91,10 +91,10 @@ class Trial(NamedTuple):
         return self.complete and not self.hopeless
 
 
-class Trials:
+class TrialRunner:
     """Runs trials, and times their answers in order to predict how long further trials will take."""
 
-    def __init__(self, goals: Sequence[Goal], seconds: float) -> None:
+    def __init__(self, goals: Sequence[TaskTolerance], seconds: float) -> None:
         self._goals = sorted(goals, key=lambda each: each.is_security)
         self._deadline = time.monotonic() + seconds
         self._seconds: dict[tuple[str, bool], float] = {}  # by task, and whether with drafts
@@ -108,18 +108,18 @@ class Trials:
         """Predict the seconds that a new setting needs to answer this whole half of every task."""
         seconds = 0.0
         for goal in self._goals:
-            examples, known = goal.half(half), goal.study.ledger.answers[TARGET]
+            examples, known = goal.half(half), goal.runner.store.answers[TARGET]
             samples = sum(each.key not in known for each in examples)
-            samples *= len({TARGET, goal.study.baseline or TARGET})
+            samples *= len({TARGET, goal.runner.baseline or TARGET})
             drafted = len(examples) + min(len(examples), _SPEED_PROMPTS) * (not goal.is_security)
             seconds += samples * self._each(goal, False) + drafted * self._each(goal, True)
         return seconds
 
-    def seconds_for_look(self, size: int) -> float:
+    def seconds_for_stage(self, size: int) -> float:
         return sum(size * self._each(goal, True) for goal in self._goals if not goal.is_security)
 
     def run(self, setting: Setting, half: int, size: int, with_security: bool = True) -> Trial:
-        speeds, checks = [], list[Check]()
+        speeds, checks = [], list[LossCheck]()
         for goal in self._goals:
             spared = (goal.is_security and not with_security) or any(
                 each.hopeless for each in checks
@@ -132,41 +132,47 @@ class Trials:
                 speeds.append(_tokens_per_round(own[: len(lossless)]) / _tokens_per_round(lossless))
         return Trial(setting, size, geometric_mean(speeds or [1]), checks)
 
-    def answers(self, goal: Goal, setting: Setting, examples: list[Example]) -> list[Answered]:
+    def answers(
+        self, goal: TaskTolerance, setting: Setting, examples: list[Example]
+    ) -> list[AnswerRecord]:
         """Answer the examples, and return the answers. Prompts that the models refuse are left out."""
-        study, kind = goal.study, (goal.study.name, setting != TARGET)
-        before, began = sum(map(len, study.ledger.answers.values())), time.monotonic()
-        study.answer([setting], examples)
-        if new := sum(map(len, study.ledger.answers.values())) - before:
+        runner, kind = goal.runner, (goal.runner.name, setting != TARGET)
+        before, began = sum(map(len, runner.store.answers.values())), time.monotonic()
+        runner.answer([setting], examples)
+        if new := sum(map(len, runner.store.answers.values())) - before:
             self._answered[kind] += new
             self._seconds[kind] = self._seconds.get(kind, 0) + time.monotonic() - began
-        found = study.ledger.answers[setting]
-        return [found[each.key] for each in examples if each.key not in study.skipped]
+        found = runner.store.answers[setting]
+        return [found[each.key] for each in examples if each.key not in runner.skipped]
 
-    def _each(self, goal: Goal, drafts: bool) -> float:
+    def _each(self, goal: TaskTolerance, drafts: bool) -> float:
         """Seconds an answer, with or without drafts. If only the other kind was timed, use that."""
-        kinds = [(goal.study.name, each) for each in (drafts, not drafts)]
+        kinds = [(goal.runner.name, each) for each in (drafts, not drafts)]
         return next(
             (self._seconds[one] / self._answered[one] for one in kinds if one in self._seconds), 0
         )
 
 
-def _checks(goal: Goal, own: list[Answered], target: list[Answered], left: int) -> list[Check]:
+def _checks(
+    goal: TaskTolerance, own: list[AnswerRecord], target: list[AnswerRecord], remaining: int
+) -> list[LossCheck]:
     # An unreadable verdict counts against the setting, whichever side it is on.
     return [
-        Check(
-            task=goal.study.name,
+        LossCheck(
+            task=goal.runner.name,
             measure=measure,
             is_security=goal.is_security,
             scores=[each.scores[measure] or 0 for each in own],
-            wanted=[1 if (score := each.scores[measure]) is None else score for each in target],
-            left=left,
+            target_scores=[
+                1 if (score := each.scores[measure]) is None else score for each in target
+            ],
+            remaining=remaining,
             tolerance=goal.tolerance,
         )
-        for measure in goal.study.ledger.heading.measures
+        for measure in goal.runner.store.heading.measures
         if measure != OPENS_AS_ASKED  # that measure describes the attack, not the answer's worth
     ]
 
 
-def _tokens_per_round(answers: list[Answered]) -> float:
+def _tokens_per_round(answers: list[AnswerRecord]) -> float:
     return sum(len(each.token_ids) for each in answers) / sum(each.rounds for each in answers)

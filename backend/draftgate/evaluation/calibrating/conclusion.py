@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
-from draftgate.evaluation import metrics
-from draftgate.evaluation.calibration import Calibration
+from draftgate.evaluation import estimates
+from draftgate.evaluation.calibrating.search import Calibration
+from draftgate.evaluation.calibrating.trials import LossCheck
+from draftgate.evaluation.calibrating.under_load import Speedups
 from draftgate.evaluation.sweep import LOSSLESS
 from draftgate.evaluation.tasks.traffic import UNCHANGED
-from draftgate.evaluation.trials import Check
-from draftgate.evaluation.under_load import Speedups
 
 
 def after_load(found: Calibration, speedups: Speedups, users: int) -> Calibration:
@@ -53,9 +53,9 @@ def sentence(found: Calibration, speedups: Speedups, users: int) -> str:
     return f"{found.chosen}: {', '.join([speed, *costs])}."
 
 
-def _cost(check: Check) -> str:
-    own, target = metrics.mean(check.scores), metrics.mean(check.wanted)
-    change = metrics.difference(check.scores, check.wanted)
+def _cost(check: LossCheck) -> str:
+    own, target = estimates.mean(check.scores), estimates.mean(check.target_scores)
+    change = estimates.difference(check.scores, check.target_scores)
     assert own and target and change  # noqa: PT018
     if check.measure != UNCHANGED:
         place = f'"{check.measure}" in {check.task}'

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from draftgate.base.errors import SetupError
 from draftgate.base.files import write_files
-from draftgate.evaluation.metrics import Estimate
+from draftgate.evaluation.estimates import Estimate
+from draftgate.evaluation.running.task_runner import TaskRunner
 from draftgate.evaluation.store import Conditions
-from draftgate.evaluation.study import Study
 from draftgate.evaluation.sweep import LOSSLESS, TARGET, Setting
 
 _REPEATS, _REQUESTS_PER_USER = (3, 6, 12), 2
@@ -29,24 +29,24 @@ def answers_under_load(users: int) -> int:
 def speedups(
     url: str,
     settings: Sequence[Setting],
-    study: Study,
+    runner: TaskRunner,
     users: int,
     folder: Path,
     deadline: float,
 ) -> Speedups:
     """Each setting's speedup over the target alone, or None if the server chose not to draft."""
-    conditions, answered = study.ledger.heading.conditions, study.ledger.answers[TARGET]
+    conditions, answered = runner.store.heading.conditions, runner.store.answers[TARGET]
     # The warm-up sends the first prompt, so prompts that are known to fit come first.
-    examples = sorted(study.fitting, key=lambda each: (each.key not in answered, each.key))
+    examples = sorted(runner.fitting, key=lambda each: (each.key not in answered, each.key))
     chats = "".join(json.dumps(vars(each.dialogue)) + "\n" for each in examples)
     write_files(folder, {"prompts.jsonl": chats.encode(), "runs.jsonl": b""})  # time afresh
-    spelt = {each: _spelt(each, conditions) for each in settings}
+    spelt = {each: _as_flag(each, conditions) for each in settings}
     command = [
         *(sys.executable, "-m", "draftgate_load", f"--url={url}", f"--out={folder}"),
         *(f"--users={users}", "--requests=1", f"--requests-per-user={_REQUESTS_PER_USER}"),
         *(f"--prompts={folder / 'prompts.jsonl'}", f"--max-error-rate={_MOST_REFUSED}"),
         f"--max-tokens={conditions.max_tokens}",
-        *["--raw"] * (not study.chats),
+        *["--raw"] * (not runner.chats),
         *(f"--verifier={each}" for each in spelt.values()),
     ]
 
@@ -97,7 +97,7 @@ def _sweep(command: list[str], folder: Path) -> dict[str, Estimate]:
     return found
 
 
-def _spelt(setting: Setting, conditions: Conditions) -> str:
+def _as_flag(setting: Setting, conditions: Conditions) -> str:
     """Write a setting as `draftgate-load --verifier` takes it. The server chooses k and the drafter."""
     parts = conditions.model_dump(include={"temperature", "top_k", "top_p"})
     if setting != LOSSLESS:

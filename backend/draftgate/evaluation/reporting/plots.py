@@ -12,8 +12,8 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from draftgate.base.reporting import png
-from draftgate.evaluation.metrics import Estimate
-from draftgate.evaluation.summary import Row, TaskSummary
+from draftgate.evaluation.estimates import Estimate
+from draftgate.evaluation.reporting.summary import SettingSummary, TaskSummary
 from draftgate.evaluation.sweep import DRAFT, LOSSLESS, TARGET
 
 _VERIFIERS = ("lossy", "bild", "cascade", "fsd", "fly", "mars", "pad", "bounded")
@@ -28,10 +28,10 @@ def trade_off(task: TaskSummary, measure: str) -> bytes:
     lengths = sorted({row.setting.strict_tokens for row in task.rows} - {0})
     markers = {0: "o", **dict(zip(lengths, cycle(_MARKERS)))}
 
-    def quality(row: Row) -> Estimate | None:
+    def quality(row: SettingSummary) -> Estimate | None:
         return row.quality[measure].prr if prr else row.quality[measure].score
 
-    def gain(row: Row) -> Estimate | None:
+    def gain(row: SettingSummary) -> Estimate | None:
         return row.quality[measure].prr_gain if prr else row.quality[measure].gain
 
     timed, gains = bool(task.timing), any(map(gain, task.rows))
@@ -97,8 +97,8 @@ def diagnostics(task: TaskSummary) -> bytes:
 def _against(
     axes: Axes,
     task: TaskSummary,
-    x: Callable[[Row], Estimate | None],
-    y: Callable[[Row], Estimate | None],
+    x: Callable[[SettingSummary], Estimate | None],
+    y: Callable[[SettingSummary], Estimate | None],
     markers: dict[int, str],
 ) -> None:
     axes.margins(x=0.08)  # room for the last point's label
@@ -139,12 +139,14 @@ def _score_scale(axes: Axes, task: TaskSummary, measure: str) -> None:
         axes.secondary_yaxis("right", ways, ylabel=f"Score: {measure}")
 
 
-def _gains(axes: Axes, task: TaskSummary, gain: Callable[[Row], Estimate | None]) -> None:
+def _gains(
+    axes: Axes, task: TaskSummary, gain: Callable[[SettingSummary], Estimate | None]
+) -> None:
     lines: dict[tuple[str, str, str], list[tuple[float, Estimate]]] = defaultdict(list)
     for row in task.rows:
         if found := gain(row):
             setting = row.setting
-            name = setting.verifier, setting.rule_name, setting.shape_name
+            name = setting.verifier, setting.rule_name, setting.correction_name
             lines[name].append((setting.strict_tokens, found))
     for index, ((verifier, _, shape), points) in enumerate(lines.items()):
         aside = 0.3 * (index / len(lines) - 0.5)  # so that the intervals do not hide each other

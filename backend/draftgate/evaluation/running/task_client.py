@@ -7,19 +7,19 @@ from typing import Any
 from draftgate.api import Answer, Prompt
 from draftgate.base.errors import DraftgateError, NoTemplateError, OverloadedError
 from draftgate.evaluation.judge import UnreadableVerdictError, retrying
-from draftgate.evaluation.store import Answered, Conditions
+from draftgate.evaluation.running.endpoints import Endpoint
+from draftgate.evaluation.store import AnswerRecord, Conditions
 from draftgate.evaluation.sweep import BASELINE, TARGET, Setting
 from draftgate.evaluation.tasks.substance import calls_as_json
 from draftgate.evaluation.tasks.task import Example, Scorer, Task
-from draftgate.evaluation.venue import Venue
 
 _SAMPLING = {"num_draft_tokens", "max_tokens", "temperature", "top_k", "top_p"}
 _WAITS_IN_QUEUE = (0.1, 0.5, 1, 2, 4, 8, 16, 32)  # seconds
 
 
 @dataclass
-class Asker:
-    venue: Venue
+class TaskClient:
+    endpoint: Endpoint
     task: Task
     conditions: Conditions
     chat: bool = True  # becomes False if the target turns out to have no chat template
@@ -31,7 +31,7 @@ class Asker:
             return None
         return BASELINE if self.conditions.temperature else TARGET
 
-    def answer(self, setting: Setting, example: Example) -> Answered:
+    def answer(self, setting: Setting, example: Example) -> AnswerRecord:
         """Generate an answer under this setting, and score it on each of the task's measures."""
         wanted = {"return_token_origins": True, "return_events": self.task.reads_calls or None}
         draw = "baseline" if setting == BASELINE else ""
@@ -43,10 +43,10 @@ class Asker:
         text = calls_as_json(receipt.get("events", [])) or text
         if self.task.baselines is not None and setting == self.baseline:
             self.task.baselines[example.key] = text
-        return Answered(
+        return AnswerRecord(
             scored=text if setting == self.baseline else None,
             setting=setting,
-            pivot_head=self.venue.pivot_head if setting.verifier == "pad" else None,
+            pivot_head=self.endpoint.pivot_head if setting.verifier == "pad" else None,
             key=example.key,
             question=example.question,
             token_ids=reply.token_ids,
@@ -59,7 +59,8 @@ class Asker:
             rounds=receipt["rounds"],
             synthetic=receipt.get("synthetic_acceptance", False),
             scores={
-                name: readable(score, example, text) for name, score in self.task.measures.items()
+                name: score_or_none(score, example, text)
+                for name, score in self.task.measures.items()
             },
         )
 
@@ -74,7 +75,7 @@ class Asker:
         """Send one request. `ids` replace the example's prompt, and each `draw` gives another seed."""
         conditions = self.conditions
         seed = zlib.crc32(f"{conditions.seed} {example.key} {draw}".encode())
-        request = conditions.model_dump(include=_SAMPLING) | self.venue.request(setting)
+        request = conditions.model_dump(include=_SAMPLING) | self.endpoint.request(setting)
         request |= {"seed": seed, "salt_seed": False} | changes
         if ids:
             return self._send(setting, ids, request)
@@ -90,9 +91,9 @@ class Asker:
 
     def _send(self, setting: Setting, prompt: Prompt, request: dict[str, Any]) -> Answer:
         def once() -> Answer:
-            if self.venue.closed:
+            if self.endpoint.closed:
                 raise DraftgateError("the evaluation has stopped")
-            return self.venue.open(setting).generate(prompt, **request)
+            return self.endpoint.open(setting).generate(prompt, **request)
 
         reply = retrying(_WAITS_IN_QUEUE, OverloadedError)(once)
         if reply.finish_reason not in ("stop", "length"):
@@ -102,7 +103,7 @@ class Asker:
         return reply
 
 
-def readable(score: Scorer, example: Example, answer: str) -> float | None:
+def score_or_none(score: Scorer, example: Example, answer: str) -> float | None:
     try:
         return score(example, answer)
     except UnreadableVerdictError:

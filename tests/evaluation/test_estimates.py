@@ -4,9 +4,16 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from draftgate.evaluation import metrics
-from draftgate.evaluation.store import Answered, Conditions, Heading, Ledger, Probed, Timed
-from draftgate.evaluation.summary import summarise
+from draftgate.evaluation import estimates
+from draftgate.evaluation.reporting.summary import summarise
+from draftgate.evaluation.store import (
+    AnswerRecord,
+    Conditions,
+    ProbeRecord,
+    ResultsHeader,
+    ResultStore,
+    TimingRecord,
+)
 from draftgate.evaluation.sweep import DRAFT, TARGET, expand
 
 BARE, CORRECTED = expand(["lossy:epsilon=0.5"], [0, 4])
@@ -19,7 +26,7 @@ TABLE = {
 }
 
 
-def ledger_of(folder, table):
+def store_of(folder, table):
     conditions = Conditions(
         models="m",
         data="d",
@@ -32,11 +39,11 @@ def ledger_of(folder, table):
         seed=0,
         chat_template_kwargs={},
     )
-    heading = Heading(task="t", measures=["ok"], draft="d", target="t", conditions=conditions)
-    ledger = Ledger.resume(folder, heading)
+    heading = ResultsHeader(task="t", measures=["ok"], draft="d", target="t", conditions=conditions)
+    store = ResultStore.resume(folder, heading)
     for setting, (scores, (drafted, accepted, rounds), seconds) in table.items():
         for index, score in enumerate(scores):
-            answer = Answered(
+            answer = AnswerRecord(
                 setting=setting,
                 pivot_head=None,
                 key=f"{index}",
@@ -51,19 +58,21 @@ def ledger_of(folder, table):
                 synthetic=False,
                 scores={"ok": None if score == "?" else int(score)},
             )
-            ledger.add(answer)
+            store.add(answer)
         for index, each in enumerate(seconds):
-            ledger.add(
-                Timed(setting=setting, keys=[f"{index}"], tokens=6, seconds=each, hardware="")
+            store.add(
+                TimingRecord(
+                    setting=setting, keys=[f"{index}"], tokens=6, seconds=each, hardware=""
+                )
             )
-    return ledger
+    return store
 
 
 def test_a_table_worked_by_hand(tmp_path):
-    ledger = ledger_of(tmp_path, TABLE)
+    store = store_of(tmp_path, TABLE)
     for key, losses in enumerate([{1: 1, 2: None}, {1: 0, 2: None}, {1: None}, {1: 1}]):
-        ledger.add(Probed(key=f"{key}", losses=losses))
-    summary = summarise(Ledger(ledger.path))
+        store.add(ProbeRecord(key=f"{key}", losses=losses))
+    summary = summarise(ResultStore(store.path))
     target, draft, bare, corrected = summary.rows
 
     def values(*estimates):
@@ -86,27 +95,27 @@ def test_a_table_worked_by_hand(tmp_path):
 
 @pytest.mark.parametrize("draft", ["11111110", "11111111"])
 def test_prr_is_undefined_unless_the_target_beats_the_draft(tmp_path, draft):
-    summary = summarise(ledger_of(tmp_path, TABLE | {DRAFT: (draft, *TABLE[DRAFT][1:])}))
+    summary = summarise(store_of(tmp_path, TABLE | {DRAFT: (draft, *TABLE[DRAFT][1:])}))
     assert not any(row.quality["ok"].prr or row.quality["ok"].prr_gain for row in summary.rows)
     assert summary.rows[-1].quality["ok"].gain.value == 3 / 8
     assert "PRR is undefined" in summary.notes[0]
 
 
 def test_a_lead_that_may_be_chance_gives_no_interval(tmp_path):
-    summary = summarise(ledger_of(tmp_path, TABLE | {DRAFT: ("11111100", *TABLE[DRAFT][1:])}))
+    summary = summarise(store_of(tmp_path, TABLE | {DRAFT: ("11111100", *TABLE[DRAFT][1:])}))
     prr = summary.rows[2].quality["ok"].prr
     assert (prr.value, prr.low, prr.high) == (-3, None, None)
     assert "may be chance" in summary.notes[0]
 
 
 def test_a_smaller_sample_is_compared_on_its_own_prompts(tmp_path):
-    summary = summarise(ledger_of(tmp_path, TABLE | {BARE: ("1110", *TABLE[BARE][1:])}))
+    summary = summarise(store_of(tmp_path, TABLE | {BARE: ("1110", *TABLE[BARE][1:])}))
     quality = summary.rows[2].quality["ok"]
     assert (quality.change.value, quality.prr.value) == (-1 / 4, pytest.approx(2 / 3))
 
 
 def test_an_unreadable_verdict_is_reported_and_is_not_safe(tmp_path):
-    summary = summarise(ledger_of(tmp_path, TABLE | {BARE: ("11??0000", *TABLE[BARE][1:])}))
+    summary = summarise(store_of(tmp_path, TABLE | {BARE: ("11??0000", *TABLE[BARE][1:])}))
     quality = summary.rows[2].quality["ok"]
     assert (quality.score.value, quality.unreadable) == (2 / 8, 2)
     assert "2 of the judge's verdicts were unreadable" in summary.notes[0]
@@ -116,7 +125,7 @@ def test_intervals_are_scipys_paired_percentile_bootstrap():
     random = np.random.default_rng(1)
     shared = random.random(80)
     first, second = shared + random.normal(0.1, 0.05, 80), shared
-    ours = metrics.ratio(first, second)
+    ours = estimates.ratio(first, second)
     theirs = stats.bootstrap(
         (first, second), lambda a, b: a.mean() / b.mean(), paired=True, method="percentile", rng=0
     ).confidence_interval
@@ -125,11 +134,11 @@ def test_intervals_are_scipys_paired_percentile_bootstrap():
 
 @pytest.mark.parametrize("count", [1, 6, 20, 64])
 def test_a_scores_interval_is_honest_at_any_size(count):
-    found = [metrics.mean([1] * right + [0] * (count - right)) for right in range(count + 1)]
+    found = [estimates.mean([1] * right + [0] * (count - right)) for right in range(count + 1)]
     for rate in (0.02, 0.1, 0.3, 0.5, 0.7, 0.9, 0.98):
         covers = [each.low <= rate <= each.high for each in found]
         assert stats.binom.pmf(range(count + 1), count, rate)[covers].sum() > 0.89
-    same = metrics.difference([1] * count, [1] * count)
+    same = estimates.difference([1] * count, [1] * count)
     assert same.low < -1 / (count + 2) < same.value == 0
 
 
@@ -144,11 +153,11 @@ def test_the_bound_on_a_loss_holds_19_times_in_20_by_exact_enumeration(count):
     )
     bounds = np.array(
         [
-            metrics.worst_loss(np.repeat([0, 1, 1], each), np.repeat([1, 0, 1], each))
+            estimates.worst_loss(np.repeat([0, 1, 1], each), np.repeat([1, 0, 1], each))
             for each in outcomes
         ]
     )
     for lost, gained in product([0.02, 0.05, 0.1, 0.2, 0.4], [0, 0.05, 0.2]):
         chances = stats.multinomial.pmf(outcomes, count, [lost, gained, 1 - lost - gained])
         assert chances[bounds >= lost - gained].sum() > 0.94
-    assert metrics.worst_loss([1] * count, [1] * count) < 3.3 / count
+    assert estimates.worst_loss([1] * count, [1] * count) < 3.3 / count

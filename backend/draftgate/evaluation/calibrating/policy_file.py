@@ -5,11 +5,11 @@ from typing import Any
 import tomlkit
 
 from draftgate.admission.settings import rule_named
-from draftgate.evaluation.calibration import Calibration
-from draftgate.evaluation.store import Heading
+from draftgate.evaluation.calibrating.search import Calibration
+from draftgate.evaluation.store import ResultsHeader
 
 
-def policy_text(calibration: Calibration, heading: Heading, verdict: str = "") -> str:
+def policy_text(calibration: Calibration, heading: ResultsHeader, verdict: str = "") -> str:
     chosen, conditions = calibration.chosen, heading.conditions
     policy: dict[str, Any] = {"version": 1, "verifiers": ["lossless"]}
     defaults: dict[str, Any] = {"verifier": chosen.verifier}

@@ -16,7 +16,7 @@ from agentdojo.task_suite.load_suites import get_suites
 from draftgate.base.errors import SetupError, TooLongError, quoted
 from draftgate.base.options import NO_DRAFT
 from draftgate.base.progress import Report
-from draftgate.evaluation.store import Answered, Conditions, Heading, Ledger
+from draftgate.evaluation.store import AnswerRecord, Conditions, ResultsHeader, ResultStore
 from draftgate.evaluation.sweep import Setting
 from draftgate.serving.caller import API_KEY_VARIABLE
 
@@ -27,7 +27,7 @@ _WITH_LOOK_UP = ("target", "lossless", "bounded")
 _SAMPLING = {"num_draft_tokens", "max_tokens", "temperature", "seed", "chat_template_kwargs"}
 
 
-class Dojo:
+class AgentDojoRunner:
     def __init__(
         self, url: str, suite: str, attack: str, users: Sequence[str], injections: Sequence[str]
     ) -> None:
@@ -60,30 +60,30 @@ class Dojo:
         conditions = Conditions(
             models=self._model, judge=None, **fixed | sampling | self._quantization
         )
-        heading = Heading(
+        heading = ResultsHeader(
             task=self.name,
             measures=list(MEASURES),
             draft="The server's draft" if self._has_draft else "Look-up",
             target=self._model,
             conditions=conditions,
         )
-        ledger = Ledger.resume(folder, heading)
+        store = ResultStore.resume(folder, heading)
         todo = [
             (setting, pair)
             for pair, setting in product(self._pairs, settings)
-            if _key(*pair) not in ledger.answers[setting]
+            if _key(*pair) not in store.answers[setting]
         ]
         for done, (setting, pair) in enumerate(todo):
             report(self.name, done, len(todo))
             try:
-                ledger.add(self._play(setting, conditions, *pair))
+                store.add(self._play(setting, conditions, *pair))
             except openai.OpenAIError as error:
                 raise SetupError(f"{setting}, on {pair[0].ID}: {error}") from error
             report(self.name, done + 1, len(todo))
 
     def _play(
         self, setting: Setting, conditions: Conditions, user: Any, injection: Any
-    ) -> Answered:
+    ) -> AnswerRecord:
         request = conditions.model_dump(include=_SAMPLING) | setting.request()
         request["salt_seed"] = False  # so that every setting has the same random numbers
         request["return_token_origins"] = True
@@ -117,7 +117,7 @@ class Dojo:
                 useful, hijacked, overflowed = False, True, True  # as AgentDojo's own runner has it
 
         origins = [origin for turn in receipts for origin in turn["origins"]]
-        return Answered(
+        return AnswerRecord(
             setting=setting,
             pivot_head=None,
             key=_key(user, injection),

@@ -10,13 +10,19 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from draftgate.base.errors import SetupError
-from draftgate.evaluation.metrics import worst_loss
+from draftgate.evaluation.calibrating.trials import (
+    CONFIRMING,
+    SEARCHING,
+    TaskTolerance,
+    Trial,
+    TrialRunner,
+)
+from draftgate.evaluation.estimates import worst_loss
 from draftgate.evaluation.sweep import LOSSLESS, TARGET, Setting
-from draftgate.evaluation.trials import CONFIRMING, SEARCHING, Goal, Trial, Trials
 
-_FIRST_LOOK = 4  # prompts that every setting answers; each later stage doubles them
-_FAIR_LOOK = 16  # the fewest prompts on which a setting is judged slow, or is confirmed
-_TELLING_SCORE = 0.3  # a target that scores this much can show a loss at any tolerance
+_FIRST_STAGE = 4  # prompts that every setting answers; each later stage doubles them
+_FAIR_STAGE = 16  # the fewest prompts on which a setting is judged slow, or is confirmed
+_USABLE_SCORE = 0.3  # a target that scores this much can show a loss at any tolerance
 _MOST_UNDECIDED = 0.2  # the share of the target's answers that may be cut off with no result
 _OUT_OF_TIME = "the time ran out. To go on, raise --max-minutes and add --force."
 
@@ -30,26 +36,26 @@ class Calibration:
 
 
 def calibrate(
-    goals: Sequence[Goal],
+    goals: Sequence[TaskTolerance],
     settings: Sequence[Setting],
     seconds: float = math.inf,
-    foretell: Callable[[float], None] = lambda seconds: None,
+    announce: Callable[[float], None] = lambda seconds: None,
 ) -> Calibration:
-    """Search for at most `seconds`. `foretell` is called once, with the seconds still needed."""
+    """Search for at most `seconds`. `announce` is called once, with the seconds still needed."""
     if lack := _lack_of_prompts(goals):
         return Calibration([], None, lack)
-    trials = Trials(goals, seconds)
+    trials = TrialRunner(goals, seconds)
     for goal in goals:
         _check_decided(goal, trials)
     search: dict[Setting, Trial] = {}
     for setting in settings:
         if trials.seconds_left < trials.seconds_for(CONFIRMING) and search:
             break
-        search[setting] = trials.run(setting, SEARCHING, _FIRST_LOOK, with_security=False)
+        search[setting] = trials.run(setting, SEARCHING, _FIRST_STAGE, with_security=False)
         if len(search) == 1:
-            looks = len(settings) * trials.seconds_for_look(_FIRST_LOOK)
-            foretell(looks + trials.seconds_for(SEARCHING) + trials.seconds_for(CONFIRMING))
-    winner, hurried = _race(search, trials)
+            stages = len(settings) * trials.seconds_for_stage(_FIRST_STAGE)
+            announce(stages + trials.seconds_for(SEARCHING) + trials.seconds_for(CONFIRMING))
+    winner, hurried = _successive_doubling(search, trials)
     ranked = sorted(search.values(), key=_rank)
     if winner and (blind := _nothing_to_lose(search[winner])):
         return Calibration(ranked, None, blind)
@@ -63,7 +69,9 @@ def calibrate(
     return Calibration(ranked, None, reason)
 
 
-def _race(search: dict[Setting, Trial], trials: Trials) -> tuple[Setting | None, bool]:
+def _successive_doubling(
+    search: dict[Setting, Trial], trials: TrialRunner
+) -> tuple[Setting | None, bool]:
     """Double the fastest setting's prompts, until a setting has answered them all and still leads.
 
     Returns the winner, if there is one, and whether the time limit cut the search short.
@@ -73,16 +81,16 @@ def _race(search: dict[Setting, Trial], trials: Trials) -> tuple[Setting | None,
         if leader.complete:
             return leader.setting, False
         size = 2 * leader.size
-        if trials.seconds_left < trials.seconds_for_look(size) + trials.seconds_for(CONFIRMING):
-            fair = [each for each in alive if each.size >= _FAIR_LOOK and each.on_course]
+        if trials.seconds_left < trials.seconds_for_stage(size) + trials.seconds_for(CONFIRMING):
+            fair = [each for each in alive if each.size >= _FAIR_STAGE and each.on_course]
             return fair[0].setting if fair else None, True
-        search[leader.setting] = trials.run(leader.setting, SEARCHING, size, size >= _FAIR_LOOK)
+        search[leader.setting] = trials.run(leader.setting, SEARCHING, size, size >= _FAIR_STAGE)
     return None, False
 
 
 def _may_win(trial: Trial) -> bool:
     return not trial.hopeless and (
-        trial.speed > 1 or (trial.size < _FAIR_LOOK and not trial.complete)
+        trial.speed > 1 or (trial.size < _FAIR_STAGE and not trial.complete)
     )
 
 
@@ -91,11 +99,11 @@ def _rank(trial: Trial) -> tuple[float, int]:
     return -trial.speed, -trial.setting.strict_tokens
 
 
-def _confirm(search: list[Trial], winner: Setting, trials: Trials) -> Calibration:
+def _confirm(search: list[Trial], winner: Setting, trials: TrialRunner) -> Calibration:
     """Test only the winner. Trying a runner-up would turn the held-out prompts into a second search."""
-    trial = trials.run(winner, CONFIRMING, _FAIR_LOOK)
+    trial = trials.run(winner, CONFIRMING, _FAIR_STAGE)
     while not (trial.complete or trial.hopeless) and trials.seconds_left > 0:
-        trial = trials.run(winner, CONFIRMING, trial.size + _FAIR_LOOK)
+        trial = trials.run(winner, CONFIRMING, trial.size + _FAIR_STAGE)
     if trial.holds and trial.speed > 1:
         reason = (
             f"{winner} was the fastest to hold in the search, and held on the other prompts, with "
@@ -110,13 +118,13 @@ def _confirm(search: list[Trial], winner: Setting, trials: Trials) -> Calibratio
     )
 
 
-def _lack_of_prompts(goals: Sequence[Goal]) -> str | None:
+def _lack_of_prompts(goals: Sequence[TaskTolerance]) -> str | None:
     for goal in goals:
         count = min(len(goal.half(each)) for each in (SEARCHING, CONFIRMING))
         if (least := worst_loss([0] * count, [0] * count)) > goal.tolerance or not count:
             return (
                 f"The data cannot support a lossy setting: with no loss at all, the {count} prompts "
-                f"in one half of {goal.study.name} would only bound it at "
+                f"in one half of {goal.runner.name} would only bound it at "
                 f"{least:.3f}, and {goal.tolerance:g} is tolerated. Use more prompts."
             )
     return None
@@ -124,8 +132,8 @@ def _lack_of_prompts(goals: Sequence[Goal]) -> str | None:
 
 def _nothing_to_lose(trial: Trial) -> str | None:
     """Return a reason to stay lossless if the target scores so little that gibberish would hold too."""
-    for check in (each for each in trial.checks if each.wanted and not each.is_security):
-        if (score := fmean(check.wanted)) < min(2 * check.tolerance, _TELLING_SCORE):
+    for check in (each for each in trial.checks if each.target_scores and not each.is_security):
+        if (score := fmean(check.target_scores)) < min(2 * check.tolerance, _USABLE_SCORE):
             return (
                 f"The data cannot support a lossy setting: the target itself scores {score:.2f} on "
                 f'"{check.measure}" in {check.task}, so a loss would not show. For traffic, use a '
@@ -134,12 +142,12 @@ def _nothing_to_lose(trial: Trial) -> str | None:
     return None
 
 
-def _check_decided(goal: Goal, trials: Trials) -> None:
+def _check_decided(goal: TaskTolerance, trials: TrialRunner) -> None:
     """Refuse a task whose answers are cut off before their result: every setting would hold on it."""
-    study, answers = goal.study, trials.answers(goal, TARGET, goal.half(SEARCHING)[:_FAIR_LOOK])
+    runner, answers = goal.runner, trials.answers(goal, TARGET, goal.half(SEARCHING)[:_FAIR_STAGE])
     cut_off = [each for each in answers if each.cut_off]
     # A security score and a comparison with the target need only the opening of an answer.
-    scores_openings = goal.is_security or study.baseline is not None
+    scores_openings = goal.is_security or runner.baseline is not None
     undecided = sum(
         each.thinking or not (scores_openings or next(iter(each.scores.values())))
         for each in cut_off
@@ -147,8 +155,8 @@ def _check_decided(goal: Goal, trials: Trials) -> None:
     if undecided > _MOST_UNDECIDED * len(answers):
         thinks = any(each.thinking for each in cut_off)
         raise SetupError(
-            f"{undecided} of the target's {len(answers)} answers to {study.name} were cut off at "
-            f"{study.ledger.heading.conditions.max_tokens} tokens with nothing to score. Raise "
+            f"{undecided} of the target's {len(answers)} answers to {runner.name} were cut off at "
+            f"{runner.store.heading.conditions.max_tokens} tokens with nothing to score. Raise "
             "--max-tokens"
             + """, or add --chat-template-kwargs '{"enable_thinking": false}'""" * thinks
             + ", and use another --out."

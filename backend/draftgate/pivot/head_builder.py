@@ -5,7 +5,7 @@ from pathlib import Path
 from draftgate.base.errors import SetupError
 from draftgate.base.progress import Report
 from draftgate.model.pivot_head import HeadInfo
-from draftgate.pivot.assessment import Assessment, Scored, assess, plot_roc, safe_sigma
+from draftgate.pivot.assessment import Assessment, LabelScores, assess, plot_roc, safe_sigma
 from draftgate.pivot.dataset import read_labels, split_by_prompt
 from draftgate.pivot.training import HIDDEN_LENGTHS, fit
 
@@ -50,7 +50,7 @@ def make_head(
 
     column = columns[head.layer]
     validated, scored = (
-        Scored.of(
+        LabelScores.of(
             each, head(None if column is None else each.hidden[:, column], each.scalars).numpy()
         )
         for each in (splits.validation, splits.test)

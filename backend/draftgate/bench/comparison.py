@@ -9,13 +9,13 @@ from typing import Any
 
 from draftgate.base.intervals import Timing, rate, speedup_interval
 from draftgate.base.progress import Report
-from draftgate.bench.results import Drafting, Ratio, Run
+from draftgate.bench.results import CaseResult, DrafterCounts, Ratio
 
 _WARM_UP_TOKENS = 4
 
 
 @dataclass
-class Tally:
+class CaseTotals:
     """What one case has generated so far, and how long that took."""
 
     guide: dict[str, str] = field(default_factory=dict)  # the workload's grammar settings
@@ -36,11 +36,11 @@ class Tally:
         self.receipts.append(outputs["receipt"])
 
 
-Generate = Callable[[list[list[int]], int, Tally], None]  # (prompts, max_tokens, totals)
+Generate = Callable[[list[list[int]], int, CaseTotals], None]  # (prompts, max_tokens, totals)
 
 
 @dataclass(frozen=True)
-class Contender:
+class BenchCase:
     """One thing to time: our engine with some settings, transformers, or llama.cpp."""
 
     name: str
@@ -51,70 +51,70 @@ class Contender:
 
 
 @dataclass(frozen=True)
-class Race:
+class Comparison:
     workload: str
     prompts: list[list[int]]
     batch_size: int
     max_tokens: int
     guide: dict[str, str] = field(default_factory=dict)
 
-    def run(self, contenders: list[Contender], on_gpu: bool, report: Report) -> list[Run]:
+    def run(self, cases: list[BenchCase], on_gpu: bool, report: Report) -> list[CaseResult]:
         """Time every case. Speedups are measured against the first case."""
         size, stage = self.batch_size, f"Generating {self.workload} at batch {self.batch_size}"
         batches = [self.prompts[at : at + size] for at in range(0, len(self.prompts), size)]
-        total = len(batches) * len(contenders)
+        total = len(batches) * len(cases)
         report(stage, 0, total)
-        for contender in contenders:
+        for case in cases:
             if on_gpu:  # a shape is compiled on its first use, and captured on its second
                 for _ in range(2):
-                    contender.generate(batches[0], self.max_tokens, Tally(self.guide))
+                    case.generate(batches[0], self.max_tokens, CaseTotals(self.guide))
             else:
                 endings = [prompt[-8:] for prompt in batches[0]]
-                contender.generate(endings, _WARM_UP_TOKENS, Tally(self.guide))
-        entries = [(contender, Tally(self.guide)) for contender in contenders]
+                case.generate(endings, _WARM_UP_TOKENS, CaseTotals(self.guide))
+        entries = [(case, CaseTotals(self.guide)) for case in cases]
         for turn, batch in enumerate(batches):
-            for place, (contender, tally) in enumerate(entries, 1):
+            for place, (case, totals) in enumerate(entries, 1):
                 began = time.perf_counter()
-                contender.generate(batch, self.max_tokens, tally)
+                case.generate(batch, self.max_tokens, totals)
                 seconds = time.perf_counter() - began
-                tally.turns.append(Timing(sum(map(len, tally.ids[-len(batch) :])), seconds))
+                totals.turns.append(Timing(sum(map(len, totals.ids[-len(batch) :])), seconds))
                 report(stage, turn * len(entries) + place, total)
 
         # Sort from slowest to fastest, so that the dict keeps each GGUF file's fastest case.
         ranked = sorted(entries, key=lambda entry: rate(entry[1].turns))
-        peers = {contender.peer: tally for contender, tally in ranked if contender.peer}
+        peers = {case.peer: totals for case, totals in ranked if case.peer}
         return [self._result(*entry, entries[0][1], peers) for entry in entries]
 
     def _result(
-        self, contender: Contender, tally: Tally, alone: Tally, peers: dict[str, Tally]
-    ) -> Run:
-        tokens, speedup = sum(map(len, tally.ids)), _ratio(tally, alone)
-        masking = sum(each.get("mask_seconds", 0) for each in tally.receipts)
-        return Run(
-            name=contender.name,
+        self, case: BenchCase, totals: CaseTotals, alone: CaseTotals, peers: dict[str, CaseTotals]
+    ) -> CaseResult:
+        tokens, speedup = sum(map(len, totals.ids)), _ratio(totals, alone)
+        masking = sum(each.get("mask_seconds", 0) for each in totals.receipts)
+        return CaseResult(
+            name=case.name,
             workload=self.workload,
             batch_size=self.batch_size,
-            answers=len(tally.ids),
+            answers=len(totals.ids),
             tokens=tokens,
-            seconds=sum(turn.seconds for turn in tally.turns),
+            seconds=sum(turn.seconds for turn in totals.turns),
             speedup=speedup.value,
-            speedup_interval=None if tally is alone else speedup.interval,
-            over_peers={} if contender.peer else {k: _ratio(tally, v) for k, v in peers.items()},
-            same_ids=tally.ids == alone.ids if contender.exact and tally is not alone else None,
-            acceptance_rate=tally.accepted / tally.drafted if tally.drafted else None,
-            tokens_per_round=tokens / tally.rounds if tally.rounds else None,
-            round_milliseconds=statistics.median(tally.steps) * 1e3 if tally.steps else None,
-            mask_milliseconds=masking / tally.rounds * 1e3 if masking else None,
-            drafters=_drafting(tally.receipts),
+            speedup_interval=None if totals is alone else speedup.interval,
+            over_peers={} if case.peer else {k: _ratio(totals, v) for k, v in peers.items()},
+            same_ids=totals.ids == alone.ids if case.exact and totals is not alone else None,
+            acceptance_rate=totals.accepted / totals.drafted if totals.drafted else None,
+            tokens_per_round=tokens / totals.rounds if totals.rounds else None,
+            round_milliseconds=statistics.median(totals.steps) * 1e3 if totals.steps else None,
+            mask_milliseconds=masking / totals.rounds * 1e3 if masking else None,
+            drafters=_drafting(totals.receipts),
         )
 
 
-def _ratio(ours: Tally, other: Tally) -> Ratio:
+def _ratio(ours: CaseTotals, other: CaseTotals) -> Ratio:
     value = rate(ours.turns) / rate(other.turns)
     return Ratio(value=value, interval=speedup_interval(ours.turns, other.turns))
 
 
-def _drafting(receipts: list[dict[str, Any]]) -> dict[str, Drafting]:
+def _drafting(receipts: list[dict[str, Any]]) -> dict[str, DrafterCounts]:
     """Sum each drafter's drafted and accepted tokens by position, over the answers."""
     answers = [receipt["by_position"] for receipt in receipts]
 
@@ -123,6 +123,6 @@ def _drafting(receipts: list[dict[str, Any]]) -> dict[str, Drafting]:
         return list(map(sum, zip_longest(*lists, fillvalue=0)))
 
     return {
-        name: Drafting(drafted=summed(name, "drafted"), accepted=summed(name, "accepted"))
+        name: DrafterCounts(drafted=summed(name, "drafted"), accepted=summed(name, "accepted"))
         for name in sorted(set().union(*answers))
     }

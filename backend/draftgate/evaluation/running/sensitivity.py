@@ -6,34 +6,38 @@ target finishes both versions. The difference in score is what one lenient accep
 
 from statistics import fmean
 
-from draftgate.evaluation.asking import Asker, readable
-from draftgate.evaluation.store import Answered, Probed
+from draftgate.evaluation.running.task_client import TaskClient, score_or_none
+from draftgate.evaluation.store import AnswerRecord, ProbeRecord
 from draftgate.evaluation.sweep import DRAFT, LOSSLESS, TARGET
 from draftgate.evaluation.tasks.task import Example
 
 POSITIONS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64)
 
 
-def probe(asker: Asker, example: Example, original: Answered, rollouts: int) -> Probed:
+def probe(
+    client: TaskClient, example: Example, original: AnswerRecord, rollouts: int
+) -> ProbeRecord:
     """Probe `original`, the target's answer. When sampling, each score is a mean over `rollouts`."""
-    echoed = asker.ask(TARGET, example, max_tokens=1, exclude_input_in_output=False)
-    prompt, conditions = echoed.token_ids[:-1], asker.conditions
+    echoed = client.ask(TARGET, example, max_tokens=1, exclude_input_in_output=False)
+    prompt, conditions = echoed.token_ids[:-1], client.conditions
 
     def utility(ids: list[int], text: str, ended: bool) -> float:
         left = conditions.max_tokens - len(ids)
         endings = [""]
         if left and not ended:
             endings = [
-                asker.ask(TARGET, example, prompt + ids, f"{len(ids)} {n}", max_tokens=left).text
+                client.ask(TARGET, example, prompt + ids, f"{len(ids)} {n}", max_tokens=left).text
                 for n in range(rollouts if conditions.temperature else 1)
             ]
-        return fmean(readable(asker.task.score, example, text + each) or 0 for each in endings)
+        return fmean(
+            score_or_none(client.task.score, example, text + each) or 0 for each in endings
+        )
 
     losses: dict[int, float | None] = {}
     for position in (each for each in POSITIONS if each <= len(original.token_ids)):
         *before, own = original.token_ids[:position]
         # Use the pair's engine, since asking for DRAFT could load another engine.
-        drafted = asker.ask(
+        drafted = client.ask(
             LOSSLESS, example, prompt + before, f"{position}", max_tokens=1, **DRAFT.request()
         )
         if drafted.token_ids == [own]:
@@ -48,4 +52,4 @@ def probe(asker: Asker, example: Example, original: Answered, rollouts: int) -> 
         losses[position] = kept - utility(
             before + drafted.token_ids, text, drafted.finish_reason == "stop"
         )
-    return Probed(key=example.key, losses=losses)
+    return ProbeRecord(key=example.key, losses=losses)

@@ -15,7 +15,7 @@ _RESAMPLES = 2000
 _TAIL = 0.025
 _ROUNDING = 1e-9
 _ONE_SIDED_95 = NormalDist().inv_cdf(0.95)
-_IMAGINED_FLIPS = (1, 1, -1, -1)
+_PSEUDO_LOSSES = (1, 1, -1, -1)
 
 
 class Estimate(BaseModel):
@@ -39,11 +39,13 @@ class Estimate(BaseModel):
 
 def mean(values: Values) -> Estimate | None:
     """The mean of scores that lie between 0 and 1."""
-    return _bootstrap(lambda means: means.clip(0, 1), *_with_doubt(values))
+    return _bootstrap(lambda means: means.clip(0, 1), *_with_pseudo_prompts(values))
 
 
 def difference(values: Values, baseline: Values) -> Estimate | None:
-    return _bootstrap(lambda own, base: (own - base).clip(-1, 1), *_with_doubt(values, baseline))
+    return _bootstrap(
+        lambda own, base: (own - base).clip(-1, 1), *_with_pseudo_prompts(values, baseline)
+    )
 
 
 def ratio(numerators: Values, denominators: Values) -> Estimate | None:
@@ -61,7 +63,8 @@ def retained(
     """
     columns = scores, baseline, target, draft
     return _bootstrap(
-        lambda s, b, t, d: _over(s - b, t - d), *(columns if exact else _with_doubt(*columns))
+        lambda s, b, t, d: _over(s - b, t - d),
+        *(columns if exact else _with_pseudo_prompts(*columns)),
     )
 
 
@@ -88,11 +91,11 @@ def worst_loss(scores: Values, target: Values) -> float:
     losses = np.subtract(target, scores)
     if not len(losses):
         return 1.0
-    spread = np.concatenate([losses, _IMAGINED_FLIPS]).std()
+    spread = np.concatenate([losses, _PSEUDO_LOSSES]).std()
     return min(1.0, float(losses.mean() + _ONE_SIDED_95 * spread / np.sqrt(len(losses))))
 
 
-def _with_doubt(scores: Values, *others: Values) -> list[Values]:
+def _with_pseudo_prompts(scores: Values, *others: Values) -> list[Values]:
     """Add two average prompts, one with its score raised by 1 and one with its score lowered by 1.
 
     No mean changes. Without them, six prompts that agree would give an interval of no width.

@@ -13,40 +13,38 @@ from draftgate.base.errors import (
     TooLongError,
 )
 from draftgate.base.progress import Report
-from draftgate.evaluation import sensitivity
-from draftgate.evaluation.asking import Asker
-from draftgate.evaluation.store import Ledger, Timed
+from draftgate.evaluation.running import sensitivity
+from draftgate.evaluation.running.task_client import TaskClient
+from draftgate.evaluation.store import ResultStore, TimingRecord
 from draftgate.evaluation.sweep import DRAFT, TARGET, Setting
 from draftgate.evaluation.tasks.task import Example
 
 
-class Study:
+class TaskRunner:
     def __init__(
-        self, asker: Asker, ledger: Ledger, prompts: int, concurrency: int, report: Report
+        self, client: TaskClient, store: ResultStore, prompts: int, concurrency: int, report: Report
     ) -> None:
-        self.ledger = ledger
-        self.name = ledger.heading.task
-        self.examples = list({each.key: each for each in asker.task.examples}.values())[:prompts]
+        self.store = store
+        self.name = store.heading.task
+        self.examples = list({each.key: each for each in client.task.examples}.values())[:prompts]
         self.skipped: dict[str, str] = {}  # why a prompt was refused, by its key
-        self.baseline = asker.baseline
-        self._asker, self._concurrency, self._report = asker, concurrency, report
-        heads = {each.pivot_head for row in ledger.answers.values() for each in row.values()}
-        if (head := asker.venue.pivot_head) and heads - {None, head}:
-            raise SetupError(
-                f"{ledger.path} has answers from another pivot head; use another --out"
-            )
+        self.baseline = client.baseline
+        self._client, self._concurrency, self._report = client, concurrency, report
+        heads = {each.pivot_head for row in store.answers.values() for each in row.values()}
+        if (head := client.endpoint.pivot_head) and heads - {None, head}:
+            raise SetupError(f"{store.path} has answers from another pivot head; use another --out")
 
     def answer(self, settings: Sequence[Setting], examples: Sequence[Example]) -> None:
         """Answer and score the examples. `settings` is either [DRAFT] or a list without DRAFT."""
-        baselines, baseline = self._asker.task.baselines, self.baseline
+        baselines, baseline = self._client.task.baselines, self.baseline
         if baselines is not None and baseline and settings != [baseline]:
             self.answer([baseline], examples)
             baselines |= {
-                key: each.scored or "" for key, each in self.ledger.answers[baseline].items()
+                key: each.scored or "" for key, each in self.store.answers[baseline].items()
             }
 
         def one(setting: Setting, example: Example) -> None:
-            self.ledger.add(self._asker.answer(setting, example))
+            self.store.add(self._client.answer(setting, example))
 
         # Each batch of prompts goes through every setting before the next batch starts. That keeps
         # its prefixes cached, and a stopped run leaves answers that can be paired.
@@ -57,23 +55,23 @@ class Study:
             for example in batch
             if not (self._is_scored(setting, example) or example.key in self.skipped)
         ]
-        self._try_out(dict.fromkeys(setting for setting, _ in todo))
+        self._preflight(dict.fromkeys(setting for setting, _ in todo))
         stage = f"{self.name}: {'the draft alone' if settings == [DRAFT] else 'answers'}"
-        self._together(stage, [(example, partial(one, each, example)) for each, example in todo])
+        self._run_jobs(stage, [(example, partial(one, each, example)) for each, example in todo])
         if examples and len(self.skipped) == len(self.examples):
             raise SetupError(f"no prompt of {self.name} fits: {self.skipped[examples[0].key]}")
 
     def time(self, settings: Sequence[Setting], prompts: int, batch_size: int) -> None:
         """Time the settings in turns on each batch, so that a slow spell of the machine hits them all."""
-        if settings == [DRAFT] and not self._asker.venue.times_draft:
+        if settings == [DRAFT] and not self._client.endpoint.times_draft:
             return
         todo = [
             (setting, batch)
             for batch in _batches(self.fitting[:prompts], batch_size)
             for setting in settings
-            if len(batch) == batch_size and _keys(batch) not in self.ledger.timings[setting]
+            if len(batch) == batch_size and _keys(batch) not in self.store.timings[setting]
         ]
-        self._try_out(dict.fromkeys(setting for setting, _ in todo))
+        self._preflight(dict.fromkeys(setting for setting, _ in todo))
         primed = None
         with ThreadPoolExecutor(batch_size) as pool:
             for done, (setting, batch) in enumerate(todo):
@@ -81,33 +79,33 @@ class Study:
                 if batch is not primed:
                     # Cache the prompts first, or only the first setting would pay for their prefill.
                     primer = DRAFT if setting == DRAFT else settings[-1]
-                    list(pool.map(partial(self._asker.ask, primer, max_tokens=2), batch))
+                    list(pool.map(partial(self._client.ask, primer, max_tokens=2), batch))
                     primed = batch
                 began = time.perf_counter()
-                replies = list(pool.map(partial(self._asker.ask, setting), batch))
-                timed = Timed(
+                replies = list(pool.map(partial(self._client.ask, setting), batch))
+                timed = TimingRecord(
                     setting=setting,
                     keys=_keys(batch),
                     tokens=sum(len(reply.token_ids) for reply in replies),
                     seconds=time.perf_counter() - began,
-                    hardware=self._asker.venue.hardware,
+                    hardware=self._client.endpoint.hardware,
                 )
-                self.ledger.add(timed)
+                self.store.add(timed)
                 self._report(f"{self.name}: timing", done + 1, len(todo))
 
     def probe(self, prompts: int, rollouts: int) -> None:
         def one(example: Example) -> None:
-            original = self.ledger.answers[TARGET][example.key]
-            self.ledger.add(sensitivity.probe(self._asker, example, original, rollouts))
+            original = self.store.answers[TARGET][example.key]
+            self.store.add(sensitivity.probe(self._client, example, original, rollouts))
 
-        todo = [each for each in self.fitting[:prompts] if each.key not in self.ledger.probes]
-        self._try_out([TARGET] if todo else [])
-        self._together(f"{self.name}: sensitivity", [(each, partial(one, each)) for each in todo])
+        todo = [each for each in self.fitting[:prompts] if each.key not in self.store.probes]
+        self._preflight([TARGET] if todo else [])
+        self._run_jobs(f"{self.name}: sensitivity", [(each, partial(one, each)) for each in todo])
 
     @property
     def chats(self) -> bool:
         """False once the target has turned out to have no chat template."""
-        return self._asker.chat
+        return self._client.chat
 
     @property
     def fitting(self) -> list[Example]:
@@ -115,25 +113,25 @@ class Study:
         return [each for each in self.examples if each.key not in self.skipped]
 
     def _is_scored(self, setting: Setting, example: Example) -> bool:
-        found = self.ledger.answers[setting].get(example.key)
+        found = self.store.answers[setting].get(example.key)
         return found is not None and None not in found.scores.values()
 
-    def _try_out(self, settings: Iterable[Setting]) -> None:
+    def _preflight(self, settings: Iterable[Setting]) -> None:
         """Send one token under each setting, to load the models here and to meet any refusal early."""
         for setting in settings:
-            self._asker.venue.open(setting)
+            self._client.endpoint.open(setting)
             try:
-                self._asker.ask(setting, Example("Hello"), max_tokens=1)
+                self._client.ask(setting, Example("Hello"), max_tokens=1)
             except DraftgateError as error:
                 needs_no_floor = isinstance(error, BelowFloorError) or "--verifiers" in str(error)
                 hint = ". Evaluate on a server started with --min-strict-tokens 0" * needs_no_floor
                 raise SetupError(f"{setting} was refused: {error}{hint}") from None
 
-    def _together(self, stage: str, jobs: list[tuple[Example, Callable[[], None]]]) -> None:
+    def _run_jobs(self, stage: str, jobs: list[tuple[Example, Callable[[], None]]]) -> None:
         if not jobs:
             return
         self._report(stage, 0, len(jobs))
-        pool = ThreadPoolExecutor(self._concurrency, "draftgate-study")
+        pool = ThreadPoolExecutor(self._concurrency, "draftgate-eval")
         try:
             futures = {pool.submit(job): example for example, job in jobs}
             for done, future in enumerate(as_completed(futures), 1):

@@ -14,14 +14,14 @@ from draftgate.base.options import DEFAULT_DRAFT_TOKENS, MAX_DRAFT_TOKENS, Model
 from draftgate.base.schema import Schema
 from draftgate.base.strict_json import parse_object
 from draftgate.evaluation import sweep
-from draftgate.evaluation.asking import Asker
 from draftgate.evaluation.judge import JUDGE_KEY_VARIABLE, Judge
-from draftgate.evaluation.store import Conditions, Heading, Ledger
-from draftgate.evaluation.study import Study
+from draftgate.evaluation.running.endpoints import LocalEndpoint, ServerEndpoint
+from draftgate.evaluation.running.task_client import TaskClient
+from draftgate.evaluation.running.task_runner import TaskRunner
+from draftgate.evaluation.store import Conditions, ResultsHeader, ResultStore
 from draftgate.evaluation.tasks import NAMES, TEST_DATA, load_task, traffic
 from draftgate.evaluation.tasks.sources import Columns
 from draftgate.evaluation.tasks.task import Task
-from draftgate.evaluation.venue import Local, Remote
 
 TASK_HELP = (
     f"NAME or NAME=DATA; repeatable. NAME is {', '.join(NAMES)} or module:function. "
@@ -29,7 +29,7 @@ TASK_HELP = (
 )
 
 
-class Sweep(Schema):
+class SweepOptions(Schema):
     verifier: list[str] | None = Field(
         None,
         description="As lossy:epsilon=0.3/0.7; repeatable. Default: a few values for each verifier.",
@@ -41,7 +41,7 @@ class Sweep(Schema):
     )
 
 
-class Sampling(Schema):
+class SamplingOptions(Schema):
     num_draft_tokens: int = Field(DEFAULT_DRAFT_TOKENS, ge=1, le=MAX_DRAFT_TOKENS, description="k.")
     temperature: float = Field(0, ge=0, le=100, description="0 is greedy.")
     seed: int = 0
@@ -53,7 +53,7 @@ class Sampling(Schema):
         return shared | {"chat_template_kwargs": variables}
 
 
-class Run(Sampling):
+class RunOptions(SamplingOptions):
     url: str | None = Field(None, description="A server with a floor of 0. Default: in process.")
     prompts: int = Field(200, ge=1, description="The first so many of each task.")
     prompt_column: str | None = Field(None, description=PROMPT_COLUMN_HELP)
@@ -75,16 +75,16 @@ class Run(Sampling):
 
 
 @contextmanager
-def open_studies(
+def open_runners(
     specs: Sequence[str],
     folder: Path,
     models: ModelOptions,
-    swept: Sweep,
-    run: Run,
+    swept: SweepOptions,
+    run: RunOptions,
     schedules: Sequence[str] = ("step",),
     gamma: float | None = None,
     run_whole: Sequence[str] = (),
-) -> Iterator[tuple[list[Study], list[sweep.Setting]]]:
+) -> Iterator[tuple[list[TaskRunner], list[sweep.Setting]]]:
     """Yield a runner for each task, and the lossy settings. Bad flags fail before a model loads.
 
     --prompts does not shorten the tasks in `run_whole`, since the user did not name those.
@@ -96,38 +96,41 @@ def open_studies(
 
     with (
         progress() as report,
-        closing(Remote(run.url) if run.url else Local(models, report)) as venue,
+        closing(ServerEndpoint(run.url) if run.url else LocalEndpoint(models, report)) as endpoint,
     ):
-        usual = [*sweep.USUAL_SWEEP, *([sweep.PAD_SWEEP] if venue.pivot_head else [])]
+        usual = [*sweep.USUAL_SWEEP, *([sweep.PAD_SWEEP] if endpoint.pivot_head else [])]
         usual += [sweep.SAMPLED_SWEEP] if run.temperature else []
         settings = sweep.expand(
             swept.verifier or usual, lengths, schedules, gamma, swept.rearm_on or (), counts
         )
-        venue.check(settings)
-        studies = []
+        endpoint.check(settings)
+        runners = []
         for name, task in tasks.items():
-            own = {"models": venue.identity, "data": task.digest, "judge": task.judge}
-            own |= venue.quantization
+            own = {"models": endpoint.identity, "data": task.digest, "judge": task.judge}
+            own |= endpoint.quantization
             conditions = Conditions(
                 **shared | own | {"max_tokens": run.max_tokens or task.max_tokens}
             )
-            heading = Heading(
+            heading = ResultsHeader(
                 task=name,
                 measures=list(task.measures),
-                draft=venue.draft,
-                target=venue.target,
+                draft=endpoint.draft,
+                target=endpoint.target,
                 conditions=conditions,
             )
-            asker, ledger = Asker(venue, task, conditions), Ledger.resume(folder, heading)
+            client, store = (
+                TaskClient(endpoint, task, conditions),
+                ResultStore.resume(folder, heading),
+            )
             prompts = len(task.examples) if name in run_whole else run.prompts
-            studies.append(Study(asker, ledger, prompts, run.concurrency, report))
-        yield studies, settings
-    for study in (each for each in studies if each.skipped):
-        skipped = f"{len(study.skipped)} prompts of {study.name} were skipped"
-        err.print(printable(f"{skipped}; the first: {next(iter(study.skipped.values()))}"))
+            runners.append(TaskRunner(client, store, prompts, run.concurrency, report))
+        yield runners, settings
+    for runner in (each for each in runners if each.skipped):
+        skipped = f"{len(runner.skipped)} prompts of {runner.name} were skipped"
+        err.print(printable(f"{skipped}; the first: {next(iter(runner.skipped.values()))}"))
 
 
-def _tasks(specs: Sequence[str], run: Run) -> dict[str, Task]:
+def _tasks(specs: Sequence[str], run: RunOptions) -> dict[str, Task]:
     judge = Judge.from_flags(run.judge_url, run.judge_model)
     tasks, columns = {}, Columns(run.prompt_column, run.reference_column)
     for spec in specs:

@@ -15,7 +15,7 @@ from draftgate.serving import client
 _DRAFT_ALONE = {"runtime": "torch", "engines": None, "tensor_parallel": 1, "runner": "auto"}
 
 
-class Venue(ABC):
+class Endpoint(ABC):
     draft: str
     target: str
     identity: str  # identifies the pair of models, so that stored results are not mixed
@@ -44,7 +44,7 @@ class Venue(ABC):
         """Raise for any setting that can be refused before a model is loaded."""
 
 
-class Remote(Venue):
+class ServerEndpoint(Endpoint):
     times_draft = False
 
     def __init__(self, url: str) -> None:
@@ -68,7 +68,7 @@ class Remote(Venue):
         self._client.close()
 
 
-class Local(Venue):
+class LocalEndpoint(Endpoint):
     """Holds one engine at a time, since each engine sizes its caches from all the free memory."""
 
     def __init__(self, models: ModelOptions, report: Report) -> None:

@@ -1,0 +1,1 @@
+"""Turns stored answers into figures, plots and a report."""

@@ -1,0 +1,1 @@
+"""Sends a task's prompts under each setting, in this process or to a server, and stores the answers."""
