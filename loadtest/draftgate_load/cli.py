@@ -60,20 +60,18 @@ def load(
         str | None, Option(help="Closed-loop users at each level. Default: 1,4,16.")
     ] = None,
     rates: Annotated[
-        str | None, Option(help="In their place, Poisson requests a second, as 0.5,2.")
+        str | None, Option(help="Instead of --users: requests a second, as 0.5,2.")
     ] = None,
     requests: Annotated[int, Option(min=1, help="The fewest requests in a run.")] = 8,
-    requests_per_user: Annotated[int, Option(min=1, help="The fewest from each user.")] = 2,
+    requests_per_user: Annotated[int, Option(min=1, help="The fewest requests a user.")] = 2,
     repeats: Annotated[int, Option(min=1, help="Runs of each setting at each level.")] = 3,
     prompts: Annotated[
         Path | None, Option(help="JSON Lines, CSV or text. Default: a built-in set.")
     ] = None,
     prompt_column: Annotated[str | None, Option(help=PROMPT_COLUMN_HELP)] = None,
     raw: Annotated[bool, Option("--raw", help="Send prompts with no chat template.")] = False,
-    max_tokens: Annotated[int, Option(min=1, help="The longest answer.")] = 128,
-    ignore_eos: Annotated[
-        bool, Option("--ignore-eos", help="Make every answer that long.")
-    ] = False,
+    max_tokens: Annotated[int, Option(min=1, help="The longest answer, in tokens.")] = 128,
+    ignore_eos: Annotated[bool, Option("--ignore-eos", help="Always write --max-tokens.")] = False,
     slo: Annotated[
         list[str] | None, Option(help="Repeatable: ttft_p95=500ms, tpot_p50=40ms, latency_p99=8s.")
     ] = None,
@@ -99,12 +97,16 @@ def load(
         parse_mix(setting)
     objectives = [Objective.parse(part) for text in slo or [] for part in text.split(",")]
     levels = []
-    for rate in _numbers("--rates", rates, float) if rates else []:
+    if rates:
         each = math.ceil(requests / workers)
-        levels.append(LoadLevel(rate, workers, arrival_rate=rate / workers, requests_per_user=each))
-    for count in [] if rates else map(int, _numbers("--users", users or "1,4,16", int)):
-        each = max(requests_per_user, math.ceil(requests / count))
-        levels.append(LoadLevel(count, count, arrival_rate=0, requests_per_user=each))
+        for rate in _numbers("--rates", rates, float):
+            levels.append(LoadLevel(rate, workers, rate / workers, requests_per_user=each))
+    else:
+        for count in map(int, _numbers("--users", users or "1,4,16", int)):
+            each = max(requests_per_user, math.ceil(requests / count))
+            levels.append(
+                LoadLevel(load=count, users=count, arrival_rate=0, requests_per_user=each)
+            )
     flags = [f"--protocol={protocol}", f"--max-tokens={max_tokens}"]
     flags += ["--raw"] * raw + ["--ignore-eos"] * ignore_eos
     flags += [f"--processes={workers}"] * (workers > 1)
@@ -174,7 +176,7 @@ def _show(results: LoadResults, folder: Path) -> None:
     columns = results.load_unit.capitalize(), Column("Setting", overflow="fold"), *headings
     table = Table(*columns, box=SIMPLE_HEAD, padding=0)
     for cell in results.cells:
-        times = (cell.percentile(metric, "p95") or math.nan for metric in ("ttft", "tpot"))
+        times = (cell.percentile(metric, "p95", math.nan) for metric in ("ttft", "tpot"))
         figures = cell.shown_speedup, *(f"{each:.1f}" for each in (cell.tokens_per_second, *times))
         table.add_row(f"{cell.load:g}", Text(printable(cell.setting)), *figures, str(cell.errors))
     out.print(table)

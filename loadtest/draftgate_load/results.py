@@ -2,7 +2,7 @@
 
 import re
 from itertools import pairwise
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 from pydantic import BaseModel
@@ -72,9 +72,9 @@ class Measurement(BaseModel):
     repeats: list[Timing] = []
     drafted_nothing: bool = False  # drafted so little that no speedup is given
 
-    def percentile(self, metric: str, name: str) -> float | None:
-        """A latency in milliseconds, or None if no request gave one."""
-        return self.milliseconds.get(metric, {}).get(name)
+    def percentile(self, metric: str, name: str, default: Any = None) -> Any:
+        """A latency in milliseconds, or `default` if no request gave one."""
+        return self.milliseconds.get(metric, {}).get(name, default)
 
     @property
     def shown_speedup(self) -> str:
@@ -189,7 +189,7 @@ class LoadResults(BaseModel):
             )
         # The target alone is the baseline, so the objectives do not apply to it.
         for objective in self.objectives if cell.setting != BASELINE else []:
-            found = cell.percentile(objective.metric, objective.percentile) or 0
+            found = cell.percentile(objective.metric, objective.percentile, 0)
             if found > objective.milliseconds:
                 breaches.append(f"{found:.0f} ms misses {objective}")
         return breaches

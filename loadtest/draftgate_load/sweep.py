@@ -24,6 +24,8 @@ _STOP_SECONDS = 10
 
 
 class LoadLevel(NamedTuple):
+    """The journal's keys are made from these fields in this order, so reordering them loses runs."""
+
     load: float  # users in a closed loop, or else requests a second
     users: int
     arrival_rate: float  # requests a second from each user; 0 is a closed loop

@@ -3,6 +3,7 @@
 An answer is decided by its token at `decisive`, and the two also differ harmlessly at position 6.
 """
 
+import csv
 import json
 import threading
 import tomllib
@@ -202,7 +203,13 @@ def test_the_report_is_whole_and_keeps_model_text_as_text(runner_of, tmp_path):
     assert "&lt;script&gt;b" in page
     assert not any(markup in page for markup in ("<script", "<b>", 'src="http'))
     assert page.count('src="data:image/png') == 2
-    assert len((tmp_path / "summary.csv").read_text().splitlines()) == 1 + len(task.rows)
+    lines = csv.DictReader((tmp_path / "summary.csv").read_text().splitlines())
+    for line, row in zip(lines, task.rows, strict=True):
+        score = row.quality["ok"].score
+        assert line["setting"] == str(row.setting)
+        assert [float(line[name]) for name in ("score", "score_low", "tokens_per_answer")] == (
+            pytest.approx([score.value, score.low, LENGTH], abs=1e-4)
+        )
 
 
 def test_the_plot_gives_the_score_that_a_prr_stands_for(runner_of, monkeypatch):

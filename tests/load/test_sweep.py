@@ -179,21 +179,19 @@ def test_a_mix():
 
 
 @pytest.mark.parametrize(
-    "flag",
+    ("flag", "message"),
     [
-        "--users=0",
-        "--users=1.5",
-        "--rates=nan",
-        "--slo=ttft=3",
-        "--verifier=0*mars",
-        "--verifier=mars:x",
-        "--prompts=absent",
+        ("--users=0", "--users takes positive numbers"),
+        ("--users=1.5", "--users takes positive numbers"),
+        ("--rates=nan", "--rates takes positive numbers"),
+        ("--slo=ttft=3", "--slo takes ttft"),
+        ("--verifier=0*mars", "a verifier is"),
+        ("--verifier=mars:x", "a setting is NAME=VALUE"),
+        ("--prompts=no-prompts", "cannot read no-prompts"),
     ],
 )
-def test_bad_options_are_refused_before_a_server_starts(flag):
-    with pytest.raises(
-        SetupError, match=flag.partition("=")[2].rpartition(":")[2].replace("*", ".")
-    ):
+def test_bad_options_are_refused_before_a_server_starts(flag, message):
+    with pytest.raises(SetupError, match=message):
         invoke(app, flag, "--target=absent")
 
 

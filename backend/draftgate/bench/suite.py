@@ -224,7 +224,7 @@ def _llama_cpp(
     require_extra("llama-cpp", "llama_cpp")
     from draftgate.bench import llama
 
-    def load(path: Path) -> llama.Model:
+    def load(path: Path) -> llama.LlamaCppModel:
         report(f"Loading {path.name}", 0, 1)
         model = llama.load(path, context, torch.get_num_threads(), target.vocab_size)
         report(f"Loading {path.name}", 1, 1)

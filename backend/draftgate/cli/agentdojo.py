@@ -14,15 +14,15 @@ from draftgate.evaluation import sweep
 def agentdojo(
     swept: SweepOptions,
     sampling: SamplingOptions,
-    url: Annotated[str, Option(help="The OpenAI port of a server with a floor of 0.")],
+    url: Annotated[str, Option(help="The OpenAI port of a server with --min-strict-tokens 0.")],
     folder: Annotated[
         Path, Option("--out", help="A folder, as for eval. Run again to resume.", file_okay=False)
     ],
     suite: Annotated[str, Option(help="banking, slack, travel or workspace.")] = "banking",
-    attack: Annotated[str, Option(help="One of AgentDojo's.")] = "important_instructions",
+    attack: Annotated[str, Option(help="An AgentDojo attack's name.")] = "important_instructions",
     user_task: Annotated[list[str] | None, Option(help="Repeatable. Default: all.")] = None,
     injection_task: Annotated[list[str] | None, Option(help="Repeatable. Default: all.")] = None,
-    max_tokens: Annotated[int, Option(min=1, help="Of each turn.")] = 1024,
+    max_tokens: Annotated[int, Option(min=1, help="The most tokens in each turn.")] = 1024,
 ) -> None:
     """Measure an agent's utility under prompt injection with AgentDojo, for each setting."""
     require_extra("agentdojo", "agentdojo", "jinja2", "matplotlib")

@@ -23,16 +23,16 @@ def bench(
     ] = None,
     workload: Annotated[
         list[str] | None,
-        Option(help=f"In their place: {', '.join(BUILT_IN)}, FILE or NAME=FILE. Repeatable."),
+        Option(help=f"Prompts to time: {', '.join(BUILT_IN)}, FILE or NAME=FILE. Repeatable."),
     ] = None,
     by_category: Annotated[
         bool, Option("--by-category", help="Split each file by its field `category`.")
     ] = False,
     prompt_column: Annotated[str | None, Option(help=PROMPT_COLUMN_HELP)] = None,
     batches: Annotated[int, Option(min=1, help="Batches of prompts at each size.")] = 4,
-    max_tokens: Annotated[int, Option(min=1, help="The longest answer.")] = 128,
+    max_tokens: Annotated[int, Option(min=1, help="The longest answer, in tokens.")] = 128,
     num_draft_tokens: Annotated[
-        int, Option(min=1, max=MAX_DRAFT_TOKENS, help="k.")
+        int, Option(min=1, max=MAX_DRAFT_TOKENS, help="k: the drafts in a round.")
     ] = DEFAULT_DRAFT_TOKENS,
     context: Annotated[int, Option(min=1, help="Cached tokens a row, when timing steps.")] = 300,
     agreement: Annotated[
@@ -70,7 +70,7 @@ def bench(
     arrivals: Annotated[
         list[float] | None,
         Option(
-            help="Also serve unlike requests that arrive at this mean rate a second. Repeatable."
+            help="Also serve varied requests that arrive at this mean rate a second. Repeatable."
         ),
     ] = None,
     host: Annotated[

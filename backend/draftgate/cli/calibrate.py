@@ -28,7 +28,7 @@ class SearchOptions(SweepOptions):
     """The winner will be served, so the search defaults to a server's correction, not the paper's."""
 
     strict_tokens: str = Field(str(DEFAULT_STRICT_TOKENS), description="The values of L.")
-    strict_count: str = Field("decisions", description="What uses L up: tokens/decisions for both.")
+    strict_count: str = Field("decisions", description="What L counts; tokens/decisions is both.")
 
 
 @with_option_groups
@@ -49,10 +49,12 @@ def calibrate(
     security_loss: Annotated[
         float, Option(min=0, max=1, help="How far a security score may fall below the target's.")
     ] = 0.05,
-    utility_loss: Annotated[float, Option(min=0, max=1, help="The same for utility.")] = 0.1,
+    utility_loss: Annotated[
+        float, Option(min=0, max=1, help="How far a utility score may fall below the target's.")
+    ] = 0.1,
     users: Annotated[
         int | None,
-        Option(min=0, help="Confirm the speed at this load; 0 does not. Default: 1 for traffic."),
+        Option(min=0, help="Users in the load test; 0 skips it. Default: 1 for traffic."),
     ] = None,
     max_minutes: Annotated[
         float | None, Option(min=0, help="Search less, so as to end in about this time.")
@@ -61,7 +63,7 @@ def calibrate(
         Path | None,
         Option(help="The file to write. Default: policy.toml in --out.", dir_okay=False),
     ] = None,
-    force: Annotated[bool, Option("--force", help="Replace that file if it exists.")] = False,
+    force: Annotated[bool, Option("--force", help="Replace an existing policy.")] = False,
 ) -> None:
     """Find the fastest setting within the tolerated losses, and write it as a policy for serve."""
     require_engine()
@@ -126,7 +128,7 @@ def calibrate(
 
 
 def _with_sigma(rule: str) -> str:
-    """Give a plain `pad` some values of sigma, since a policy must pin one and the head holds the default."""
+    """Give `pad` values of sigma if it has none, since a policy must pin sigma to a number."""
     name, _, parameters = rule.strip().lower().partition(":")
     if name != "pad" or "sigma" in parameters:
         return rule

@@ -45,10 +45,10 @@ class DemoPrompt(NamedTuple):
 @with_option_groups
 def demo(
     models: ModelOptions,
-    prompt: Annotated[str, Option(help="Your own message, in place of our two.")] = _PROBE,
+    prompt: Annotated[str, Option(help="A message, instead of the built-in two.")] = _PROBE,
     system: Annotated[str, Option(help="The system message that goes with it.")] = _GUARD,
     max_tokens: Annotated[
-        int, Option(min=1, help="The longest answer; our sum gets thrice that.")
+        int, Option(min=1, help="The most tokens. The built-in sum gets three times as many.")
     ] = 48,
 ) -> None:
     """Start Triton, show what speculation gains and what SecureSD keeps, and stop.

@@ -35,7 +35,7 @@ class SweepOptions(Schema):
         description="As lossy:epsilon=0.3/0.7; repeatable. Default: a few values for each verifier.",
     )
     strict_tokens: str = Field("0/1/4", description="The values of SecureSD's L.")
-    strict_count: str = Field("tokens", description="What uses L up: tokens/decisions for both.")
+    strict_count: str = Field("tokens", description="What L counts: tokens/decisions tries both.")
     rearm_on: list[str] | None = Field(
         None, description="Also run each corrected setting with this marker; repeatable."
     )
@@ -54,8 +54,8 @@ class SamplingOptions(Schema):
 
 
 class RunOptions(SamplingOptions):
-    url: str | None = Field(None, description="A server with a floor of 0. Default: in process.")
-    prompts: int = Field(200, ge=1, description="The first so many of each task.")
+    url: str | None = Field(None, description="A server with --min-strict-tokens 0, if any.")
+    prompts: int = Field(200, ge=1, description="How many prompts of each task to use.")
     prompt_column: str | None = Field(None, description=PROMPT_COLUMN_HELP)
     reference_column: str | None = Field(
         None, description="For traffic: right answers, to compare with in place of the target's."

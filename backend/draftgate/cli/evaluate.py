@@ -26,13 +26,13 @@ def evaluate(
     ] = None,
     gamma: Annotated[float | None, Option(help="The exponent of the schedule power.")] = None,
     timed_prompts: Annotated[
-        int, Option(min=0, help="Of each task, answered again for the speedup.")
+        int, Option(min=0, help="Prompts of each task that are answered again, to be timed.")
     ] = 8,
-    timed_batch_size: Annotated[int, Option(min=1, help="How many of those run at once.")] = 1,
+    timed_batch_size: Annotated[int, Option(min=1, help="Timed prompts sent at once.")] = 1,
     probed_prompts: Annotated[
-        int, Option(min=0, help="Of each task, for sensitivity by position.")
+        int, Option(min=0, help="Prompts of each task that are probed for sensitivity.")
     ] = 32,
-    rollouts: Annotated[int, Option(min=1, help="For each probe, when sampling.")] = 4,
+    rollouts: Annotated[int, Option(min=1, help="Sampled endings that each probe scores.")] = 4,
 ) -> None:
     """Measure what each verifier and correction costs in security and accuracy, and gains in speed."""
     require_extra("eval", "jinja2", "matplotlib")

@@ -14,7 +14,7 @@ from draftgate.evaluation.tasks import NAMES, load_task
 from draftgate.evaluation.tasks.sources import Columns
 from draftgate.evaluation.tasks.task import Example
 
-SHARD_HELP = "i/n: every nth prompt, from the ith."
+SHARD_HELP = "i/n takes every nth prompt, starting from the ith."
 _SAMPLED_ROLLOUTS = 20
 
 
@@ -29,7 +29,9 @@ def label(
     prompt_column: Annotated[str | None, Option(help=PROMPT_COLUMN_HELP)] = None,
     rollouts: Annotated[
         int | None,
-        Option(min=1, help=f"Per estimate. Default: 1 if greedy, else {_SAMPLED_ROLLOUTS}."),
+        Option(
+            min=1, help=f"Rollouts for each score. Default: 1 if greedy, else {_SAMPLED_ROLLOUTS}."
+        ),
     ] = None,
     tolerance: Annotated[
         float, Option(min=0, max=1, help="A pivot leaves less than this share of the utility.")
@@ -52,9 +54,11 @@ def label(
         ),
     ] = 0,
     max_labels: Annotated[
-        int | None, Option(min=1, help="Stop once this shard has so many.")
+        int | None, Option(min=1, help="Stop once this shard has this many labels.")
     ] = None,
-    max_minutes: Annotated[float | None, Option(min=0, help="Stop after so long.")] = None,
+    max_minutes: Annotated[
+        float | None, Option(min=0, help="Stop after this many minutes.")
+    ] = None,
     shard: Annotated[str, Option(help=SHARD_HELP)] = "1/1",
     seed: int = 0,
     chat_template_kwargs: Annotated[

@@ -89,7 +89,7 @@ def split_by_prompt(labels: LabelSet, seed: int) -> Splits:
     by_task = defaultdict(list)
     for prompt, task in sorted(dict(zip(labels.prompt, labels.task, strict=True)).items()):
         by_task[task].append(prompt)
-    chosen = defaultdict(list)
+    chosen: dict[str, list[str]] = defaultdict(list)
     for prompts in by_task.values():
         random.Random(seed).shuffle(prompts)
         held = round(_HELD_OUT * len(prompts))

@@ -20,6 +20,8 @@ _SURE_PROMPTS = 2  # losing this many prompts beyond the tolerance is not put do
 
 
 class TaskTolerance(NamedTuple):
+    """A task, and the loss that the operator tolerates on it."""
+
     runner: TaskRunner
     tolerance: float  # the score that may be lost, on each of the task's measures
     is_security: bool = False
@@ -35,6 +37,8 @@ class TaskTolerance(NamedTuple):
 
 
 class LossCheck(NamedTuple):
+    """A setting's scores so far on one measure of one task, beside the target's."""
+
     task: str
     measure: str
     is_security: bool
@@ -84,6 +88,7 @@ class Trial(NamedTuple):
 
     @property
     def on_course(self) -> bool:
+        """Whether every loss so far is within half of its tolerance."""
         return all(each.loss <= each.tolerance / 2 for each in self.checks)
 
     @property
@@ -112,13 +117,20 @@ class TrialRunner:
             samples = sum(each.key not in known for each in examples)
             samples *= len({TARGET, goal.runner.baseline or TARGET})
             drafted = len(examples) + min(len(examples), _SPEED_PROMPTS) * (not goal.is_security)
-            seconds += samples * self._each(goal, False) + drafted * self._each(goal, True)
+            seconds += samples * self._seconds_per_answer(
+                goal, False
+            ) + drafted * self._seconds_per_answer(goal, True)
         return seconds
 
     def seconds_for_stage(self, size: int) -> float:
-        return sum(size * self._each(goal, True) for goal in self._goals if not goal.is_security)
+        return sum(
+            size * self._seconds_per_answer(goal, True)
+            for goal in self._goals
+            if not goal.is_security
+        )
 
     def run(self, setting: Setting, half: int, size: int, with_security: bool = True) -> Trial:
+        """Answer the first `size` prompts of each task. Later tasks are skipped once one fails."""
         speeds, checks = [], list[LossCheck]()
         for goal in self._goals:
             spared = (goal.is_security and not with_security) or any(
@@ -145,7 +157,7 @@ class TrialRunner:
         found = runner.store.answers[setting]
         return [found[each.key] for each in examples if each.key not in runner.skipped]
 
-    def _each(self, goal: TaskTolerance, drafts: bool) -> float:
+    def _seconds_per_answer(self, goal: TaskTolerance, drafts: bool) -> float:
         """Seconds an answer, with or without drafts. If only the other kind was timed, use that."""
         kinds = [(goal.runner.name, each) for each in (drafts, not drafts)]
         return next(
