@@ -8,25 +8,19 @@ from draftgate.base.errors import RequestError
 from draftgate.base.schema import Schema, choices, unknown_name
 from draftgate.verify.rules import RULES
 
-BOUNDED_AS_SENT = {
-    *("top_k", "min_p", "min_tokens"),
-    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
-}
+# Checked with the value that the server resolves for the request.
+_RESOLVED = ("temperature", "top_p", "num_draft_tokens", "max_tokens", "strict_tokens", "schedule")
+# Checked with the value that the request sends, or else with its default.
+_PENALTIES = {"repetition_penalty", "presence_penalty", "frequency_penalty"}
+BOUNDED_AS_SENT = {"top_k", "min_p", "min_tokens", *_PENALTIES}
+# Checked only if they differ from their defaults.
 BOUNDED_IF_SENT = {
-    *("logit_bias", "guided_decoding_guide_type", "num_return_sequences", "top_logprobs")
+    "logit_bias",
+    "guided_decoding_guide_type",
+    "num_return_sequences",
+    "top_logprobs",
 }
-BOUNDABLE = (
-    *(
-        "temperature",
-        "top_p",
-        "num_draft_tokens",
-        "max_tokens",
-        "strict_tokens",
-        "schedule",
-        "gamma",
-    ),
-    *sorted(BOUNDED_AS_SENT | BOUNDED_IF_SENT),
-)
+BOUNDABLE = (*_RESOLVED, "gamma", *sorted(BOUNDED_AS_SENT | BOUNDED_IF_SENT))
 
 
 class Range(Schema):
@@ -47,10 +41,10 @@ def flat_bounds(table: Mapping[str, Any]) -> dict[str, Bound]:
     }
     written: dict[str, Any] = {}
     for key, entry in table.items():
-        nested = key in RULES and isinstance(entry, dict)
-        written |= (
-            {f"{key}.{name}": each for name, each in entry.items()} if nested else {key: entry}
-        )
+        if key in RULES and isinstance(entry, dict):
+            written |= {f"{key}.{name}": each for name, each in entry.items()}
+        else:
+            written[key] = entry
     bounds: dict[str, Bound] = {}
     for key, entry in written.items():
         try:
@@ -58,9 +52,8 @@ def flat_bounds(table: Mapping[str, Any]) -> dict[str, Bound]:
                 raise unknown_name(key, fields)
             bounds[key] = _bound(entry, choices(fields[key]))
         except RequestError as error:
-            raise RequestError(
-                f"bounds.{key}", error.problem if key not in fields else str(error)
-            ) from None
+            problem = str(error) if key in fields else error.problem
+            raise RequestError(f"bounds.{key}", problem) from None
     return bounds
 
 

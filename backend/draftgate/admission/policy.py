@@ -100,14 +100,11 @@ class Policy(Schema):
         if "preset" in asked:
             name = str(asked.pop("preset")).strip().lower()
             if name not in self.presets:
-                known = (
-                    f"must be one of {', '.join(self.presets)}"
-                    if self.presets
-                    else "this server has none"
-                )
+                names = ", ".join(self.presets)
+                known = f"must be one of {names}" if self.presets else "this server has none"
                 raise RequestError("preset", f"{known}; got {quoted(name)}")
             layers.insert(0, self.presets[name])
-        values = reduce(_overlaid, layers, self.defaults)
+        values = reduce(_merged, layers, self.defaults)
         values.pop(_VARIABLES, None)
         return values
 
@@ -119,10 +116,8 @@ class Policy(Schema):
     def check(self, rule: Rule, applied: Mapping[str, Any]) -> None:
         """`applied` has the `BOUNDABLE` settings that are in force, asked for or not."""
         bounds = self._scales_of(type(rule)) | self.bounds
-        for key, value in [
-            *applied.items(),
-            *((f"{rule.name}.{name}", value) for name, value in rule),
-        ]:
+        parameters = {f"{rule.name}.{name}": value for name, value in rule}
+        for key, value in {**applied, **parameters}.items():
             for each in value.values() if isinstance(value, dict) else [value]:
                 if allowed := violated(bounds.get(key, Range()), each):
                     raise RequestError(
@@ -152,7 +147,7 @@ class Policy(Schema):
         """
         if f"{rule.name}.threshold" not in self.bounds:
             return {}
-        layers = self.defaults, *(_overlaid(self.defaults, each) for each in self.presets.values())
+        layers = self.defaults, *(_merged(self.defaults, each) for each in self.presets.values())
         own = [layer for layer in layers if _rule_of(layer) is rule] or [{}]
         return {
             f"{rule.name}.{name}": tuple(
@@ -170,7 +165,7 @@ class Policy(Schema):
                     f"keys.{name}", "must be a table; a secret goes in the keys file"
                 )
             try:
-                keys[name.lower()] = self._amended(part)
+                keys[name.lower()] = self._for_key_section(part)
             except RequestError as error:
                 problem, entry = error.problem, error.field
                 if entry not in type(self).model_fields and isinstance(part.get(entry), dict):
@@ -180,13 +175,13 @@ class Policy(Schema):
             raise RequestError("keys", "two names differ only in letter case")
         return self.model_copy(update={"keys": keys})
 
-    def _amended(self, part: dict[str, Any]) -> Self:
+    def _for_key_section(self, part: dict[str, Any]) -> Self:
         """A key's part replaces what it names. In the three tables, that is each entry."""
         if found := [name for name in _FOR_ALL_KEYS if name in part]:
             raise RequestError(found[0], "is the same for all keys")
         own = self._parse_section(part)
         tables = {
-            "defaults": _overlaid(self.defaults, own.defaults),
+            "defaults": _merged(self.defaults, own.defaults),
             "presets": self.presets | own.presets,
             "bounds": self.bounds | own.bounds,
             "keys": {},
@@ -199,9 +194,9 @@ class Policy(Schema):
         for name in entries:
             if name in _SETTINGS and name not in cls.model_fields:
                 raise RequestError(name, "is a request's setting, so it belongs in the defaults")
-        return cls.parse(entries)._tidied()
+        return cls.parse(entries)._normalised()
 
-    def _tidied(self) -> Self:
+    def _normalised(self) -> Self:
         if not all(self.rearm_on):
             raise RequestError("rearm_on", "a marker must not be empty")
         _check_layer("defaults", self.defaults)
@@ -246,7 +241,7 @@ def _check_layer(place: str, settings: dict[str, Any]) -> None:
         raise RequestError(f"{place}.verifier", error.problem) from None
 
 
-def _overlaid(values: dict[str, Any], layer: dict[str, Any]) -> dict[str, Any]:
+def _merged(values: dict[str, Any], layer: dict[str, Any]) -> dict[str, Any]:
     """A setting goes with the choice that it was made for: fsd's threshold is not fly's."""
     before = _rule_of(values)
     dropped = set(before.model_fields if _rule_of(values | layer) is not before else ())

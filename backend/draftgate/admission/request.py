@@ -54,21 +54,26 @@ class AdmissionConfig:
         pivot_sigma: float = USUAL_SIGMA,
         pivot_head_file: Path | None = None,
     ) -> Self:
-        """`pivot_head_file` is the option's value, which `serve` fills in with an included head."""
-        own = pivot_head_file is not None and not is_included(pivot_head_file)
-        usual = (limits.model_defaults and model_defaults) or {}
-        engine = limits, context, vocab_size, has_pivot_head, drafters
-        admission = cls(*engine, pivot_sigma=pivot_sigma, model_defaults=usual, own_pivot_head=own)
-        return admission.reread()
+        """Reads the policy and keys files. `pivot_head_file` may be the operator's or an included one."""
+        return cls(
+            limits=limits,
+            context=context,
+            vocab_size=vocab_size,
+            has_pivot_head=has_pivot_head,
+            drafters=drafters,
+            pivot_sigma=pivot_sigma,
+            model_defaults=(limits.model_defaults and model_defaults) or {},
+            own_pivot_head=pivot_head_file is not None and not is_included(pivot_head_file),
+        ).reread()
 
     def reread(self) -> Self:
         """Under the files as they are now. The policy must admit its own defaults and presets."""
         admission = replace(self, policy_and_keys=PolicyAndKeys.of(self.limits)).for_key(None)
         base = admission.policy_and_keys.policy
-        admission._check_own("", [*base.presets])
+        admission._check_defaults_and_presets("", [*base.presets])
         for key, policy in base.keys.items():
             own = [name for name, each in policy.presets.items() if each != base.presets.get(name)]
-            admission.for_key(key)._check_own(f"keys.{key}.", own)
+            admission.for_key(key)._check_defaults_and_presets(f"keys.{key}.", own)
         return admission
 
     def for_key(self, key: str | None) -> Self:
@@ -92,7 +97,7 @@ class AdmissionConfig:
             return error
         return None
 
-    def _check_own(self, part: str, presets: list[str]) -> None:
+    def _check_defaults_and_presets(self, part: str, presets: list[str]) -> None:
         samples = {f"presets.{name}": {"preset": name} for name in presets}
         for place, values in [("defaults", {}), *samples.items()]:
             if error := self._refusal(values):
@@ -187,7 +192,7 @@ class Request:
         if rule.needs_pivot_head and "sigma" not in rule.model_fields_set:
             rule = rule.model_copy(update={"sigma": admission.pivot_sigma})
         _check_ids(prompt, settings, admission.vocab_size)
-        strict_tokens, gamma = _correction(settings, admission.floor)
+        strict_tokens, gamma = _strict_window(settings, admission.floor)
         longest = admission.limits.max_request_seconds
         if (settings.timeout_s or 0) > longest:
             raise RequestError("timeout_s", f"must be at most {longest:g} on this server")
@@ -197,19 +202,16 @@ class Request:
             raise RequestError("num_draft_tokens", f"must be at most {largest_k} on this server")
         # A seed repeats only at a fixed k, and adapting could take k below a policy's least.
         pinned = settings.seed is not None or admission.policy.range_of("num_draft_tokens").min
+        open_k = asked_k is None and not pinned
+        max_tokens = choose_max_tokens(len(prompt), settings, admission.context, admission.policy)
         request = cls(
             prompt=prompt,
             rule=rule,
             settings=settings,
-            max_tokens=choose_max_tokens(
-                len(prompt), settings, admission.context, admission.policy
-            ),
-            drafter=_drafter(settings, admission, pinned=bool(pinned) or asked_k is not None),
+            max_tokens=max_tokens,
+            drafter=_drafter(settings, admission, pinned=not open_k),
             k=min(DEFAULT_DRAFT_TOKENS, largest_k) if asked_k is None else asked_k,
-            adaptive=admission.adaptive
-            and asked_k is None
-            and not pinned
-            and settings.max_tokens != 0,
+            adaptive=admission.adaptive and open_k and settings.max_tokens != 0,
             temperature=float(samples) if settings.temperature is None else settings.temperature,
             strict_tokens=strict_tokens,
             strict_count=_strict_count(values, settings, admission),
@@ -221,7 +223,7 @@ class Request:
         admission.policy.check(rule, request.boundable_settings())
         admission.policy.check_forbidden(values, settings)
         if request._needs_secret_salt and not settings.salt_seed:
-            _check_unguarded(rule, admission)
+            _check_salt_may_be_off(rule, admission)
         return request
 
     def receipt_fields(self) -> dict[str, Any]:
@@ -253,7 +255,7 @@ class Request:
         }
 
 
-def _check_unguarded(rule: Rule, admission: AdmissionConfig) -> None:
+def _check_salt_may_be_off(rule: Rule, admission: AdmissionConfig) -> None:
     """The salt protects nothing where a client may simply ask for every draft to be accepted."""
     if admission.floor or rule.name in admission.policy.bounded_verifiers:
         raise BelowFloorError(
@@ -312,7 +314,7 @@ def _strict_count(
     return settings.strict_count or policy.strict_count or "decisions"
 
 
-def _correction(settings: Settings, floor: int) -> tuple[int, float]:
+def _strict_window(settings: Settings, floor: int) -> tuple[int, float]:
     strict_tokens = settings.strict_tokens
     if strict_tokens is None:
         strict_tokens = max(DEFAULT_STRICT_TOKENS, floor)

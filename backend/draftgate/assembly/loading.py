@@ -10,7 +10,7 @@ import torch
 from draftgate.admission.policy_and_keys import empty_policy_warning
 from draftgate.admission.request import AdmissionConfig, Request
 from draftgate.assembly.pairing import open_pair, pinned, shared_vocabulary
-from draftgate.assembly.sizing import MemoryPlan, plan_memory
+from draftgate.assembly.sizing import MemoryPlan, plan_memory, target_ranks
 from draftgate.base.errors import SetupError, require_extra
 from draftgate.base.fallbacks import Fallbacks
 from draftgate.base.options import Limits, ModelOptions
@@ -48,12 +48,12 @@ def load_engine(
 
     `adaptive` spends a few seconds on measuring the passes, so that k can follow the load.
     """
-    sizing, vocabulary = preflight(draft, target, options, report)
-    options = pinned(sizing.options, draft, target)
-    for placed in sizing.models:
-        notable = placed.choice.reason or placed.checkpoint.quantized_by
-        _log.log(logging.WARNING if notable else logging.INFO, "%s", placed)
-    sizing.check_fits(loading=True)
+    plan, vocabulary = preflight(draft, target, options, report)
+    options = pinned(plan.options, draft, target)
+    for model in plan.models:
+        notable = model.choice.reason or model.checkpoint.quantized_by
+        _log.log(logging.WARNING if notable else logging.INFO, "%s", model)
+    plan.check_fits(loading=True)
     head = None
     if taps is None:
         path = choose_head(options, target)
@@ -121,11 +121,8 @@ def _capture_rounds(engine: Engine, job: LoadJob) -> None:
 
 def warn_if_thinking_greedily(engine: Engine, name: str) -> None:
     thinking = engine.admission.policy.template_variables(None).get("enable_thinking", True)
-    if (
-        engine.pair.vocabulary.thinks
-        and thinking
-        and Request.admit([0], {}, engine.admission).greedy
-    ):
+    thinks = thinking and engine.pair.vocabulary.thinks
+    if thinks and Request.admit([0], {}, engine.admission).greedy:
         _log.warning(
             "%s thinks, and a request with no temperature is greedy, under which such models often "
             "repeat themselves. Set --model-defaults, or a temperature in the policy's defaults.",
@@ -163,11 +160,11 @@ def prepare(
     """Download and check the pair here, where the user sees it, for a server to load afterwards."""
     _check_runtime(options, silent)
     draft, target = open_pair(options)
-    sizing, _ = preflight(draft, target, options)
-    options, context = sizing.options, sizing.context
-    for placed in sizing.models:
-        tell(str(placed))
-    sizing.check_fits(loading=False)
+    plan, _ = preflight(draft, target, options)
+    options, context = plan.options, plan.context
+    for model in plan.models:
+        tell(str(model))
+    plan.check_fits(loading=False)
     # The policy is read before the download, though only the weights say if a head is included.
     drafters = drafter_names(bool(draft))
     admission = partial(AdmissionConfig.of, limits, context, target.readable_ids)
@@ -209,11 +206,7 @@ def for_instance(options: ModelOptions, index: int) -> ModelOptions:
     device = choose_device(options.device)
     if device.type == "cpu" or options.runtime == "onnx":
         return options
-    width = (
-        Manifest.read(options.engines / "target").tensor_parallel
-        if options.engines
-        else options.tensor_parallel
-    )
+    width = target_ranks(options)
     return options.model_copy(update={"device": f"cuda:{device.index + index * width}"})
 
 

@@ -71,13 +71,13 @@ class MemoryPlan:
             )
         if self.device.type == "cuda":  # a CPU's cache costs nothing until it is used
             tokens = options.kv_cache_tokens or tokens
-        passing = max(each.loading_bytes for each in self.models)
-        needed = self.weight_bytes + max(tokens * self.token_bytes, passing)
+        transient = max(each.loading_bytes for each in self.models)
+        needed = self.weight_bytes + max(tokens * self.token_bytes, transient)
         if needed <= free:
             return free
         expanded = " once expanded" * any(each.checkpoint.quantized_by for each in self.models)
         remedies = {
-            "lower --max-model-len or --kv-cache-tokens": self.weight_bytes + passing < free,
+            "lower --max-model-len or --kv-cache-tokens": self.weight_bytes + transient < free,
             "add --quantize int8": options.quantize != "int8"
             and not cpu_kernels_conflict(options)
             and not (expanded and self.models[-1].choice.runner == "transformers"),
@@ -101,31 +101,33 @@ class MemoryPlan:
             room = cpu_cache_tokens(options, left, self.token_bytes)
         return min(self.context, options.kv_cache_tokens or room)
 
-    def _ranks(self, placed: ModelFootprint) -> int:
-        if placed is not self.models[-1]:
-            return 1
-        engines = self.options.engines
-        return (Manifest.read(engines / "target") if engines else self.options).tensor_parallel
+    def _ranks(self, model: ModelFootprint) -> int:
+        return target_ranks(self.options) if model is self.models[-1] else 1
 
 
 def plan_memory(draft: Checkpoint | None, target: Checkpoint, options: ModelOptions) -> MemoryPlan:
     device = choose_device("cpu" if options.runtime == "onnx" else options.device)
     pair = (("draft", draft), ("target", target))
-    models = [_place(role, each, options, device) for role, each in pair if each]
+    models = [_footprint(role, each, options, device) for role, each in pair if each]
     return MemoryPlan(models, options, device, served_context(target, options))
+
+
+def target_ranks(options: ModelOptions) -> int:
+    built = Manifest.read(options.engines / "target") if options.engines else None
+    return (built or options).tensor_parallel
 
 
 def format_bytes(size: int) -> str:
     return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.3g} MB"
 
 
-def _place(
+def _footprint(
     role: str, checkpoint: Checkpoint, options: ModelOptions, device: torch.device
 ) -> ModelFootprint:
     choice = choose_runner(checkpoint, options, role == "draft")
     built = Manifest.read(options.engines / role) if options.engines else None
     matrices = embedding = cache = choose_dtype(built.dtype if built else options.dtype, device)
-    (count, embedded, tied, stacked), passing = _count(checkpoint, choice), 0
+    (count, embedded, tied, stacked), transient = _count(checkpoint, choice), 0
     if built and built.fp8:
         matrices = torch.float8_e4m3fn
     elif not cpu_kernels_conflict(options):
@@ -136,7 +138,7 @@ def _place(
             cache = torch.float16 if choice.runner == "native" else cache
         if choice.runner == "transformers":  # which expands and stacks all before it packs any
             copied = count if checkpoint.quantized_by else stacked
-            passing = copied * (checkpoint.stored_dtype.itemsize - matrices.itemsize)
+            transient = copied * (checkpoint.stored_dtype.itemsize - matrices.itemsize)
         count += tied  # the head is a packed copy
     cached = checkpoint.dims.kv_values_per_token
     if isinstance(checkpoint, HeadCheckpoint):
@@ -144,7 +146,7 @@ def _place(
     weight_bytes = count * matrices.itemsize + embedded * embedding.itemsize
     storage = str(matrices).removeprefix("torch.")
     return ModelFootprint(
-        role, checkpoint, choice, storage, weight_bytes, cached * cache.itemsize, passing
+        role, checkpoint, choice, storage, weight_bytes, cached * cache.itemsize, transient
     )
 
 

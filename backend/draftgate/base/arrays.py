@@ -23,11 +23,7 @@ def table(rows: list[list[Any]], width: int = 1, dtype: Any = np.int64) -> NDArr
 def on_device(arrays: Arrays, device: torch.device) -> dict[str, Tensor]:
     if device.type == "cpu":
         return {name: torch.from_numpy(array) for name, array in arrays.items()}
-    return in_one_copy(arrays, device)
-
-
-def in_one_copy(arrays: Arrays, device: torch.device) -> dict[str, Tensor]:
-    """From pinned memory, since any other copy waits for all that the GPU has been given."""
+    # One copy from pinned memory. A copy from ordinary memory would wait for all queued GPU work.
     sizes = [-(-array.nbytes // _ALIGNMENT) * _ALIGNMENT for array in arrays.values()]
     host = torch.empty(sum(sizes), dtype=torch.uint8, pin_memory=device.type == "cuda")
     for array, part in zip(arrays.values(), host.split(sizes), strict=True):

@@ -12,16 +12,8 @@ from importlib.metadata import version
 from typing import Annotated, Any
 
 import typer
+from rich import progress as rich_progress
 from rich.console import Console
-from rich.progress import (
-    BarColumn,
-    Progress,
-    SpinnerColumn,
-    TaskID,
-    TextColumn,
-    TimeElapsedColumn,
-    TimeRemainingColumn,
-)
 
 from draftgate.base.errors import DraftgateError, RequestError, SetupError
 from draftgate.base.progress import Report
@@ -121,19 +113,19 @@ def _flags(group: type[Schema]) -> Iterator[inspect.Parameter]:
 @contextmanager
 def progress() -> Iterator[Report]:
     """Bars on a terminal; in a log, a line for each stage and each tenth of it."""
-    bars = Progress(
-        SpinnerColumn(),
-        TextColumn("{task.description}", markup=False),
-        BarColumn(),
-        TextColumn("{task.completed}/{task.total}"),
-        TimeElapsedColumn(),
-        TimeRemainingColumn(),
+    bars = rich_progress.Progress(
+        rich_progress.SpinnerColumn(),
+        rich_progress.TextColumn("{task.description}", markup=False),
+        rich_progress.BarColumn(),
+        rich_progress.TextColumn("{task.completed}/{task.total}"),
+        rich_progress.TimeElapsedColumn(),
+        rich_progress.TimeRemainingColumn(),
         console=err,
         transient=True,
         redirect_stdout=False,
         disable=not err.is_terminal,
     )
-    tasks: dict[str, TaskID] = {}
+    tasks: dict[str, rich_progress.TaskID] = {}
     logged: set[tuple[str, int]] = set()
 
     def report(stage: str, done: int, total: int) -> None:

@@ -89,8 +89,8 @@ class TomlFile:
         else:  # a secret may have been put in the wrong file
             kept = len(line) if line.startswith("[") else line.find(" =") + 1
             line = line[:kept] + _WORD.sub(_unless_long, line[kept:])
-        spelt = (each if each.isprintable() else f"<U+{ord(each):04X}>" for each in line)
-        return f" (line {number}: {''.join(spelt)[:_SHOWN_CHARACTERS]})"
+        escaped = (each if each.isprintable() else f"<U+{ord(each):04X}>" for each in line)
+        return f" (line {number}: {''.join(escaped)[:_SHOWN_CHARACTERS]})"
 
 
 def character_name(character: str) -> str:

@@ -1,7 +1,9 @@
 """Our own decoder, for the families that `architecture.py` lists."""
 
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -81,71 +83,65 @@ class Decoder:
             update = ops.residual_linear(residual, gated, layer.down)
         return ops.add_norm(residual, update, self.final_norm), tapped
 
-    @staticmethod
-    def of(weights: Weights, dtype: torch.dtype, make: MakeProduct) -> "Decoder":
-        builder = _Builder(weights, dtype, make)
-        return builder.around(list(builder.layers()))
+    @classmethod
+    def of(
+        cls,
+        weights: Weights,
+        dtype: torch.dtype,
+        make: MakeProduct,
+        on_layer: Callable[[int], None] = lambda number: None,
+        lazy: bool = False,
+    ) -> Self:
+        """Builds each layer now, or with `lazy` only as the first and only pass reaches it."""
+        shape, sizes = weights.architecture, []
 
-    @staticmethod
+        def norm(name: str) -> Tensor:
+            return weights[name].to(dtype)
+
+        def linear(name: str) -> Linear:
+            made, size = make(name)
+            sizes.append(size)
+            return made
+
+        def layer(index: int) -> Layer:
+            on_layer(index + 1)
+            head_norms = None
+            if shape.head_norms:
+                head_norms = HeadNorms(norm(f"{index}.query_norm"), norm(f"{index}.key_norm"))
+            return Layer(
+                attention_norm=norm(f"{index}.attention_norm"),
+                qkv=linear(f"{index}.qkv"),
+                head_norms=head_norms,
+                attention_out=linear(f"{index}.attention_out"),
+                mlp_norm=norm(f"{index}.mlp_norm"),
+                gate_up=linear(f"{index}.gate_up"),
+                down=linear(f"{index}.down"),
+            )
+
+        unbuilt = map(layer, range(shape.layers))
+        layers = unbuilt if lazy else list(unbuilt)
+        head, tied = linear("head"), "head" not in weights
+        embedding = head.weight if tied and isinstance(head, DenseLinear) else weights["embedding"]
+        return cls(shape, embedding, layers, norm("final_norm"), head, step_bytes=sum(sizes))
+
+    @classmethod
     def load(
+        cls,
         checkpoint: Checkpoint,
         device: torch.device,
         dtype: torch.dtype,
-        on_layer: Callable[[int], None] | None = None,
-    ) -> "Decoder":
-        """With torch's own products."""
+        on_layer: Callable[[int], None] = lambda number: None,
+    ) -> Self:
+        """Loads a checkpoint, with torch's own matrix multiplication for the linear layers."""
         weights = Weights(checkpoint, device)
-        builder = _Builder(weights, dtype, lambda name: make_linear(*weights.product(name), dtype))
-        return builder.around(list(builder.layers(on_layer)))
+        return cls.of(weights, dtype, partial(_dense, weights, dtype), on_layer)
 
-    @staticmethod
-    def for_one_pass(checkpoint: Checkpoint, on_layer: Callable[[int], None]) -> "Decoder":
-        """In float32 on the CPU, holding one layer at a time, so that any size of model fits."""
+    @classmethod
+    def for_one_pass(cls, checkpoint: Checkpoint, on_layer: Callable[[int], None]) -> Self:
+        """A float32 CPU decoder that holds one layer at a time, so that a model of any size fits."""
         weights, dtype = Weights(checkpoint, torch.device("cpu")), torch.float32
-        builder = _Builder(weights, dtype, lambda name: make_linear(*weights.product(name), dtype))
-        return builder.around(builder.layers(on_layer))
+        return cls.of(weights, dtype, partial(_dense, weights, dtype), on_layer, lazy=True)
 
 
-@dataclass
-class _Builder:
-    weights: Weights
-    dtype: torch.dtype
-    make: MakeProduct
-    sizes: list[int] = field(default_factory=list)
-
-    def norm(self, name: str) -> Tensor:
-        return self.weights[name].to(self.dtype)
-
-    def product(self, name: str) -> Linear:
-        linear, size = self.make(name)
-        self.sizes.append(size)
-        return linear
-
-    def around(self, layers: Iterable[Layer]) -> Decoder:
-        head = self.product("head")
-        tied = "head" not in self.weights
-        embedding = (
-            head.weight if tied and isinstance(head, DenseLinear) else self.weights["embedding"]
-        )
-        norm = self.norm("final_norm")
-        return Decoder(self.weights.architecture, embedding, layers, norm, head, sum(self.sizes))
-
-    def layers(self, on_layer: Callable[[int], None] | None = None) -> Iterator[Layer]:
-        for index in range(self.weights.architecture.layers):
-            if on_layer:
-                on_layer(index + 1)
-            yield self.layer(index)
-
-    def layer(self, index: int) -> Layer:
-        head_norms = None
-        if self.weights.architecture.head_norms:
-            head_norms = HeadNorms(self.norm(f"{index}.query_norm"), self.norm(f"{index}.key_norm"))
-        return Layer(
-            self.norm(f"{index}.attention_norm"),
-            self.product(f"{index}.qkv"),
-            head_norms,
-            self.product(f"{index}.attention_out"),
-            self.norm(f"{index}.mlp_norm"),
-            self.product(f"{index}.gate_up"),
-            self.product(f"{index}.down"),
-        )
+def _dense(weights: Weights, dtype: torch.dtype, name: str) -> tuple[Linear, int]:
+    return make_linear(*weights.product(name), dtype)

@@ -4,7 +4,7 @@ kernels is tested against, and what runs where there is none."""
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -45,7 +45,7 @@ class BatchLayout:
         return by_row[self.real] if self.real_tokens is None else by_row.take(self.real_tokens)
 
     @cached_property
-    def unrotated(self) -> "BatchLayout":
+    def unrotated(self) -> Self:
         """For a layer without RoPE."""
         return replace(self, angles=no_angles(self.angles.shape, self.angles.device))
 
@@ -231,6 +231,5 @@ class PlainOps(Ops):
         if len(self._scratch) < size:
             self._scratch = cache.new_empty(2 * size)
         gathered = self._scratch[:size].view(len(paged), -1, *paged.shape[2:])
-        return torch.index_select(paged, 1, span.pages, out=gathered).flatten(1, 2)[
-            :, : span.length
-        ]
+        torch.index_select(paged, 1, span.pages, out=gathered)
+        return gathered.flatten(1, 2)[:, : span.length]

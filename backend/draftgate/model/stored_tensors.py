@@ -9,25 +9,13 @@ from torch import Tensor
 from draftgate.base.errors import SetupError
 from draftgate.model.expansion import UNUSED_SCALES
 
-# Constants that older code saved beside the weights: rotary tables and causal masks.
-_CONSTANTS = (
-    "inv_freq",
-    "cos_cached",
-    "sin_cached",
-    "masked_bias",
-    ".attn.bias",
-    ".attention.bias",
-)
-# We keep activations and the cache in floating point, so what would quantise them goes unused.
-_FOR_ACTIVATIONS = (
-    *UNUSED_SCALES,
-    ".q_scale",
-    ".prob_scale",
-    ".q_zero_point",
-    ".k_zero_point",
-    ".v_zero_point",
-    ".output_zero_point",
-)
+# Older code saved these constants beside the weights.
+_ROPE_TABLES = ("inv_freq", "cos_cached", "sin_cached")
+_CAUSAL_MASKS = ("masked_bias", ".attn.bias", ".attention.bias")
+# Activations and the KV cache stay in floating point, so their quantisation parameters go unused.
+_ACTIVATION_SCALES = (*UNUSED_SCALES, ".q_scale", ".prob_scale")
+_ZERO_POINTS = (".q_zero_point", ".k_zero_point", ".v_zero_point", ".output_zero_point")
+_IGNORED = _ROPE_TABLES + _CAUSAL_MASKS + _ACTIVATION_SCALES + _ZERO_POINTS
 _NEUTRAL_VALUES = {"bias": 0, "scales": 1}  # quantisers write these where a model has none
 _LAYER = re.compile(r"(.*?\.\d+)\.")
 
@@ -50,7 +38,7 @@ def check_unused(
 ) -> None:
     """A tensor that is left out of a layer that runs would change the model's answers."""
     running = set(map(_owner, used))
-    weights = sorted(key for key in unused if not key.endswith(_FOR_ACTIVATIONS + _CONSTANTS))
+    weights = sorted(key for key in unused if not key.endswith(_IGNORED))
     for key in weights:
         if _owner(key) in running and not _is_neutral(key, read(key)):
             raise SetupError(

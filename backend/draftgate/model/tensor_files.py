@@ -98,11 +98,10 @@ def _fetch(name: str, patterns: list[str]) -> Path:
     try:
         # Only weights take long enough to deserve a progress bar.
         bars = None if _WEIGHTS in patterns else _NoBar
-        return Path(
-            snapshot_download(
-                repository, revision=revision, allow_patterns=patterns, tqdm_class=bars
-            )
+        snapshot = snapshot_download(
+            repository, revision=revision, allow_patterns=patterns, tqdm_class=bars
         )
+        return Path(snapshot)
     except RevisionNotFoundError as error:
         raise SetupError(f"{repository} has no commit, tag or branch {quoted(revision)}") from error
     except Exception as error:  # the hub client passes on its HTTP library's errors too

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor
 
-from draftgate.model.architecture import Architecture
+from draftgate.model.architecture import EMBEDDING, HEAD, Architecture
 from draftgate.model.checkpoint import Checkpoint
 
 _LAYER = {
@@ -22,11 +22,7 @@ _LAYER = {
 
 def _sources(architecture: Architecture) -> dict[str, list[str]]:
     """The stored tensors that are stacked to make each of ours."""
-    sources = {
-        "embedding": ["model.embed_tokens.weight"],
-        "final_norm": ["model.norm.weight"],
-        "head": ["lm_head.weight"],
-    }
+    sources = {"embedding": [EMBEDDING], "final_norm": ["model.norm.weight"], "head": [HEAD]}
     for index in range(architecture.layers):
         for name, parts in _LAYER.items():
             for ours, theirs in ((name, "weight"), (f"{name}.bias", "bias")):

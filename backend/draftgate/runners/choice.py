@@ -28,11 +28,12 @@ def choose_runner(checkpoint: Checkpoint, options: ModelOptions, is_draft: bool)
         native_only = "--tensor-parallel"
 
     window, reason = dims.windowless_context, ""
+    asked_context = min(options.max_model_len or dims.context, dims.context)
     if checkpoint.unsupported_feature:
         reason = f"it has {checkpoint.unsupported_feature}"
     elif options.runner == "transformers" and not is_draft:
         reason = "--runner asks for it"
-    elif min(options.max_model_len or dims.context, dims.context) > window and not native_only:
+    elif asked_context > window and not native_only:
         reason = f"its window slides; with --max-model-len {window} the faster native one serves it"
     if not reason:
         return RunnerChoice("native", window)

@@ -100,7 +100,7 @@ class GraphedRunner:
         if size is None:
             return self._runner.forward(batch, want)
         inputs, replay = self._passes[size]
-        _fill(inputs, batch)
+        _copy_inputs(inputs, batch)
         return self._runner.finish(replay(), batch, want)
 
     def _size_of(self, batch: Batch) -> PassSize:
@@ -117,22 +117,24 @@ class GraphedRunner:
         inputs = Batch(tokens, whole.starts[:rows], whole.counts[:rows], whole.pages[:rows], extent)
         work = partial(self._runner.body, inputs, self._want)
         self._passes[size] = inputs, work
-        trial = self._trial(width)
+        trial = self._trial_batch(width)
 
         def logits(run: Replay) -> torch.Tensor:
-            _fill(inputs, trial)
+            _copy_inputs(inputs, trial)
             return self._runner.finish(run(), trial, self._want).logits[0].float()
 
         expected = logits(work)  # which also compiles the kernels, as a capture cannot
         if capture:
             with fallbacks.attempt("cuda_graphs"):
                 # On other inputs, so that a graph which froze one of them is found out.
-                _fill(inputs, replace(trial, tokens=trial.tokens * 0, counts=trial.counts * 0))
+                _copy_inputs(
+                    inputs, replace(trial, tokens=trial.tokens * 0, counts=trial.counts * 0)
+                )
                 replay = capture(work)
                 check_replay(logits(replay), expected)
                 self._passes[size] = inputs, replay
 
-    def _trial(self, width: int) -> Batch:
+    def _trial_batch(self, width: int) -> Batch:
         """One row from the start of a sequence."""
         width = min(width, self.capacity.context)
         count = partial(torch.arange, device=self.device)
@@ -146,7 +148,7 @@ def check_replay(found: torch.Tensor, expected: torch.Tensor) -> None:
         raise SetupError(f"a replayed pass is {error:.0%} away from the same pass run directly")
 
 
-def _fill(inputs: Batch, batch: Batch) -> None:
+def _copy_inputs(inputs: Batch, batch: Batch) -> None:
     """What is left from earlier passes stays: it is valid, and a row with no count touches no cache."""
     (rows, width), pages = batch.tokens.shape, min(batch.pages.shape[1], inputs.pages.shape[1])
     inputs.tokens[:rows, :width] = batch.tokens

@@ -25,13 +25,8 @@ class HeadNetwork(Network, StateSink, Protocol):
 class HeadWeights(Protocol):
     """A head's weights on the device."""
 
-    @property
-    def embedding(self) -> Tensor:
-        """[vocab, hidden], which may be the target's."""
-
-    @property
-    def ids(self) -> Tensor:
-        """[n], the target's token ids that the head can draft."""
+    embedding: Tensor  # [vocab, hidden], which may be the target's own tensor
+    ids: Tensor  # [n], the target's token ids that the head can draft
 
     def network(self, cache_tokens: int) -> HeadNetwork:
         """Allocates whatever the head keeps for each token of a cache of this size."""

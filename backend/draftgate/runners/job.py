@@ -36,12 +36,9 @@ class LoadJob:
         """`want` is LAST for the draft and ALL for the target."""
         if not runner.capturable:
             return runner
-        block = self.max_draft_tokens + 1
-        width = (
-            block
-            if want is ReturnLogits.ALL
-            else min(self.draft_step_width, max(block, DRAFT_STEP_WIDTH))
-        )
+        width = self.max_draft_tokens + 1
+        if want is ReturnLogits.LAST:
+            width = min(self.draft_step_width, max(width, DRAFT_STEP_WIDTH))
         grid = GraphSizes.of(runner.capacity, self.options.max_batch_size, width)
         self.report("Capturing graphs", 0, 1)
         graphed = GraphedRunner(runner, want, grid, self.capture(runner.device), self.fallbacks)

@@ -38,14 +38,12 @@ def choose_ops(
     eps = decoder.architecture.norm_eps
     chosen: Ops = PlainOps(eps)
     with fallbacks.attempt("gpu_kernels"):
-        require_extra("cuda", "triton")
-        from draftgate.model.gpu.attention import FlashAttention, SplitAttention
+        fused, check = fused_ops(eps), _checker(decoder)
+        from draftgate.model.gpu.attention import FlashAttention
         from draftgate.model.gpu.folded import FoldedOps
         from draftgate.model.gpu.fused import FusedOps
 
-        check = _checker(decoder)
-        check(FusedOps(eps, SplitAttention(programs=1)))  # what a large batch launches
-        fused = FusedOps(eps, SplitAttention())
+        check(fused_ops(eps, programs=1))  # unsplit attention, which a large batch launches
         check(fused)
         if find_spec("flash_attn_interface"):
             with fallbacks.attempt("flash_attention"):
@@ -54,28 +52,36 @@ def choose_ops(
         chosen = fused
         if folded or race:
             with fallbacks.attempt("folded_kernels"):
-                check(rival := FoldedOps(eps, fused.attention))
+                check(folding := FoldedOps(eps, fused.attention))
                 if race and not folded:
-                    rival.most_tokens = _winning_rows(decoder, rival, fused, race)
-                chosen = rival
+                    folding.most_tokens = _rows_where_folding_wins(decoder, folding, fused, race)
+                chosen = folding
     return chosen
 
 
 def choose_head_ops(head: HeadWeights, norm_eps: float, fallbacks: Fallbacks) -> Ops:
-    """A head's one layer has few launches, so there is nothing to race."""
-    plain = PlainOps(norm_eps)
-    with fallbacks.attempt("gpu_kernels"):
-        require_extra("cuda", "triton")
-        from draftgate.model.gpu.attention import SplitAttention
-        from draftgate.model.gpu.fused import FusedOps
+    """For a draft head, whose single layer launches too few kernels for the folded ones to help."""
+    plain, length, vocab_size = PlainOps(norm_eps), sum(_CHUNKS), len(head.embedding)
 
-        fused = FusedOps(norm_eps, SplitAttention())
-        length, vocab_size = sum(_CHUNKS), len(head.embedding)
-        runners = (TorchRunner(head.network(length), ops, length, length) for ops in (fused, plain))
-        # The ids that it lacks would drown the rest.
-        _compare(*(_read_chunks(each, vocab_size)[:, head.ids.cpu()] for each in runners))
+    def logits(ops: Ops) -> Tensor:
+        # The logits of the ids that the head lacks are so large that they would hide any error.
+        runner = TorchRunner(head.network(length), ops, length, length)
+        return _read_chunks(runner, vocab_size)[:, head.ids.cpu()]
+
+    with fallbacks.attempt("gpu_kernels"):
+        fused = fused_ops(norm_eps)
+        _compare(logits(fused), logits(plain))
         return fused
     return plain
+
+
+def fused_ops(norm_eps: float, **attention_options: int) -> "FusedOps":
+    """Our fused kernels, not yet checked. Raises SetupError if OpenAI Triton is not installed."""
+    require_extra("cuda", "triton")
+    from draftgate.model.gpu.attention import SplitAttention
+    from draftgate.model.gpu.fused import FusedOps
+
+    return FusedOps(norm_eps, SplitAttention(**attention_options))
 
 
 def _compare(found: Tensor, expected: Tensor) -> None:
@@ -121,15 +127,14 @@ def _read_chunks(runner: TorchRunner, vocab_size: int) -> Tensor:
     start = tokens.new_zeros(1)
     for chunk in tokens.split(_CHUNKS, 1):
         count = torch.full_like(start, chunk.shape[1])
-        logits.append(
-            runner.forward(Batch(chunk, start, count, pages), ReturnLogits.LAST).logits[0]
-        )
+        output = runner.forward(Batch(chunk, start, count, pages), ReturnLogits.LAST)
+        logits.append(output.logits[0])
         start = start + count
     return torch.cat([each.float().cpu() for each in logits])
 
 
 @torch.inference_mode()
-def _winning_rows(
+def _rows_where_folding_wins(
     decoder: Decoder, folded: "FoldedOps", fused: "FusedOps", capture: Capture
 ) -> int:
     """The most rows up to which a draft step is faster with the folded products, or 0."""

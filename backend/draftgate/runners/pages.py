@@ -67,31 +67,29 @@ class PagePool:
     def __init__(self, capacity: CacheCapacity, reuse: bool) -> None:
         self.capacity = capacity
         self._reuse = reuse
-        self._warm = capacity.warm_pages or capacity.pages  # those below cost nothing more
-        self._users: Counter[int] = Counter()
+        self._touched = capacity.warm_pages or capacity.pages  # those below cost nothing more
+        self._ref_counts: Counter[int] = Counter()
         # A heap, since low pages first keeps a linear cache's batch short.
-        self._blank = list(range(capacity.pages))
-        self._idle: OrderedDict[int, None] = OrderedDict()  # reusable, longest unused first
+        self._free = list(range(capacity.pages))
+        self._evictable: OrderedDict[int, None] = OrderedDict()  # reusable, longest unused first
         self._page_of: dict[bytes, int] = {}
         self._digest_of: dict[int, bytes] = {}
 
     @property
     def in_use(self) -> int:
-        return self.capacity.pages - len(self._blank) - len(self._idle)
+        return self.capacity.pages - len(self._free) - len(self._evictable)
 
     def adopt_prefix(self, page_table: PageTable) -> None:
         """Skip the next pages that are already cached. The last token is left: a round must feed it."""
         size = self.capacity.page_size
-        while (
-            self._reuse
-            and (index := len(page_table.digests)) < (len(page_table.tokens) - 1) // size
-        ):
+        adoptable = (len(page_table.tokens) - 1) // size if self._reuse else 0
+        while (index := len(page_table.digests)) < adoptable:
             digest = self._next_digest(page_table)
             page = self._page_of.get(digest)
             if page is None:
                 return
-            self._idle.pop(page, None)
-            self._users[page] += 1
+            self._evictable.pop(page, None)
+            self._ref_counts[page] += 1
             self._drop(page_table.pages[index : index + 1])
             page_table.pages[index : index + 1] = [page]
             page_table.pages_sent = min(page_table.pages_sent, index)
@@ -114,8 +112,8 @@ class PagePool:
         if missing > self.capacity.pages - self.in_use:
             return False
         for _ in range(missing):
-            page = self._evict() if self._should_evict() else heapq.heappop(self._blank)
-            self._users[page], self._warm = 1, max(self._warm, page + 1)
+            page = self._evict() if self._should_evict() else heapq.heappop(self._free)
+            self._ref_counts[page], self._touched = 1, max(self._touched, page + 1)
             page_table.pages.append(page)
         return True
 
@@ -158,30 +156,26 @@ class PagePool:
     def _drop(self, pages: list[int]) -> None:
         # Last page first, so that eviction eats a prefix from its end and the rest stays useful.
         for page in reversed(pages):
-            self._users[page] -= 1
-            if self._users[page]:
+            self._ref_counts[page] -= 1
+            if self._ref_counts[page]:
                 continue
             if page in self._digest_of:
-                self._idle[page] = None
+                self._evictable[page] = None
             else:
-                heapq.heappush(self._blank, page)
+                heapq.heappush(self._free, page)
 
     def _should_evict(self) -> bool:
-        return not self._blank or bool(self._idle and self._blank[0] >= self._warm)
+        return not self._free or bool(self._evictable and self._free[0] >= self._touched)
 
     def _evict(self) -> int:
-        page, _ = self._idle.popitem(last=False)
+        page, _ = self._evictable.popitem(last=False)
         del self._page_of[self._digest_of.pop(page)]
         return page
 
     def _next_digest(self, page_table: PageTable) -> bytes:
         # A cryptographic hash, because a collision would hand one client another's context.
-        size = self.capacity.page_size
-        start = len(page_table.digests) * size
-        parent = (
-            page_table.digests[-1]
-            if page_table.digests
-            else hashlib.sha256(page_table.salt).digest()
-        )
+        size, digests = self.capacity.page_size, page_table.digests
+        start = len(digests) * size
+        parent = digests[-1] if digests else hashlib.sha256(page_table.salt).digest()
         page = array("q", page_table.tokens[start : start + size])
         return hashlib.sha256(parent + page.tobytes()).digest()

@@ -13,7 +13,7 @@ import weakref
 from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -28,6 +28,13 @@ from draftgate.runners.torch_runner import StateSink, TorchRunner
 _PATIENCE = timedelta(minutes=2)
 
 
+class GroupPlan(NamedTuple):
+    store: str  # the file through which the ranks find each other
+    ranks: int
+    cache_tokens: int
+    context: int
+
+
 def rank_device(first: torch.device, rank: int) -> str:
     return "cpu" if first.type == "cpu" else f"cuda:{first.index + rank}"
 
@@ -36,7 +43,7 @@ def rank_runner(
     decoder: Decoder,
     ops: Ops,
     rank: int,
-    plan: dict[str, Any],
+    plan: GroupPlan,
     taps: tuple[int, ...] = (),
     sink: StateSink | None = None,
 ) -> TorchRunner:
@@ -44,7 +51,7 @@ def rank_runner(
     for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         os.environ.setdefault(variable, "lo")
     distributed: Any = torch.distributed  # its type stubs lack these constructors
-    store, ranks = distributed.FileStore(plan["store"], plan["ranks"]), plan["ranks"]
+    store, ranks = distributed.FileStore(plan.store, plan.ranks), plan.ranks
     if decoder.final_norm.is_cuda:
         group = distributed.ProcessGroupNCCL(
             store, rank, ranks, distributed.ProcessGroupNCCL.Options()
@@ -64,8 +71,8 @@ def rank_runner(
         replace(each, attention_out=summed(each.attention_out), down=summed(each.down))
         for each in decoder.layers
     ]
-    sizes = plan["cache_tokens"], plan["context"]
-    runner = TorchRunner(replace(decoder, layers=layers), ops, *sizes, taps, sink=sink)
+    summing = replace(decoder, layers=layers)
+    runner = TorchRunner(summing, ops, plan.cache_tokens, plan.context, taps, sink=sink)
     runner.capturable = False  # the ranks would have to capture and replay in step
     return runner
 
@@ -80,20 +87,14 @@ class WorkerRanks:
         self._processes: list[subprocess.Popen[str]] = []
         self.close = weakref.finalize(self, _stop, self._processes, self._folder)
         self._ranks = ranks
+        common = {"model": model, "dtype": str(dtype).removeprefix("torch."), "fused": fused}
         for rank in range(1, ranks):
-            task = [
-                model,
-                rank_device(device, rank),
-                str(dtype).removeprefix("torch."),
-                rank,
-                ranks,
-                fused,
-            ]
+            task = common | {"device_name": rank_device(device, rank), "rank": rank, "ranks": ranks}
             command = [sys.executable, "-m", "draftgate.runners.worker_rank", json.dumps(task)]
             pipe = subprocess.PIPE
             self._processes.append(subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True))
 
-    def start_group(self, cache_tokens: int, context: int) -> dict[str, Any]:
+    def start_group(self, cache_tokens: int, context: int) -> GroupPlan:
         """Wait until all have loaded, then give them the plan that `rank_runner` takes."""
         for rank, process in enumerate(self._processes, 1):
             answer = process.stdout.readline().strip() if process.stdout else ""
@@ -101,14 +102,8 @@ class WorkerRanks:
                 raise SetupError(
                     f"rank {rank} could not load its share: {answer or 'its log gives the reason'}"
                 )
-        store = str(Path(self._folder.name, "store"))
-        plan = {
-            "store": store,
-            "ranks": self._ranks,
-            "cache_tokens": cache_tokens,
-            "context": context,
-        }
-        self.send(plan)
+        plan = GroupPlan(str(Path(self._folder.name, "store")), self._ranks, cache_tokens, context)
+        self.send(plan._asdict())
         return plan
 
     def send(self, message: Any) -> None:
@@ -122,9 +117,7 @@ class WorkerRanks:
             ) from error
 
 
-def _stop(
-    processes: list["subprocess.Popen[str]"], folder: "tempfile.TemporaryDirectory[str]"
-) -> None:
+def _stop(processes: list[subprocess.Popen[str]], folder: tempfile.TemporaryDirectory[str]) -> None:
     for process in processes:
         process.kill()
         process.communicate()

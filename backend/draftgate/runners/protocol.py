@@ -71,28 +71,17 @@ class Output(NamedTuple):
     """What padding yields is arbitrary, NaN included. Both stay valid after later passes."""
 
     logits: Tensor  # [rows, 0 or 1 or width, head rows]
-    hidden: Tensor | None = (
-        None  # [rows, width, taps * hidden], the tapped layers, for ReturnLogits.ALL
-    )
+    hidden: Tensor | None = None  # [rows, width, taps * hidden]; only with ReturnLogits.ALL
 
 
 class Runner(Protocol):
-    @property
-    def device(self) -> torch.device: ...
-
-    @property
-    def capacity(self) -> CacheCapacity: ...
-
-    @property
-    def capturable(self) -> bool:
-        """Passes that return logits read nothing back to the host, so a CUDA graph can hold them.
-
-        Every row of such a pass costs as much as its widest.
-        """
-
-    @property
-    def mixes_prefill(self) -> bool:
-        """It reads `Batch.prefill` in the same pass, and so the weights once for both."""
+    device: torch.device
+    capacity: CacheCapacity
+    # True if passes that return logits read nothing back to the host, so that a CUDA graph can hold
+    # them. Such a pass is padded: every row costs as much as the widest.
+    capturable: bool
+    # True if the runner computes `Batch.prefill` in the same pass, reading the weights once for both.
+    mixes_prefill: bool
 
     def forward(self, batch: Batch, want: ReturnLogits) -> Output: ...
 

@@ -22,9 +22,8 @@ class CostCurve:
 
     def __init__(self, measured: dict[int, float]) -> None:
         sizes = sorted(measured)
-        self._seconds = np.interp(
-            range(sizes[-1] + 1), sizes, [measured[n] for n in sizes]
-        ).tolist()
+        seconds = [measured[size] for size in sizes]
+        self._seconds = np.interp(range(sizes[-1] + 1), sizes, seconds).tolist()
 
     def __call__(self, size: int) -> float:
         """Past the largest that was measured, a pass is bound by compute and grows in proportion."""

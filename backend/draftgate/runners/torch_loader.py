@@ -50,61 +50,51 @@ class _Loaded(NamedTuple):
 
 
 def load_runners(job: LoadJob) -> Runners:
-    options, target = job.options, job.target
+    options, checkpoint = job.options, job.target
     device = choose_device(options.device)
-    dtype, context = choose_dtype(options.dtype, device), served_context(target, options)
+    dtype, context = choose_dtype(options.dtype, device), served_context(checkpoint, options)
     fused, ranks, workers = uses_gpu_kernels(options), options.tensor_parallel, None
     if options.experimental_kernels and not (fused and ranks == 1):
         raise SetupError("--experimental-kernels needs one CUDA device, and no --eager")
     if ranks > 1:
         choose_device(rank_device(device, ranks - 1))
-        source, target = target.source, Shard(target, 0, ranks)
-        target.fetch()
-        workers = WorkerRanks(source, device, dtype, ranks, fused)
+        checkpoint = Shard(job.target, 0, ranks)
+        checkpoint.fetch()
+        workers = WorkerRanks(job.target.source, device, dtype, ranks, fused)
+
+    def runners(tokens: int, context: int) -> Runners:
+        head = draft_runner = None
+        if draft:
+            head = draft.head.network(tokens) if draft.head else None
+            draft_context = min(context, draft.context)
+            runner = TorchRunner(head or draft.network, draft.ops, tokens, draft_context, (), warm)
+            runner.capturable &= draft.capturable
+            draft_runner = job.graphed(runner, ReturnLogits.LAST)
+        if workers:
+            assert isinstance(target.network, Decoder)
+            plan = workers.start_group(tokens, context)
+            own = rank_runner(target.network, target.ops, 0, plan, job.taps, head)
+            return Runners(draft_runner, ParallelRunner(own, workers), head)
+        runner = TorchRunner(target.network, target.ops, tokens, context, job.taps, warm, head)
+        runner.capturable &= target.capturable
+        return Runners(draft_runner, job.graphed(runner, ReturnLogits.ALL), head)
 
     with allocating_on(device):
         loader = _Loader(job, _cpu_kernels(job), device, dtype, context)
-        large, small = loader.model(target, is_draft=False), None
+        target, draft = loader.model(checkpoint, is_draft=False), None
         if isinstance(job.draft, HeadCheckpoint):
-            small = loader.head(job.draft, large.embedding)
+            draft = loader.head(job.draft, target.embedding)
         elif job.draft:
-            small = loader.model(job.draft, is_draft=True)
-        token_bytes = sum(each.token_bytes for each in (small, large) if each)
-        runners = partial(_runners, job, small, large, warm_tokens(options, token_bytes))
-
-        # A graph holds its cache's address. So the graphs are captured twice: first over a tiny
-        # cache, to see how much memory they leave.
+            draft = loader.model(job.draft, is_draft=True)
+        token_bytes = sum(each.token_bytes for each in (draft, target) if each)
+        warm = warm_tokens(options, token_bytes)
+        # A CUDA graph holds its cache's address, so a cache cannot grow after the capture. The graphs
+        # are therefore captured twice: first over a tiny cache, to see how much memory they leave.
         sized = options.kv_cache_tokens or workers
-        rehearsal = None if sized else runners(_REHEARSAL_TOKENS, context, None)
+        rehearsal = None if sized else runners(_REHEARSAL_TOKENS, context)
         tokens = _cache_size(job, cache_tokens(job, device, token_bytes), context)
         del rehearsal
-        return runners(tokens, min(context, tokens), workers)
-
-
-def _runners(
-    job: LoadJob,
-    small: _Loaded | None,
-    large: _Loaded,
-    warm: int | None,
-    tokens: int,
-    context: int,
-    workers: WorkerRanks | None,
-) -> Runners:
-    draft = head = None
-    if small:
-        head = small.head.network(tokens) if small.head else None
-        draft_context = min(context, small.context)
-        runner = TorchRunner(head or small.network, small.ops, tokens, draft_context, (), warm)
-        runner.capturable &= small.capturable
-        draft = job.graphed(runner, ReturnLogits.LAST)
-    if workers:
-        assert isinstance(large.network, Decoder)
-        plan = workers.start_group(tokens, context)
-        own = rank_runner(large.network, large.ops, 0, plan, job.taps, head)
-        return Runners(draft, ParallelRunner(own, workers), head)
-    runner = TorchRunner(large.network, large.ops, tokens, context, job.taps, warm, head)
-    runner.capturable &= large.capturable
-    return Runners(draft, job.graphed(runner, ReturnLogits.ALL), head)
+        return runners(tokens, min(context, tokens))
 
 
 def uses_gpu_kernels(options: ModelOptions) -> bool:
@@ -130,8 +120,8 @@ class _Loader:
             return _Loaded(decoder, ops, context, decoder.embedding)
         from draftgate.runners.transformers_runner import load_network  # which takes seconds
 
-        place = self.device, self.dtype, self.kernels, uses_gpu_kernels(options)
-        network, ops = load_network(checkpoint, job, context, *place, int8)
+        gpu_kernels = uses_gpu_kernels(options)
+        network, ops = load_network(checkpoint, job, context, self.kernels, gpu_kernels, int8)
         return _Loaded(network, ops, context, network.embedding, capturable=False)
 
     def _native(self, checkpoint: Checkpoint, is_draft: bool, int8: bool) -> tuple[Decoder, Ops]:

@@ -54,7 +54,7 @@ class StateSink(Protocol):
 class TorchRunner:
     def __init__(
         self,
-        decoder: Network,
+        network: Network,
         ops: Ops,
         cache_tokens: int,
         context: int,
@@ -62,33 +62,36 @@ class TorchRunner:
         warm_tokens: int | None = None,
         sink: StateSink | None = None,
     ) -> None:
-        self.device = decoder.like.device
+        self.device = network.like.device
         warm = None if warm_tokens is None else warm_tokens // PAGE_SIZE
         self.capacity = CacheCapacity(PAGE_SIZE, -(-cache_tokens // PAGE_SIZE), context, warm)
         self.capturable = ops.capturable
         self.mixes_prefill = not ops.capturable
-        self._decoder, self._ops, self._taps, self._sink = decoder, ops, taps, sink
-        self._rope = decoder.rope_table(context).to(self.device)
-        self.cache = decoder.new_cache(ops, self.capacity.pages * PAGE_SIZE)
+        self._network, self._ops, self._taps, self._sink = network, ops, taps, sink
+        self._rope = network.rope_table(context).to(self.device)
+        self.cache = network.new_cache(ops, self.capacity.pages * PAGE_SIZE)
 
     def bytes_read(self, cached_tokens: int) -> int:
         token_bytes = sum(layer[:, 0].nbytes for layer in self.cache)
-        return self._decoder.step_bytes + cached_tokens * token_bytes
+        return self._network.step_bytes + cached_tokens * token_bytes
 
     def forward(self, batch: Batch, want: ReturnLogits) -> Output:
         if self.capturable and want is not ReturnLogits.NONE:
             return self.finish(self.body(batch, want), batch, want)
-        rows, layout = len(batch.tokens), self._lay_out(whole := _joined(batch), padded=False)
+        rows, layout = (
+            len(batch.tokens),
+            self._lay_out(whole := _with_prefill_rows(batch), padded=False),
+        )
         wanted: Tensor | slice = slice(0)
         if want is ReturnLogits.LAST:
-            wanted = _lasts(layout)[-rows:]
+            wanted = _last_tokens(layout)[-rows:]
         elif want is ReturnLogits.ALL:
             wanted = slice(int(layout.firsts[-rows]), None) if batch.prefill else EVERY_TOKEN
-        states, tapped = self._decode(whole, layout, want, wanted)
+        states, tapped = self._run_layers(whole, layout, want, wanted)
 
         if want is ReturnLogits.NONE:
             return Output(states.new_empty(rows, 0, 0))
-        logits = self._decoder.head(states)
+        logits = self._network.head(states)
         if want is ReturnLogits.LAST:
             return Output(logits[:, None])
         return Output(_by_row(logits, batch), None if tapped is None else _by_row(tapped, batch))
@@ -96,16 +99,16 @@ class TorchRunner:
     def body(self, batch: Batch, want: ReturnLogits) -> Output:
         """The head's input stands in the place of the logits."""
         rows, layout = len(batch.tokens), self._lay_out(batch, padded=True)
-        wanted = _lasts(layout) if want is ReturnLogits.LAST and layout.width > 1 else EVERY_TOKEN
-        states, tapped = self._decode(batch, layout, want, wanted)
-        by_row = rows, -1
-        return Output(
-            states.unflatten(0, by_row), None if tapped is None else tapped.unflatten(0, by_row)
+        wanted = (
+            _last_tokens(layout) if want is ReturnLogits.LAST and layout.width > 1 else EVERY_TOKEN
         )
+        states, tapped = self._run_layers(batch, layout, want, wanted)
+        hidden = None if tapped is None else tapped.unflatten(0, (rows, -1))
+        return Output(states.unflatten(0, (rows, -1)), hidden)
 
     def finish(self, held: Output, batch: Batch, want: ReturnLogits) -> Output:
         rows, width = batch.tokens.shape
-        logits = self._decoder.head(held.logits[:rows, :width].flatten(0, 1))
+        logits = self._network.head(held.logits[:rows, :width].flatten(0, 1))
         hidden = None if held.hidden is None else held.hidden[:rows, :width].clone()
         return Output(logits.unflatten(0, (rows, -1)), hidden)
 
@@ -115,13 +118,13 @@ class TorchRunner:
             self._rope, batch.starts, batch.counts, batch.pages, width, padded, batch.real_tokens
         )
 
-    def _decode(
+    def _run_layers(
         self, batch: Batch, layout: BatchLayout, want: ReturnLogits, wanted: Tensor | slice
     ) -> tuple[Tensor, Tensor | None]:
         taps = self._taps if want is ReturnLogits.ALL else ()
         read = taps + (self._sink.taps if self._sink else ())
         tokens = layout.flat(batch.tokens)
-        states, tapped = self._decoder(tokens, layout, self.cache, self._ops, read, wanted)
+        states, tapped = self._network(tokens, layout, self.cache, self._ops, read, wanted)
         if self._sink:
             self._sink.keep(layout.cells, tapped)
         if not taps:
@@ -130,11 +133,11 @@ class TorchRunner:
         return states, torch.cat(asked, 1) if len(asked) > 1 else asked[0]
 
 
-def _lasts(layout: BatchLayout) -> Tensor:
+def _last_tokens(layout: BatchLayout) -> Tensor:
     return (layout.firsts + layout.counts - 1).clamp(min=0)
 
 
-def _joined(batch: Batch) -> Batch:
+def _with_prefill_rows(batch: Batch) -> Batch:
     """Its prefill's rows, and then its own. A layer writes the cache for all before any reads it,
     so one sequence may be in both."""
     first = batch.prefill

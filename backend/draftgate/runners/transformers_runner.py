@@ -6,13 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from draftgate.base.errors import SetupError, quoted, require_extra
+from draftgate.base.errors import SetupError, quoted
 from draftgate.model.checkpoint import Checkpoint
 from draftgate.model.cpu.ops import CpuOps
+from draftgate.model.devices import choose_device, choose_dtype
 from draftgate.model.ops import PAGE_SIZE, Ops, PlainOps
 from draftgate.model.transformers.loading import load_model, load_packed
 from draftgate.model.transformers.network import TransformersNetwork
 from draftgate.runners.job import LoadJob
+from draftgate.runners.kernel_choice import fused_ops
 from draftgate.runners.pages import CacheCapacity
 from draftgate.runners.probe import PROBE_LENGTH, expected_probe, relative_errors, run_probe
 from draftgate.runners.protocol import Batch, Output, ReturnLogits
@@ -26,12 +28,12 @@ def load_network(
     checkpoint: Checkpoint,
     job: LoadJob,
     context: int,
-    device: torch.device,
-    dtype: torch.dtype,
     cpu_kernels: ctypes.CDLL | None,
     gpu_kernels: bool,
     int8: bool,
 ) -> tuple[TransformersNetwork, Ops]:
+    device = choose_device(job.options.device)
+    dtype = choose_dtype(job.options.dtype, device)
     job.report(f"Loading {checkpoint.name}", 0, 1)
     ops: Ops = PlainOps(_NO_NORMS)
     if cpu_kernels:
@@ -55,11 +57,7 @@ def load_network(
         ) from error
     if gpu_kernels:
         with job.fallbacks.attempt("gpu_kernels"):
-            require_extra("cuda", "triton")
-            from draftgate.model.gpu.attention import SplitAttention
-            from draftgate.model.gpu.fused import FusedOps
-
-            fused = FusedOps(_NO_NORMS, SplitAttention())
+            fused = fused_ops(_NO_NORMS)
             _check(network, fused, expected, vocab_size, tolerance)
             ops = fused
     return network, ops

@@ -16,21 +16,20 @@ from draftgate.model.sharding import Shard
 from draftgate.model.stored import open_checkpoint
 from draftgate.runners.kernel_choice import choose_ops
 from draftgate.runners.memory import allocating_on
-from draftgate.runners.parallel import rank_runner
+from draftgate.runners.parallel import GroupPlan, rank_runner
 from draftgate.runners.protocol import Batch, ReturnLogits
 
 
 @torch.inference_mode()
-def follow(model: str, device_name: str, dtype: str, rank: int, ranks: int, fused: bool) -> None:
+def serve(model: str, device_name: str, dtype: str, rank: int, ranks: int, fused: bool) -> None:
     # Rank 0 reads one line. What a library prints after it would fill the pipe, and stall every rank.
     answers = os.fdopen(os.dup(sys.stdout.fileno()), "w", buffering=1)
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     try:
         device = choose_device(device_name)
         with allocating_on(device):
-            decoder = Decoder.load(
-                Shard(open_checkpoint(model), rank, ranks), device, getattr(torch, dtype)
-            )
+            shard = Shard(open_checkpoint(model), rank, ranks)
+            decoder = Decoder.load(shard, device, getattr(torch, dtype))
             plain = PlainOps(decoder.architecture.norm_eps)
             ops = choose_ops(decoder, Fallbacks()) if fused else plain
     except DraftgateError as error:
@@ -40,11 +39,12 @@ def follow(model: str, device_name: str, dtype: str, rank: int, ranks: int, fuse
     messages = map(json.loads, sys.stdin)
     if plan := next(messages, None):
         # Only rank 0 needs logits, but what it wants decides which tokens enter the last sums.
-        runner = rank_runner(replace(decoder, head=lambda states: states), ops, rank, plan)
+        headless = replace(decoder, head=lambda states: states)
+        runner = rank_runner(headless, ops, rank, GroupPlan(**plan))
         for want, *lists in messages:
             tokens, starts, counts, pages = (torch.tensor(each, device=device) for each in lists)
             runner.forward(Batch(tokens, starts, counts, pages), ReturnLogits[want])
 
 
 if __name__ == "__main__":
-    follow(*json.loads(sys.argv[1]))
+    serve(**json.loads(sys.argv[1]))

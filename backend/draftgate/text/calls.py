@@ -48,12 +48,12 @@ class CallReader:
         return False
 
     def _calls(self) -> Reading[None]:
-        first = yield from self._solid()
+        first = yield from self._next_non_space()
         if first == "[":
             first = ","
             while first == ",":
-                yield from self._object((yield from self._solid()))
-                first = yield from self._solid()
+                yield from self._object((yield from self._next_non_space()))
+                first = yield from self._next_non_space()
             _expect(first == "]")
         elif first != "{" and self._dialect.separators:
             yield from self._named(first)
@@ -75,9 +75,11 @@ class CallReader:
         _expect(character == "{")
         name, arguments, streamed, character = None, None, False, ","
         while character == ",":
-            key = yield from self._string((yield from self._solid()))
-            _expect((yield from self._solid()) == ":" and (key in _BARE_KEYS or not self._bare))
-            character, after = (yield from self._solid()), ""
+            key = yield from self._string((yield from self._next_non_space()))
+            _expect(
+                (yield from self._next_non_space()) == ":" and (key in _BARE_KEYS or not self._bare)
+            )
+            character, after = (yield from self._next_non_space()), ""
             if key == "name" and name is None:
                 name = yield from self._string(character)
             elif key not in _ARGUMENTS or streamed:
@@ -92,7 +94,7 @@ class CallReader:
                 parts: list[str] = []
                 after = yield from self._value(character, parts.append)
                 arguments = "".join(parts)
-            character = after.strip() or (yield from self._solid())
+            character = after.strip() or (yield from self._next_non_space())
         _expect(character == "}")
         if not streamed:
             _expect(bool(name) and (arguments is not None or not self._bare))
@@ -135,7 +137,7 @@ class CallReader:
                 return ""
             character = yield
 
-    def _solid(self) -> Reading[str]:
+    def _next_non_space(self) -> Reading[str]:
         while (character := (yield)).isspace():
             pass
         return character

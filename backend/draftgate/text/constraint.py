@@ -24,7 +24,7 @@ class Constraint:
     ) -> None:
         self._grammar, self._bad_words = grammar, bad_words
         self._everything, self._ends = every_token(vocab_size), bitmask_of(end_ids, vocab_size)
-        self._owed = min_tokens
+        self._tokens_until_min = min_tokens
         self.seconds = 0.0  # that the engine's thread has spent here
         self._overspent = 0.0
 
@@ -39,7 +39,7 @@ class Constraint:
             allowed = self._grammar.mask(drafts) if self._grammar else self._everything
             if self._bad_words:
                 allowed = allowed & ~self._bad_words.banned(drafts)
-            if len(drafts) < self._owed and (going_on := allowed & ~self._ends).any():
+            if len(drafts) < self._tokens_until_min and (going_on := allowed & ~self._ends).any():
                 return going_on
             return allowed if allowed.any() else self._everything
 
@@ -56,7 +56,7 @@ class Constraint:
     def take(self, token: int) -> None:
         """Advance on a committed token. Raises RequestError at a dead end."""
         with self._timed():
-            self._owed -= 1
+            self._tokens_until_min -= 1
             fits = self._grammar is None or self._grammar.take(token)
             if self._bad_words and not (fits and self._bad_words.take(token)):
                 raise RequestError("bad_words", "leave no token that could come next")

@@ -24,9 +24,11 @@ class AnswerParser:
         self._trimming = False  # and it is dropped
         self._reader: CallReader | None = None
         self._call_text: list[str] | None = None  # kept in case it is no call; None if not told
-        self._unclosed = self._closer_is_ours = False
-        self._aside = False  # inside a thought that began in the middle of prose, and so is text
-        self._owed = 0  # held characters that are the prompt's, and so never yielded
+        self._unclosed = self._drops_closer = False
+        self._mid_text_thought = (
+            False  # inside a thought that began in the middle of prose, and so is text
+        )
+        self._prompt_held = 0  # held characters that are the prompt's, and so never yielded
         self.calls_ended = 0
         self.answering = False  # it has said something outside a thought
 
@@ -38,7 +40,7 @@ class AnswerParser:
         if 0 <= called < first and not self.thinking:  # too long to follow, and so taken to be open
             self._unclosed = not dialect.closer or dialect.closer not in answer_prefix[called:]
         self.push(answer_prefix[max(0, called, first) :])
-        self._report_calls, self._owed, self._blank = report_calls, len(self._held), []
+        self._report_calls, self._prompt_held, self._blank = report_calls, len(self._held), []
         self._fresh, self.answering = not self._reader, bool(self._reader)
 
     @property
@@ -53,57 +55,57 @@ class AnswerParser:
         """It is well into a thought or an answer. Text without any of the dialect's
         `first_characters` then changes nothing in it."""
         settled = self.answering or self.thinking
-        return settled and not (self._reader or self._held or self._fresh or self._owed)
+        return settled and not (self._reader or self._held or self._fresh or self._prompt_held)
 
     def push(self, text: str) -> list[Event]:
         if text and self.in_prose and self._dialect.first_characters.isdisjoint(text):
             return [Event("reasoning" if self.thinking else "text", text)]
         for character in text:
             self._read(character)
-        return self._taken()
+        return self._drain_events()
 
     def finish(self) -> list[Event]:
         if self._reader:
             self._end_call()
         held, self._held = self._held, ""
-        if not (self._closer_is_ours and self._dialect.closer.startswith(held)):
-            self._say(held)
+        if not (self._drops_closer and self._dialect.closer.startswith(held)):
+            self._emit(held)
         self._events += [Event("text", each) for each in self._blank]
-        return self._taken()
+        return self._drain_events()
 
     def _read(self, character: str) -> None:
         if self._reader:
             self._read_call(self._reader, character)
             return
-        markers, held = self._awaited(), self._held + character
+        markers, held = self._expected_markers(), self._held + character
         while held and not any(each.startswith(held) for each in markers):
-            self._say(held[0])
-            markers, held = self._awaited(), held[1:]
+            self._emit(held[0])
+            markers, held = self._expected_markers(), held[1:]
         self._held = "" if held in markers else held
         if held in markers:
-            self._meet(held)
+            self._on_marker(held)
 
-    def _awaited(self) -> tuple[str, ...]:
+    def _expected_markers(self) -> tuple[str, ...]:
         dialect = self._dialect
         if self.thinking:
             return dialect.thinking[1:]
         closers = (dialect.closer,) if self._unclosed and dialect.closer else ()
-        return (*dialect.openers, *closers, *dialect.thinking[: 1 + self._aside])
+        return (*dialect.openers, *closers, *dialect.thinking[: 1 + self._mid_text_thought])
 
-    def _meet(self, marker: str) -> None:
+    def _on_marker(self, marker: str) -> None:
         dialect = self._dialect
         mid_answer = self.answering and not (self._fresh or self.thinking)
-        if marker in dialect.thinking and (mid_answer or self._aside):
-            self._aside = marker == dialect.thinking[0]
-            self._say(marker)
+        if marker in dialect.thinking and (mid_answer or self._mid_text_thought):
+            self._mid_text_thought = marker == dialect.thinking[0]
+            self._emit(marker)
         elif marker in dialect.thinking:
             self.thinking = marker == dialect.thinking[0]
-            self._fresh, self._trimming, self._blank, self._owed = True, True, [], 0
+            self._fresh, self._trimming, self._blank, self._prompt_held = True, True, [], 0
         elif marker == dialect.closer:
-            if not self._closer_is_ours:
-                self._say(marker)
-            self._unclosed = self._closer_is_ours = False
-            self._owed = 0
+            if not self._drops_closer:
+                self._emit(marker)
+            self._unclosed = self._drops_closer = False
+            self._prompt_held = 0
             self.calls_ended += 1
         else:
             self._begin_call(marker)
@@ -111,13 +113,13 @@ class AnswerParser:
     def _begin_call(self, opener: str) -> None:
         bare = opener != self._dialect.opener
         # JSON in the middle of prose is a quotation. It is guarded, but nobody is told to run it.
-        reported = self._report_calls and not self._aside and (self._fresh or not bare)
+        reported = self._report_calls and not self._mid_text_thought and (self._fresh or not bare)
         self._call_text = [opener] if reported else None
         self._reader = CallReader(self._dialect, bare, self._events.append if reported else _ignore)
-        self._unclosed, self._closer_is_ours = self._unclosed or not bare, False
+        self._unclosed, self._drops_closer = self._unclosed or not bare, False
         self.answering = True
         if not reported:
-            self._say(opener)
+            self._emit(opener)
         if bare:
             self._reader.push(opener)
 
@@ -125,7 +127,7 @@ class AnswerParser:
         more = reader.push(character)
         if not reader.unread:
             if self._call_text is None:
-                self._say(character)
+                self._emit(character)
             elif not reader.announced:
                 self._call_text.append(character)
         if not more:
@@ -140,15 +142,15 @@ class AnswerParser:
             self._unclosed = False
             self.calls_ended += 1
         if text is not None and reader.announced:
-            self._closer_is_ours = bool(self._dialect.closer)
-            self._fresh, self._trimming, self._blank, self._owed = True, True, [], 0
+            self._drops_closer = bool(self._dialect.closer)
+            self._fresh, self._trimming, self._blank, self._prompt_held = True, True, [], 0
         elif text is not None:
-            self._say("".join(text))
+            self._emit("".join(text))
 
-    def _say(self, text: str) -> None:
+    def _emit(self, text: str) -> None:
         for character in text:
-            if self._owed:
-                self._owed -= 1
+            if self._prompt_held:
+                self._prompt_held -= 1
             elif self._fresh and (character.isspace() or (character == ";" and self.calls_ended)):
                 self._blank += [] if self._trimming else [character]
             else:
@@ -157,7 +159,7 @@ class AnswerParser:
                 self._fresh, self._blank = False, []
                 self.answering |= not self.thinking
 
-    def _taken(self) -> list[Event]:
+    def _drain_events(self) -> list[Event]:
         events = joined(self._events)
         self._events.clear()
         return events

@@ -40,8 +40,8 @@ def with_tools_described(
     turns: list[Turn], tools: list[Turn], dialect: Dialect, has_tool_role: bool
 ) -> list[Turn]:
     """For a template that knows nothing of tools. A client that describes them itself is left to."""
-    told = "\n".join(each["content"] for each in turns if each["role"] in ("system", "user"))
-    if all(json.dumps(_function(each).get("name")) in told for each in tools):
+    prompt = "\n".join(each["content"] for each in turns if each["role"] in ("system", "user"))
+    if all(json.dumps(_function(each).get("name")) in prompt for each in tools):
         return turns
     listed = "\n".join(json.dumps(_function(each), ensure_ascii=False) for each in tools)
     notice = (
@@ -67,13 +67,13 @@ def calls_as_text(turn: Turn, dialect: Dialect) -> Turn:
     calls = [_function(each) for each in turn.get("tool_calls", [])]
     if not calls:
         return turn
-    spelt = (dialect.spell_call(each.get("name"), each.get("arguments", {})) for each in calls)
+    written = (dialect.spell_call(each.get("name"), each.get("arguments", {})) for each in calls)
     # Shown a call that it made without thinking, SmolLM3 takes its next thought for the answer.
     reasoning = turn.get("reasoning_content")
     thought = f"\n{reasoning}\n".join(dialect.thinking) if reasoning else ""
     return {
         "role": turn["role"],
-        "content": "\n".join(filter(None, [thought, turn["content"], *spelt])),
+        "content": "\n".join(filter(None, [thought, turn["content"], *written])),
     }
 
 

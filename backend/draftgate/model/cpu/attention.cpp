@@ -5,7 +5,7 @@
 
 constexpr int PAGE = 16;
 
-// What the layers of one pass have in common. The tensors are those of `ops.Layout`.
+// What the layers of one pass have in common. The tensors are those of `ops.BatchLayout`.
 struct Pass {
   const float* rope;
   const int64_t *cells, *firsts, *starts, *counts, *pages;

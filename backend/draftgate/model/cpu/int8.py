@@ -128,16 +128,12 @@ def exact_product(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor
 
 
 def sample_tokens(checkpoint: Checkpoint) -> Tensor:
-    """[tokens], whose activations are typical."""
-    most = min(_MOST_SAMPLE_TOKENS, checkpoint.dims.windowless_context)
-    return torch.tensor(_sample_ids(checkpoint)[:most])
-
-
-def _sample_ids(checkpoint: Checkpoint) -> list[int]:
-    """As a chat where the model takes one, since its control tokens have activations of their own."""
+    """Returns [tokens], the calibration text. It is a chat if possible, to include control tokens."""
     tokenizer, text = checkpoint.tokenizer, _SAMPLE.read_text("utf-8")
-    if not tokenizer.chat_template:
-        return tokenizer.encode(text)
-    chat = [{"role": "user", "content": "Write me some short samples."}]
-    opening = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
-    return tokenizer.encode(opening + text, add_special_tokens=False)
+    if tokenizer.chat_template:
+        chat = [{"role": "user", "content": "Write me some short samples."}]
+        text = (
+            tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False) + text
+        )
+    ids = tokenizer.encode(text, add_special_tokens=not tokenizer.chat_template)
+    return torch.tensor(ids[: min(_MOST_SAMPLE_TOKENS, checkpoint.dims.windowless_context)])

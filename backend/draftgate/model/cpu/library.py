@@ -27,11 +27,10 @@ _SOURCES = Path(__file__).parent
 # differently from one batch to the next. OpenMP's threads are the ones that torch has started.
 _FLAGS = ("-std=c++17", "-O2", "-ftree-vectorize", "-ffp-contract=off", "-fopenmp", "-fPIC")
 _SEAL_BYTES = 32
-_POINTER = c_void_p
 _SIGNATURES = {
-    "product": (_POINTER, _POINTER, c_int64, _POINTER, c_float, c_int64, _POINTER, c_int64),
-    "norm": (_POINTER, c_int64, c_int64, _POINTER, c_float, _POINTER),
-    "attend": (_POINTER, _POINTER, _POINTER, _POINTER, c_float, _POINTER, _POINTER, c_int64),
+    "product": (c_void_p, c_void_p, c_int64, c_void_p, c_float, c_int64, c_void_p, c_int64),
+    "norm": (c_void_p, c_int64, c_int64, c_void_p, c_float, c_void_p),
+    "attend": (c_void_p, c_void_p, c_void_p, c_void_p, c_float, c_void_p, c_void_p, c_int64),
 }
 
 _log = logging.getLogger(__name__)
@@ -87,13 +86,8 @@ def _sealed(library: bytes) -> bytes:
 
 
 def _compile(arguments: list[str], library: Path) -> None:
-    command = [
-        *shlex.split(os.environ.get("CXX") or "g++"),
-        *arguments,
-        "-shared",
-        "-o",
-        str(library),
-    ]
+    compiler = shlex.split(os.environ.get("CXX") or "g++")
+    command = [*compiler, *arguments, "-shared", "-o", str(library)]
     try:
         result = subprocess.run(command, capture_output=True, text=True, errors="replace")
     except OSError as error:

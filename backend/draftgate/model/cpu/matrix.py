@@ -82,12 +82,8 @@ class PackedLinear:
             weights = arena.copy(_in_panels(pad(_narrowest(weight), (0, -inputs % GROUP))))
             self.outputs = len(weight)
         self.inputs, self.nbytes = inputs, weights.nbytes
-        self._tensors = (
-            weights,
-            scales,
-            smoothing,
-            None if bias is None else _in_halves(bias.float()),
-        )
+        bias = None if bias is None else _in_halves(bias.float())
+        self._tensors = weights, scales, smoothing, bias  # the struct below only points to these
         self._matrix = _Matrix(
             *map(address, self._tensors), inputs, self.outputs, _STORAGES.index(weights.dtype)
         )
@@ -105,7 +101,7 @@ class PackedLinear:
         self,
         out: Tensor,
         inputs: Tensor,
-        ending: Epilogue = Epilogue.STORE,
+        epilogue: Epilogue = Epilogue.STORE,
         norm: Tensor | None = None,
         eps: float = 0,
     ) -> Tensor:
@@ -119,7 +115,7 @@ class PackedLinear:
             inputs.shape[0],
             address(norm),
             eps,
-            ending,
+            epilogue,
             out.data_ptr(),
             torch.get_num_threads(),
         )

@@ -12,11 +12,12 @@ from draftgate.model.linear import Linear
 from draftgate.model.ops import BatchLayout, HeadNorms, PlainOps
 
 _CELL_STEP = 32  # attention reads a cached value two vectors at a time
+_POINTERS = ("rope", "cells", "firsts", "starts", "counts", "pages")
 
 
 class _Pass(ctypes.Structure):
     _fields_ = [
-        *((name, c_void_p) for name in ("rope", "cells", "firsts", "starts", "counts", "pages")),
+        *((name, c_void_p) for name in _POINTERS),
         *((name, c_int64) for name in ("tokens", "rows", "width", "pages_per_row")),
         *((name, c_int64) for name in ("heads", "kv_heads", "head_size")),
         *((name, c_int64) for name in ("cache_cells", "cell_size", "half_precision")),
@@ -31,7 +32,7 @@ class CpuOps(PlainOps):
         self._kernels, self._cache_dtype = kernels, cache_dtype
         self._layout: BatchLayout | None = None
         self._shapes: tuple[torch.Size, ...] = ()
-        self._pass, self._held = _Pass(), list[Tensor]()
+        self._pass, self._held = _Pass(), dict[str, Tensor]()
 
     def new_cache(self, shape: ModelDims, cells: int, like: Tensor) -> Tensor:
         size = shape.head_size + -shape.head_size % _CELL_STEP
@@ -89,21 +90,20 @@ class CpuOps(PlainOps):
         return out
 
     def _describe(self, qkv: Tensor, cache: Tensor, layout: BatchLayout) -> None:
-        """qkv, cache: as for `attend`. Once for all the like layers of a pass."""
-        self._shapes = qkv.shape, cache.shape
-        tensors = (
-            layout.rope.float(),
-            layout.cells,
-            layout.firsts,
-            layout.starts,
-            layout.counts,
-            layout.pages,
-        )
-        self._layout, self._held = layout, [each.contiguous() for each in tensors]
-        (tokens, all_heads, size), (rows, pages) = qkv.shape, layout.pages.shape
+        """qkv, cache: as for `attend`. Fills in the struct that layers of one shape share in a pass."""
+        self._layout, self._shapes = layout, (qkv.shape, cache.shape)
+        self._held = {name: getattr(layout, name).contiguous() for name in _POINTERS}
+        self._held["rope"] = self._held["rope"].float()
         self._pass = _Pass(
-            *map(address, self._held),
-            *(tokens, rows, layout.width, pages),
-            *(all_heads - len(cache), len(cache) // 2, size),
-            *(*cache.shape[1:], cache.dtype == torch.float16),
+            **{name: tensor.data_ptr() for name, tensor in self._held.items()},
+            tokens=len(qkv),
+            rows=len(layout.pages),
+            width=layout.width,
+            pages_per_row=layout.pages.shape[1],
+            heads=qkv.shape[1] - len(cache),
+            kv_heads=len(cache) // 2,
+            head_size=qkv.shape[2],
+            cache_cells=cache.shape[1],
+            cell_size=cache.shape[2],
+            half_precision=cache.dtype == torch.float16,
         )

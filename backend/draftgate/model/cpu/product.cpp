@@ -14,7 +14,7 @@ constexpr int64_t SLAB_BYTES = 256 << 10;  // of inputs, to stay in L2 while the
 constexpr int64_t AHEAD_BYTES = 4 << 10;   // that a lone pass over a panel asks for in advance
 
 enum Storage : int64_t { FLOAT32, FLOAT16, BFLOAT16, INT8 };
-enum Ending : int64_t { STORE, ADD, GATE };
+enum Epilogue : int64_t { STORE, ADD, GATE };
 
 // matrix.py lays it out. The outputs are in two halves, which are read as two streams at once.
 struct Matrix {
@@ -148,7 +148,7 @@ INLINE void multiply(Floats (&sums)[ROWS][2], const ByteInputs* inputs, int64_t 
 }
 
 // Writes one row's two vectors: that of output `column`, and its twin in the other half.
-INLINE void finish(const Matrix& matrix, Floats (&sums)[2], int64_t column, Ending ending,
+INLINE void finish(const Matrix& matrix, Floats (&sums)[2], int64_t column, Epilogue epilogue,
                    float* out) {
   int64_t half = matrix.half();
   for (int side = 0; side < 2; ++side) {
@@ -156,12 +156,12 @@ INLINE void finish(const Matrix& matrix, Floats (&sums)[2], int64_t column, Endi
     if (matrix.scales) sums[side] *= load(matrix.scales + padded);
     if (matrix.bias) sums[side] += load(matrix.bias + padded);
   }
-  if (ending == GATE)
+  if (epilogue == GATE)
     return store(out + column, sums[0] / (1 + exponential(-sums[0])) * sums[1], half - column);
   for (int side = 0; side < 2; ++side) {
     float* to = out + side * half + column;
     int64_t count = (side ? matrix.outputs - half : half) - column;
-    store(to, ending == ADD ? load(to, count) + sums[side] : sums[side], count);
+    store(to, epilogue == ADD ? load(to, count) + sums[side] : sums[side], count);
   }
 }
 
@@ -182,11 +182,11 @@ void prepare(const Matrix& matrix, const float* from, const float* norm, float e
 
 template <class Weight, class Inputs>
 void product(const Matrix& matrix, const float* inputs, int64_t rows, const float* norm, float eps,
-             Ending ending, float* out, int threads) {
+             Epilogue epilogue, float* out, int threads) {
   constexpr int PACKED = sizeof(Weight) == 1 ? 4 : 1;  // inputs of one output that lie together
   const int64_t groups = matrix.groups(), panels = matrix.panels();
   const int64_t panel_size = groups * GROUP * PANEL;
-  const int64_t width = ending == GATE ? matrix.half() : matrix.outputs;
+  const int64_t width = epilogue == GATE ? matrix.half() : matrix.outputs;
   const int64_t slabs = parts(parts(rows, TILE) * groups * sizeof(Inputs), SLAB_BYTES);
   const int64_t slab_rows = parts(parts(rows, TILE), slabs) * TILE;
   Inputs* prepared = scratch<Inputs>(slab_rows / TILE * groups);
@@ -222,7 +222,7 @@ void product(const Matrix& matrix, const float* inputs, int64_t rows, const floa
             UNROLLED for (int row = 0; row < ROWS; ++row)
               done[row][0] = sums[row][0], done[row][1] = sums[row][1];
             for (int row = 0; row < ROWS; ++row)
-              finish(matrix, done[row], panel * PANEL + lane, ending,
+              finish(matrix, done[row], panel * PANEL + lane, epilogue,
                      out + (first + tile * height + row) * width);
           }
         });
@@ -232,13 +232,13 @@ void product(const Matrix& matrix, const float* inputs, int64_t rows, const floa
 
 // inputs: [rows, inputs]; norm: [inputs] or null; out: [rows, outputs], or half of them for GATE.
 extern "C" void draftgate_product(const Matrix* matrix, const float* inputs, int64_t rows,
-                                  const float* norm, float eps, Ending ending, float* out,
+                                  const float* norm, float eps, Epilogue epilogue, float* out,
                                   int64_t threads) {
   auto* run = matrix->storage == INT8       ? product<uint8_t, ByteInputs>
               : matrix->storage == BFLOAT16 ? product<BFloat16, FloatInputs>
               : matrix->storage == FLOAT16  ? product<Float16, FloatInputs>
                                             : product<float, FloatInputs>;
-  if (rows) run(*matrix, inputs, rows, norm, eps, ending, out, threads);
+  if (rows) run(*matrix, inputs, rows, norm, eps, epilogue, out, threads);
 }
 
 // inputs, out: [rows, size]; weight: [size].

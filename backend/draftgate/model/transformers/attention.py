@@ -21,7 +21,7 @@ IMPLEMENTATION = "draftgate"
 _QUERIES_AT_ONCE = 128  # which bounds the scores that are held
 
 # transformers' own rule for a layer: from a batch, a head, a query's position and a key's.
-Sees = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
+MaskFunction = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
 
 class AttentionCall(NamedTuple):
@@ -30,7 +30,7 @@ class AttentionCall(NamedTuple):
     queries: Tensor  # [tokens, heads, size]
     keys: Tensor  # [tokens, kv_heads, size]
     values: Tensor  # [tokens, kv_heads, value size]
-    sees: Sees
+    mask_function: MaskFunction
     scale: float
     cap: float | None
     sinks: Tensor | None  # [heads], each a score that takes weight and has no value
@@ -47,7 +47,7 @@ class AttentionSite(NamedTuple):
     def of(cls, call: AttentionCall, head_size: int, context: int) -> "AttentionSite":
         sizes = {call.keys.shape[2], call.values.shape[2]}
         positions = torch.arange(context, device=call.keys.device)
-        sees_all = bool(_visible(call.sees, positions[-1:], positions).all())
+        sees_all = bool(_visible(call.mask_function, positions[-1:], positions).all())
         plain = sees_all and not call.cap and call.sinks is None
         return cls(call.keys.shape[1], max(sizes), plain and sizes == {head_size + head_size % 2})
 
@@ -69,7 +69,7 @@ class PagedPass:
     layout: BatchLayout  # whose angles rotate nothing
     ops: Ops
     _calls: int = 0
-    _blocks: dict[Sees, list[_Block]] = field(default_factory=dict)
+    _blocks: dict[MaskFunction, list[_Block]] = field(default_factory=dict)
 
     def __call__(self, call: AttentionCall) -> Tensor:
         site, cache = self.sites[self._calls], self.cache[self._calls]
@@ -80,26 +80,28 @@ class PagedPass:
             return self.ops.attend(qkv, None, cache, self.layout).view(queries.shape)
         fresh = [pad(each, (0, site.size - each.shape[2])) for each in (call.keys, call.values)]
         cache.index_copy_(1, self.layout.cells, torch.cat(fresh, 1).transpose(0, 1))
-        if call.sees not in self._blocks:
-            self._blocks[call.sees] = list(_blocks(self.layout, call.sees))
-        return torch.cat([_attend(call, cache, block) for block in self._blocks[call.sees]])
+        if call.mask_function not in self._blocks:
+            self._blocks[call.mask_function] = list(_blocks(self.layout, call.mask_function))
+        return torch.cat(
+            [_attend(call, cache, block) for block in self._blocks[call.mask_function]]
+        )
 
 
-def _blocks(layout: BatchLayout, sees: Sees) -> Iterator[_Block]:
+def _blocks(layout: BatchLayout, mask_function: MaskFunction) -> Iterator[_Block]:
     for span, pages in zip(layout.spans, layout.pages[layout.counts > 0], strict=True):
         positions = torch.arange(span.length, device=pages.device)
         for first in range(span.tokens.start, span.tokens.stop, _QUERIES_AT_ONCE):
             tokens = slice(first, min(first + _QUERIES_AT_ONCE, span.tokens.stop))
-            visible = _visible(sees, layout.positions[tokens], positions)
+            visible = _visible(mask_function, layout.positions[tokens], positions)
             seen = positions[visible.any(0)]
             cells = pages[seen // PAGE_SIZE] * PAGE_SIZE + seen % PAGE_SIZE
             yield _Block(tokens, cells, ~visible[:, seen])
 
 
-def _visible(sees: Sees, queries: Tensor, keys: Tensor) -> Tensor:
+def _visible(mask_function: MaskFunction, queries: Tensor, keys: Tensor) -> Tensor:
     """queries: [n] and keys: [m] are positions. Returns [n, m] bool."""
     first = queries.new_zeros(1, 1)
-    return sees(first, first, queries[:, None], keys[None])
+    return mask_function(first, first, queries[:, None], keys[None])
 
 
 def _attend(call: AttentionCall, cache: Tensor, block: _Block) -> Tensor:
@@ -119,24 +121,24 @@ def _attend(call: AttentionCall, cache: Tensor, block: _Block) -> Tensor:
     return mixed.view(heads, count, -1).transpose(0, 1).contiguous()
 
 
-_answer: ContextVar[Callable[[AttentionCall], Tensor]] = ContextVar("answer")
+_attend_with: ContextVar[Callable[[AttentionCall], Tensor]] = ContextVar("attend_with")
 
 
 @contextmanager
-def answering(answer: Callable[[AttentionCall], Tensor]) -> Iterator[None]:
+def attending_with(attend: Callable[[AttentionCall], Tensor]) -> Iterator[None]:
     """Not every model hands its keyword arguments down to attention, so this goes around them."""
-    token = _answer.set(answer)
+    token = _attend_with.set(attend)
     try:
         yield
     finally:
-        _answer.reset(token)
+        _attend_with.reset(token)
 
 
 @dataclass(frozen=True)
 class _Mask:
     """The rule goes through the model in the place of a mask, which would have the wrong keys."""
 
-    sees: Sees
+    mask_function: MaskFunction
 
     def __getitem__(self, index: object) -> "_Mask":
         """Gemma 4 cuts its masks to the positions whose logits it keeps, which here are all."""
@@ -150,9 +152,10 @@ def _attention(
     if not isinstance(attention_mask, _Mask):
         raise TypeError("it does not take its attention mask from transformers")
     scale = extras.get("scaling") or query.shape[3] ** -0.5
-    by_token = (each[0].transpose(0, 1) for each in (query, key, value))
-    details = attention_mask.sees, scale, extras.get("softcap"), extras.get("s_aux")
-    return _answer.get()(AttentionCall._make((*by_token, *details)))[None], None
+    queries, keys, values = (each[0].transpose(0, 1) for each in (query, key, value))
+    cap, sinks = extras.get("softcap"), extras.get("s_aux")
+    call = AttentionCall(queries, keys, values, attention_mask.mask_function, scale, cap, sinks)
+    return _attend_with.get()(call)[None], None
 
 
 AttentionInterface.register(IMPLEMENTATION, _attention)

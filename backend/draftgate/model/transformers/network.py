@@ -15,7 +15,7 @@ from draftgate.model.transformers.attention import (
     AttentionCall,
     AttentionSite,
     PagedPass,
-    answering,
+    attending_with,
 )
 
 
@@ -35,7 +35,7 @@ class TransformersNetwork:
             lambda _, inputs: inputs[0][:, self._wanted]
         )
         model.set_attn_implementation(IMPLEMENTATION)
-        self._sites = self._survey(context)
+        self._sites = self._find_sites(context)
 
     def rope_table(self, length: int) -> Tensor:
         """The model rotates for itself."""
@@ -62,7 +62,7 @@ class TransformersNetwork:
     ) -> tuple[Tensor, dict[int, Tensor]]:
         """As `Decoder`, with its shapes, but with the logits in the place of the head's input."""
         self._wanted = wanted
-        with answering(PagedPass(self._sites, cache, layout, ops)):
+        with attending_with(PagedPass(self._sites, cache, layout, ops)):
             output = self._run(tokens, layout.positions, bool(taps))
         return output.logits[0], {index: output.hidden_states[index][0] for index in taps}
 
@@ -78,7 +78,7 @@ class TransformersNetwork:
         )
 
     @torch.inference_mode()
-    def _survey(self, context: int) -> list[AttentionSite]:
+    def _find_sites(self, context: int) -> list[AttentionSite]:
         sites = []
 
         def note(call: AttentionCall) -> Tensor:
@@ -86,6 +86,6 @@ class TransformersNetwork:
             return call.values.new_zeros(*call.queries.shape[:2], call.values.shape[2])
 
         first = torch.zeros(1, dtype=torch.int64, device=self.like.device)
-        with answering(note):
+        with attending_with(note):
             self._run(first, first, hidden=False)
         return sites

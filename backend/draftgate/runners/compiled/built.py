@@ -51,10 +51,8 @@ class BuiltEngine:
         """For the target. The draft is only ever asked for less."""
         manifest = self.manifest
         # ONNX Runtime runs the graph that a TensorRT plan was compiled from.
-        if manifest.runtime != options.runtime and (manifest.runtime, options.runtime) != (
-            "tensorrt",
-            "onnx",
-        ):
+        graph_of_a_plan = manifest.runtime == "tensorrt" and options.runtime == "onnx"
+        if manifest.runtime != options.runtime and not graph_of_a_plan:
             problem = f"was built for the runtime {manifest.runtime}, not {options.runtime}"
             raise self.refusal(problem, runtime=options.runtime)
         if options.dtype not in ("auto", manifest.dtype):

@@ -75,9 +75,8 @@ def _slot_runners(pair: list[BuiltEngine], job: LoadJob) -> list[Runner]:
                 min(context, built.manifest.ranges.max_model_len),
                 tapped=bool(job.taps) and built is target,
             )
-            runners.append(
-                job.graphed(runner, ReturnLogits.ALL if built is target else ReturnLogits.LAST)
-            )
+            want = ReturnLogits.ALL if built is target else ReturnLogits.LAST
+            runners.append(job.graphed(runner, want))
         return runners
 
 

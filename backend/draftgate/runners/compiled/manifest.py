@@ -5,7 +5,7 @@ import shlex
 from pathlib import Path
 from typing import Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, Field
 
 from draftgate.base.errors import SetupError
 from draftgate.base.files import replacing
@@ -15,9 +15,7 @@ FILE_NAME = "manifest.json"
 GRAPH_FILE, PLAN_FILE = "model.onnx", "model.plan"
 
 
-class LibraryVersion(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
+class LibraryVersion(BaseModel, frozen=True):
     name: str
     version: str
 
@@ -25,10 +23,8 @@ class LibraryVersion(BaseModel):
         return f"{self.name} {self.version}"
 
 
-class ShapeLimits(BaseModel):
+class ShapeLimits(BaseModel, frozen=True):
     """The largest shapes that the engine takes."""
-
-    model_config = ConfigDict(frozen=True)
 
     max_batch_size: int = Field(ge=1)
     max_model_len: int = Field(ge=1)
@@ -45,10 +41,8 @@ class ProbeReference(BaseModel):
     hidden: list[list[float]] = []
 
 
-class BuildSpec(BaseModel):
+class BuildSpec(BaseModel, frozen=True):
     """All that decides what is built. An engine with an equal recipe is up to date."""
-
-    model_config = ConfigDict(frozen=True)
 
     runtime: Literal["tensorrt", "trtllm", "onnx"]
     fingerprint: str

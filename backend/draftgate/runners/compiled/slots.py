@@ -58,17 +58,9 @@ class SlotRunner:
         cos, sin = architecture.rope_table(self._cells).to(self.device, dtype).unbind(1)
         self._constants = weights | {"rope_cos": cos.contiguous(), "rope_sin": sin.contiguous()}
         # Zeroed, because a masked cell still enters a product with weight 0, and must be finite.
-        self._cache = _zeros(
-            (
-                2 * architecture.layers,
-                slots,
-                architecture.kv_heads,
-                self._cells,
-                architecture.head_size,
-            ),
-            dtype,
-            self.device,
-        )
+        slot_shape = architecture.kv_heads, self._cells, architecture.head_size
+        self._cache = _zeros((2 * architecture.layers, slots, *slot_shape), dtype, self.device)
+
         # Every shape views the front of the same buffers, so a bound call's addresses never move.
         ranges = manifest.ranges
         largest = [
@@ -86,12 +78,8 @@ class SlotRunner:
         self._calls: dict[_Shape, Callable[[], None]] = {}
 
     def bytes_read(self, cached_tokens: int) -> int:
-        unread = ("embedding",) if "head" in self._constants else ()
-        weights = (
-            each
-            for name, each in self._constants.items()
-            if name not in (*unread, "rope_cos", "rope_sin")
-        )
+        unread = {"rope_cos", "rope_sin"} | ({"embedding"} if "head" in self._constants else set())
+        weights = (each for name, each in self._constants.items() if name not in unread)
         return sum(each.nbytes for each in weights) + cached_tokens * self._cache[:, 0, :, 0].nbytes
 
     def forward(self, batch: Batch, want: ReturnLogits) -> Output:
@@ -104,11 +92,8 @@ class SlotRunner:
         """Its rows are the slots."""
         extent = batch.bounds()
         rows, width = min(extent.pages, self.capacity.pages), batch.tokens.shape[1]
-        profile = (
-            OptimizationProfile.STEP
-            if want is ReturnLogits.LAST and width <= DRAFT_STEP_WIDTH
-            else OptimizationProfile.VERIFY
-        )
+        is_step = want is ReturnLogits.LAST and width <= DRAFT_STEP_WIDTH
+        profile = OptimizationProfile.STEP if is_step else OptimizationProfile.VERIFY
         shape = _Shape(profile, rows, width, min(_rounded(extent.length), self._cells))
 
         # From the batch's order to the slots'. Rows with no tokens go to one past the end.
@@ -142,12 +127,8 @@ class SlotRunner:
         for tokens, (slot, start, count) in zip(batch.tokens, rows, strict=True):
             for done in range(0, count, step):
                 width = min(step, count - done)
-                shape = _Shape(
-                    OptimizationProfile.PREFILL,
-                    1,
-                    width,
-                    min(_rounded(start + done + width), self._cells),
-                )
+                length = min(_rounded(start + done + width), self._cells)
+                shape = _Shape(OptimizationProfile.PREFILL, rows=1, width=width, length=length)
                 starts, counts = tokens.new_full([1], start + done), tokens.new_full([1], width)
                 views = self._fill(shape, tokens[None, done : done + width], starts, counts)
                 self._bind(shape, views, slot)()
@@ -167,9 +148,8 @@ class SlotRunner:
         views["positions"].copy_(positions)
         views["mask"].copy_(visible[:, None])
         # An idle slot may belong to a request that is not in this pass.
-        views["write_at"].copy_(
-            starts.masked_fill(counts == 0, self._manifest.ranges.max_model_len)
-        )
+        past_the_context = self._manifest.ranges.max_model_len
+        views["write_at"].copy_(starts.masked_fill(counts == 0, past_the_context))
         last = (counts[:, None] - 1).clamp(min=0)
         views["picks"].copy_(column if shape.profile is OptimizationProfile.VERIFY else last)
         return views
