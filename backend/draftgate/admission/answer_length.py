@@ -1,4 +1,4 @@
-"""How long a request's answers may be."""
+"""Resolves a request's `max_tokens` against the context, the policy and the limit on log-probabilities."""
 
 import sys
 
@@ -11,7 +11,7 @@ DEFAULT_MAX_TOKENS = 256
 
 
 def choose_max_tokens(prompt_length: int, settings: Settings, context: int, policy: Policy) -> int:
-    """The request's own, or else the usual length as far as it fits. Raises RequestError."""
+    """Returns the request's value, or else a default cut to what fits. Raises RequestError."""
     room = context - prompt_length
     if room < 1:
         raise TooLongError(
@@ -41,7 +41,7 @@ def choose_max_tokens(prompt_length: int, settings: Settings, context: int, poli
 
 
 def _describable_tokens(prompt_length: int, settings: Settings) -> int:
-    """How long each answer may be, if the reply is to stay within MAX_LOG_PROBS."""
+    """The most tokens that each answer may have, if the reply is to stay within MAX_LOG_PROBS."""
     if settings.top_logprobs is None and not settings.prompt_logprobs:
         return sys.maxsize
     per_token = settings.num_return_sequences * (1 + (settings.top_logprobs or 0))

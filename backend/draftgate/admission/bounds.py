@@ -1,4 +1,4 @@
-"""A policy's bounds: which settings can have one, how it is written, and what breaks it."""
+"""A policy's bounds: which settings can be bounded, how bounds are parsed, and how they are checked."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -32,7 +32,7 @@ Bound = Range | tuple[str, ...]  # a number's range, or the named values that ar
 
 
 def flat_bounds(table: Mapping[str, Any]) -> dict[str, Bound]:
-    """By `name` or `verifier.name`."""
+    """Parses the `bounds` table. Keys are a setting's name, or `verifier.parameter`."""
     fields = {name: Settings.model_fields[name] for name in BOUNDABLE}
     fields |= {
         f"{rule.name}.{name}": field
@@ -72,7 +72,7 @@ def _bound(entry: Any, names: tuple[str, ...]) -> Bound:
 
 
 def violated(bound: Bound, value: Any) -> str | None:
-    """What is allowed, if this value is not."""
+    """Returns None if the value is within the bound, or else words that say what is allowed."""
     if isinstance(bound, tuple):
         return None if value in bound else f"one of {', '.join(bound)}"
     if bound.min is not None and value < bound.min:

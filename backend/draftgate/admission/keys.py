@@ -1,4 +1,4 @@
-"""The operator's keys file. No message from here quotes a secret."""
+"""Reads the operator's file of API keys. No error message from here quotes a secret."""
 
 import hashlib
 import re
@@ -18,7 +18,7 @@ _SECRET_LENGTHS = range(16, 513)
 @dataclass(frozen=True)
 class Keys:
     names: tuple[str, ...]
-    # By digest, so that the time of a look-up says nothing about a secret.
+    # Keyed by each secret's SHA-256, so that the time of a look-up reveals nothing about a secret.
     _owners: Mapping[bytes, str] = field(repr=False)
 
     @classmethod
@@ -38,7 +38,7 @@ class Keys:
                     if owners.setdefault(_digest(_checked_secret(secret)), name) != name:
                         raise ValueError("its secret is another key's too")
             except ValueError as error:
-                # By its place, since a name that is wrong may be a secret on the wrong side.
+                # Name the key by its number, since a wrong name may be a secret on the wrong side of `=`.
                 raise file.refusal(f"key {number}: {error}", f"keys.{written}") from None
             names.append(name)
         return cls(tuple(names), owners)

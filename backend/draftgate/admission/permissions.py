@@ -1,4 +1,4 @@
-"""Which verifiers clients may use. A rule with no proved limit is the operator's choice."""
+"""Decides which verifiers clients may use. A rule with no proved limit needs the operator's consent."""
 
 from collections.abc import Collection
 
@@ -16,7 +16,7 @@ _FLAG, _POLICY_ENTRY = "--verifiers", "the policy's `verifiers`"
 
 
 def check_permitted(rule: Rule, limits: Limits, policy: Policy, own_pivot_head: bool) -> None:
-    """Raises RequestError, which says how the operator can allow the rule."""
+    """Raises RequestError if the rule is not allowed. The message says how the operator can allow it."""
     if isinstance(rule, Lossless):
         return
     flagged = rules_named(limits.verifiers.split(",")) if limits.verifiers else None
@@ -35,7 +35,7 @@ def _check_listed(rule: Rule, lists: dict[str, tuple[str, ...]]) -> None:
 
 
 def _check_implied(rule: Rule, implied: set[str]) -> None:
-    """With no list, `bounded` is allowed too, but no looser than its defaults."""
+    """With no list, clients may use the `implied` rules, and `bounded` up to its default limits."""
     if rule.name in implied:
         return
     if not isinstance(rule, Bounded):

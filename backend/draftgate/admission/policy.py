@@ -25,7 +25,7 @@ from draftgate.base.toml_files import TomlFile
 from draftgate.verify.rule import Rule
 from draftgate.verify.rules import RULES
 
-_VARIABLES = "chat_template_kwargs"  # a default for the prompt, which the engine never sees
+_VARIABLES = "chat_template_kwargs"  # defaults for the chat template; the engine never sees them
 _PER_REQUEST = ("id", "preset", "stream", "num_return_sequences")
 _SETTINGS = ("verifier", *Settings.model_fields)
 _FOR_ALL_KEYS = ("version", "keys", "seed_salt", "strict_tool_calls")
@@ -42,22 +42,22 @@ class Policy(Schema):
     seed_salt: str = Field("", repr=False)
     defaults: dict[str, Any] = Field(default_factory=dict)
     presets: dict[str, dict[str, Any]] = Field(default_factory=dict)
-    bounds: dict[str, Any] = Field(default_factory=dict)  # once read, as `flat_bounds` gives them
-    max_requests: int | None = Field(None, ge=1)  # these two hold for each key by itself
+    bounds: dict[str, Any] = Field(default_factory=dict)  # parsed by `flat_bounds` on reading
+    max_requests: int | None = Field(None, ge=1)  # this and the next apply to each key separately
     max_requests_per_minute: int | None = Field(None, ge=1)
-    keys: dict[str, Any] = Field(default_factory=dict)  # once read, each key's whole Policy
+    keys: dict[str, Any] = Field(default_factory=dict)  # after reading, a whole Policy for each key
     _name: str | None = PrivateAttr(None)
     _file: TomlFile | None = PrivateAttr(None)
 
     @field_validator("verifiers", mode="before")
     @classmethod
     def _listed(cls, names: Any) -> Any:
-        """They may be written as the flag takes them."""
+        """Also accepts the names as one comma-separated string, as the flag does."""
         return names.replace(",", " ").split() if isinstance(names, str) else names
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        """Raises SetupError, with the entry, the cause and the line."""
+        """Reads and checks the file. A SetupError names the faulty entry, the cause and the line."""
         file = TomlFile(path, "the policy")
         try:
             policy = cls._parse_section(file.content)
@@ -68,7 +68,7 @@ class Policy(Schema):
 
     @property
     def name(self) -> str | None:
-        """Its file's name and a digest of its content, for receipts."""
+        """The file's name and a digest of its content, for receipts."""
         return self._name
 
     @property
@@ -76,12 +76,12 @@ class Policy(Schema):
         return bool(self._file and not self._file.content)
 
     def line_of(self, entry: str) -> str:
-        """To end a message about a dotted name in its file."""
+        """The line of the file that sets a dotted name, formatted for the end of an error message."""
         return self._file.line_of(entry) if self._file else ""
 
     @property
     def named_verifiers(self) -> set[str]:
-        """Those that its defaults, its presets or its bounds name."""
+        """The verifiers that the defaults, the presets or the bounds name."""
         layers = self.defaults, *self.presets.values()
         return self.bounded_verifiers | {_rule_of(layer).name for layer in layers}
 
@@ -90,11 +90,11 @@ class Policy(Schema):
         return {key.partition(".")[0] for key in self.bounds} & RULES.keys()
 
     def with_fallback_defaults(self, defaults: Mapping[str, Any]) -> Self:
-        """With these defaults under its own."""
+        """A copy that uses `defaults` for the settings that its own defaults leave unset."""
         return self.model_copy(update={"defaults": {**defaults, **self.defaults}})
 
     def layered(self, asked: Mapping[str, Any]) -> dict[str, Any]:
-        """The defaults, then the preset, then the request's own settings."""
+        """Merges the defaults, the request's preset and its own settings. Later ones win."""
         asked = dict(asked)
         layers = [asked]
         if "preset" in asked:
@@ -109,12 +109,12 @@ class Policy(Schema):
         return values
 
     def template_variables(self, preset: Any) -> dict[str, Any]:
-        """For a chat that does not set them itself."""
+        """The default chat template variables, which a request's own override."""
         own = self.presets.get(str(preset).strip().lower(), {}) if preset is not None else {}
         return self.defaults.get(_VARIABLES, {}) | own.get(_VARIABLES, {})
 
     def check(self, rule: Rule, applied: Mapping[str, Any]) -> None:
-        """`applied` has the `BOUNDABLE` settings that are in force, asked for or not."""
+        """Enforces the bounds. `applied` holds the `BOUNDABLE` settings in force, even by default."""
         bounds = self._scales_of(type(rule)) | self.bounds
         parameters = {f"{rule.name}.{name}": value for name, value in rule}
         for key, value in {**applied, **parameters}.items():
@@ -125,7 +125,7 @@ class Policy(Schema):
                     )
 
     def check_forbidden(self, asked: Mapping[str, Any], settings: Settings) -> None:
-        """A request may repeat what it would have had anyway, as many clients do."""
+        """Refuses a change to a forbidden setting. Sending its default is fine, as many clients do."""
         if named := [name for name in self.forbidden if name in asked]:
             usual = self.usual_settings(asked)
             for name in named:
@@ -141,9 +141,9 @@ class Policy(Schema):
         return self.bounds.get(name, Range())
 
     def _scales_of(self, rule: type[Rule]) -> dict[str, Bound]:
-        """A bounded `threshold` means little if a client can measure it on another scale.
+        """Implied bounds, which stop a client from measuring a bounded `threshold` on another scale.
 
-        So it holds fsd's `divergence` and cascade's `deferral` to those that the policy itself uses.
+        They hold fsd's `divergence` and cascade's `deferral` to the values that the policy itself uses.
         """
         if f"{rule.name}.threshold" not in self.bounds:
             return {}
@@ -176,7 +176,7 @@ class Policy(Schema):
         return self.model_copy(update={"keys": keys})
 
     def _for_key_section(self, part: dict[str, Any]) -> Self:
-        """A key's part replaces what it names. In the three tables, that is each entry."""
+        """Applies one key's section. Tables are merged by entry, and other values are replaced."""
         if found := [name for name in _FOR_ALL_KEYS if name in part]:
             raise RequestError(found[0], "is the same for all keys")
         own = self._parse_section(part)
@@ -190,7 +190,7 @@ class Policy(Schema):
 
     @classmethod
     def _parse_section(cls, entries: dict[str, Any]) -> Self:
-        """The top of the file, or one key's part."""
+        """Parses the top level of the file, or one key's section."""
         for name in entries:
             if name in _SETTINGS and name not in cls.model_fields:
                 raise RequestError(name, "is a request's setting, so it belongs in the defaults")
@@ -227,7 +227,7 @@ class Policy(Schema):
 
 
 def _check_layer(place: str, settings: dict[str, Any]) -> None:
-    """What must hold before layers are put together. Admitting a request checks the rest."""
+    """Checks the defaults or a preset before they are merged. `Request.admit` checks the rest."""
     for name in settings:
         if name in _PER_REQUEST:
             raise RequestError(f"{place}.{name}", "can only be set by a request")
@@ -242,7 +242,7 @@ def _check_layer(place: str, settings: dict[str, Any]) -> None:
 
 
 def _merged(values: dict[str, Any], layer: dict[str, Any]) -> dict[str, Any]:
-    """A setting goes with the choice that it was made for: fsd's threshold is not fly's."""
+    """Merges two layers. Changing the verifier or the schedule drops the old one's parameters."""
     before = _rule_of(values)
     dropped = set(before.model_fields if _rule_of(values | layer) is not before else ())
     if str(layer.get("schedule", "power")).strip().lower() != "power":
@@ -251,7 +251,7 @@ def _merged(values: dict[str, Any], layer: dict[str, Any]) -> dict[str, Any]:
 
 
 def _digest(content: dict[str, Any]) -> str:
-    """Without the salt, which clients could otherwise search for."""
+    """Hashes the policy without its salt, which a client could otherwise find by brute force."""
     public = json.dumps(content | {"seed_salt": ""}, sort_keys=True, default=str)
     return hashlib.sha256(public.encode()).hexdigest()[:12]
 

@@ -33,7 +33,7 @@ class PolicyAndKeys:
         return cls(policy, keys)
 
     def key_of(self, secret: Any) -> str | None:
-        """Its name, or None on a server that has no keys. Raises UnauthorizedError."""
+        """The name of the secret's key, or None on a server with no keys. Raises UnauthorizedError."""
         return self.keys.name_of(secret) if self.keys else None
 
     def policy_of(self, key: str | None) -> Policy:

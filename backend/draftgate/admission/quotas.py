@@ -1,4 +1,4 @@
-"""What each key may take of one engine. The counts outlast a reload."""
+"""Limits each key's concurrent requests and request rate on one engine. Counts survive a reload."""
 
 import math
 from collections import defaultdict, deque
@@ -14,7 +14,7 @@ class Quotas:
         self._arrivals: defaultdict[str | None, deque[float]] = defaultdict(deque)
 
     def take(self, admission: AdmissionConfig, answers: int, held: int, now: float) -> None:
-        """Counts a request, or refuses it. Its key has `held` answers in flight already."""
+        """Counts a request for `answers` answers, or refuses it. Its key has `held` in flight."""
         most, per_minute = admission.policy.max_requests, admission.policy.max_requests_per_minute
         whose = f"the key {admission.key}" if admission.key else "the policy"
         if most and answers > most:

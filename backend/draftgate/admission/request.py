@@ -1,4 +1,4 @@
-"""Admission: a request's settings against one server's terms."""
+"""Turns a prompt and raw settings into a `Request` that the engine can run. Start at `Request.admit`."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -22,25 +22,25 @@ from draftgate.verify.rules.lossless import Lossless
 from draftgate.verify.rules.pad import USUAL_SIGMA
 
 DEFAULT_GAMMA = 2.0
-AUTO = "auto"  # as a drafter: the engine picks one for each round
+AUTO = "auto"  # the drafter name that lets the engine choose a drafter for each round
 
 
 @dataclass(frozen=True)
 class AdmissionConfig:
-    """What a server holds every request to, or every request with one key."""
+    """What requests are checked against: the flags, the model's sizes, and one key's policy."""
 
     limits: Limits
-    context: int
+    context: int  # the most tokens in a prompt and its answer together
     vocab_size: int
     has_pivot_head: bool
-    drafters: tuple[str, ...]  # the first is for requests that fix their k or their seed
+    drafters: tuple[str, ...]  # names; a request that fixes its k or its seed gets the first
     policy: Policy = field(default_factory=Policy)
-    adaptive: bool = False
+    adaptive: bool = False  # the engine has timed its passes, and so can choose k
     pivot_sigma: float = USUAL_SIGMA
-    key: str | None = None
+    key: str | None = None  # the API key's name, not its secret
     policy_and_keys: PolicyAndKeys = field(default_factory=PolicyAndKeys)
-    model_defaults: Mapping[str, Any] = field(default_factory=dict)  # under the policy's
-    own_pivot_head: bool = False  # the operator gave it, which allows `pad`
+    model_defaults: Mapping[str, Any] = field(default_factory=dict)  # from generation_config.json
+    own_pivot_head: bool = False  # the operator supplied the pivot head, which permits `pad`
 
     @classmethod
     def of(
@@ -67,7 +67,7 @@ class AdmissionConfig:
         ).reread()
 
     def reread(self) -> Self:
-        """Under the files as they are now. The policy must admit its own defaults and presets."""
+        """Rereads the policy and keys. Raises SetupError if a default or a preset would be refused."""
         admission = replace(self, policy_and_keys=PolicyAndKeys.of(self.limits)).for_key(None)
         base = admission.policy_and_keys.policy
         admission._check_defaults_and_presets("", [*base.presets])
@@ -81,13 +81,13 @@ class AdmissionConfig:
         return replace(self, key=key, policy=policy.with_fallback_defaults(self.model_defaults))
 
     def for_secret(self, secret: Any) -> Self:
-        """Raises UnauthorizedError."""
+        """The config for the key that has this secret. Raises UnauthorizedError."""
         key = self.policy_and_keys.key_of(secret)
         return self.for_key(key) if key else self
 
     @property
     def presets(self) -> list[str]:
-        """A key's part may rule out some of those that it inherits."""
+        """The presets that this key can use. Its own bounds may rule out some that it inherits."""
         return [name for name in self.policy.presets if not self._refusal({"preset": name})]
 
     def _refusal(self, values: Mapping[str, Any]) -> RequestError | None:
@@ -108,7 +108,7 @@ class AdmissionConfig:
 
     @property
     def floor(self) -> int:
-        """The flag's or the policy's, and the higher if both are given."""
+        """The smallest `strict_tokens` allowed: the flag's or the policy's, whichever is higher."""
         given = self.limits.min_strict_tokens, self.policy.min_strict_tokens
         return max((each for each in given if each is not None), default=DEFAULT_STRICT_TOKENS)
 
@@ -120,22 +120,22 @@ class AdmissionConfig:
 
 @dataclass(frozen=True)
 class Request:
-    """An admitted request, with every choice that was left to the server made."""
+    """An admitted request. Every setting that the client left to the server has been resolved."""
 
     prompt: list[int]
-    rule: Rule
-    settings: Settings
+    rule: Rule  # the verifier, with its parameters
+    settings: Settings  # the client's settings over the policy's defaults
     max_tokens: int
     drafter: str
-    k: int
+    k: int  # draft tokens in each round, unless `adaptive`
     adaptive: bool  # the engine chooses k anew for each round
     temperature: float
-    strict_tokens: int
-    strict_count: StrictCount
-    gamma: float
+    strict_tokens: int  # L, the length of the window that is verified losslessly
+    strict_count: StrictCount  # whether L counts all tokens, or only the target's uncertain ones
+    gamma: float  # the exponent of the `power` schedule
     timeout_s: float
     guide: GuidedDecodingParams
-    admission: AdmissionConfig = field(repr=False)  # which a reload does not change for it
+    admission: AdmissionConfig = field(repr=False)  # as at admission, even after a reload
 
     @cached_property
     def constrained(self) -> bool:
@@ -147,11 +147,10 @@ class Request:
 
     @property
     def seed_salt(self) -> str:
-        """What is mixed into its seed.
+        """The secret that is mixed into this request's seed.
 
-        A client who could compute a seed's draws could pick one under which a lossy rule accepts
-        every draft. Only the policy's salt applies to the target's own distribution, so that those
-        seeds repeat across restarts.
+        A client who could compute a seed's random numbers could pick one under which a lossy rule accepts
+        every draft. Lossless requests get only the policy's salt, so their seeds repeat across restarts.
         """
         salted = self._needs_secret_salt and self.settings.salt_seed
         return server_seed_salt() if salted else self.admission.policy.seed_salt
@@ -180,7 +179,7 @@ class Request:
     def admit(
         cls, prompt: list[int], values: Mapping[str, Any], admission: AdmissionConfig
     ) -> Self:
-        """Raises RequestError. A value outside the terms is refused, never adjusted."""
+        """Applies the policy's defaults and checks every limit. Raises RequestError, and never clamps."""
         rule, settings = parse_settings(admission.policy.layered(values))
         if rule.needs_pivot_head and not admission.has_pivot_head:
             raise RequestError(
@@ -200,7 +199,7 @@ class Request:
         asked_k, largest_k = settings.num_draft_tokens, admission.largest_k
         if (asked_k or 0) > largest_k:
             raise RequestError("num_draft_tokens", f"must be at most {largest_k} on this server")
-        # A seed repeats only at a fixed k, and adapting could take k below a policy's least.
+        # A seed repeats only at a fixed k, and an adaptive k could fall below the policy's minimum.
         pinned = settings.seed is not None or admission.policy.range_of("num_draft_tokens").min
         open_k = asked_k is None and not pinned
         max_tokens = choose_max_tokens(len(prompt), settings, admission.context, admission.policy)
@@ -227,7 +226,7 @@ class Request:
         return request
 
     def receipt_fields(self) -> dict[str, Any]:
-        """For its receipt and the log. None of it is a client's text."""
+        """The settings in force, for the receipt and the log. They hold no text from the client."""
         return {
             "verifier": self.rule.name,
             **self.rule.model_dump(),
@@ -241,7 +240,7 @@ class Request:
         }
 
     def boundable_settings(self) -> dict[str, Any]:
-        """The settings that a policy can bound."""
+        """The values in force of the settings that a policy can bound."""
         return {
             "schedule": self.settings.schedule,
             "strict_tokens": self.strict_tokens,
@@ -256,7 +255,7 @@ class Request:
 
 
 def _check_salt_may_be_off(rule: Rule, admission: AdmissionConfig) -> None:
-    """The salt protects nothing where a client may simply ask for every draft to be accepted."""
+    """The salt may be off only where a client could ask for every draft to be accepted anyway."""
     if admission.floor or rule.name in admission.policy.bounded_verifiers:
         raise BelowFloorError(
             "salt_seed", f"can be false only with a floor of 0, and no bounds on {rule.name}"
@@ -301,7 +300,7 @@ def _drafter(settings: Settings, admission: AdmissionConfig, pinned: bool) -> st
 def _strict_count(
     asked: Mapping[str, Any], settings: Settings, admission: AdmissionConfig
 ) -> StrictCount:
-    """A harmless opening uses up a window of tokens, so counting them is the operator's choice."""
+    """What the strict window counts. Boilerplate can use up `tokens`, so the operator must allow it."""
     policy = admission.policy
     if settings.strict_count == "tokens":
         chosen = policy.strict_count or policy.usual_settings(asked).strict_count

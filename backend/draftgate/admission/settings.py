@@ -1,4 +1,4 @@
-"""What a request may ask for, on any server."""
+"""The settings that a request may send, with the types and ranges that hold on every server."""
 
 import json
 from collections.abc import Iterable, Mapping, Sized
@@ -34,10 +34,10 @@ _Unicode = Annotated[str, Field(min_length=0)]  # given a bound, pydantic refuse
 
 
 class Settings(Schema):
-    """Everything but the prompt and the verifier. None means that the server chooses."""
+    """A request's settings, apart from its prompt and verifier. None lets the server choose."""
 
     max_tokens: int | None = Field(None, ge=0)  # 0 only with prompt_logprobs
-    fill_context: bool = False  # with no max_tokens, allow all the room that there is
+    fill_context: bool = False  # with no max_tokens, allow the rest of the context
     min_tokens: int = Field(0, ge=0)
     temperature: float | None = Field(None, ge=0, le=100)
     top_k: int = Field(0, ge=0)
@@ -85,7 +85,7 @@ class Settings(Schema):
     @field_validator("rearm_on", mode="before")
     @classmethod
     def _decode_list(cls, value: Any) -> Any:
-        """A request parameter is a scalar, so a list comes as JSON. `[INST]` is still a marker."""
+        """Triton's parameters are scalars, so a list arrives as JSON. `[INST]` is still one marker."""
         if not isinstance(value, str):
             return _few(value)
         if len(value) > _LISTED_CHARACTERS:
@@ -127,7 +127,7 @@ class Settings(Schema):
 
 
 def _few(phrases: Any) -> Any:
-    """Checked before the items are, since pydantic would describe the fault of each."""
+    """Checks the count first, since pydantic would otherwise build an error for every item."""
     if isinstance(phrases, Sized) and len(phrases) > MAX_PHRASES:
         raise ValueError(_TOO_MANY_PHRASES)
     return phrases
@@ -145,7 +145,7 @@ def rule_named(name: Any) -> type[Rule]:
 
 
 def rules_named(names: Iterable[str]) -> tuple[str, ...]:
-    """An operator's list of verifiers, as `RULES` spells them, with `all` written out."""
+    """Normalises an operator's list of verifiers to the names in `RULES`, and expands `all`."""
     return tuple(
         rule
         for name in names

@@ -1,1 +1,1 @@
-"""From options to a running engine: the one place that names every part."""
+"""Builds a running engine from the options. This is the only package that knows every component."""

@@ -1,4 +1,4 @@
-"""From options to a ready engine."""
+"""Checks the options, loads the models and the sampler, and returns an engine that is ready to serve."""
 
 import logging
 from collections.abc import Callable
@@ -44,9 +44,8 @@ def load_engine(
     taps: tuple[int, ...] | None = None,
     adaptive: bool = False,
 ) -> Engine:
-    """`taps` are layers to expose for labelling, in ascending order, in place of a pivot head.
-
-    `adaptive` spends a few seconds on measuring the passes, so that k can follow the load.
+    """`taps` are the layers, ascending, whose hidden states labelling needs. They replace a pivot head.
+    `adaptive` spends a few seconds on timing the passes, so that k can follow the load.
     """
     plan, vocabulary = preflight(draft, target, options, report)
     options = pinned(plan.options, draft, target)
@@ -109,8 +108,9 @@ def load_engine(
 
 
 def _capture_rounds(engine: Engine, job: LoadJob) -> None:
-    """Where every piece of a round can be captured. A linear cache's passes keep their own graphs,
-    since their shapes depend on the sequences' lengths."""
+    """Captures whole rounds as CUDA graphs, if every part allows. A linear cache does not,
+    because its shapes depend on the sequences' lengths, so it keeps its graphs of single passes.
+    """
     pair = engine.pair
     whole = all(each.capturable and not each.capacity.linear for each in pair.runners)
     capture = job.capture(pair.target.device)
@@ -133,7 +133,7 @@ def warn_if_thinking_greedily(engine: Engine, name: str) -> None:
 def preflight(
     draft: Checkpoint | None, target: Checkpoint, options: ModelOptions, report: Report = silent
 ) -> tuple[MemoryPlan, Vocabulary]:
-    """Raises SetupError for all that can be refused without the weights, but for their size."""
+    """Makes every check that needs no weights, except `MemoryPlan.check_fits`. Raises SetupError."""
     options = as_served(draft, options)
     _check_runtime(options, report)
     if options.simulated_round_ms and not (
@@ -157,7 +157,7 @@ def as_served(draft: Checkpoint | None, options: ModelOptions) -> ModelOptions:
 def prepare(
     options: ModelOptions, limits: Limits, tell: Callable[[str], None] = lambda _: None
 ) -> ModelOptions:
-    """Download and check the pair here, where the user sees it, for a server to load afterwards."""
+    """Downloads and checks the pair in the user's terminal. Returns options for the server to load."""
     _check_runtime(options, silent)
     draft, target = open_pair(options)
     plan, _ = preflight(draft, target, options)
@@ -165,7 +165,7 @@ def prepare(
     for model in plan.models:
         tell(str(model))
     plan.check_fits(loading=False)
-    # The policy is read before the download, though only the weights say if a head is included.
+    # Check the policy before the download. Until the weights are here, assume that a pivot head exists.
     drafters = drafter_names(bool(draft))
     admission = partial(AdmissionConfig.of, limits, context, target.readable_ids)
     admission(True, drafters, target.sampling_defaults)
@@ -178,7 +178,7 @@ def prepare(
 
 
 def check_without_weights(options: ModelOptions, limits: Limits) -> None:
-    """For a server on another machine, whose device, memory and runtime are not known here."""
+    """Checks options for a server on another machine, whose device and memory are unknown here."""
     options = options.model_copy(update={"device": "cpu"})
     draft, target = open_pair(options)
     shared_vocabulary(draft, target, options.dialect)
@@ -189,7 +189,7 @@ def check_without_weights(options: ModelOptions, limits: Limits) -> None:
 
 
 def choose_head(options: ModelOptions, target: Checkpoint) -> Path | None:
-    """The operator's, or else ours for this target, if the runtime can feed it."""
+    """The operator's pivot head, or else the included one if the runtime returns the layer it reads."""
     if options.pivot_head:
         return options.pivot_head
     path = INCLUDED_HEADS / f"{target.fingerprint}.safetensors"
@@ -202,7 +202,7 @@ def choose_head(options: ModelOptions, target: Checkpoint) -> Path | None:
 
 
 def for_instance(options: ModelOptions, index: int) -> ModelOptions:
-    """The nth instance takes the nth GPU from --device, or the nth group of them."""
+    """The options for Triton instance `index`, which takes the next GPU, or group of GPUs."""
     device = choose_device(options.device)
     if device.type == "cpu" or options.runtime == "onnx":
         return options
@@ -213,7 +213,7 @@ def for_instance(options: ModelOptions, index: int) -> ModelOptions:
 def labelling_layers(
     asked: list[int], target: Checkpoint, options: ModelOptions
 ) -> tuple[int, ...]:
-    """The hidden states to keep with each label."""
+    """The layers whose hidden states are stored with each pivot label."""
     if options.engines and not asked:
         layer = Manifest.read(options.engines / "target").hidden_layer
         return () if layer is None else (layer,)
@@ -224,7 +224,7 @@ def labelling_layers(
 def _fused_sampler(
     draft: Checkpoint | None, target: Checkpoint, options: ModelOptions, fallbacks: Fallbacks
 ) -> type[RejectionSampler] | None:
-    """Chosen before the models load, since it decides how much memory their caches may take."""
+    """The fused sampler, if it works here. Call this first, since it affects the caches' size."""
     if not torch_loader.uses_gpu_kernels(options):
         return None
     device = choose_device(options.device)
@@ -242,7 +242,7 @@ def _fused_sampler(
 
 
 def _draft_logits(draft: Checkpoint | None, target: Checkpoint) -> int:
-    """The width of the draft's logits. A head gives them over the target's ids."""
+    """The number of logits that the draft returns. A head returns as many as the target."""
     return (draft if draft and draft.standalone else target).dims.vocab_size
 
 

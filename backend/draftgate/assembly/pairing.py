@@ -1,4 +1,4 @@
-"""Choosing a draft and a target, and checking that they speak the same tokens."""
+"""Chooses and opens a draft and a target, and checks that their tokenizers agree."""
 
 import logging
 from functools import partial
@@ -32,7 +32,7 @@ _log = logging.getLogger(__name__)
 
 
 def choose_target(options: ModelOptions) -> str:
-    """Its name, with its revision if it has one."""
+    """Returns the target's name, followed by @REVISION if it has one."""
     return _at_revision(options.target or _usual_target(options), options.revision, "--revision")
 
 
@@ -80,7 +80,7 @@ def _built_draft(engines: Path, revision: str | None) -> str:
 
 
 def _built_from(engine: Path, revision: str | None) -> str:
-    """A revision replaces the commit that the engine records. Loading then compares the weights."""
+    """The checkpoint in an engine's manifest, without its commit if `revision` is to replace that."""
     source = Manifest.read(engine).checkpoint
     return split_revision(source)[0] if revision else source
 
@@ -94,14 +94,14 @@ def open_pair(options: ModelOptions) -> tuple[Checkpoint | None, Checkpoint]:
 
 
 def pinned(options: ModelOptions, draft: Checkpoint | None, target: Checkpoint) -> ModelOptions:
-    """With the models that were opened, at their commits, since a branch may move."""
+    """The options with each model pinned to the commit that was opened, since a branch may move."""
     names = {"draft": draft.name if draft else NO_DRAFT, "target": target.name}
     commits = {"draft_revision": draft.commit if draft else None, "revision": target.commit}
     return options.model_copy(update=names | commits)
 
 
 def open_both(options: ModelOptions, purpose: str) -> tuple[Checkpoint, Checkpoint]:
-    """For work that is about the draft model."""
+    """As `open_pair`, for a command that needs a draft model. `purpose` names it in the error."""
     draft, target = open_pair(options)
     if draft is None:
         raise SetupError(
@@ -111,7 +111,7 @@ def open_both(options: ModelOptions, purpose: str) -> tuple[Checkpoint, Checkpoi
 
 
 def _check_same_tokens(draft: Checkpoint, target: Checkpoint) -> None:
-    """Added tokens may differ: the draft is then a worse guesser, and the target still decides."""
+    """Refuses tokenizers that differ, except in added tokens, which only make the drafts worse."""
     pair = target, draft
     ours, theirs = (
         {index: token for token, index in each.tokenizer.get_vocab().items()} for each in pair

@@ -1,4 +1,4 @@
-"""What a pair will run on and how much memory it needs, from its configs alone."""
+"""Works out each model's runner and memory from the configs alone, before any weights are loaded."""
 
 import math
 from dataclasses import dataclass
@@ -22,15 +22,15 @@ _SHORTEST_CONTEXT = 256  # with room for fewer tokens than this, a server is of 
 
 
 class ModelFootprint(NamedTuple):
-    """One model as it will be held."""
+    """The runner that will serve one model, and the memory that the model will take."""
 
     role: str
     checkpoint: Checkpoint
     choice: RunnerChoice
-    storage: str  # of its matrices
+    storage: str  # the dtype of its matrices
     weight_bytes: int
-    token_bytes: int  # of its cache
-    loading_bytes: int  # that it takes beyond its weights, until it has loaded
+    token_bytes: int  # KV cache for one token
+    loading_bytes: int  # extra memory that it needs only while loading
 
     def __str__(self) -> str:
         name, (runner, _, reason) = self.checkpoint.name, self.choice
@@ -53,7 +53,7 @@ class MemoryPlan:
 
     @property
     def weight_bytes(self) -> int:
-        """On the first device, which is the fullest."""
+        """The bytes of weights on the first device, which holds the most."""
         return sum(each.weight_bytes // self._ranks(each) for each in self.models)
 
     @property
@@ -61,7 +61,7 @@ class MemoryPlan:
         return sum(each.token_bytes // self._ranks(each) for each in self.models)
 
     def check_fits(self, loading: bool) -> int:
-        """Returns the memory that there is. Before `loading`, a GPU counts as empty."""
+        """Returns the free bytes, or raises SetupError. Unless `loading`, a GPU counts as empty."""
         options, free = self.options, free_bytes(self.device, loading)
         tokens = options.max_model_len or min(self.context, _SHORTEST_CONTEXT)
         if (options.kv_cache_tokens or math.inf) < (options.max_model_len or 2):
@@ -94,7 +94,7 @@ class MemoryPlan:
         )
 
     def longest_request(self, free: int) -> int:
-        """In tokens, with so much memory. On a GPU it is an upper bound."""
+        """The most tokens that one request can have with `free` bytes. On a GPU, an upper bound."""
         left, options = free - self.weight_bytes, self.options
         room = left // self.token_bytes
         if self.device.type == "cpu":
@@ -136,10 +136,10 @@ def _footprint(
         if options.quantization["quantize_draft" if role == "draft" else "quantize"] == "int8":
             matrices = torch.int8
             cache = torch.float16 if choice.runner == "native" else cache
-        if choice.runner == "transformers":  # which expands and stacks all before it packs any
+        if choice.runner == "transformers":  # it loads every tensor before it packs any
             copied = count if checkpoint.quantized_by else stacked
             transient = copied * (checkpoint.stored_dtype.itemsize - matrices.itemsize)
-        count += tied  # the head is a packed copy
+        count += tied  # a tied output head is stored again, packed
     cached = checkpoint.dims.kv_values_per_token
     if isinstance(checkpoint, HeadCheckpoint):
         cached += checkpoint.state_values_per_token
@@ -151,15 +151,15 @@ def _footprint(
 
 
 class _Count(NamedTuple):
-    matrices: int  # weights outside the embeddings
+    matrices: int  # parameters outside the embeddings
     embedded: int
-    tied: int  # those in them that serve as the output head too
-    stacked: int = 0  # those of the first that belong to experts
+    tied: int  # embedding parameters that also serve as the output head
+    stacked: int = 0  # the part of `matrices` that belongs to experts
 
 
 def _count(checkpoint: Checkpoint, choice: RunnerChoice) -> _Count:
     dims = checkpoint.dims
-    if isinstance(checkpoint, HeadCheckpoint):  # which may have an embedding of its own
+    if isinstance(checkpoint, HeadCheckpoint):  # it may have an embedding of its own
         embedded = dims.vocab_size * dims.hidden_size
         return _Count(checkpoint.matrix_parameters, embedded, 0)
     if choice.runner == "native":

@@ -1,1 +1,1 @@
-"""What every other package may use: errors, options, files, progress."""
+"""Utilities that every other package may use: errors, options, files and progress reports."""

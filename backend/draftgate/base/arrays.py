@@ -1,4 +1,4 @@
-"""Arrays on the host, and their way to a device."""
+"""Builds NumPy arrays on the host, and copies them to a device."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ _ALIGNMENT = 16  # OpenAI Triton compiles another kernel for a pointer that is l
 
 
 def table(rows: list[list[Any]], width: int = 1, dtype: Any = np.int64) -> NDArray[Any]:
-    """Rows of unequal length, padded with zeros to at least `width`."""
+    """Stacks rows of unequal length, padded with zeros to at least `width` columns."""
     result = np.zeros((len(rows), max(width, *map(len, rows))), dtype)
     for padded, row in zip(result, rows, strict=True):
         padded[: len(row)] = row

@@ -26,7 +26,7 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def printable(text: str) -> str:
-    """Control characters spelt out, so that a model or a file cannot drive the terminal."""
+    """Escapes control characters, so that text from a model or a file cannot control the terminal."""
     return _CONTROL.sub(lambda found: f"\\x{ord(found[0]):02x}", text)
 
 
@@ -53,7 +53,7 @@ def with_version(version: Version = False) -> None:
 
 
 def run(app: typer.Typer) -> None:
-    # Treated like Ctrl-C, these unwind every `with`, and so stop whatever a command started.
+    # Treat these signals like Ctrl-C, so that every `with` block unwinds and stops its child processes.
     for ending in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(ending) is not signal.SIG_IGN:
             signal.signal(ending, signal.default_int_handler)
@@ -112,7 +112,7 @@ def _flags(group: type[Schema]) -> Iterator[inspect.Parameter]:
 
 @contextmanager
 def progress() -> Iterator[Report]:
-    """Bars on a terminal; in a log, a line for each stage and each tenth of it."""
+    """Shows progress as bars on a terminal, or else as a line for each tenth of a stage."""
     bars = rich_progress.Progress(
         rich_progress.SpinnerColumn(),
         rich_progress.TextColumn("{task.description}", markup=False),
@@ -130,7 +130,7 @@ def progress() -> Iterator[Report]:
 
     def report(stage: str, done: int, total: int) -> None:
         if stage not in tasks:
-            bars.start()  # not before now, so that a download's own bars have the terminal
+            bars.start()  # started late, so that a download's own bars can use the terminal
             tasks[stage] = bars.add_task(printable(stage), completed=done)
         bars.update(tasks[stage], completed=done, total=total)
         mark = stage, 10 * done // max(total, 1)

@@ -24,10 +24,10 @@ _MOST_TITLE_ROWS = 2
 class Record(NamedTuple):
     place: str  # the file and line, for messages
     fields: dict[str, Any]  # names in lower case
-    decimal_comma: bool = False  # as is likely where semicolons part the cells
+    decimal_comma: bool = False  # true for semicolon-separated files, where 1,5 means 1.5
 
     def get(self, names: Sequence[str]) -> Any:
-        """The first of these fields that has a value."""
+        """Returns the value of the first of these fields that is not blank. Raises SetupError."""
         for name in names:
             value = self.fields.get(name)
             if value is not None and str(value).strip():
@@ -50,10 +50,10 @@ def read_records(
     columns: Sequence[str] = (),
     resembling: re.Pattern[str] | None = None,
 ) -> list[Record]:
-    """A line of plain text becomes the first key field.
+    """Reads a file of any supported format. Each line of plain text becomes `key_fields[0]`.
 
-    A table's header is the first row that names one of `key_fields`, or else a row near the top with
-    a name `resembling` one, or else `columns`.
+    A table's header is the first row that names one of `key_fields`, or else a row near the top with a
+    name that matches `resembling`. If there is neither, the columns are named by `columns`.
     """
     text = _FENCED.sub(r"\1", _read_text(path))
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
@@ -76,7 +76,7 @@ def _read_text(path: Path) -> str:
     except (OSError, EOFError, zlib.error) as error:
         raise SetupError(f"cannot read {path}: {error}") from error
     try:
-        # By its byte-order mark, or else UTF-8. A guess could change a prompt without a word.
+        # Follow the byte-order mark, or else use UTF-8. Guessing could silently change a prompt.
         return io.StringIO(data.decode(json.detect_encoding(data)), newline=None).read()
     except UnicodeDecodeError as error:
         raise SetupError(f"{path} is not UTF-8 at byte {error.start}; save it as UTF-8") from None
@@ -118,7 +118,7 @@ def _table(
     delimiter, rows = _headed(readings, key_fields.__contains__)
     if resembling:
         mark, alike = _headed(readings, resembling.fullmatch, _MOST_TITLE_ROWS + 1)
-        # A later cell may hold a word such as `question`. A title fills one cell.
+        # Prefer an earlier row of several cells: a data cell may happen to say `question`.
         if alike and (
             not rows or (alike[0].line < rows[0].line and sum(map(bool, alike[0].cells)) > 1)
         ):
@@ -181,7 +181,7 @@ def _unquoted(cell: str) -> str:
 def _headed(
     readings: dict[str, list[_Row]], is_key: Callable[[str], object], within: int | None = None
 ) -> tuple[str, list[_Row]]:
-    """The delimiter under which a header appears first and widest, and the rows from there."""
+    """Returns the delimiter that gives the earliest and widest header, and the rows from there on."""
 
     def from_header(rows: list[_Row]) -> list[_Row]:
         for index, row in enumerate(rows[:within]):
@@ -194,7 +194,7 @@ def _headed(
 
 
 def _one_column(text: str, after: int) -> list[_Row]:
-    """People type such a file, and quote nothing. So only a wholly quoted cell loses its quotes."""
+    """Reads a one-column file. These are often typed unquoted, so a delimiter is just text."""
     rows, line, counted = [], 1, 0
     for found in _LONE_CELL.finditer(text):
         line, counted = line + text.count("\n", counted, found.start()), found.start()
@@ -204,7 +204,7 @@ def _one_column(text: str, after: int) -> list[_Row]:
 
 
 def _from_width(rows: list[_Row], width: int) -> list[_Row]:
-    """From the first row that fills so many cells: what stands above it is a title."""
+    """Drops the title rows above the first row that has `width` filled cells."""
     return list(dropwhile(lambda row: sum(map(bool, row.cells)) != width, rows))
 
 

@@ -1,4 +1,4 @@
-"""What a model is asked, and the one reader of users' prompts and chat logs."""
+"""The chat that a model is asked to answer, and the reader of users' prompt files and chat logs."""
 
 import json
 import re
@@ -26,7 +26,7 @@ _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
 
 @dataclass(frozen=True)
 class Dialogue:
-    """It ends with the turn to be answered, or with the start of an answer to be continued."""
+    """A chat that ends with the turn to be answered, or with the start of an answer to be continued."""
 
     messages: list[Message]
     tools: list[Message] = field(default_factory=list)
@@ -47,17 +47,17 @@ class Dialogue:
 
     @property
     def variables(self) -> dict[str, bool]:
-        """Those that it needs of a chat template."""
+        """The chat template variables that this dialogue needs."""
         return {"continue_final_message": True} if self.messages[-1]["role"] == "assistant" else {}
 
     @property
     def inputs(self) -> dict[str, str]:
-        """As Triton takes it."""
+        """The dialogue as Triton's `messages` and `tools` inputs."""
         return {name: json.dumps(value) for name, value in vars(self).items() if value}
 
     @property
     def text(self) -> str:
-        """For a model that has no chat template."""
+        """The dialogue as plain text, for a model that has no chat template."""
         gaps = ["\n" if each["role"] == "assistant" else "\n\n" for each in self.messages[1:-1]]
         gaps = ["", *gaps, "\n\n"]
         return "".join(
@@ -94,7 +94,7 @@ def read_prompt_records(path: Path, column: str | None = None) -> list[Record]:
 
 
 def _is_logged_without_question(record: Record) -> bool:
-    """A server logs whatever it is sent: refusals, token ids, and chats with no user in them."""
+    """Whether this is a request log's entry with no usable prompt, such as a refused request."""
     if record.fields.get("format") != REQUEST_LOG_FORMAT:
         return False
     try:
@@ -105,7 +105,7 @@ def _is_logged_without_question(record: Record) -> bool:
 
 
 def dialogue_in(record: Record, column: str | None = None) -> Dialogue:
-    """The answer that a log holds is left out, so that the last request is asked again."""
+    """Reads one record's chat. A final answer is dropped, so that the last request is asked again."""
     record = _opened(record)
     if str(record.fields.get("role")).strip().lower() == "assistant":
         raise SetupError(f"{record.place} is one turn of a chat; each row must hold a whole chat")
@@ -143,7 +143,7 @@ def _opened(record: Record) -> Record:
 
 def _asked(record: Record) -> Any:
     fields = record.fields
-    # A whole chat says more than the `prompt` that some data sets repeat beside it.
+    # Prefer a whole chat to the `prompt` that some data sets repeat beside it.
     for name in _CHAT_FIELDS:
         if isinstance(turns := _decoded(fields.get(name)), list):
             return turns
@@ -160,7 +160,7 @@ def _asked(record: Record) -> Any:
 
 
 def _decoded(value: Any) -> Any:
-    """A table's cell holds a list of turns as JSON. Any other text stays as it is."""
+    """Parses a table cell that holds a list of turns as JSON. Returns any other value unchanged."""
     if isinstance(value, str) and value.lstrip().startswith("["):
         try:
             found = json.loads(value)
@@ -190,7 +190,7 @@ def _messages(turns: list[Any]) -> Iterator[Message]:
 
 
 def _from_response_item(turn: Any) -> Any:
-    """The Responses API gives a call and its result no role."""
+    """Converts the Responses API's calls and results, which have no role, to chat turns."""
     match turn:
         case {"type": "function_call", "name": name, "arguments": arguments}:
             call = {"type": "function", "function": {"name": name, "arguments": arguments}}

@@ -1,4 +1,4 @@
-"""Which fast paths this process had to do without, and why."""
+"""Records the fast paths that failed in this process, each with its reason."""
 
 import logging
 from collections.abc import Iterator
@@ -22,7 +22,7 @@ _log = logging.getLogger(__name__)
 class Fallbacks(dict[FastPath, str]):
     @contextmanager
     def attempt(self, path: FastPath) -> Iterator[None]:
-        """Whatever the block raises ends only the block: compilers and drivers raise anything."""
+        """Catches, records and logs any exception, since compilers and drivers may raise any type."""
         try:
             yield
         except Exception as error:

@@ -1,4 +1,4 @@
-"""Writing files so that an interruption leaves the old one or the new one, never a part."""
+"""Writes files atomically, so that an interruption leaves the old file or the new one, never a part."""
 
 import os
 import uuid
@@ -13,7 +13,7 @@ CACHE_VARIABLE = "DRAFTGATE_CACHE"
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields a path to write, which becomes `path` if the block ends well."""
+    """Yields a temporary path to write, which is renamed to `path` if the block succeeds."""
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:12]}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -33,7 +33,7 @@ def write_files(folder: Path, files: dict[str, bytes]) -> None:
 
 
 def cache_folder() -> Path:
-    """Where results that can be made again are kept between starts."""
+    """The folder for compiled kernels and quantised weights, which can always be made again."""
     if chosen := os.environ.get(CACHE_VARIABLE):
         return Path(chosen).expanduser()
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "draftgate").expanduser()

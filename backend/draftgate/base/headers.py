@@ -10,7 +10,7 @@ from draftgate.base.errors import SetupError, quoted
 
 
 class Header(BaseModel):
-    """A subclass gives both fields their defaults: its name, and the version that it writes."""
+    """A subclass sets the defaults of both fields: the format's name, and the version that it writes."""
 
     model_config = ConfigDict(frozen=True)
 

@@ -1,11 +1,11 @@
-"""How sure a measured speedup is."""
+"""Confidence intervals for measured speeds and speedups."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-# Student's t at 97.5%, by degrees of freedom. Between these it is nearly linear in their inverse.
+# Student's t at 97.5%, by degrees of freedom. Between entries it is nearly linear in 1 / freedom.
 _STUDENT = {1: 12.706, 2: 4.303, 3: 3.182, 4: 2.776, 5: 2.571, 7: 2.365, 12: 2.179, 10**9: 1.96}
 
 
@@ -15,14 +15,13 @@ class Timing(NamedTuple):
 
 
 def rate(timings: Sequence[Timing]) -> float:
-    """Tokens a second."""
+    """Returns tokens per second."""
     return sum(each.tokens for each in timings) / sum(each.seconds for each in timings)
 
 
 def speedup_interval(ours: Sequence[Timing], other: Sequence[Timing]) -> tuple[float, float] | None:
-    """95%, for the ratio of two rates that were measured in turns. None from a single turn.
-
-    It is a jackknife with Student's t, since a bootstrap of a few turns is far too narrow.
+    """A 95% interval for the ratio of two rates that were timed in turns, or None for a single turn.
+    It is a jackknife with Student's t, since a bootstrap over a few turns is far too narrow.
     """
     turns = np.array([[*one, *two] for one, two in zip(ours, other, strict=False)], float)
     count = len(turns)
@@ -35,7 +34,7 @@ def speedup_interval(ours: Sequence[Timing], other: Sequence[Timing]) -> tuple[f
 
 
 def mean_interval(values: Sequence[float]) -> tuple[float, float]:
-    """95%, by Student's t, for the mean of two or more values that cannot be negative."""
+    """A 95% interval, by Student's t, for the mean of two or more non-negative values."""
     mean, error = np.mean(values), np.std(values, ddof=1) / np.sqrt(len(values))
     reach = _student(len(values)) * error
     return float(max(0, mean - reach)), float(mean + reach)

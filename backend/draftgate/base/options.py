@@ -22,19 +22,19 @@ ALL_VERIFIERS = "all"
 
 
 def anchored_name(model: str) -> str:
-    """A model's name that means the same from any folder."""
+    """Makes a model folder's path absolute. A hub name or a named shape is returned unchanged."""
     folder = Path(model).expanduser()
     return str(folder.resolve()) if folder.is_dir() and model != NO_DRAFT else model
 
 
 def split_revision(model: str) -> tuple[str, str | None]:
-    """owner/model@REVISION as its two parts. A folder's name is never cut."""
+    """Splits owner/model@REVISION into its two parts. The name of a folder is never split."""
     name, _, revision = model.partition("@")
     return (model, None) if Path(model).expanduser().is_dir() else (name, revision or None)
 
 
 def quantization_notice(quantize: str, quantize_draft: str) -> str:
-    """A sentence for people, or nothing if both models are exact."""
+    """A sentence that tells the user what is quantised, or "" if both models are exact."""
     if quantize != "none":
         which = "Both models are" if quantize_draft == quantize else "The target is"
         return f"{which} quantised to {quantize}, so answers can differ from the exact target's."
@@ -112,7 +112,7 @@ class ModelOptions(Schema):
 
     @property
     def quantization(self) -> dict[str, str]:
-        """What is in force for each model, as receipts and results record it."""
+        """The quantisation in force for each model, as receipts and results record it."""
         target = self.quantize or "none"
         draft = "none" if self.draft == NO_DRAFT else self.quantize_draft or target
         return {"quantize": target, "quantize_draft": draft}
@@ -129,7 +129,7 @@ class ModelOptions(Schema):
         return NO_DRAFT if name and name.strip().lower() == NO_DRAFT else name
 
     def anchored(self) -> Self:
-        """With absolute paths, for a process that starts in another folder."""
+        """A copy with absolute paths, for a process that starts in another folder."""
         changes: dict[str, Any] = {
             name: path.resolve() for name, path in self if isinstance(path, Path)
         }
@@ -186,7 +186,7 @@ class Limits(Schema):
     @field_validator("verifiers", mode="before")
     @classmethod
     def _joined(cls, names: Any) -> Any:
-        """Python may give a list, where a flag and config.pbtxt have text."""
+        """Accepts a list from Python, as well as the text that a flag or config.pbtxt gives."""
         if isinstance(names, list | tuple):
             names = ",".join(map(str, names))
         if isinstance(names, str):
@@ -202,25 +202,25 @@ class Limits(Schema):
 
     @classmethod
     def for_own_use(cls) -> Self:
-        """For a command that is its engine's only client, and whose seeded runs must repeat."""
+        """Limits for a command that is its engine's only client: no floor, and no secret in seeds."""
         unguarded = {"min_strict_tokens": 0, "salt_seeds": False}
         return cls.parse(unguarded | {"max_queue": 1 << 20, "max_request_seconds": 86_400})
 
     def anchored(self) -> Self:
-        """Links stay links, so that a reload follows one that has been pointed elsewhere."""
+        """A copy with absolute paths. Symbolic links are kept, so that a reload follows them anew."""
         paths = {name: path.absolute() for name, path in self if isinstance(path, Path)}
         return self.model_copy(update=paths)
 
 
 def split_options(values: Mapping[str, Any]) -> tuple[ModelOptions, Limits]:
-    """From one flat mapping of both."""
+    """Parses one flat mapping that holds both the model options and the limits."""
     rest = dict(values)
     limits = Limits.parse({name: rest.pop(name) for name in Limits.model_fields if name in rest})
     return ModelOptions.parse(rest), limits
 
 
 class Deployment(Schema):
-    """How Triton holds the models."""
+    """How the models are deployed in Triton."""
 
     instances: int = Field(1, ge=1, description="Engines, each on the next GPU from --device.")
     unary: bool = Field(

@@ -1,4 +1,4 @@
-"""How long work tells its caller where it is."""
+"""The callback through which long-running work reports its progress."""
 
 import json
 from typing import Protocol
@@ -11,16 +11,16 @@ class Report(Protocol):
 
 
 def silent(stage: str, done: int, total: int) -> None:
-    """Report to nobody."""
+    """Discards the report."""
 
 
 def to_log(stage: str, done: int, total: int) -> None:
-    """Report from inside Triton, as lines that `from_log` reads back in the launcher."""
+    """Reports from inside Triton, as log lines that `from_log` reads back in the launcher."""
     print(_MARK + json.dumps([stage, done, total]), flush=True)
 
 
 def from_log(line: str, report: Report) -> bool:
-    """Pass the line on if it is a report, and say whether it was."""
+    """Passes a log line to `report` if it is a progress report, and returns whether it was."""
     if not line.startswith(_MARK):
         return False
     try:

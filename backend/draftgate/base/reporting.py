@@ -1,4 +1,4 @@
-"""What the written reports share. Text from users and models stays text in each."""
+"""Plot and CSV helpers for reports. They keep text from users and models from being interpreted."""
 
 import csv
 import io
@@ -32,7 +32,7 @@ def csv_bytes(rows: Sequence[dict[str, Any]]) -> bytes:
 
 
 def _inert(value: Any) -> Any:
-    """So that a spreadsheet does not run it as a formula."""
+    """Rounds a float, and escapes text that a spreadsheet would run as a formula."""
     if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")):
         return f"'{value}"
     return round(value, 4) if isinstance(value, float) else value

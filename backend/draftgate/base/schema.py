@@ -1,4 +1,4 @@
-"""The base of everything that users configure: lenient about spelling, strict about meaning."""
+"""The pydantic base of all user settings. It forgives letter case, and refuses unknown names."""
 
 import types
 from collections.abc import Mapping
@@ -50,7 +50,7 @@ class Schema(BaseModel):
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
-        """Validate, and report the first fault by its field and that field's allowed values."""
+        """Validates the values. A RequestError names the first faulty field and its allowed values."""
         try:
             return cls.model_validate(values)
         except ValidationError as invalid:

@@ -1,4 +1,4 @@
-"""JSON from clients and users, parsed so that it has one meaning and a bounded depth."""
+"""Parses JSON from clients and users, refusing ambiguous or deeply nested input."""
 
 import json
 from typing import Any

@@ -1,4 +1,4 @@
-"""Reads the files that an operator writes by hand, and shows the line that is at fault."""
+"""Reads the TOML files that an operator writes, and quotes the faulty line in each error."""
 
 import re
 import tomllib
@@ -50,7 +50,7 @@ class TomlFile:
         return SetupError(f"{self._title}: {problem}{self.line_of(entry)}")
 
     def line_of(self, entry: str) -> str:
-        """To end a message: the line that sets a dotted name, or else the table around it."""
+        """The line that sets a dotted name, or else its table's header, for the end of a message."""
         path = f"{entry.lower()}."
         around = [name for name in _names(self.content) if path.startswith(f"{name}.")]
         if not around:
@@ -60,7 +60,7 @@ class TomlFile:
         return self._shown(bisect_left(numbers, True, key=lambda at: name in self._names_by(at)))
 
     def _names_by(self, number: int) -> set[str]:
-        """Those that are set once the statement on this line has ended. tomllib keeps no places."""
+        """The names set up to this line's statement. tomllib gives no positions, so this reparses."""
         for end in range(number, len(self._lines)):
             with suppress(tomllib.TOMLDecodeError):
                 return set(_names(tomllib.loads("\n".join(self._lines[:end]))))
@@ -94,7 +94,7 @@ class TomlFile:
 
 
 def character_name(character: str) -> str:
-    """For one that cannot be seen, or told from another."""
+    """Describes a character that is invisible, or that looks like another."""
     return f"a {unicodedata.name(character, 'control character').lower()}, U+{ord(character):04X}"
 
 

@@ -1,1 +1,1 @@
-"""Llama, Qwen2 and Qwen3: their checkpoints, and a decoder over a paged KV cache."""
+"""Reads checkpoints, and defines the networks and kernels that run them over a paged KV cache."""

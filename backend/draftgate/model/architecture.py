@@ -1,4 +1,4 @@
-"""The families that our own decoder runs, and the facts about them that it needs."""
+"""The model families that the native decoder runs, and the hyperparameters that it needs."""
 
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -12,12 +12,12 @@ from draftgate.model.dims import ModelDims
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "smollm3")
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
-# The other kinds change their frequencies as a sequence grows, which would outdate a cache.
+# Other RoPE types change their frequencies as a sequence grows, which would invalidate cached keys.
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 
 
 def unsupported_by_native(config: Any) -> str | None:
-    """What the model has that our decoder lacks, if anything."""
+    """Names a feature of the model that the native decoder lacks, or returns None."""
     if config.model_type not in FAMILIES:
         return f"the architecture {quoted(config.model_type)}"
     rope = config.rope_parameters
@@ -31,7 +31,7 @@ def unsupported_by_native(config: Any) -> str | None:
 
 @dataclass(frozen=True)
 class Architecture(ModelDims):
-    """Its context ends where a sliding window would begin to hide tokens."""
+    """A native model's hyperparameters. Its `context` is cut to the sliding window, if it has one."""
 
     mlp_size: int
     norm_eps: float
@@ -59,7 +59,8 @@ class Architecture(ModelDims):
             biased |= {"q_proj", "k_proj", "v_proj", "o_proj"}
         if family in ("llama", "smollm3") and config.mlp_bias:
             biased |= {"gate_proj", "up_proj", "down_proj"}
-        rotates = config.no_rope_layers if family == "smollm3" else []  # despite its name
+        # 1 means RoPE, despite the name.
+        rotates = config.no_rope_layers if family == "smollm3" else []
         return cls(
             **vars(replace(dims, context=dims.windowless_context)),
             mlp_size=config.intermediate_size,

@@ -1,4 +1,4 @@
-"""What a model is made from, wherever it comes from."""
+"""A model's config, weights and tokenizer, whether they come from files or are random."""
 
 import hashlib
 from abc import ABC, abstractmethod
@@ -19,7 +19,8 @@ _SAMPLING = ("temperature", "top_k", "top_p", "min_p")
 class Checkpoint(ABC):
     random = False
     standalone = True  # False for a draft head, which cannot generate without its target
-    quantized_by: str | None = None  # the method, if its tensors are expanded as they are read
+    # The quantisation method, if tensors are dequantised on reading.
+    quantized_by: str | None = None
 
     def __init__(self, name: str, config: Any, commit: str | None = None) -> None:
         self.name = name
@@ -30,7 +31,7 @@ class Checkpoint(ABC):
 
     @property
     def source(self) -> str:
-        """A name by which another process, in any folder and at any time, opens these files."""
+        """A name that opens these same files from any process, working folder and time."""
         return f"{self.name}@{self.commit}" if self.commit else anchored_name(self.name)
 
     @cached_property
@@ -40,30 +41,30 @@ class Checkpoint(ABC):
 
     @property
     def stored_dtype(self) -> torch.dtype:
-        """As far as the config says."""
+        """The weights' dtype, according to the config."""
         stated = self.config.dtype if isinstance(self.config.dtype, torch.dtype) else None
         return stated or (torch.bfloat16 if self.quantized_by or self.random else torch.float32)
 
     @property
     def has_own_head(self) -> bool:
-        """Whatever its config says."""
+        """Whether an output head unlike the embedding is stored, even if the config ties them."""
         return False
 
     def all_tensors(self) -> dict[str, Tensor]:
-        """On the CPU, as stored. They may be views of files."""
+        """Every tensor, on the CPU and in its stored dtype. They may be memory-mapped."""
         cpu = torch.device("cpu")
         return {name: self.tensor(name, cpu) for name in self.architecture.tensor_shapes()}
 
     @abstractmethod
     def tensor(self, name: str, device: torch.device, rows: int | None = None) -> Tensor:
-        """One of `architecture.tensor_shapes()`, or its first rows, in the dtype it is stored in."""
+        """Reads one of `architecture.tensor_shapes()`, or only its first `rows`, in its stored dtype."""
 
     @abstractmethod
     def load_tokenizer(self) -> Any: ...
 
     @abstractmethod
     def fetch(self) -> None:
-        """Download and check the weights now, and not at their first use."""
+        """Downloads and checks the weights now, instead of at their first use."""
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -71,12 +72,12 @@ class Checkpoint(ABC):
 
     @cached_property
     def vocab_size(self) -> int:
-        """The tokenizer's real ids. The output head may have more rows."""
+        """The number of ids in the tokenizer. The output head may be padded beyond it."""
         return max(self.tokenizer.get_vocab().values()) + 1
 
     @property
     def readable_ids(self) -> int:
-        """Fewer than `vocab_size` in a draft that was given a larger model's tokenizer."""
+        """The number of ids that both the tokenizer and the model's embedding have."""
         return min(self.vocab_size, self.dims.vocab_size)
 
     @property
@@ -93,7 +94,7 @@ class Checkpoint(ABC):
 
     @property
     def sampling_defaults(self) -> dict[str, Any]:
-        """What its makers advise, as request settings."""
+        """The sampling settings in generation_config.json, under a request's names for them."""
         config = self.generation_config
         names = _SAMPLING if config.get("do_sample", "temperature" in config) else ()
         given = {name: config.get(name) for name in (*names, "repetition_penalty")}
@@ -102,15 +103,15 @@ class Checkpoint(ABC):
 
     @property
     def revision(self) -> str | None:
-        """Changes whenever any weight may have, for caches. None if they are not worth caching."""
+        """A key for disk caches, which changes if any weight may have. None disables caching."""
         return None
 
     @cached_property
     def fingerprint(self) -> str:
-        """Identifies the weights whatever their folder, sharding or width of float.
+        """Identifies the weights, whatever their folder, sharding or dtype.
 
-        It reads the first row of every tensor, which tells fine-tunes apart in a moment. It is a
-        guard against mistakes, not against tampering.
+        It hashes the first row of every tensor, which quickly tells fine-tunes apart. That catches
+        mistakes, but not tampering.
         """
         shapes, cpu = self.architecture.tensor_shapes(), torch.device("cpu")
         return digest_of(shapes, lambda name: self.tensor(name, cpu, rows=1))

@@ -1,4 +1,4 @@
-"""Our own decoder, for the families that `architecture.py` lists."""
+"""The native decoder: a Llama-style transformer, for the families that `architecture.py` lists."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from draftgate.model.weights import Weights
 
 EVERY_TOKEN = slice(None)
 
-# From a name of `matrix_shapes` to its product, and the bytes that the product reads.
+# Given a name from `matrix_shapes`, returns that linear layer and the bytes of weights that it reads.
 MakeProduct = Callable[[str], tuple[Linear, int]]
 
 
@@ -38,11 +38,11 @@ class Decoder:
     layers: Iterable[Layer]
     final_norm: Tensor
     head: Linear
-    step_bytes: int  # the weights that any pass must read
+    step_bytes: int  # bytes of weights that every pass reads
 
     @property
     def like(self) -> Tensor:
-        """Of the activations' type and device."""
+        """A tensor with the activations' dtype and device, as `torch.empty_like` takes."""
         return self.final_norm
 
     def rope_table(self, length: int) -> Tensor:
@@ -60,9 +60,9 @@ class Decoder:
         taps: tuple[int, ...],
         wanted: Tensor | slice = EVERY_TOKEN,
     ) -> tuple[Tensor, dict[int, Tensor]]:
-        """tokens: [tokens]; cache: from `ops.new_cache`; wanted: [n], indices into the tokens.
+        """tokens: [tokens]; cache: from `ops.new_cache`; wanted: [n], the tokens that need logits.
 
-        Returns the input of `head`, [n, hidden], and the input of each layer in `taps`,
+        Returns the final hidden states for `head`, [n, hidden], and the input of each layer in `taps`,
         [tokens, hidden]. Layer i's input is transformers' `hidden_states[i]`.
         """
         residual = self.embedding[tokens].to(self.final_norm.dtype)
@@ -74,7 +74,7 @@ class Decoder:
             qkv = qkv.view(qkv.shape[0], -1, self.architecture.head_size)
             seen = layout.unrotated if index in self.architecture.unrotated else layout
             attended = ops.attend(qkv, layer.head_norms, cache[index], seen)
-            if index == self.architecture.layers - 1:  # the other tokens were only for the cache
+            if index == self.architecture.layers - 1:  # the other tokens only fill the cache
                 residual, attended = residual[wanted], attended[wanted]
                 if not len(residual):
                     return residual, tapped

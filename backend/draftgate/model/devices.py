@@ -1,4 +1,4 @@
-"""Where a model runs, and in which precision."""
+"""Resolves --device and --dtype, and describes the hardware."""
 
 import platform
 import re

@@ -1,4 +1,4 @@
-"""What every runner knows of a model, whatever its family: taken from its transformers config."""
+"""The dimensions of a model of any family, read from its transformers config."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -16,11 +16,11 @@ class ModelDims:
     head_size: int
     vocab_size: int  # rows of the output head, which may be padded past the tokenizer
     context: int
-    window: int | None  # the most tokens that its sliding layers see
+    window: int | None  # the sliding window in tokens, if any layer has one
 
     @staticmethod
     def of(config: Any) -> "ModelDims":
-        """Where the layers differ, it has the sizes of the one that caches most."""
+        """If the layers differ in size, takes the dimensions of the one with the largest KV cache."""
         text = config.get_text_config(decoder=True)
         layers = text.per_layer_config if getattr(text, "is_heterogeneous", False) else [text]
         candidates = (ModelDims._of_layer(config.model_type, each) for each in layers)
@@ -46,7 +46,7 @@ class ModelDims:
 
     @property
     def windowless_context(self) -> int:
-        """Up to this length, every layer sees every token."""
+        """The longest sequence in which no sliding window hides any token."""
         return min(self.context, self.window or self.context)
 
     @property
@@ -54,9 +54,9 @@ class ModelDims:
         return 2 * self.layers * self.kv_heads * self.head_size
 
     def tap(self, layer: int | None) -> int:
-        """An absolute index into transformers' `hidden_states`, which has layers + 1 entries.
+        """Resolves a layer number to an index in transformers' `hidden_states`, of layers + 1 entries.
 
-        The default is four fifths of the way up. The last entry is no layer's input, and is refused.
+        None means four fifths of the way up. The last entry is refused, since it is no layer's input.
         """
         if layer is None:
             return min(round(0.8 * self.layers), self.layers - 1)
@@ -74,7 +74,7 @@ def _context(config: Any) -> int:
     trained = rope.get("original_max_position_embeddings", stated)
     if rope.get("rope_type") == "yarn":  # Qwen's recipe leaves the stated length as it was
         return max(stated, int(trained * (rope.get("factor") or 1)))
-    # Past these lengths, transformers' classes compute a token by the length of its whole pass.
+    # Past these lengths, a token's result in transformers depends on the length of the whole pass.
     if rope.get("rope_type") == "longrope":
         return min(stated, trained)
     if getattr(config, "attn_temperature_tuning", False):

@@ -1,6 +1,7 @@
-"""Quantised checkpoints, expanded to plain matrices so that every runner and runtime takes them.
+"""Dequantises FP8, compressed-tensors, AWQ and GPTQ checkpoints, so that every runtime can load them.
 
-AutoAWQ and AutoGPTQ are archived, and their layouts are a few lines each, so those are read here.
+AutoAWQ and AutoGPTQ are archived, and their layouts take a few lines each, so this file reads them
+itself.
 """
 
 from collections.abc import Callable, Iterable
@@ -14,7 +15,7 @@ from draftgate.base.errors import SetupError, quoted, require_extra
 
 Config = dict[str, Any]
 Parts = dict[str, Tensor]  # one module's stored tensors, by the last part of their names
-Expand = Callable[[str, Parts], Tensor]  # from a module's name too. Returns [outputs, inputs]
+Expand = Callable[[str, Parts], Tensor]  # (module name, parts) to [outputs, inputs]
 
 _MARKS = ("qweight", "weight_packed", "weight_scale", "weight_scale_inv")
 _PARTS = {
@@ -22,7 +23,7 @@ _PARTS = {
     *("weight", "qzeros", "scales", "g_idx"),
     *("weight_shape", "weight_zero_point", "weight_g_idx", "weight_global_scale"),
 }
-# Activations and the cache stay in floating point, and so need none of these.
+# Activations and the KV cache stay in floating point, so these scales are not needed.
 UNUSED_SCALES = (
     *("input_scale", "input_zero_point", "input_global_scale", "activation_scale", "output_scale"),
     *("k_scale", "v_scale", "kv_scale"),
@@ -31,7 +32,7 @@ _AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]  # where each of eight outputs lies in its
 
 
 def expander(config: Config, name: str) -> Expand:
-    """`config` is the checkpoint's `quantization_config`."""
+    """Returns the function that dequantises a module. `config` is the `quantization_config`."""
     method = str(config.get("quant_method")).lower()
     if method not in _METHODS:
         raise SetupError(
@@ -44,7 +45,7 @@ def expander(config: Config, name: str) -> Expand:
 
 
 def quantized_modules(stored: Iterable[str]) -> dict[str, list[str]]:
-    """Each one's parts, which together stand for its `weight`."""
+    """For each quantised module, the names of the tensors that are stored in place of its `weight`."""
     names = [each.rpartition(".")[::2] for each in stored]
     modules: dict[str, list[str]] = {module: [] for module, part in names if part in _MARKS}
     for module, part in names:
@@ -54,7 +55,7 @@ def quantized_modules(stored: Iterable[str]) -> dict[str, list[str]]:
 
 
 def _fp8(config: Config, _: str, parts: Parts) -> Tensor:
-    """One scale for the matrix, for each row, or for each block."""
+    """Dequantises FP8 that has one scale for the matrix, for each row, or for each block."""
     weight = parts["weight"].float()
     scale = parts.get("weight_scale_inv", parts.get("weight_scale", weight)).float()
     if not (block := config.get("weight_block_size")) or scale.dim() < 2:
@@ -75,7 +76,7 @@ def _gptq(config: Config, _: str, parts: Parts) -> Tensor:
     bits, scales = config["bits"], parts["scales"]
     levels = _unpacked(parts["qweight"], bits).transpose(1, 2).flatten(0, 1)
     zeros = _unpacked(parts["qzeros"], bits).flatten(1)
-    if _gptq_format(config) == "gptq":  # which stores each zero point less one
+    if _gptq_format(config) == "gptq":  # this format stores each zero point minus one
         zeros = (zeros + 1) % 2**bits
     in_order = torch.arange(len(levels)) // -(-len(levels) // len(scales))
     return _scaled(levels, zeros, scales, parts.get("g_idx", in_order).long())

@@ -1,4 +1,4 @@
-"""Which of transformers' model classes can be served, and which one a config names."""
+"""Finds the transformers class for a config, and refuses the classes that cannot be served."""
 
 import copy
 from typing import Any
@@ -11,7 +11,7 @@ _ATTENTION = {"full_attention", "sliding_attention", "chunked_attention"}
 
 
 def read_config(written: dict[str, Any], name: str) -> Any:
-    """`written` is its config.json. No code of a checkpoint's own is ever run."""
+    """Parses `written`, the content of config.json. A checkpoint's own code is never run."""
     family = written.get("model_type")
     if family == "mistral" and "layer_types" in written:  # as AutoConfig reads it
         return read_config(written | {"model_type": "ministral"}, name)
@@ -29,7 +29,7 @@ def read_config(written: dict[str, Any], name: str) -> Any:
 
 
 def model_class(config: Any, name: str) -> Any:
-    """Raises SetupError unless a token's only view of those before it is through attention."""
+    """Returns the model's class. Raises SetupError unless attention is all that mixes its tokens."""
     from transformers import (
         MODEL_FOR_CAUSAL_LM_MAPPING,
         MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
@@ -42,7 +42,7 @@ def model_class(config: Any, name: str) -> Any:
     others = set(getattr(text, "layer_types", None) or ()) - _ATTENTION
     if found is None or config.is_encoder_decoder or type(config) in MODEL_FOR_MASKED_LM_MAPPING:
         cause = "is not a decoder-only language model"
-    elif others or getattr(found, "_is_stateful", False):  # which newer versions have dropped
+    elif others or getattr(found, "_is_stateful", False):  # newer transformers lacks this flag
         layers = f" in its {min(others)} layers" if others else ""
         cause = f"keeps recurrent state{layers}, and a rejected draft cannot be taken out of that"
     elif not found._can_set_attn_implementation():

@@ -1,4 +1,4 @@
-"""torch's own matrix products, for a GPU and for a CPU that lacks our kernels."""
+"""Linear layers on torch's own matrix multiplication, for a GPU or for a CPU without our kernels."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,13 +9,13 @@ from torch.nn.functional import linear
 
 Linear = Callable[[Tensor], Tensor]  # [tokens, inputs] to [tokens, outputs]
 
-# The logit of an id that a draft lacks. It is finite, so that a grammar may allow only such ids.
+# The logit for a token that a draft lacks. It is finite, because a grammar may allow only such tokens.
 MISSING_LOGIT = -1e4
 
 
 @dataclass(frozen=True)
 class DenseLinear:
-    """A `Linear` whose weights lie open, for a kernel that folds other steps into the product."""
+    """A `Linear` that exposes its weights, so that the folded kernels can read them."""
 
     weight: Tensor  # [outputs, inputs]
     bias: Tensor | None  # [outputs]
@@ -26,6 +26,6 @@ class DenseLinear:
 
 
 def make_linear(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> tuple[Linear, int]:
-    """weight: [outputs, inputs]; bias: [outputs]. Also returns the bytes that a product reads."""
+    """weight: [outputs, inputs]; bias: [outputs]. Returns the layer and its weight's size in bytes."""
     weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
     return DenseLinear(weight, bias), weight.nbytes

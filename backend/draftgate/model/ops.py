@@ -1,5 +1,7 @@
-"""The steps between a layer's matrix products, in plain torch: the reference that every set of
-kernels is tested against, and what runs where there is none."""
+"""The operators of a decoder layer, and the attention metadata that they take.
+
+`PlainOps` is the reference that all kernels are tested against, and the fallback where there are none.
+"""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
@@ -18,40 +20,40 @@ _ZERO = torch.zeros(())
 
 
 class RowSpan(NamedTuple):
-    """One row of a pass."""
+    """One sequence's part of a pass, for attention that runs a row at a time."""
 
-    tokens: slice  # its part of the flat tokens
-    length: int  # its cached tokens, the new ones included
-    pages: Tensor | int  # [pages] that hold them, or only the first if the rest follow it
-    visible: Tensor | None  # [count, length] bool; None if it has one new token, which sees all
+    tokens: slice  # its range among the flattened tokens
+    length: int  # tokens in the sequence, including the new ones
+    pages: Tensor | int  # [pages], or only the first page's number if they are consecutive
+    visible: Tensor | None  # [count, length] causal mask; None for a single new token
 
 
 @dataclass(frozen=True)
 class BatchLayout:
-    """Where a pass's flat tokens stand in their sequences and in the cache. Views are made on demand."""
+    """Attention metadata: each flattened token's position, and its cell, which vLLM calls a slot."""
 
     angles: Tensor  # [context, 2, head_size / 2], the cosines and sines of every position
     starts: Tensor  # [rows]
     counts: Tensor  # [rows]
     pages: Tensor  # [rows, pages]
     width: int  # no row has more tokens
-    padded: bool = False  # every row has `width` flat tokens, as a graph needs
-    real_tokens: Tensor | None = None  # [tokens], where `real` is true; finding out stalls a GPU
+    padded: bool = False  # every row is padded to `width` tokens, as a CUDA graph needs
+    real_tokens: Tensor | None = None  # [tokens], indices of `real`; computing them stalls a GPU
 
     def flat(self, by_row: Tensor) -> Tensor:
-        """by_row: [rows, width]. Returns [tokens]."""
+        """by_row: [rows, width]. Returns [tokens], without the padding unless the layout is `padded`."""
         if self.padded:
             return by_row.flatten()
         return by_row[self.real] if self.real_tokens is None else by_row.take(self.real_tokens)
 
     @cached_property
     def unrotated(self) -> Self:
-        """For a layer without RoPE."""
+        """The same layout with RoPE turned off, for a layer that has none."""
         return replace(self, angles=no_angles(self.angles.shape, self.angles.device))
 
     @cached_property
     def real(self) -> Tensor:
-        """[rows, width] bool."""
+        """[rows, width] bool, which is False for padding."""
         return torch.arange(self.width, device=self.counts.device) < self.counts[:, None]
 
     @cached_property
@@ -63,12 +65,12 @@ class BatchLayout:
 
     @cached_property
     def positions(self) -> Tensor:
-        """[tokens], 0 for padding."""
+        """[tokens]: each token's position in its sequence, or 0 for padding."""
         return self.flat(self._positions_by_row)
 
     @cached_property
     def cells(self) -> Tensor:
-        """[tokens]: page * PAGE_SIZE + offset, or -1 for padding."""
+        """[tokens]: each token's place in the cache, page * PAGE_SIZE + offset, or -1 for padding."""
         positions = self._positions_by_row
         cells = self.pages.gather(1, positions // PAGE_SIZE) * PAGE_SIZE + positions % PAGE_SIZE
         return self.flat(cells.masked_fill(~self.real, -1))
@@ -80,12 +82,12 @@ class BatchLayout:
 
     @cached_property
     def rope(self) -> Tensor:
-        """[tokens, 2, head_size / 2]."""
+        """[tokens, 2, head_size / 2]: each token's RoPE cosines and sines."""
         return self.angles[self.positions]
 
     @cached_property
     def rotation(self) -> tuple[Tensor, Tensor]:
-        """Both [tokens, 1, head_size]: the factors of a head, and of the head with its halves swapped."""
+        """Both [tokens, 1, head_size]: RoPE's factors for a head, and for its swapped halves."""
         cos, sin = self.rope.split(1, dim=1)
         return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
 
@@ -106,7 +108,7 @@ class BatchLayout:
         return spans
 
 
-@cache  # and so it outlives any graph that reads it
+@cache  # cached, so that the tensor outlives any CUDA graph that reads it
 def no_angles(shape: torch.Size, device: torch.device) -> Tensor:
     return torch.tensor([[1.0], [0.0]]).expand(shape).contiguous().to(device)
 
@@ -117,20 +119,18 @@ class HeadNorms(NamedTuple):
 
 
 class Ops(ABC):
-    capturable: bool  # takes padding in place, and never reads a value back to the host
+    capturable: bool  # accepts padded batches, and never reads a value back to the host
 
     def new_cache(self, shape: ModelDims, cells: int, like: Tensor) -> Tensor:
-        """like: any shape, of the activations' type. Returns [layers, 2 kv_heads, cells, ...].
-
-        It is left uninitialised: attention reads only what was written, and a CPU commits it lazily.
+        """like: any shape, in the activations' dtype. Returns [layers, 2 kv_heads, cells, ...].
+        It is uninitialised: attention reads only written cells, and a CPU commits the memory lazily.
         """
         return like.new_empty(shape.layers, 2 * shape.kv_heads, cells, shape.head_size)
 
     @abstractmethod
     def add_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor) -> Tensor:
         """residual, update: [tokens, hidden]; weight: [hidden].
-
-        Adds `update` to `residual` in place, and returns the sum's RMS norm.
+        Adds `update` to `residual` in place, and returns the RMS norm of the sum.
         """
 
     @abstractmethod
@@ -138,30 +138,28 @@ class Ops(ABC):
         self, qkv: Tensor, norms: HeadNorms | None, cache: Tensor, layout: BatchLayout
     ) -> Tensor:
         """qkv: [tokens, heads + 2 kv_heads, head_size]; cache: [2 kv_heads, cells, head_size].
-
-        Normalises and rotates, writes the cache, and returns [tokens, heads * head_size].
+        Applies head norms and RoPE, writes the cache, and attends. Returns [tokens, heads * head_size].
         """
 
     @abstractmethod
     def gate(self, gate_up: Tensor) -> Tensor:
-        """gate_up: [tokens, 2 * mlp]."""
+        """gate_up: [tokens, 2 * mlp]. Returns its SwiGLU, [tokens, mlp]."""
 
     def norm_linear(
         self, residual: Tensor, update: Tensor | None, norm: Tensor, by: Linear
     ) -> Tensor:
-        """`add_norm`, with its shapes, and then a product."""
+        """`add_norm`, with the same shapes, and then the linear layer `by`. Kernels may fuse them."""
         return by(self.add_norm(residual, update, norm))
 
     def norm_gated_linear(
         self, residual: Tensor, update: Tensor | None, norm: Tensor, by: Linear
     ) -> Tensor:
-        """`project`, and then `gate`."""
+        """`norm_linear`, with the same shapes, and then `gate`."""
         return self.gate(self.norm_linear(residual, update, norm, by))
 
     def residual_linear(self, residual: Tensor, inputs: Tensor, by: Linear) -> Tensor | None:
         """residual: [tokens, hidden]; inputs: [tokens, size].
-
-        Returns the update to `residual`, or None if it has been added already.
+        Returns `by(inputs)` as the next update to `residual`, or None if a kernel has added it already.
         """
         return by(inputs)
 
@@ -198,7 +196,7 @@ class PlainOps(Ops):
             keys, values = self._read(cache, span)[None].chunk(2, 1)
             queries = qkv[span.tokens, :heads]
             if span.visible is None:
-                # A lone token's query heads can pose as tokens, so each KV head is read once.
+                # With one token, its query heads are treated as tokens, so each KV head is read once.
                 mixed = scaled_dot_product_attention(
                     queries.view(1, kv_heads, -1, size), keys, values
                 )
@@ -216,13 +214,13 @@ class PlainOps(Ops):
     def _norm(self, values: Tensor, weight: Tensor) -> Tensor:
         """values: [..., size]; weight: [size]."""
         if values.numel() == len(weight) and values.is_cpu and values.dtype == torch.float32:
-            # A draft step is mostly dispatch, and this is two operators where rms_norm is seven.
+            # A draft step's time is mostly dispatch. This takes two operators, and rms_norm takes seven.
             mean_square = float(torch.linalg.vector_norm(values)) ** 2 / len(weight)
             return torch.addcmul(_ZERO, values, weight, value=(mean_square + self._eps) ** -0.5)
         return rms_norm(values, weight.shape, weight, self._eps)
 
     def _read(self, cache: Tensor, span: RowSpan) -> Tensor:
-        """cache: [2 kv_heads, cells, head_size]. A row's cells in order, valid until the next read."""
+        """cache: [2 kv_heads, cells, head_size]. Gathers a row's cells, valid until the next call."""
         if isinstance(span.pages, int):
             return cache.narrow(1, span.pages * PAGE_SIZE, span.length)
         paged = cache.unflatten(1, (-1, PAGE_SIZE))

@@ -1,4 +1,4 @@
-"""The pivot head, and its file."""
+"""The pivot head: the classifier with which `pad` predicts whether a token would change the outcome."""
 
 from pathlib import Path
 from typing import Any, Self
@@ -27,7 +27,7 @@ class HeadInfo(Header):
     version: int = 2
     target: str
     target_fingerprint: str
-    layer: int | None = Field(ge=0)  # the index in transformers' hidden_states, if it reads one
+    layer: int | None = Field(ge=0)  # index in transformers' hidden_states, or None
     sigma: float = Field(USUAL_SIGMA, ge=0, le=1)  # for requests that give none; new in version 2
     data: dict[str, Any] = Field(default_factory=dict)  # how it was made
 
@@ -51,7 +51,7 @@ class PivotHead(nn.Module):
         return self.out(self.joint(features).relu())
 
     def forward(self, hidden: Tensor | None, scalars: Tensor) -> Tensor:
-        """The probability of a pivot: a `PivotScorer`."""
+        """Takes the shapes of `class_logits`. Returns [...], the probability of a pivot."""
         return self.class_logits(hidden, scalars).softmax(-1)[..., 1]
 
     def save(self, path: Path) -> None:

@@ -62,7 +62,7 @@ class RandomTensors:
 
     @cached_property
     def _pool(self) -> Tensor:
-        """Weights are cut from one pool: quick, and the same on every device, unlike a GPU's RNG."""
+        """Weights are cut from this pool. That is fast, and gives the same values on every device."""
         generator = torch.Generator().manual_seed(zlib.crc32(self.seed.encode()))
         return (torch.randn(_POOL_SIZE, generator=generator) * 0.02).bfloat16()
 
@@ -89,7 +89,7 @@ class RandomCheckpoint(Checkpoint):
         """There is nothing to download."""
 
     def load_tokenizer(self) -> Any:
-        """Text goes in byte by byte. Every other id comes out as a made-up word."""
+        """A tokenizer that encodes text byte by byte, and decodes any other id as a made-up word."""
         size = self.architecture.vocab_size
         tokens = [_END, *sorted(pre_tokenizers.ByteLevel.alphabet())]
         tokens += [f"Ġw{index}" for index in range(len(tokens), size)]

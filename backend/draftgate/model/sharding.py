@@ -1,4 +1,4 @@
-"""One rank's share of a model under tensor parallelism: some of the heads, and a part of the MLP."""
+"""One rank's shard of a model under tensor parallelism: some attention heads, and a slice of the MLP."""
 
 from dataclasses import replace
 from typing import Any
@@ -10,7 +10,7 @@ from draftgate.base.errors import SetupError
 from draftgate.model.checkpoint import Checkpoint
 
 _BY_ROWS = ("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj")
-_BY_COLUMNS = ("o_proj", "down_proj")  # each rank's product is a term of the sum
+_BY_COLUMNS = ("o_proj", "down_proj")  # the ranks' outputs are summed by an all-reduce
 
 
 class Shard(Checkpoint):
@@ -38,7 +38,7 @@ class Shard(Checkpoint):
         elif projection in _BY_COLUMNS and kind == "weight":
             tensor = tensor.chunk(self._ranks, 1)[self._rank]
         elif projection in _BY_COLUMNS and self._rank:
-            tensor = torch.zeros_like(tensor)  # the sum must hold the bias once
+            tensor = torch.zeros_like(tensor)  # only rank 0 adds the bias
         return tensor[:rows].to(device, copy=True, memory_format=torch.contiguous_format)
 
     def load_tokenizer(self) -> Any:

@@ -21,7 +21,7 @@ from draftgate.model.tensor_files import ModelLocation, TensorFiles, locate, rea
 
 
 class StoredCheckpoint(Checkpoint):
-    """Weights are fetched on first use, so that a wrong model is refused before its download."""
+    """Downloads weights at their first use, so that an unsupported model is refused beforehand."""
 
     def __init__(self, location: ModelLocation) -> None:
         name, self.folder = location.name, location.folder
@@ -51,7 +51,7 @@ class StoredCheckpoint(Checkpoint):
 
     @cached_property
     def has_own_head(self) -> bool:
-        """A merged fine-tune may store one while its config still says that it is tied."""
+        """A merged fine-tune may store an output head although its config says that it is tied."""
         both = {EMBEDDING, HEAD} <= self._shapes.keys()
         return both and not torch.equal(*(self._read(each).float() for each in (EMBEDDING, HEAD)))
 
@@ -75,8 +75,8 @@ class StoredCheckpoint(Checkpoint):
             raise SetupError(f"{self.name} has no tokenizer.json")
         try:
             tokenizer = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
-            # A family's class imposes its own splitting, which is wrong where a checkpoint names
-            # one class and has another's vocabulary, as R1's Llama distils do.
+            # A tokenizer class imposes its own pre-tokenizer. That is wrong for a checkpoint that names one
+            # class and has another's vocabulary, as DeepSeek-R1's Llama distillations do.
             ids = tokenizer.encode("a b", add_special_tokens=False)
             spaced = tokenizer.decode(ids, clean_up_tokenization_spaces=False)
             if spaced.strip() != "a b" and (self.folder / "tokenizer.json").exists():
@@ -103,7 +103,7 @@ class StoredCheckpoint(Checkpoint):
 
     @cached_property
     def _stated_shapes(self) -> dict[str, tuple[int, ...]]:
-        """From the config alone, since `architecture` reads tensors."""
+        """The shapes that the config implies. Unlike `architecture`, this reads no tensors."""
         return Architecture.from_config(self.config, self.name).tensor_shapes()
 
     @cached_property
@@ -119,7 +119,7 @@ class StoredCheckpoint(Checkpoint):
 
     @cached_property
     def _shapes(self) -> dict[str, tuple[int, ...] | None]:
-        """As if nothing were quantised. What is has no known shape until it is expanded."""
+        """Each tensor's shape, by its unquantised name. A quantised weight's shape is None."""
         parts = {f"{module}.{each}" for module, own in self._quantized.items() for each in own}
         plain = {key: shape for key, shape in self._files.shapes.items() if key not in parts}
         return {**plain, **dict.fromkeys(f"{module}.weight" for module in self._quantized)}
@@ -141,7 +141,7 @@ class StoredCheckpoint(Checkpoint):
         return weight[:rows].to(self.stored_dtype)
 
     def _unscaled(self, name: str, tensor: Tensor) -> Tensor:
-        """tensor: any shape. Eight-bit floats mean nothing without the scales that we did not find."""
+        """tensor: any shape. Refuses an FP8 tensor for which no scales were found."""
         if tensor.is_floating_point() and tensor.itemsize == 1:
             raise SetupError(
                 f"{self.name} stores {name} in an FP8 layout that draftgate does not read"

@@ -36,7 +36,7 @@ def check_tensors(
 def check_unused(
     name: str, unused: Iterable[str], used: Collection[str], read: Callable[[str], Tensor | None]
 ) -> None:
-    """A tensor that is left out of a layer that runs would change the model's answers."""
+    """Refuses an unused tensor inside a layer that runs, since ignoring it would change the answers."""
     running = set(map(_owner, used))
     weights = sorted(key for key in unused if not key.endswith(_IGNORED))
     for key in weights:

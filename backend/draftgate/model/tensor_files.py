@@ -1,4 +1,4 @@
-"""A model's files, from a folder or the hub. Only safetensors are read."""
+"""Reads a model's files from a folder or the Hugging Face hub. Weights must be safetensors."""
 
 import json
 from pathlib import Path
@@ -19,13 +19,13 @@ _WEIGHTS = "model*.safetensors"
 
 
 class TensorFiles:
-    """Making one downloads the weights."""
+    """A checkpoint's safetensors files. Constructing this downloads them."""
 
     def __init__(self, name: str) -> None:
         folder = _fetch(name, [_WEIGHTS])
         self.paths = sorted(folder.glob(_WEIGHTS))
         index = folder / "model.safetensors.index.json"
-        if index.exists():  # it tells this save's shards from an earlier one's
+        if index.exists():  # the index excludes shards left over from an earlier save
             shards = set(read_json(index).get("weight_map", {}).values())
             self.paths = [path for path in self.paths if path.name in shards] or self.paths
         if not self.paths:
@@ -42,14 +42,14 @@ class TensorFiles:
                 raise SetupError(f"cannot read {path}: {error}") from error
 
     def read(self, key: str, rows: int | None = None) -> Tensor:
-        """The result may be a view of the file."""
+        """Reads a tensor, or only its first `rows`. The result may be memory-mapped."""
         # Opened each time: a mapping that stayed open would keep the whole file resident.
         with safe_open(self._path_of[key], "pt") as file:
             whole = rows is None or not self.shapes[key]
             return file.get_tensor(key) if whole else file.get_slice(key)[:rows]
 
     def read_all(self) -> dict[str, Tensor]:
-        """As views, with one mapping for each file."""
+        """Returns every tensor, memory-mapped with one mapping for each file."""
         return {key: each for path in self.paths for key, each in load_file(path).items()}
 
 
@@ -78,7 +78,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 class HubUnreachableError(SetupError):
-    """The hub did not say that the model does not exist."""
+    """The download failed, but the model may well exist."""
 
 
 class _NoBar(tqdm):

@@ -1,4 +1,4 @@
-"""A checkpoint's tensors as every runtime uses them: projections of one input are one matrix."""
+"""A checkpoint's weights as the runtimes use them: q, k and v are merged, and so are gate and up."""
 
 from collections.abc import Iterator, Mapping
 
@@ -21,7 +21,7 @@ _LAYER = {
 
 
 def _sources(architecture: Architecture) -> dict[str, list[str]]:
-    """The stored tensors that are stacked to make each of ours."""
+    """For each of our weights, the names of the stored tensors that are concatenated to make it."""
     sources = {"embedding": [EMBEDDING], "final_norm": ["model.norm.weight"], "head": [HEAD]}
     for index in range(architecture.layers):
         for name, parts in _LAYER.items():
@@ -42,14 +42,14 @@ def weight_shapes(architecture: Architecture) -> dict[str, tuple[int, ...]]:
 
 
 def matrix_shapes(architecture: Architecture) -> dict[str, tuple[int, ...]]:
-    """The weights that are multiplied by. The head is one of them, tied or not."""
+    """The shapes of the linear layers. They include the output head, even if it is tied."""
     shapes = weight_shapes(architecture)
     shapes["head"] = shapes.pop("embedding")
     return {name: shape for name, shape in shapes.items() if len(shape) == 2}
 
 
 class Weights(Mapping[str, Tensor]):
-    """Read on demand, by the names of `weight_shapes`. A tied model has no `head`."""
+    """Reads each weight on demand, by its name in `weight_shapes`. A tied model has no `head`."""
 
     def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
         checkpoint.fetch()
@@ -71,5 +71,5 @@ class Weights(Mapping[str, Tensor]):
         return torch.cat(parts) if len(parts) > 1 else parts[0]
 
     def product(self, name: str) -> tuple[Tensor, Tensor | None]:
-        """One of `matrix_shapes`, and its bias."""
+        """Returns the weight and the bias of a linear layer in `matrix_shapes`."""
         return self[name if name in self else "embedding"], self.get(f"{name}.bias")

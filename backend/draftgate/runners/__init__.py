@@ -1,1 +1,1 @@
-"""What executes a model. The engine sees only `protocol.Runner`."""
+"""Runners execute a model's forward passes. The engine knows only `protocol.Runner`."""

@@ -1,4 +1,4 @@
-"""Which runner serves a checkpoint, and why."""
+"""Chooses between the native decoder and transformers' code for a checkpoint, and gives the reason."""
 
 from typing import NamedTuple
 
@@ -11,8 +11,8 @@ from draftgate.runners.heads import HeadCheckpoint
 
 class RunnerChoice(NamedTuple):
     runner: str  # native, transformers, or a head's kind
-    context: int  # the longest sequence that it takes
-    reason: str = ""  # why it is not the native one
+    context: int  # tokens in the longest sequence that this runner can serve
+    reason: str = ""  # why the native runner was not chosen
 
 
 def choose_runner(checkpoint: Checkpoint, options: ModelOptions, is_draft: bool) -> RunnerChoice:

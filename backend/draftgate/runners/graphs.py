@@ -1,7 +1,7 @@
-"""Replays a model's passes from CUDA graphs, which are all captured before the first request.
+"""Replays a model's forward passes from CUDA graphs, all of which are captured at start-up.
 
-A graph depends on a pass's shape alone. It stops before the output head, so that no graph keeps a
-block of logits alive, and the head is spent only on rows that are real.
+There is a graph for each padded batch shape. A graph ends before the output head, so that no graph keeps
+a block of logits allocated, and logits are computed only for the real rows.
 """
 
 from bisect import bisect_left
@@ -23,7 +23,7 @@ T = TypeVar("T")
 Replay = Callable[[], Output]
 
 _WIDTHS = (1, 2, 3, 4, 5, 6, 7, 9, 13)
-# A linear cache's graphs differ by length too, and each has a TensorRT context. So it has fewer.
+# A linear cache has graphs for each context length too, each with a TensorRT context, so it has fewer widths.
 _LINEAR_WIDTHS = (1, 2, 4, 6, 9)
 _LINEAR_LENGTHS = (512, 2048, 8192, 32768)
 _REPLAY_TOLERANCE = 0.05
@@ -31,17 +31,17 @@ _REPLAY_TOLERANCE = 0.05
 
 class Capture(Protocol):
     def __call__(self, work: Callable[[], T], /) -> Callable[[], T]:
-        """Returns a function that repeats the work's kernels, and returns the same tensors."""
+        """Captures `work`. Returns a function that replays it, into the same output tensors."""
 
 
 class PassSize(NamedTuple):
-    rows: int  # for a linear cache, its slots up to the highest in use
-    width: int
-    length: int  # the whole context, unless the cache is linear
+    rows: int  # for a linear cache, the slots up to the highest one in use
+    width: int  # new tokens in each row
+    length: int  # context in tokens; always the maximum, unless the cache is linear
 
 
 class GraphSizes(NamedTuple):
-    """The steps that each field of a `PassSize` is rounded up to."""
+    """The sizes that have graphs. `cover` rounds a `PassSize` up to them, or gives None."""
 
     rows: list[int]
     widths: list[int]
@@ -68,7 +68,7 @@ class GraphSizes(NamedTuple):
 
 
 class GraphedRunner:
-    """Pads each pass to the grid. Where a size has no graph, the padded pass is launched directly."""
+    """Pads each pass to a captured size and replays its graph. If capture failed, it runs eagerly."""
 
     capturable, mixes_prefill = True, False
 
@@ -80,7 +80,7 @@ class GraphedRunner:
         capture: Capture | None,
         fallbacks: Fallbacks,
     ) -> None:
-        """Only passes that return `want` are padded. This overwrites the cache's first pages."""
+        """Captures the passes that return `want`, which overwrites the cache's first pages."""
         self.device, self.capacity = runner.device, runner.capacity
         self.bytes_read = runner.bytes_read
         self._runner, self._want, self._grid = runner, want, grid
@@ -90,7 +90,7 @@ class GraphedRunner:
             zeros(rows * grid.widths[-1]), zeros(rows), zeros(rows), zeros(rows, pages)
         )
         self._passes: dict[PassSize, tuple[Batch, Replay]] = {}
-        # Largest first, so that the smaller graphs fit in the memory that it has claimed.
+        # Largest first, so that the smaller graphs fit in the memory that the largest has claimed.
         for size in sorted(map(PassSize._make, product(*grid)), reverse=True):
             self._prepare(size, None if "cuda_graphs" in fallbacks else capture, fallbacks)
 
@@ -123,10 +123,10 @@ class GraphedRunner:
             _copy_inputs(inputs, trial)
             return self._runner.finish(run(), trial, self._want).logits[0].float()
 
-        expected = logits(work)  # which also compiles the kernels, as a capture cannot
+        expected = logits(work)  # this run also compiles the kernels, which a capture cannot do
         if capture:
             with fallbacks.attempt("cuda_graphs"):
-                # On other inputs, so that a graph which froze one of them is found out.
+                # Capture on different inputs, so that the check fails if the graph froze one of them.
                 _copy_inputs(
                     inputs, replace(trial, tokens=trial.tokens * 0, counts=trial.counts * 0)
                 )
@@ -135,7 +135,7 @@ class GraphedRunner:
                 self._passes[size] = inputs, replay
 
     def _trial_batch(self, width: int) -> Batch:
-        """One row from the start of a sequence."""
+        """A batch of one row at the start of a sequence, for checking a graph."""
         width = min(width, self.capacity.context)
         count = partial(torch.arange, device=self.device)
         pages = count(self.capacity.pages_for(width))
@@ -143,13 +143,13 @@ class GraphedRunner:
 
 
 def check_replay(found: torch.Tensor, expected: torch.Tensor) -> None:
-    """found, expected: [positions, head rows]."""
+    """found, expected: [positions, head rows]. Raises SetupError if the logits differ too much."""
     if (error := relative_error(found, expected)) > _REPLAY_TOLERANCE:
         raise SetupError(f"a replayed pass is {error:.0%} away from the same pass run directly")
 
 
 def _copy_inputs(inputs: Batch, batch: Batch) -> None:
-    """What is left from earlier passes stays: it is valid, and a row with no count touches no cache."""
+    """Copies a batch into a graph's inputs. Stale rows get a count of 0, and so touch no cache."""
     (rows, width), pages = batch.tokens.shape, min(batch.pages.shape[1], inputs.pages.shape[1])
     inputs.tokens[:rows, :width] = batch.tokens
     inputs.starts[:rows] = batch.starts
@@ -160,13 +160,13 @@ def _copy_inputs(inputs: Batch, batch: Batch) -> None:
 
 
 class CudaCapture:
-    """Its graphs share one memory pool: one runs at a time, and its result is used before the next."""
+    """Captures graphs into one memory pool. Use each replay's result before the next replay."""
 
     def __init__(self, device: torch.device) -> None:
         self._stream = torch.cuda.Stream(device)
         self._pool = torch.cuda.graph_pool_handle()
-        # Destroying a graph can free the pool, or cuBLAS's workspace, under the others. So every
-        # replay keeps them all alive, even one whose capture failed.
+        # Destroying one graph can free the pool or cuBLAS's workspace, which the others still use. So this
+        # list keeps every graph alive, even one whose capture failed.
         self._graphs: list[torch.cuda.CUDAGraph] = []
 
     def __call__(self, work: Callable[[], T]) -> Callable[[], T]:

@@ -19,7 +19,7 @@ MakeLinear = Callable[[Tensor, Tensor | None], tuple[Linear, int]]
 
 
 class HeadNetwork(Network, StateSink, Protocol):
-    """The draft's runner calls it as a network, and the target's runner hands it hidden states."""
+    """The draft's runner calls this as a network, and the target's runner sends it hidden states."""
 
 
 class HeadWeights(Protocol):

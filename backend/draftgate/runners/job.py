@@ -1,4 +1,4 @@
-"""What every runtime's loader is asked for."""
+"""The arguments and the result of `load_runners`, which each runtime's loader implements."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -25,15 +25,15 @@ class LoadJob:
     draft: Checkpoint | None
     target: Checkpoint
     options: ModelOptions
-    taps: tuple[int, ...] = ()  # the target's layers whose inputs it returns
+    taps: tuple[int, ...] = ()  # the layers whose hidden states the target must return
     max_draft_tokens: int = MAX_DRAFT_TOKENS
-    draft_step_width: int = DRAFT_STEP_WIDTH  # the most tokens in one of the draft's passes
-    fused_verifier: bool = False  # which needs far less memory than the plain one
+    draft_step_width: int = DRAFT_STEP_WIDTH  # the most tokens in one row of a draft step
+    fused_verifier: bool = False  # the fused sampler needs far less memory than the plain one
     report: Report = silent
     fallbacks: Fallbacks = field(default_factory=Fallbacks)
 
     def graphed(self, runner: Capturable, want: ReturnLogits) -> Runner:
-        """`want` is LAST for the draft and ALL for the target."""
+        """Adds CUDA graphs, if the runner allows. `want` is LAST for the draft and ALL for the target."""
         if not runner.capturable:
             return runner
         width = self.max_draft_tokens + 1

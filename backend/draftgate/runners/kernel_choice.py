@@ -1,4 +1,4 @@
-"""Which GPU kernels serve a decoder: the fastest that match plain torch on this device."""
+"""Chooses a decoder's GPU kernels: the fastest ones whose logits match plain torch's on this device."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -25,16 +25,16 @@ if TYPE_CHECKING:
     from draftgate.model.gpu.fused import FusedOps
 
 _TOLERANCE = 0.05
-# Chunks of one sequence. They cross pages and blocks of keys, and reach each size of attention's tile.
+# Chunk lengths for one test sequence. They cross pages and key blocks, and use every attention tile size.
 _CHUNKS = (70, 2, 3, 6, 13, 24, 40, 1)
-_ROWS = (18, 5, 15), (4, 0, 2)  # two passes over three sequences, one of which sits the second out
+_ROWS = (18, 5, 15), (4, 0, 2)  # token counts of three sequences, in each of two passes
 _TIMED_ROWS, _TIMINGS = (1, 16, 32), 10
 
 
 def choose_ops(
     decoder: Decoder, fallbacks: Fallbacks, folded: bool = False, race: Capture | None = None
 ) -> Ops:
-    """`folded` asks for the folded products. With `race`, they serve where they prove faster."""
+    """`folded` forces the folded kernels. With `race`, they are timed, and used where they win."""
     eps = decoder.architecture.norm_eps
     chosen: Ops = PlainOps(eps)
     with fallbacks.attempt("gpu_kernels"):
@@ -101,7 +101,7 @@ def _checker(decoder: Decoder) -> Callable[[Ops], None]:
 
 @torch.inference_mode()
 def _exercise(decoder: Decoder, ops: Ops) -> Tensor:
-    """Logits from the probe, the rows and the chunks, over a cache whose unwritten cells hold NaN."""
+    """Returns the logits of several test passes. Unwritten cells hold NaN, so a stray read shows."""
     vocab_size, length = len(decoder.embedding), sum(_CHUNKS)
     runner = TorchRunner(decoder, ops, max(length, 6 * PAGE_SIZE), length)
     runner.cache.fill_(torch.nan)
@@ -137,7 +137,7 @@ def _read_chunks(runner: TorchRunner, vocab_size: int) -> Tensor:
 def _rows_where_folding_wins(
     decoder: Decoder, folded: "FoldedOps", fused: "FusedOps", capture: Capture
 ) -> int:
-    """The most rows up to which a draft step is faster with the folded products, or 0."""
+    """The largest batch up to which the folded kernels make a draft step faster, or 0."""
 
     def seconds(ops: Ops, rows: int) -> float:
         runner = TorchRunner(decoder, ops, rows * PAGE_SIZE, 2 * PAGE_SIZE)

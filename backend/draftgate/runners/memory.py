@@ -1,4 +1,4 @@
-"""How many tokens the KV caches may hold."""
+"""Sizes the KV caches from the memory that is free."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,21 +15,21 @@ _GIB = 2**30
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 _CPU_CACHE_BYTES = 4 * _GIB
 _INT8_PREFIX_BYTES = _GIB // 2
-_GPU_ACTIVATION_BYTES = 5 * _GIB // 2  # a prefill's, and the graphs of whole rounds
-# What the costliest settings hold at once for each of the target's logits. The fused sampler's
-# includes the second block of logits that the graphs' pool keeps.
+_GPU_ACTIVATION_BYTES = 5 * _GIB // 2  # for a prefill's activations and the graphs of whole rounds
+# Peak bytes for each of the target's logits, under the costliest sampling settings. The fused sampler's
+# figure includes a second block of logits, which the graphs' memory pool keeps.
 _FUSED_LOGIT_BYTES, _PLAIN_LOGIT_BYTES = 20, 64
 
 
 def working_bytes(job: LoadJob) -> int:
-    """What a GPU needs beside the weights, the caches and the graphs of single passes."""
+    """The GPU memory to reserve beside the weights, the caches and the graphs of single passes."""
     logits = job.options.max_batch_size * (job.max_draft_tokens + 1) * job.target.dims.vocab_size
     each = _FUSED_LOGIT_BYTES if job.fused_verifier else _PLAIN_LOGIT_BYTES
     return _GPU_ACTIVATION_BYTES + logits * each
 
 
 def check_headroom(device: torch.device) -> None:
-    """Raises SetupError if a GPU is too full for a prefill. Graphs take memory from the driver."""
+    """Raises SetupError if captured graphs have left a GPU too little memory for a prefill."""
     if device.type == "cuda" and (free := free_bytes(device, ask_driver=True)) < _GIB:
         raise SetupError(
             f"only {free >> 20} MiB would be left for prefill. Lower --kv-cache-tokens"
@@ -37,7 +37,7 @@ def check_headroom(device: torch.device) -> None:
 
 
 def cache_tokens(job: LoadJob, device: torch.device, token_bytes: int) -> int:
-    """For each model, when a token takes so many bytes in the two. Ask once the weights are loaded."""
+    """Tokens for each cache, if one takes `token_bytes` in the two. Call it after the weights load."""
     if job.options.kv_cache_tokens:
         return job.options.kv_cache_tokens
     if device.type == "cpu":
@@ -47,13 +47,13 @@ def cache_tokens(job: LoadJob, device: torch.device, token_bytes: int) -> int:
 
 
 def cpu_cache_tokens(options: ModelOptions, free: int, token_bytes: int) -> int:
-    """The default, with so many bytes left by the weights. It grows to hold --max-model-len."""
+    """The default cache size when the weights leave `free` bytes. It grows to hold --max-model-len."""
     usual = min(_CPU_CACHE_BYTES, free // 2) // token_bytes
     return max(usual, min(options.max_model_len or 0, free // token_bytes))
 
 
 def free_bytes(device: torch.device, ask_driver: bool) -> int:
-    """Asking a GPU's driver costs the process some of that memory for good. Else it counts as empty."""
+    """Without `ask_driver` a GPU counts as empty, since asking makes a CUDA context that uses memory."""
     if device.type == "cpu":
         return _free_on_host() + psutil.swap_memory().free
     if not ask_driver:
@@ -69,9 +69,9 @@ def _free_on_host() -> int:
 
 
 def warm_tokens(options: ModelOptions, token_bytes: int) -> int | None:
-    """How far finished requests' prefixes alone may fill each cache. None is to the brim.
+    """How many tokens of each cache the prefixes of finished requests may fill. None means all.
 
-    An int8 target is chosen to be small, and its prefixes should not come to outweigh it.
+    An operator chooses int8 to save memory, so cached prefixes should not outgrow the weights.
     """
     frugal = options.quantize == "int8" and not options.kv_cache_tokens
     return _INT8_PREFIX_BYTES // token_bytes if frugal else None

@@ -1,4 +1,7 @@
-"""Which pages of one model's KV cache are in use, and which still hold a reusable prefix."""
+"""The block manager of one model's paged KV cache: allocation, prefix caching and eviction.
+
+A page is what vLLM calls a block. This file handles only page numbers, and no tensors.
+"""
 
 import hashlib
 import heapq
@@ -10,13 +13,13 @@ from typing import Any, NamedTuple
 
 @dataclass(frozen=True)
 class CacheCapacity:
-    """A runner's KV memory. A linear cache is the case of one page per sequence."""
+    """The size of a runner's KV cache. A linear cache has a single page for each sequence."""
 
-    page_size: int
+    page_size: int  # in tokens
     pages: int
-    context: int  # the longest sequence, which must fit on its own
-    # Where a page costs memory only once it is used: old prefixes give way before more than so
-    # many are. None if all are paid for.
+    context: int  # tokens in the longest sequence, which the cache must be able to hold
+    # On a CPU a page costs memory only once it is written. When this many pages have been written, cached
+    # prefixes are evicted before another is touched. None means that there is no such limit.
     warm_pages: int | None = None
 
     @property
@@ -28,10 +31,10 @@ class CacheCapacity:
 
 
 class PassBounds(NamedTuple):
-    """Bounds on what a pass touches, from which a linear cache takes its shapes."""
+    """Upper bounds on the slots and positions of a pass. They set a linear cache's tensor shapes."""
 
     pages: int  # every row's first page is below this
-    length: int  # no row grows longer
+    length: int  # tokens in the longest row, after the pass
 
     @classmethod
     def of(cls, pages: Any, length: int) -> "PassBounds":
@@ -41,14 +44,14 @@ class PassBounds(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class PageTable:
-    """One sequence's share of one cache."""
+    """One sequence's pages in one model's cache, and how many of its tokens they hold."""
 
-    tokens: list[int]  # the sequence's own list, which grows
-    salt: bytes = b""
+    tokens: list[int]  # the sequence's own list, not a copy, so it grows with the sequence
+    salt: bytes = b""  # only sequences with the same salt share prefixes
     pages: list[int] = field(default_factory=list)
     computed: int = 0  # leading tokens whose keys and values are in those pages
-    digests: list[bytes] = field(default_factory=list)  # of its full pages, each with all before
-    pages_sent: int = 0  # leading pages that the device's block table has too
+    digests: list[bytes] = field(default_factory=list)  # for each full page, a hash of the prefix
+    pages_sent: int = 0  # leading pages that have been copied to the device's block table
 
     @property
     def unread(self) -> int:
@@ -56,7 +59,7 @@ class PageTable:
 
 
 class PrefillChunk(NamedTuple):
-    """The next tokens of a holding, to be read in one pass."""
+    """A run of one sequence's uncached tokens, to be read in one pass."""
 
     page_table: PageTable
     start: int
@@ -64,14 +67,16 @@ class PrefillChunk(NamedTuple):
 
 
 class PagePool:
+    """Hands out pages. Each is in use, free, or evictable: unused, but holding a reusable prefix."""
+
     def __init__(self, capacity: CacheCapacity, reuse: bool) -> None:
         self.capacity = capacity
         self._reuse = reuse
-        self._touched = capacity.warm_pages or capacity.pages  # those below cost nothing more
+        self._touched = capacity.warm_pages or capacity.pages  # pages below this cost no new memory
         self._ref_counts: Counter[int] = Counter()
-        # A heap, since low pages first keeps a linear cache's batch short.
+        # A heap. Taking the lowest page first keeps the batches of a linear cache small.
         self._free = list(range(capacity.pages))
-        self._evictable: OrderedDict[int, None] = OrderedDict()  # reusable, longest unused first
+        self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._page_of: dict[bytes, int] = {}
         self._digest_of: dict[int, bytes] = {}
 
@@ -80,7 +85,7 @@ class PagePool:
         return self.capacity.pages - len(self._free) - len(self._evictable)
 
     def adopt_prefix(self, page_table: PageTable) -> None:
-        """Skip the next pages that are already cached. The last token is left: a round must feed it."""
+        """Shares the cached pages that match the next tokens. The last token is left for a pass."""
         size = self.capacity.page_size
         adoptable = (len(page_table.tokens) - 1) // size if self._reuse else 0
         while (index := len(page_table.digests)) < adoptable:
@@ -97,7 +102,7 @@ class PagePool:
             page_table.computed = (index + 1) * size
 
     def cached_prefix_length(self, tokens: list[int], salt: bytes) -> int:
-        """How many of these tokens `adopt_prefix` would find now."""
+        """How many of these tokens `adopt_prefix` would find in the cache now."""
         probe = PageTable(tokens, salt)
         self.adopt_prefix(probe)
         found = probe.computed
@@ -105,7 +110,7 @@ class PagePool:
         return found
 
     def grow(self, page_table: PageTable, length: int) -> bool:
-        """Make room for `length` tokens, or take nothing and return False."""
+        """Allocates pages for `length` tokens. If too few are left, takes none and returns False."""
         if length <= len(page_table.pages) * self.capacity.page_size:
             return True
         missing = self.capacity.pages_for(length) - len(page_table.pages)
@@ -118,14 +123,14 @@ class PagePool:
         return True
 
     def trim(self, page_table: PageTable, length: int) -> None:
-        """Give back the pages that lie wholly beyond `length` tokens."""
+        """Frees the pages that lie wholly beyond the first `length` tokens."""
         kept = self.capacity.pages_for(length)
         self._drop(page_table.pages[kept:])
         del page_table.pages[kept:]
         page_table.pages_sent = min(page_table.pages_sent, kept)
 
     def advance(self, page_table: PageTable, computed: int) -> None:
-        """Record that so many tokens are cached for good, and offer their full pages."""
+        """Records that `computed` tokens are cached and final, so that their full pages can be shared."""
         page_table.computed = computed
         while self._reuse and len(page_table.digests) < computed // self.capacity.page_size:
             page = page_table.pages[len(page_table.digests)]
@@ -137,7 +142,7 @@ class PagePool:
     def plan_prefill(
         self, page_tables: list[PageTable], budget: int, lag: int
     ) -> list[PrefillChunk]:
-        """Spend a budget of tokens, in order, on those with more unread than a round can feed."""
+        """Spends `budget` tokens, in order, on the sequences with more than `lag` uncached tokens."""
         chunks = []
         for page_table in page_tables:
             if page_table.unread > lag and (size := min(page_table.unread - 1, budget)):
@@ -154,7 +159,7 @@ class PagePool:
         page_table.computed, page_table.digests = 0, []
 
     def _drop(self, pages: list[int]) -> None:
-        # Last page first, so that eviction eats a prefix from its end and the rest stays useful.
+        # Last page first, so that a prefix is evicted from its end, and its start stays reusable.
         for page in reversed(pages):
             self._ref_counts[page] -= 1
             if self._ref_counts[page]:
@@ -173,7 +178,7 @@ class PagePool:
         return page
 
     def _next_digest(self, page_table: PageTable) -> bytes:
-        # A cryptographic hash, because a collision would hand one client another's context.
+        # The hash is cryptographic, because a collision would give one client another client's context.
         size, digests = self.capacity.page_size, page_table.digests
         start = len(digests) * size
         parent = digests[-1] if digests else hashlib.sha256(page_table.salt).digest()

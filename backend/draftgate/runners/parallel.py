@@ -1,7 +1,7 @@
-"""Tensor parallelism for the target. The engine's process is rank 0, and starts the others.
+"""Tensor parallelism for the target. The engine's process is rank 0, and starts the other ranks.
 
-They are sent each pass through a pipe, so they wait without a time limit and end when it closes.
-Only the two sums in each layer go through torch.distributed.
+Each pass is sent to those through a pipe, so they can wait with no time limit, and exit when the pipe
+closes. Only the two all-reduces of each layer go through torch.distributed.
 """
 
 import json
@@ -47,7 +47,7 @@ def rank_runner(
     taps: tuple[int, ...] = (),
     sink: StateSink | None = None,
 ) -> TorchRunner:
-    """Joins the group, and so waits for every other rank."""
+    """Makes one rank's runner. Joining the process group blocks until every rank has joined."""
     for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         os.environ.setdefault(variable, "lo")
     distributed: Any = torch.distributed  # its type stubs lack these constructors
@@ -73,12 +73,12 @@ def rank_runner(
     ]
     summing = replace(decoder, layers=layers)
     runner = TorchRunner(summing, ops, plan.cache_tokens, plan.context, taps, sink=sink)
-    runner.capturable = False  # the ranks would have to capture and replay in step
+    runner.capturable = False  # all ranks would have to capture and replay together
     return runner
 
 
 class WorkerRanks:
-    """The other ranks' processes, which load their shares while rank 0 loads its own."""
+    """The processes of ranks 1 and up, which load their shards while rank 0 loads its own."""
 
     def __init__(
         self, model: str, device: torch.device, dtype: torch.dtype, ranks: int, fused: bool
@@ -95,7 +95,7 @@ class WorkerRanks:
             self._processes.append(subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True))
 
     def start_group(self, cache_tokens: int, context: int) -> GroupPlan:
-        """Wait until all have loaded, then give them the plan that `rank_runner` takes."""
+        """Waits until every worker has loaded, then sends them the plan that `rank_runner` takes."""
         for rank, process in enumerate(self._processes, 1):
             answer = process.stdout.readline().strip() if process.stdout else ""
             if answer != "ready":
@@ -137,6 +137,6 @@ class ParallelRunner:
         try:
             return self._own.forward(batch, want)
         except BaseException:
-            # The others are now part-way through this pass, and would add its terms to the next.
+            # The workers are part-way through this pass, and would mix its all-reduces into the next one.
             self.workers.close()
             raise

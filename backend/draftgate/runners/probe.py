@@ -1,4 +1,4 @@
-"""A fixed exercise that shows whether a runner computes what it should, before it serves."""
+"""The probe: a fixed series of passes that shows at start-up whether a runner computes correctly."""
 
 from typing import NamedTuple
 
@@ -9,8 +9,8 @@ from draftgate.runners.protocol import Batch, ReturnLogits, Runner
 
 PROBE_LENGTH = 24
 
-# (start, tokens fed, what is returned): a prefill, a cached step, a verify pass across a page
-# boundary, and a rollback into that pass with other tokens. Manifests hold answers to exactly this.
+# (start, tokens fed, logits returned) for a prefill, a decode step, a verify pass across a page boundary, and
+# a rollback into that pass. Engine manifests store the results of exactly these passes.
 _PASSES = (
     (0, 13, ReturnLogits.NONE),
     (13, 1, ReturnLogits.LAST),
@@ -20,7 +20,7 @@ _PASSES = (
 
 
 class ProbeResult(NamedTuple):
-    """In float32, on the CPU."""
+    """The values at the probed positions, in float32 on the CPU."""
 
     logits: Tensor  # [9, head rows]
     hidden: Tensor | None  # [8, hidden], from the last two passes
@@ -28,7 +28,7 @@ class ProbeResult(NamedTuple):
 
 @torch.inference_mode()
 def run_probe(runner: Runner, vocab_size: int) -> ProbeResult:
-    """It overwrites the first pages of the cache."""
+    """Runs the probe's passes, which overwrite the first pages of the cache."""
     tokens, fed = _tokens(vocab_size), 0
     logits, hidden = [], []
     for start, count, want in _PASSES:
@@ -43,7 +43,7 @@ def run_probe(runner: Runner, vocab_size: int) -> ProbeResult:
 
 @torch.inference_mode()
 def expected_probe(runner: Runner, vocab_size: int) -> ProbeResult:
-    """The same values from one pass that trusts no cache. It needs room for two sequences."""
+    """What `run_probe` should give, from a single pass. The cache needs room for two sequences."""
     tokens = _tokens(vocab_size)
     straight, rolled_back = tokens[:20], tokens[:16] + tokens[20:] + [0, 0]
     logits, hidden = runner.forward(_batch(runner, [straight, rolled_back], 0), ReturnLogits.ALL)
@@ -54,13 +54,13 @@ def expected_probe(runner: Runner, vocab_size: int) -> ProbeResult:
 
 
 def relative_errors(values: Tensor, reference: Tensor) -> Tensor:
-    """Both [positions, n]. Each position's error, over the spread of its values."""
+    """Both are [positions, n]. Returns each position's RMS error over the reference's deviation."""
     errors = (values - reference).square().mean(-1).sqrt() / reference.std(-1)
     return errors.nan_to_num(nan=torch.inf, posinf=torch.inf)
 
 
 def relative_error(values: Tensor, reference: Tensor) -> float:
-    """Both [positions, n]. The worst position's."""
+    """Both are [positions, n]. Returns the largest of the `relative_errors`."""
     return float(relative_errors(values, reference).max())
 
 

@@ -1,4 +1,4 @@
-"""The one seam between the engine and a model."""
+"""The interface between the engine and a model: a `Batch` goes into a `Runner`, and logits come out."""
 
 from dataclasses import dataclass, replace
 from enum import Enum, auto
@@ -11,42 +11,42 @@ from torch import Tensor
 from draftgate.base.arrays import on_device, table
 from draftgate.runners.pages import CacheCapacity, PassBounds, PrefillChunk
 
-# The tokens that a draft step can read: the last one, and the one before, which the draft never saw
-# if the previous round accepted everything.
+# A draft step reads up to two tokens in each row. If the last round accepted every draft, the draft model has
+# seen neither its own last draft nor the bonus token.
 DRAFT_STEP_WIDTH = 2
 
 
 class ReturnLogits(Enum):
-    """Which positions' logits a pass returns."""
+    """Which positions a forward pass returns logits for."""
 
-    NONE = auto()  # prefill: only the cache is filled
+    NONE = auto()  # prefill, which only fills the KV cache
     LAST = auto()  # a draft step: each row's last real token
-    ALL = auto()  # a verify pass
+    ALL = auto()  # a verify pass: every position
 
 
 @dataclass(frozen=True)
 class Batch:
-    """New tokens for some sequences. All tensors are int64, on the runner's device.
+    """The new tokens of one forward pass, with a row for each sequence. Tensors are int64, on the device.
 
-    A row attends to its cache below `starts` and overwrites it from there on, so a rollback is just
-    a smaller start.
+    A row attends to its cached positions below `starts`, and overwrites the cache from there on. So
+    rolling back rejected drafts takes nothing more than a smaller start in the next pass.
     """
 
     tokens: Tensor  # [rows, width], padded on the right
     starts: Tensor  # [rows], the position of each row's first token
-    counts: Tensor  # [rows], its real tokens; a row with none is left untouched
-    pages: Tensor  # [rows, pages], its cache pages in order, padded with 0
-    extent: PassBounds | None = None  # given where reading it off the tensors would stall a GPU
-    # For a runner that `mixes_prefill`: rows that only fill the cache, and come before these.
+    counts: Tensor  # [rows], the number of real tokens; a row with none is left untouched
+    pages: Tensor  # [rows, pages], the block table: each row's pages in order, padded with 0
+    extent: PassBounds | None = None  # if the host knows it, `bounds` need not wait for the GPU
+    # Chunked prefill that shares this pass, for a runner that `mixes_prefill`. It yields no logits.
     prefill: "Batch | None" = None
-    in_graph: bool = False  # the caller is capturing a graph of its own, and has padded the batch
-    # For a prefill, what a runner would otherwise have to wait for the device to tell it.
+    in_graph: bool = False  # the caller has padded the batch, and is capturing its own CUDA graph
+    # A prefill also carries what the host already knows, so that a runner need not wait for the GPU.
     chunks: tuple[PrefillChunk, ...] = ()
-    real_tokens: Tensor | None = None  # [tokens], their indices once `tokens` is flattened
+    real_tokens: Tensor | None = None  # [tokens], indices of the non-padding in flattened `tokens`
 
     @classmethod
     def of(cls, tensors: dict[str, Tensor], extent: PassBounds | None = None) -> Self:
-        """tensors: the four above, by name."""
+        """tensors: `tokens`, `starts`, `counts` and `pages`, with the shapes above."""
         return cls(
             tensors["tokens"], tensors["starts"], tensors["counts"], tensors["pages"], extent
         )
@@ -68,9 +68,9 @@ class Batch:
 
 
 class Output(NamedTuple):
-    """What padding yields is arbitrary, NaN included. Both stay valid after later passes."""
+    """The result of a pass, which later passes do not overwrite. Padding holds garbage, even NaN."""
 
-    logits: Tensor  # [rows, 0 or 1 or width, head rows]
+    logits: Tensor  # [rows, 0 or 1 or width, vocab], by `ReturnLogits`; vocab may be padded
     hidden: Tensor | None = None  # [rows, width, taps * hidden]; only with ReturnLogits.ALL
 
 
@@ -86,14 +86,14 @@ class Runner(Protocol):
     def forward(self, batch: Batch, want: ReturnLogits) -> Output: ...
 
     def bytes_read(self, cached_tokens: int) -> int:
-        """The least memory that a pass over so many cached tokens must read: its speed limit."""
+        """The bytes of weights and KV cache that a pass must read, which bound its speed."""
 
 
 class Capturable(Runner, Protocol):
-    """A runner whose `forward`, where it is `capturable`, is these two in turn."""
+    """A runner whose `forward` is `body` and then `finish`, so that a CUDA graph can hold the first."""
 
     def body(self, batch: Batch, want: ReturnLogits) -> Output:
-        """What a graph holds. Its result is for `finish` alone, and valid until the next pass."""
+        """The part that a graph captures. Only `finish` may read the result, before the next pass."""
 
     def finish(self, held: Output, batch: Batch, want: ReturnLogits) -> Output:
-        """`body` may have been given more rows and columns than this batch has, with no tokens."""
+        """Makes the `Output` for `batch`. `held` comes from `body`, and may be padded beyond `batch`."""

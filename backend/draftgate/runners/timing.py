@@ -1,6 +1,6 @@
-"""Times single passes of a model, launched as a round launches them.
+"""Times single forward passes, launched as a round launches them.
 
-These overwrite the caches behind the scheduler's back, so no prefix may be cached at the time.
+The passes overwrite the KV cache without telling the scheduler, so no prefix may be cached at the time.
 """
 
 import time
@@ -14,11 +14,11 @@ from draftgate.base.arrays import Arrays, on_device
 from draftgate.runners.pages import PassBounds
 from draftgate.runners.protocol import Batch, ReturnLogits, Runner
 
-_FLAT_UNTIL = 3  # a curve is followed until a pass costs so many times the smallest one
+_FLAT_UNTIL = 3  # stop measuring once a pass takes this many times the smallest one's time
 
 
 class CostCurve:
-    """The seconds that a pass takes, by its size."""
+    """The seconds that a pass takes by its number of tokens, interpolated between measurements."""
 
     def __init__(self, measured: dict[int, float]) -> None:
         sizes = sorted(measured)
@@ -26,7 +26,7 @@ class CostCurve:
         self._seconds = np.interp(range(sizes[-1] + 1), sizes, seconds).tolist()
 
     def __call__(self, size: int) -> float:
-        """Past the largest that was measured, a pass is bound by compute and grows in proportion."""
+        """Beyond the largest measured size a pass is compute-bound, so its time grows in proportion."""
         largest = len(self._seconds) - 1
         return self._seconds[min(size, largest)] * max(1, size / largest)
 
@@ -40,7 +40,7 @@ def seconds_of(work: Callable[[], object], device: torch.device) -> float:
 
 
 def pass_arrays(runner: Runner, rows: int, start: int, width: int, length: int) -> Arrays | None:
-    """A `Batch` of rows with room for `length` tokens each, or None if the cache cannot hold it."""
+    """The arrays of a `Batch` whose rows have room for `length` tokens, or None if they do not fit."""
     capacity = runner.capacity
     pages = capacity.pages_for(length)
     if length > capacity.context or rows * pages > capacity.pages:
@@ -60,7 +60,7 @@ def one_pass(runner: Runner, want: ReturnLogits, arrays: Arrays) -> Callable[[],
 
 @torch.inference_mode()
 def measure_curve(runner: Runner, want: ReturnLogits, sizes: list[tuple[int, int]]) -> CostCurve:
-    """By tokens, from these (rows, width) in ascending order."""
+    """Times passes of these (rows, width) sizes, which must be in ascending order."""
     passes: dict[int, Callable[[], object]] = {}
     times: dict[int, float] = {}
     for rows, width in sizes:
@@ -69,11 +69,11 @@ def measure_curve(runner: Runner, want: ReturnLogits, sizes: list[tuple[int, int
             break
         work = passes[rows * width] = one_pass(runner, want, arrays)
         if runner.device.type == "cuda":
-            seconds_of(work, runner.device)  # cuBLAS chooses its kernel for the head
+            seconds_of(work, runner.device)  # a warm-up, in which cuBLAS chooses its kernels
         times[rows * width] = seconds_of(work, runner.device)
         if times[rows * width] > _FLAT_UNTIL * times[1]:
             break
-    # In turns, so that a slow spell of the machine does not bend the curve.
+    # Repeat the sizes in turns, so that a slow moment on the machine does not distort the curve.
     for size, work in [*passes.items()] * 2:
         times[size] = min(times[size], seconds_of(work, runner.device))
     return CostCurve(times)
@@ -81,7 +81,7 @@ def measure_curve(runner: Runner, want: ReturnLogits, sizes: list[tuple[int, int
 
 @torch.inference_mode()
 def measure_prefill(runner: Runner, chunk_tokens: int) -> float:
-    """Seconds for each token."""
+    """Returns the seconds that prefill takes for each token."""
     width = min(chunk_tokens, runner.capacity.context, 256 if runner.device.type == "cuda" else 64)
     arrays = pass_arrays(runner, 1, 0, width, width)
     assert arrays is not None, "a cache holds one whole context"

@@ -1,4 +1,4 @@
-"""Loads a pair into torch runners, and gives their caches the memory that is left."""
+"""Loads the draft and the target into torch runners, and gives their KV caches the remaining memory."""
 
 import ctypes
 from dataclasses import dataclass
@@ -29,7 +29,7 @@ from draftgate.runners.parallel import ParallelRunner, WorkerRanks, rank_device,
 from draftgate.runners.protocol import ReturnLogits
 from draftgate.runners.torch_runner import Network, TorchRunner
 
-_REHEARSAL_TOKENS = 2 * PAGE_SIZE  # for the widest row that a graph is tried on
+_REHEARSAL_TOKENS = 2 * PAGE_SIZE  # enough for the widest row that a graph is tested on
 
 
 class _Loaded(NamedTuple):
@@ -39,8 +39,8 @@ class _Loaded(NamedTuple):
     ops: Ops
     context: int
     embedding: Tensor
-    capturable: bool = True  # transformers' code reads values back, which no graph can hold
-    head: HeadWeights | None = None  # if set, it makes a new network for each size of cache
+    capturable: bool = True  # False for transformers' code, which reads values back to the host
+    head: HeadWeights | None = None  # a draft head, which makes a network for each cache size
     state_values_per_token: int = 0
 
     @property
@@ -118,7 +118,7 @@ class _Loader:
         if choice.runner == "native":
             decoder, ops = self._native(checkpoint, is_draft, int8)
             return _Loaded(decoder, ops, context, decoder.embedding)
-        from draftgate.runners.transformers_runner import load_network  # which takes seconds
+        from draftgate.runners.transformers_runner import load_network  # a slow import
 
         gpu_kernels = uses_gpu_kernels(options)
         network, ops = load_network(checkpoint, job, context, self.kernels, gpu_kernels, int8)
@@ -133,7 +133,7 @@ class _Loader:
         decoder = Decoder.load(checkpoint, self.device, self.dtype, on_layer)
         if not uses_gpu_kernels(options):
             return decoder, PlainOps(shape.norm_eps)
-        # A draft step waits on its launches. The target's waits on memory, where cuBLAS is hard to beat.
+        # Folding helps a draft step, which is bound by launches. The target is bound by memory bandwidth.
         race = capture_on(self.device) if is_draft else None
         return decoder, choose_ops(decoder, job.fallbacks, options.experimental_kernels, race)
 
@@ -172,7 +172,7 @@ def _cache_size(job: LoadJob, room: int, context: int) -> int:
 
 
 def check_quantization(options: ModelOptions, report: Report) -> None:
-    """Raises SetupError, before any download, if what is asked for cannot be had here."""
+    """Raises SetupError, before any download, if int8 is asked for and cannot run here."""
     asked = [name for name, kind in options.quantization.items() if kind == "int8"]
     if not asked:
         return

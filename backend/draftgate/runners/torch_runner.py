@@ -1,4 +1,4 @@
-"""A network over a paged KV cache, in torch."""
+"""The torch runner: it owns a paged KV cache, flattens each batch, and runs a network over it."""
 
 from collections.abc import Mapping
 from typing import Any, Protocol
@@ -15,7 +15,7 @@ from draftgate.runners.protocol import Batch, Output, ReturnLogits
 
 
 class Network(Protocol):
-    """Our decoder, which describes these; one of transformers' models; or a draft head."""
+    """A model's layers: `Decoder`, which documents these members, a transformers model or a draft head."""
 
     @property
     def like(self) -> Tensor: ...
@@ -29,7 +29,7 @@ class Network(Protocol):
     def rope_table(self, length: int, /) -> Tensor: ...
 
     def new_cache(self, ops: Ops, cells: int, /) -> Any:
-        """For each layer, [2 kv_heads, cells, ...]."""
+        """Allocates a KV cache of `cells` tokens. Each layer's is [2 kv_heads, cells, ...]."""
 
     def __call__(
         self,
@@ -43,12 +43,12 @@ class Network(Protocol):
 
 
 class StateSink(Protocol):
-    """Is shown some layers' inputs for every token that enters the cache."""
+    """Receives the hidden states at the layers `taps`, for every token that enters the cache."""
 
     taps: tuple[int, ...]
 
     def keep(self, cells: Tensor, tapped: Mapping[int, Tensor]) -> None:
-        """cells: [tokens]; tapped: each [tokens, hidden]."""
+        """cells: [tokens], where each token is cached; tapped: by layer, each [tokens, hidden]."""
 
 
 class TorchRunner:
@@ -97,7 +97,7 @@ class TorchRunner:
         return Output(_by_row(logits, batch), None if tapped is None else _by_row(tapped, batch))
 
     def body(self, batch: Batch, want: ReturnLogits) -> Output:
-        """The head's input stands in the place of the logits."""
+        """Runs the layers on the padded batch. The result's `logits` are the final hidden states."""
         rows, layout = len(batch.tokens), self._lay_out(batch, padded=True)
         wanted = (
             _last_tokens(layout) if want is ReturnLogits.LAST and layout.width > 1 else EVERY_TOKEN
@@ -138,8 +138,9 @@ def _last_tokens(layout: BatchLayout) -> Tensor:
 
 
 def _with_prefill_rows(batch: Batch) -> Batch:
-    """Its prefill's rows, and then its own. A layer writes the cache for all before any reads it,
-    so one sequence may be in both."""
+    """Stacks the prefill's rows above the batch's own. One sequence may be in both, because a layer
+    writes every row's keys before any row attends.
+    """
     first = batch.prefill
     if first is None:
         return batch
@@ -157,7 +158,7 @@ def _with_prefill_rows(batch: Batch) -> Batch:
 
 
 def _by_row(flat: Tensor, batch: Batch) -> Tensor:
-    """flat: [tokens, size], with or without the padding. Returns [rows, width, size]."""
+    """flat: [tokens, size], with or without padding. Returns it padded, as [rows, width, size]."""
     rows, width = batch.tokens.shape
     if len(flat) == rows * width:
         return flat.unflatten(0, (rows, width))

@@ -1,4 +1,4 @@
-"""Loads one of transformers' models, and shows that our cache gives it its own logits."""
+"""Loads a transformers model, and checks that it gives the same logits over our paged cache."""
 
 import ctypes
 from typing import Any
@@ -21,7 +21,7 @@ from draftgate.runners.protocol import Batch, Output, ReturnLogits
 from draftgate.runners.torch_runner import TorchRunner
 
 _EXACT_TOLERANCE, _ROUNDED_TOLERANCE = 0.002, 0.2
-_NO_NORMS = 0.0  # the model does its own, so only attention is asked of the operators
+_NO_NORMS = 0.0  # a dummy epsilon: the model does its own norms, and uses `Ops` only to attend
 
 
 def load_network(
@@ -66,17 +66,17 @@ def load_network(
 def _check(
     network: TransformersNetwork, ops: Ops, expected: Tensor, vocab_size: int, tolerance: float
 ) -> None:
-    """expected: [positions, head rows]. It tries cached steps, and then two rows in one pass."""
+    """expected: [positions, head rows]. Checks cached steps, and then two rows in one pass."""
     runner = TorchRunner(network, ops, 4 * PAGE_SIZE, PROBE_LENGTH)
     for probe in (run_probe, expected_probe):
         errors = relative_errors(probe(runner, vocab_size).logits.float().cpu(), expected.cpu())
-        # Rounding may send a token to another expert. A fault shows at more than one position.
+        # Ignore the worst position, where rounding may have changed the expert. A real fault affects more.
         if (error := float(errors.sort().values[-2])) > tolerance:
             raise SetupError(f"its logits are {error:.1%} away from those of its own attention")
 
 
 class _Uncached:
-    """As much of a runner as `expected_probe` needs."""
+    """A transformers model with its own attention, as the runner that `expected_probe` needs."""
 
     capturable = mixes_prefill = False
     capacity = CacheCapacity(PROBE_LENGTH, 2, PROBE_LENGTH)

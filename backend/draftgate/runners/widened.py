@@ -1,4 +1,4 @@
-"""A draft whose vocabulary ends before the target's, as when a fine-tune has added tokens."""
+"""Adapts a draft whose vocabulary is smaller than the target's, as when a fine-tune has added tokens."""
 
 from dataclasses import replace
 
@@ -9,7 +9,7 @@ from draftgate.runners.protocol import Batch, Output, ReturnLogits, Runner
 
 
 class WidenedRunner:
-    """It never drafts the ids that it lacks, and reads each of them as its own last id."""
+    """Gives the ids that the draft lacks a very low logit, and feeds them in as its last id."""
 
     mixes_prefill = False
 

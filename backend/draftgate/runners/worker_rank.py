@@ -1,4 +1,4 @@
-"""A rank other than 0: it repeats every pass of the target on its own share. See `parallel.py`."""
+"""A tensor-parallel rank other than 0, which repeats each pass on its own shard. See `parallel.py`."""
 
 import json
 import os
@@ -22,7 +22,7 @@ from draftgate.runners.protocol import Batch, ReturnLogits
 
 @torch.inference_mode()
 def serve(model: str, device_name: str, dtype: str, rank: int, ranks: int, fused: bool) -> None:
-    # Rank 0 reads one line. What a library prints after it would fill the pipe, and stall every rank.
+    # Rank 0 reads only one line. Anything a library printed later would fill the pipe and stall all ranks.
     answers = os.fdopen(os.dup(sys.stdout.fileno()), "w", buffering=1)
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     try:
@@ -38,7 +38,7 @@ def serve(model: str, device_name: str, dtype: str, rank: int, ranks: int, fused
     print("ready", file=answers)
     messages = map(json.loads, sys.stdin)
     if plan := next(messages, None):
-        # Only rank 0 needs logits, but what it wants decides which tokens enter the last sums.
+        # Only rank 0 computes logits, but `want` also decides which tokens enter the last all-reduces.
         headless = replace(decoder, head=lambda states: states)
         runner = rank_runner(headless, ops, rank, GroupPlan(**plan))
         for want, *lists in messages:

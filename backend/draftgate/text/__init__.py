@@ -1,1 +1,1 @@
-"""Between text and tokens: chat rendering, detokenizing, and phrases in a stream."""
+"""Converts between text and tokens: chat templates, detokenizing, tool-call parsing and grammars."""

@@ -1,4 +1,4 @@
-"""Keeps phrases out of an answer, however the model would cut them into tokens."""
+"""Keeps banned phrases out of an answer, however the model would split them into tokens."""
 
 import copy
 from collections import defaultdict
@@ -37,14 +37,14 @@ class BadWords:
         return reduce(or_, map(self._starting_with, endings), self._always)
 
     def take(self, token: int) -> bool:
-        """Returns whether the answer is still clean."""
+        """Advances past a committed token. Returns False if the token completed a banned phrase."""
         text = self._tail + self._index.pieces[token]
         self._tail = text[-self._longest :]
         return not any(each in text for each in self._phrases)
 
 
 def _beginnings(phrases: set[bytes], index: PieceIndex) -> dict[bytes, tuple[bytes, ...]]:
-    """For each ending of a phrase that some token starts with, the texts that it would complete."""
+    """Maps each suffix of a phrase that some token starts with to the prefixes that it completes."""
     beginnings = defaultdict[bytes, tuple[bytes, ...]](tuple)
     for phrase in phrases:
         for cut in range(max(1, len(phrase) - index.longest), len(phrase)):

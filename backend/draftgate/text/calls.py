@@ -1,4 +1,4 @@
-"""Reads what follows a tool call's opener, a character at a time."""
+"""An incremental parser for the text after a tool call's opener. It reads a character at a time."""
 
 import json
 import re
@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple, TypeVar
 from draftgate.text.dialects import Dialect
 
 T = TypeVar("T")
-Reading = Generator[None, str, T]  # is sent each character
+Reading = Generator[None, str, T]  # a parser that is sent one character at a time, and returns a T
 
 _ARGUMENTS = ("arguments", "parameters")
 _BARE_KEYS = ("name", "type", "id", *_ARGUMENTS)
@@ -18,7 +18,7 @@ _OUTSIDE_STRINGS = re.compile(r'[\w\s{}\[\]",:.+-]')
 
 class Event(NamedTuple):
     kind: Literal["text", "reasoning", "call", "arguments"]
-    text: str  # for a call, its name. Arguments belong to the latest call
+    text: str  # a `call` holds the function's name; `arguments` continue the latest call
 
 
 class _NoCallError(Exception):
@@ -26,7 +26,7 @@ class _NoCallError(Exception):
 
 
 class CallReader:
-    """A call is announced once its name is known and its arguments begin. They follow as they come."""
+    """Emits a `call` event once the name is known and the arguments begin, then streams those."""
 
     def __init__(self, dialect: Dialect, bare: bool, emit: Callable[[Event], None]) -> None:
         self._dialect, self._bare, self._emit = dialect, bare, emit
@@ -36,7 +36,7 @@ class CallReader:
         next(self._reading)
 
     def push(self, character: str) -> bool:
-        """Returns whether there is more to read."""
+        """Reads one character. Returns False once the calls have ended, or proved not to be calls."""
         try:
             self._reading.send(character)
         except _NoCallError:
@@ -106,7 +106,7 @@ class CallReader:
         parts: list[str] = []
         yield from self._value(character, parts.append)
         try:
-            # A lone surrogate could not be sent on.
+            # Replace any lone surrogate, which could not be sent to the client as UTF-8.
             return str(json.loads("".join(parts), strict=False)).encode(errors="replace").decode()
         except ValueError:
             raise _NoCallError from None
@@ -114,9 +114,9 @@ class CallReader:
     def _value(
         self, character: str, take: Callable[[str], None], reported: bool = False
     ) -> Reading[str]:
-        """Only its extent is found. A number or a word ends at the next character, which is returned.
-
-        Arguments that a client is being `reported` run on through any fault, short of the call's closer.
+        """Passes a JSON value's characters to `take`. Returns the character after a number or word.
+        Arguments that are being `reported` to a client continue past invalid JSON, up to the call's
+        closer.
         """
         if character not in '"[{':
             while _NAME.match(character) or character == "+":

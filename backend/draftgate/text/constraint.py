@@ -1,4 +1,4 @@
-"""Which tokens may come next in one answer: the one seam between the engine and grammars or bans."""
+"""Which tokens may come next in one answer. The engine sees grammars and bad words only through this."""
 
 import time
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from draftgate.text.bad_words import BadWords
 from draftgate.text.bitmask import Bitmask, bitmask_of, every_token
 from draftgate.text.grammar import Grammar
 
-# Masks are made on the engine's thread, so every request waits for them. A usual one takes 1 ms.
+# Masks are made on the engine's thread, so all requests wait for them. A typical one takes 1 ms.
 SECONDS_A_TOKEN, SECONDS_IN_HAND = 0.025, 1.0
 
 
@@ -25,16 +25,16 @@ class Constraint:
         self._grammar, self._bad_words = grammar, bad_words
         self._everything, self._ends = every_token(vocab_size), bitmask_of(end_ids, vocab_size)
         self._tokens_until_min = min_tokens
-        self.seconds = 0.0  # that the engine's thread has spent here
+        self.seconds = 0.0  # the time that the engine's thread has spent on this constraint
         self._overspent = 0.0
 
     @property
     def complete(self) -> bool:
-        """The grammar allows nothing more."""
+        """Whether the grammar has ended, and allows no further token."""
         return bool(self._grammar and self._grammar.complete)
 
     def mask(self, drafts: list[int]) -> Bitmask:
-        """For the token after these drafts. At a dead end it allows any, which `take` then refuses."""
+        """The tokens allowed after these drafts. At a dead end it allows all, and `take` then raises."""
         with self._timed():
             allowed = self._grammar.mask(drafts) if self._grammar else self._everything
             if self._bad_words:
@@ -44,17 +44,17 @@ class Constraint:
             return allowed if allowed.any() else self._everything
 
     def forced(self) -> list[int]:
-        """The next tokens, as far as the grammar leaves no choice."""
+        """The run of next tokens for which the grammar leaves no choice."""
         with self._timed():
             return self._grammar.forced() if self._grammar else []
 
     def allows(self, drafts: list[int]) -> int:
-        """How many of these the grammar could take."""
+        """How many of these drafts, from the first, the grammar accepts."""
         with self._timed():
             return self._grammar.allows(drafts) if self._grammar else len(drafts)
 
     def take(self, token: int) -> None:
-        """Advance on a committed token. Raises RequestError at a dead end."""
+        """Advances past a committed token. Raises RequestError at a dead end, or if masks are too slow."""
         with self._timed():
             self._tokens_until_min -= 1
             fits = self._grammar is None or self._grammar.take(token)
@@ -71,4 +71,4 @@ class Constraint:
         began, worked = time.perf_counter(), time.thread_time()
         yield
         self.seconds += time.perf_counter() - began
-        self._overspent += time.thread_time() - worked  # a busy machine is not the request's fault
+        self._overspent += time.thread_time() - worked  # CPU time, so a busy machine is not counted

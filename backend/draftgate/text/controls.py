@@ -1,7 +1,7 @@
-"""Keeps a chat's text from becoming control tokens, with which it could forge a turn.
+"""Keeps a client's text from being tokenized as control tokens, with which it could forge a turn.
 
-Every character that could begin a control token is masked in the client's text. Whatever control
-tokens the template then renders are its own, however it cuts and joins that text.
+Every character that could begin a control token is masked in the client's text. Any control token that
+the template then renders must be the template's own, however the template cuts and joins that text.
 """
 
 import re
@@ -25,7 +25,7 @@ class ControlTokenEscaper:
     def __init__(self, tokenizer: Any) -> None:
         template, added = template_source(tokenizer), tokenizer.added_tokens_decoder.values()
         special = {each.content for each in added if each.special}
-        # Other added tokens are words, unless their look, the template or a dialect says otherwise.
+        # Other added tokens count as control tokens only if they look like one, or the template uses them.
         plain = {each.content for each in added if not re.fullmatch(r"[\w\s]*", each.content)}
         spellings = special | {
             each for each in plain if each in template or each in _MARKERS or _BARRED.match(each)
@@ -35,11 +35,11 @@ class ControlTokenEscaper:
         self._false_roles = {each for each in words - _ROLES if each not in template}
         self._pattern = _any_of(spellings)
         self._initials = sorted({each[0] for each in spellings})
-        # A model's earlier answers come back with its own markup in them.
+        # Clients send a model's earlier answers back, with its thinking and tool-call markers in them.
         self._markup = _any_of(_MARKERS - special)
 
     def pieces(self, chat: Chat, render: Callable[[Chat], str]) -> list[str]:
-        """The rendered chat, cut inside every spelling that is not the template's."""
+        """Renders the chat, and splits it inside each control token that came from the client."""
         if false := self._false_roles & {turn["role"] for turn in chat[0]}:
             raise RequestError("messages", f"the role {quoted(min(false))} spells a control token")
         text, written = render(chat), set(repr(chat))

@@ -1,4 +1,4 @@
-"""How each family of models writes its thinking and its tool calls. To add one, list it here."""
+"""Dialects: how each model family marks its thinking and its tool calls."""
 
 import json
 import re
@@ -10,14 +10,14 @@ from typing import Any
 @dataclass(frozen=True)
 class Dialect:
     name: str
-    sign: str  # a pattern that finds it in a chat template
-    opener: str  # of a call, or of a list of calls
+    sign: str  # a regular expression that recognises the dialect in a chat template
+    opener: str  # the marker that opens a call, or a list of calls
     closer: str = ""
     bare: bool = False  # an answer that is a JSON call needs no opener
     # What may stand between a call's name and its arguments, where the name is not inside the JSON.
     separators: tuple[str, ...] = ()
     thinking: tuple[str, str] = ("<think>", "</think>")
-    arguments: str = "arguments"  # their key in a call
+    arguments: str = "arguments"  # the JSON key of a call's arguments
 
     @property
     def openers(self) -> tuple[str, ...]:
@@ -29,7 +29,7 @@ class Dialect:
 
     @cached_property
     def first_characters(self) -> frozenset[str]:
-        """Those that can begin a marker or a call."""
+        """The characters that can begin a marker or a call."""
         return frozenset(each[0] for each in (*self.markers, *self.openers))
 
     def spell_call(self, name: Any, arguments: Any) -> str:
@@ -37,7 +37,7 @@ class Dialect:
         return call if self.bare else f"{self.opener}[{call}]{self.closer}"
 
     def may_open_a_call(self, text: str) -> bool:
-        """For one token's text, whatever came before it."""
+        """Whether a token with this text contains an opener, or ends with the start of one."""
         return any(
             opener in text or text.endswith(tuple(opener[:end] for end in range(1, len(opener))))
             for opener in self.openers
@@ -64,7 +64,7 @@ _ALL = (
     ),
 )
 DIALECTS = {each.name: each for each in _ALL}
-# The template takes tools, in a form that is none of the above. Its calls cannot be found.
+# For a template that takes tools in none of these forms. Such a model's calls cannot be recognised.
 UNKNOWN = replace(HERMES, name="unknown")
 _QUESTION = "Which way is north?"
 
@@ -86,13 +86,13 @@ def dialect_of(template: str, name: str = "auto") -> Dialect:
 
 
 def generation_prompt_of(tokenizer: Any, dialect: Dialect) -> str:
-    """It finds where a turn begins, in a template whose markers are not special tokens."""
+    """The text that the template puts between a user's message and the answer, before any thought."""
     if not tokenizer.chat_template:
         return ""
     chat = [{"role": "user", "content": _QUESTION}]
     try:
         text = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
-    except Exception:  # a template may raise anything, and requests will hear of it
+    except Exception:  # a template may raise anything; each request will report the error
         return ""
     after = text.partition(_QUESTION)[2]
     return after.partition(dialect.thinking[0])[0].strip()

@@ -1,4 +1,4 @@
-"""An answer as text, reasoning and tool calls. The guard and every port go by this one reading."""
+"""Parses an answer into text, reasoning and tool calls. The guard and all ports use this one parser."""
 
 from collections import deque
 from itertools import groupby, takewhile
@@ -8,36 +8,35 @@ from draftgate.text.calls import CallReader, Event
 from draftgate.text.dialects import Dialect
 from draftgate.text.streaming import Vocabulary
 
-_PREFIX_CHARACTERS = 256  # of the prompt that are read, for each answer
+_PREFIX_CHARACTERS = 256  # the most characters of the prompt that each answer's parser reads
 
 
 class AnswerParser:
-    """What it yields depends on the characters alone, and never on how they were cut into pieces."""
+    """An incremental parser. Its events depend on the text, and never on how the text was chunked."""
 
     def __init__(self, dialect: Dialect, report_calls: bool, answer_prefix: str = "") -> None:
-        """`answer_prefix` is the prompt's part of this turn. Without `report_calls`, calls are text."""
+        """`answer_prefix` comes from `answer_prefix_of`. Without `report_calls`, calls stay text."""
         self._dialect, self._report_calls = dialect, False
         self._events: list[Event] = []
-        self._held = ""  # what may be the start of a marker
-        self._blank: list[str] = []  # white space before anything else, which a marker would void
-        self._fresh = True  # there has been only white space since the start, a thought or a call
-        self._trimming = False  # and it is dropped
+        self._held = ""  # text that is withheld because it may be the start of a marker
+        self._blank: list[str] = []  # leading white space, which is dropped if a marker follows
+        self._fresh = True  # only white space has come since the start, a thought or a call
+        self._trimming = False  # that white space is to be dropped
         self._reader: CallReader | None = None
-        self._call_text: list[str] | None = None  # kept in case it is no call; None if not told
+        self._call_text: list[str] | None = None  # a reported call's text, in case it is no call
         self._unclosed = self._drops_closer = False
-        self._mid_text_thought = (
-            False  # inside a thought that began in the middle of prose, and so is text
-        )
-        self._prompt_held = 0  # held characters that are the prompt's, and so never yielded
+        self._mid_text_thought = False  # inside a thought that began mid-answer, which stays text
+        self._prompt_held = 0  # withheld characters from the prompt, which are never emitted
         self.calls_ended = 0
-        self.answering = False  # it has said something outside a thought
+        self.answering = False  # the answer has text or a call outside a thought
 
         begin, end = dialect.thinking
         self.thinking = answer_prefix.rfind(begin) > answer_prefix.rfind(end)
         self._trimming = self.thinking and not answer_prefix.rpartition(begin)[2].strip()
         answer_prefix = answer_prefix.rpartition(begin if self.thinking else end)[2]
         called, first = answer_prefix.rfind(dialect.opener), len(answer_prefix) - _PREFIX_CHARACTERS
-        if 0 <= called < first and not self.thinking:  # too long to follow, and so taken to be open
+        # Too far back to parse: assume that it is open.
+        if 0 <= called < first and not self.thinking:
             self._unclosed = not dialect.closer or dialect.closer not in answer_prefix[called:]
         self.push(answer_prefix[max(0, called, first) :])
         self._report_calls, self._prompt_held, self._blank = report_calls, len(self._held), []
@@ -45,15 +44,16 @@ class AnswerParser:
 
     @property
     def in_call(self) -> bool:
-        """From an opener's first character on. One that no call follows holds until its closer."""
+        """True from an opener's first character until the call ends, or else until the closer."""
         held = self._held
         answer_prefix = held and not self.thinking and self._dialect.opener.startswith(held)
         return bool(self._reader or self._unclosed or answer_prefix)
 
     @property
     def in_prose(self) -> bool:
-        """It is well into a thought or an answer. Text without any of the dialect's
-        `first_characters` then changes nothing in it."""
+        """True in the middle of plain text or a thought. The parser's state then changes only on one of
+        the dialect's `first_characters`.
+        """
         settled = self.answering or self.thinking
         return settled and not (self._reader or self._held or self._fresh or self._prompt_held)
 
@@ -112,7 +112,7 @@ class AnswerParser:
 
     def _begin_call(self, opener: str) -> None:
         bare = opener != self._dialect.opener
-        # JSON in the middle of prose is a quotation. It is guarded, but nobody is told to run it.
+        # JSON in the middle of prose is a quotation. It is verified strictly, but not reported as a call.
         reported = self._report_calls and not self._mid_text_thought and (self._fresh or not bare)
         self._call_text = [opener] if reported else None
         self._reader = CallReader(self._dialect, bare, self._events.append if reported else _ignore)
@@ -170,7 +170,7 @@ def _ignore(event: Event) -> None:
 
 
 def joined(events: list[Event]) -> list[Event]:
-    """With each run of text, of reasoning or of arguments as one."""
+    """Merges each run of text, reasoning or arguments events into one event."""
     result: list[Event] = []
     for kind, group in groupby(events, attrgetter("kind")):
         run = list(group)
@@ -179,7 +179,7 @@ def joined(events: list[Event]) -> list[Event]:
 
 
 def answer_prefix_of(prompt: list[int], vocabulary: Vocabulary) -> str:
-    """The text of a prompt's last turn, where a template or a client may have begun the answer."""
+    """The start of the answer that the prompt already holds, such as a template's `<think>`."""
     markers = vocabulary.marker_tokens
 
     def in_turn(token: int) -> bool:
@@ -196,15 +196,15 @@ def answer_prefix_of(prompt: list[int], vocabulary: Vocabulary) -> str:
 
 
 class ClientParser:
-    """A parser for the client, who sees the text only once no stop word can claim it."""
+    """Parses the text that the client sees, which lags while a stop word might still match."""
 
     def __init__(self, parser: AnswerParser) -> None:
         self._parser = parser
         self._shown = 0  # characters
-        self._markers: deque[tuple[int, str]] = deque()  # special tokens, by the text before them
+        self._markers: deque[tuple[int, str]] = deque()  # (characters before it, special token)
 
     def mark(self, marker: str, held: int) -> None:
-        """A marker that is not in the text, after so many characters that have not been pushed."""
+        """Queues a marker that the text omits, to be parsed after the next `held` characters."""
         self._markers.append((self._shown + held, marker))
 
     def push(self, text: str) -> list[Event]:

@@ -1,4 +1,4 @@
-"""Grammars over a model's tokens, by llguidance."""
+"""Compiles grammars with llguidance, and tracks each answer's state in its grammar."""
 
 from typing import Any, Self
 
@@ -14,7 +14,7 @@ _MAX_BRANCHES = 4096  # the parser's items at one place; an optional property ta
 _MAX_FORCED_BYTES = 200_000  # over all of a request's answers, each of which parses them
 # A lexer state takes about 2 kB. A request's answers share them, down to what a usual schema needs.
 _LEXER_STATES, _LEAST_LEXER_STATES = 250_000, 8192
-# llguidance's words for each of its limits, and ours.
+# Maps llguidance's error text for each of its limits to our message.
 _CAUSES = {
     "NoExtensionBias": "no text fits it",
     "Current row has": f"more than {_MAX_BRANCHES} alternatives could come next at one place",
@@ -30,7 +30,7 @@ _CAUSES = {
 
 
 class GrammarCompiler:
-    """Making one takes about a second for 100,000 tokens."""
+    """Compiles grammars for one vocabulary. Building it takes about a second for 100,000 tokens."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         require_extra("engine", "llguidance")
@@ -42,9 +42,9 @@ class GrammarCompiler:
         )
 
     def compile(self, source: str, field: str, answers: int = 1) -> "Grammar":
-        """`source` is in llguidance's own format. Raises RequestError, which blames `field`.
+        """`source` is in llguidance's own format. Raises RequestError, which names `field`.
 
-        Each of the request's `answers` will hold a copy, so they share its limits.
+        Each of the request's `answers` will hold a copy of the grammar, so they share its limits.
         """
         from llguidance import LLMatcher, LLParserLimits
 
@@ -70,14 +70,14 @@ class GrammarCompiler:
 
 
 class Grammar:
-    """One answer's place in a grammar. It follows drafts ahead of that place, and rolls them back."""
+    """One answer's state in a grammar. It can advance through drafts, and roll them back."""
 
     def __init__(self, matcher: Any, vocabulary: Vocabulary, field: str) -> None:
         self._matcher, self._vocabulary, self._field = matcher, vocabulary, field
         self._ahead: list[int] = []
-        self._forced: list[int] = []  # kept, since finding a long run again would cost its length
+        self._forced: list[int] = []  # cached, since recomputing it costs its length each time
         self._everything = every_token(vocabulary.size)
-        # A single token, so that nothing is drafted for slots that the answer will never reach.
+        # Past the grammar's end only one token is allowed, so that no draft step is spent there.
         self._past_the_end = bitmask_of([min(vocabulary.eos_ids, default=0)], vocabulary.size)
 
     @property
@@ -100,7 +100,7 @@ class Grammar:
         return self._forced
 
     def allows(self, drafts: list[int]) -> int:
-        """How many of these fit, in their order."""
+        """Advances through the drafts that fit the grammar, and returns how many did."""
         matcher, ahead = self._matcher, self._ahead
         pairs = enumerate(zip(ahead, drafts, strict=False))
         kept = next((at for at, (old, new) in pairs if old != new), min(len(ahead), len(drafts)))
@@ -114,7 +114,7 @@ class Grammar:
         return len(ahead)
 
     def take(self, token: int) -> bool:
-        """Returns whether it fits."""
+        """Advances past a committed token. Returns False if the grammar does not allow it."""
         if self._ahead[:1] != [token] and not self.allows([token]):
             return False
         del self._ahead[0]
@@ -123,7 +123,7 @@ class Grammar:
 
     def failure(self) -> RequestError:
         first, *rest = self._matcher.get_error().split("\n")
-        # The rest quotes the source, but for a regex one line of it has the reason.
+        # The other lines quote the source, but for a regex one of them gives the reason.
         reasons = [each.removeprefix("error:") for each in rest if each.startswith("error:")]
         cause = "".join([first, *reasons]) or "NoExtensionBias"
         if known := next((ours for theirs, ours in _CAUSES.items() if theirs in cause), None):
@@ -144,7 +144,7 @@ class _Tokens:
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
-        # It needs an end token, so one is added past the model's own.
+        # llguidance needs an end token, so one is added after the model's own ids.
         special = vocabulary.special | {vocabulary.size: "<end>"}
         self.end_ids = sorted(vocabulary.eos_ids) or [vocabulary.size]
         self.eos_token_id, self.special_token_ids = self.end_ids[0], list(special)
@@ -153,7 +153,7 @@ class _Tokens:
             self.tokens[token] = spelling.encode()
 
     def __call__(self, forced: bytes) -> list[int]:
-        """The model's usual tokens for a text, unless they spell another: as for a control token."""
+        """Tokenizes forced text. If that would give a control token, uses plain tokens instead."""
         encode, text = self._vocabulary.encode, forced.decode()
         ids = encode(DUMMY_PREFIX + text)[len(encode(DUMMY_PREFIX)) :]
         if b"".join(self._vocabulary.pieces[each] for each in ids) == forced:

@@ -17,7 +17,7 @@ MAX_OPTIONAL_PROPERTIES = 500  # of one object; any of them may come next
 MAX_ALTERNATIVES = 2000  # at one place
 MAX_PATTERN_PAIRS = 100_000  # patternProperties are compared in pairs, again at each use
 MAX_EMBEDDED_SCHEMAS = 1024
-MAX_GBNF_WORK = 16_000_000  # its converter may read the whole grammar again for each rule
+MAX_GBNF_WORK = 16_000_000  # rules times characters; conversion may reread the grammar per rule
 
 _EMBEDDED_SCHEMA = re.compile(r"%json\b[^{]{0,1024}")
 
@@ -28,7 +28,7 @@ def check_schemas(field: str, schemas: list[Any]) -> None:
         required = {each for each in _member(schema, "required", list) if isinstance(each, str)}
         optional = len(_member(schema, "properties", dict).keys() - required)
         _check(field, optional, MAX_OPTIONAL_PROPERTIES, "optional properties in one object")
-        # The parser follows each of these by itself. An enum's plain values cost it nothing.
+        # The parser tracks each branch separately. An enum's plain values cost it nothing.
         branches = len(_member(schema, "anyOf", list)) + len(_member(schema, "oneOf", list))
         branches += sum(isinstance(each, dict | list) for each in _member(schema, "enum", list))
         _check(field, branches, MAX_ALTERNATIVES, "alternatives in one place")
@@ -61,7 +61,7 @@ def _check(field: str, count: int, most: int, things: str) -> None:
 
 
 def _objects(value: Any) -> Iterator[dict[str, Any]]:
-    """At any depth and under any key, since a `$ref` may point anywhere."""
+    """Yields every JSON object at any depth and under any key, since a `$ref` may point anywhere."""
     pending = [value]
     while pending:
         value = pending.pop()
@@ -73,6 +73,6 @@ def _objects(value: Any) -> Iterator[dict[str, Any]]:
 
 
 def _member(schema: dict[str, Any], keyword: str, kind: type) -> Any:
-    """Empty unless it has that type. A property may well be named like a keyword."""
+    """A keyword's value, or an empty one if its type is wrong: a property may have a keyword's name."""
     value = schema.get(keyword)
     return value if isinstance(value, kind) else kind()

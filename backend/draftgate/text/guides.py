@@ -1,4 +1,4 @@
-"""What a request asks of its answer's form, as one grammar: a thought, then calls or the answer."""
+"""Builds one grammar from a request's guide and tools: an optional thought, then calls or the answer."""
 
 import json
 import re
@@ -19,7 +19,7 @@ _ANY_OBJECT = {"type": "object"}
 _NO_ARGUMENTS = _ANY_OBJECT | {"additionalProperties": False}
 # With one layout the grammar forces more tokens, and a model cannot loop on white space.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-# Where nothing is forced, a model that is denied its line break may write an empty key instead.
+# Free-form JSON allows line breaks, since a model that is denied one may write an empty key instead.
 _FREE_LAYOUT = {"item_separator": ",", "key_separator": ":", "whitespace_pattern": r"[ \n]{1,40}"}
 _ANYTHING = "/(?s:.*)/"
 
@@ -34,13 +34,13 @@ class GuidedDecodingParams:
 
     @property
     def may_constrain(self) -> bool:
-        """Known without parsing anything."""
+        """Whether a grammar may be needed. This is cheap, since it parses nothing."""
         limits_calls = self.tools and (not self.parallel_calls or _STRICT_TOOL.search(self.tools))
         return bool(self.kind or self.tool_choice != "auto" or limits_calls)
 
     @property
     def field(self) -> str:
-        """The one to blame."""
+        """The request field to name in an error about the grammar."""
         return GUIDE if self.kind and self.tool_choice == "auto" else "tools"
 
     def check_size(self, most: int) -> None:
@@ -49,7 +49,7 @@ class GuidedDecodingParams:
                 raise TooLongError(name, f"must be at most {most} bytes to be enforced; got {size}")
 
     def grammar(self, vocabulary: Vocabulary, answer_prefix: str) -> str:
-        """In llguidance's format. `answer_prefix` is the prompt's part of this turn."""
+        """Returns the grammar in llguidance's format. See `answer_prefix_of` for `answer_prefix`."""
         tools, lark = self._chosen_tools(), _Lark(vocabulary)
         optional = self.tool_choice == "auto"
         bodies = [lark.embedded("answer", self._answer())] if self.kind and optional else []
@@ -97,7 +97,7 @@ class GuidedDecodingParams:
 def _as_lark(source: str) -> str:
     from llguidance.gbnf_to_lark import gbnf_to_lark, is_lark_syntax
 
-    # Its search takes quadratic time over blank lines, and holds up every other thread.
+    # Drop blank lines first: this check takes quadratic time on them, and blocks every other thread.
     if is_lark_syntax("\n".join(filter(str.strip, source.split("\n")))):
         check_lark(GUIDE, source)
         return source
@@ -109,7 +109,7 @@ def _as_lark(source: str) -> str:
 
 
 def _arguments(tool: Tool, optional: bool) -> dict[str, Any]:
-    """A tool that is not strict is never refused for a keyword that cannot be enforced."""
+    """The grammar of a tool's arguments. Unless the tool is strict, unenforceable keywords are skipped."""
     from llguidance import LLMatcher
 
     if optional and not tool.strict:
@@ -128,7 +128,7 @@ def _json_grammar(schema: dict[str, Any], lenient: bool = False) -> dict[str, An
 
 
 class _Lark:
-    """Gathers the rules, in llguidance's dialect of Lark. Each method returns an expression."""
+    """Collects rules in llguidance's variant of Lark. Most methods return an expression for a rule."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._dialect, self._thinks = vocabulary.dialect, vocabulary.thinks
@@ -177,7 +177,7 @@ class _Lark:
             return " | ".join(
                 f"{_literal(name)} {between} {each}" for name, each in arguments.items()
             )
-        # Cut as JSON's own grammar cuts it, or the lexer would commit to a call at the brace.
+        # Split the literals as the JSON grammar does, or the lexer would commit to a call at the brace.
         heads = (
             ["{", '"name"', ": ", _literal(name), ", ", _literal(dialect.arguments), ": "]
             for name in arguments
@@ -193,7 +193,7 @@ class _Lark:
         return f"GAP? (call | {listed}){closer}"
 
     def _up_to(self, name: str, text: str, marker: str) -> str:
-        """Text as far as the first such marker, and the marker."""
+        """An expression for `text` up to and including the first `marker`."""
         if marker in self._tokens:
             return f"{text}? {self._marker(marker)}"
         self._rules.append(f"{name}[lazy]: {text} {_literal(marker)}")

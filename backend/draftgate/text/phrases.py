@@ -5,15 +5,16 @@ from collections.abc import Iterable
 
 
 class PhraseMatcher:
-    """A set of phrases to look for. It never changes, so all the answers of a request share one."""
+    """A set of phrases to look for. It has no state, so all of a request's answers share one."""
 
     def __init__(self, phrases: Iterable[str]) -> None:
         self._sorted = sorted(set(phrases))
         self.first_characters = frozenset(phrase[0] for phrase in self._sorted)
 
     def scan(self, text: str) -> tuple[str, str, bool]:
-        """Returns the text that precedes any phrase, the ending that could still grow into one,
-        and whether one was completed."""
+        """Returns the text before any phrase, the suffix that may yet become a phrase, and whether a
+        phrase was found.
+        """
         if self.first_characters.isdisjoint(text):
             return text, "", False
         found = [(at + len(one), at) for one in self._sorted if (at := text.find(one)) >= 0]
@@ -24,7 +25,7 @@ class PhraseMatcher:
         return text[:cut], text[cut:], False
 
     def _partial_start(self, text: str) -> int:
-        """Where the longest ending of the text begins that is the start of a longer phrase."""
+        """The index of the text's longest suffix that is a proper prefix of some phrase."""
         phrases = self._sorted
         for at, character in enumerate(text):
             if character in self.first_characters:

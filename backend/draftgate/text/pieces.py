@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator
 from itertools import accumulate
 from typing import Any
 
-DUMMY_PREFIX = "\x02"  # encoded before a text, it takes the space that some tokenizers put first
+DUMMY_PREFIX = "\x02"  # put before a text, to absorb the space that some tokenizers prepend
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 _NEVER_IN_UTF8 = b"\xff"
 
 
 def token_bytes_reader(tokenizer: Any) -> Callable[[int], bytes]:
-    """For a `tokenizers.Tokenizer`. A special token has no bytes."""
+    """Returns a function from a `tokenizers.Tokenizer` id to its bytes. A special token has none."""
     from transformers.convert_slow_tokenizer import bytes_to_unicode
 
     byte_of = {character: byte for byte, character in bytes_to_unicode().items()}
@@ -23,7 +23,7 @@ def token_bytes_reader(tokenizer: Any) -> Callable[[int], bytes]:
 
     def spell(token: int) -> bytes:
         text = tokenizer.decode([*anchor, token])[skip:]
-        if "\ufffd" in text:  # a part of a character, which only the token's own name tells
+        if "\ufffd" in text:  # part of a character: only the token's name gives its bytes
             name = tokenizer.id_to_token(token)
             if byte := _BYTE_TOKEN.fullmatch(name):
                 return bytes.fromhex(byte[1])

@@ -1,4 +1,4 @@
-"""Text or a chat, to token ids."""
+"""Encodes a request's text or chat as token ids."""
 
 import inspect
 import json
@@ -20,14 +20,14 @@ from draftgate.text.turns import read_turns
 _TURN_OPTIONS = {"add_generation_prompt", "continue_final_message"}
 _USUAL_TOKEN_BYTES = 4
 _PART_CHARACTERS = 4096
-_CUT_TOKENS = 32  # more than cutting a text at one place can add
+_CUT_TOKENS = 32  # an upper bound on the tokens that splitting a text at one place can add
 
 
 class PromptEncoder:
     def __init__(
         self, tokenizer: Any, max_bytes: int, dialect: str = "auto", context: int | None = None
     ) -> None:
-        """With a `context`, a text that is far longer is refused before it is tokenized in full."""
+        """Given a `context` in tokens, a far longer text is refused before it is fully tokenized."""
         self._tokenizer, self._context = tokenizer, context
         self._template = template_source(tokenizer)
         self._dialect = dialect_of(self._template, dialect)
@@ -48,7 +48,7 @@ class PromptEncoder:
         chat_template_kwargs: str | None = None,
         usual_variables: Mapping[str, Any] | None = None,
     ) -> list[int]:
-        """The arguments are the Triton inputs of the same names, and the policy's template variables."""
+        """Takes the Triton inputs of the same names. `usual_variables` are the policy's defaults."""
         chat_parts = {"tools": tools, "chat_template_kwargs": chat_template_kwargs}
         if (text_input is None) == (messages is None):
             raise RequestError("text_input", "send either text_input or messages, and not both")
@@ -70,7 +70,7 @@ class PromptEncoder:
     def encode_question(
         self, question: str | Dialogue, variables: dict[str, Any] | None = None
     ) -> list[int]:
-        """As a chat, or as plain text for a model that has no template."""
+        """Encodes a question as a chat, or as plain text for a model that has no template."""
         dialogue = Dialogue.asking(question) if isinstance(question, str) else question
         if not self._tokenizer.chat_template:
             return self.encode(dialogue.text)
@@ -79,7 +79,7 @@ class PromptEncoder:
 
     @cached_property
     def _has_tool_role(self) -> bool:
-        """Many a template that knows nothing of tools writes out whatever role it is given."""
+        """Whether the template renders a `tool` turn. Many write out any role that they are given."""
         turns = [{"role": role, "content": "?"} for role in ("user", "assistant", "tool")]
         try:
             return "tool" in self._render([turns, None, {}])
@@ -100,7 +100,7 @@ class PromptEncoder:
         return ids
 
     def _check_could_fit(self, text: str) -> None:
-        """The engine makes the exact check."""
+        """Refuses a text that clearly exceeds the context. Admission makes the exact check."""
         context, least = self._context, 0
         if context is None or len(text.encode()) <= _USUAL_TOKEN_BYTES * context:
             return

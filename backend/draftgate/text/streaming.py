@@ -1,4 +1,4 @@
-"""Tokens to text as they arrive. Every call costs the same, however long the output has grown."""
+"""Incremental detokenization. Each token costs the same, however long the output has grown."""
 
 from codecs import utf_8_decode
 from collections.abc import Callable
@@ -18,13 +18,13 @@ class Vocabulary:
 
     size: int
     eos_ids: frozenset[int]
-    special: dict[int, str]  # tokens that are left out of the text, and how they are spelt
-    decode: Callable[[list[int]], str]  # leaves those out
+    special: dict[int, str]  # the special tokens, which are left out of the output, and their text
+    decode: Callable[[list[int]], str]  # skips special tokens
     dialect: Dialect = HERMES
     thinks: bool = False  # an answer may begin with a thought
     encode: Callable[[str], list[int]] = lambda text: []  # adds no special token
     spell: Callable[[int], bytes] | None = None  # a token's bytes, where `decode` alone loses some
-    generation_prompt: str = ""  # what its template writes between the user's text and the answer
+    generation_prompt: str = ""  # the template's text between a user's message and the answer
 
     def piece(self, token: int) -> bytes:
         return self.spell(token) if self.spell else self.decode([token]).encode()
@@ -37,7 +37,7 @@ class Vocabulary:
 
     @cached_property
     def special_or_eos(self) -> frozenset[int]:
-        """The tokens that mean more than their text."""
+        """The special tokens and the end-of-sequence tokens."""
         return self.eos_ids.union(self.special)
 
     @cached_property
@@ -50,7 +50,7 @@ class Vocabulary:
 
     @cached_property
     def marker_tokens(self) -> dict[int, str]:
-        """The special tokens that mean something in the dialect."""
+        """The special tokens that are the dialect's thinking or tool-call markers."""
         markers = self.dialect.markers
         return {token: text for token, text in self.special.items() if text in markers}
 
@@ -82,7 +82,7 @@ class Detokenizer:
         return text
 
     def peek(self, tokens: list[int]) -> tuple[str, bytes]:
-        """The text that these tokens would add once it has `started`, and the new `unfinished`."""
+        """Returns the text that these tokens would add, and the new `unfinished`. Needs `started`."""
         pieces = self._vocabulary.pieces
         data = self.unfinished + b"".join([pieces[token] for token in tokens])
         text, used = utf_8_decode(data, "replace", False)

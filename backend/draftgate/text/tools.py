@@ -1,4 +1,4 @@
-"""A request's tools, and how to tell a model of them when its chat template does not."""
+"""Parses a request's tools, and describes them to a model whose chat template does not."""
 
 import json
 from typing import Any, NamedTuple
@@ -18,7 +18,7 @@ class Tool(NamedTuple):
 
 
 def parse_tools(text: str | None) -> list[Turn]:
-    """As the client wrote them, for a chat template."""
+    """Returns the tools as the client wrote them, for a chat template."""
     entries = parse_objects("tools", text or "[]")
     if len(entries) > MAX_TOOLS:
         raise RequestError("tools", f"must be at most {MAX_TOOLS} tools; got {len(entries)}")
@@ -39,7 +39,7 @@ def read_tools(text: str) -> list[Tool]:
 def with_tools_described(
     turns: list[Turn], tools: list[Turn], dialect: Dialect, has_tool_role: bool
 ) -> list[Turn]:
-    """For a template that knows nothing of tools. A client that describes them itself is left to."""
+    """Describes the tools in the system turn, unless the client's own turns already name them all."""
     prompt = "\n".join(each["content"] for each in turns if each["role"] in ("system", "user"))
     if all(json.dumps(_function(each).get("name")) in prompt for each in tools):
         return turns
@@ -57,18 +57,18 @@ def with_tools_described(
 
 
 def _function(entry: Turn) -> Turn:
-    """A tool or a call may be given with or without OpenAI's wrapper."""
+    """Unwraps a tool or a call, which may come with or without OpenAI's `function` wrapper."""
     inner = entry.get("function")
     return inner if isinstance(inner, dict) else entry
 
 
 def calls_as_text(turn: Turn, dialect: Dialect) -> Turn:
-    """For a template that would leave a turn's calls out."""
+    """Writes a turn's tool calls into its content, for a template that would leave them out."""
     calls = [_function(each) for each in turn.get("tool_calls", [])]
     if not calls:
         return turn
     written = (dialect.spell_call(each.get("name"), each.get("arguments", {})) for each in calls)
-    # Shown a call that it made without thinking, SmolLM3 takes its next thought for the answer.
+    # Keep the thought: after a call that has none, SmolLM3 writes its next thought as the answer.
     reasoning = turn.get("reasoning_content")
     thought = f"\n{reasoning}\n".join(dialect.thinking) if reasoning else ""
     return {

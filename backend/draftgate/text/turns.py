@@ -1,4 +1,4 @@
-"""A chat's messages as clients send them, to the one form that templates expect."""
+"""Normalises the chat messages that clients send to the one form that templates expect."""
 
 import re
 from typing import Any
@@ -23,7 +23,7 @@ def read_turns(messages: str, knows_developer: bool) -> list[Turn]:
 
 
 def _turn(message: Turn, knows_developer: bool) -> Turn:
-    # A template asks whether a key is there, and so takes a null or an empty list for a call.
+    # Templates test whether a key is present, so they would take a null or an empty list for a call.
     turn = {key: value for key, value in message.items() if value not in (None, [])}
     role = turn.get("role")
     if not (isinstance(role, str) and _ROLE.fullmatch(role)):
@@ -49,7 +49,7 @@ def _text(content: Any) -> str:
 
 
 def _decode_arguments(function: Any) -> None:
-    """OpenAI's clients send them as text. Text that is not JSON is left as the model wrote it."""
+    """Parses a call's arguments, which OpenAI's clients send as text. Invalid JSON is left as it is."""
     if isinstance(function, dict) and isinstance(function.get("arguments"), str):
         try:
             function["arguments"] = parse_json("arguments", function["arguments"])

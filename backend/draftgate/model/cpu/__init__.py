@@ -1,1 +1,1 @@
-"""The tuned path on an x86-64 processor: our own kernels, on exact or int8 weights."""
+"""The fast path on x86-64 processors: our own C++ kernels, on exact or int8 weights."""

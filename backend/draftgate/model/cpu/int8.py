@@ -1,4 +1,4 @@
-"""Quantises a checkpoint once, on a built-in sample of text, and keeps the result on disk."""
+"""Quantises a checkpoint to int8, calibrating on a built-in text, and caches the result on disk."""
 
 import hashlib
 import logging
@@ -23,7 +23,7 @@ from draftgate.model.linear import Linear
 from draftgate.model.ops import PAGE_SIZE, BatchLayout, PlainOps
 from draftgate.model.weights import Weights, matrix_shapes
 
-QUANTIZER_VERSION = 1  # raise it whenever the same weights would be quantised differently
+QUANTIZER_VERSION = 1  # raise this when the same weights would be quantised differently
 
 _SAMPLE = Path(__file__).with_name("sample.txt")
 _MOST_SAMPLE_TOKENS = 320
@@ -41,7 +41,7 @@ class _Stamp(Header):
 
 
 def quantized_matrices(checkpoint: Checkpoint, take: Take) -> None:
-    """Hands each matrix to `take` as it is read or made, so that only one is in hand at a time."""
+    """Passes each int8 matrix to `take` as it is read or made, so only one is held at a time."""
     shapes = matrix_shapes(checkpoint.architecture)
     cached_matrices(checkpoint, shapes, partial(_quantize_all, checkpoint), take)
 
@@ -49,11 +49,11 @@ def quantized_matrices(checkpoint: Checkpoint, take: Take) -> None:
 def cached_matrices(
     checkpoint: Checkpoint, shapes: Shapes, quantize_all: Callable[[Take], None], take: Take
 ) -> None:
-    """`quantize_all` runs only if some are not on disk. Each is taken once."""
+    """Passes each matrix to `take` once. `quantize_all` runs only if some are not on disk."""
     if checkpoint.revision is None:
         quantize_all(take)
         return
-    # By name, so that new weights in the same place replace the old ones' result.
+    # The folder depends on the model's name, so that updated weights replace the old cache entry.
     place = hashlib.sha256(anchored_name(checkpoint.name).encode(errors="replace")).hexdigest()
     folder, stamp = cache_folder() / "int8" / place[:16], _Stamp(revision=checkpoint.revision)
     missing = set()
@@ -81,7 +81,7 @@ def cached_matrices(
 
 
 def _read(path: Path, stamp: _Stamp, shape: tuple[int, ...]) -> Int8Matrix | None:
-    """None if it is absent, damaged or outdated. The kernels trust these shapes."""
+    """Returns None if the file is absent, damaged or outdated. The kernels rely on this shape check."""
     try:
         found, tensors = read_tensors(path, _Stamp)
     except SetupError:
@@ -98,7 +98,7 @@ def _read(path: Path, stamp: _Stamp, shape: tuple[int, ...]) -> Int8Matrix | Non
 
 @torch.no_grad()
 def _quantize_all(checkpoint: Checkpoint, take: Take) -> None:
-    """One exact pass over the sample, in which each matrix is quantised as its inputs arrive."""
+    """Runs the calibration text through the exact model, and quantises each matrix on its inputs."""
     weights = Weights(checkpoint, torch.device("cpu"))
 
     def observed(name: str) -> tuple[Linear, int]:

@@ -1,4 +1,4 @@
-"""Compiles the kernels for this processor at their first use, and keeps the result."""
+"""Compiles the C++ kernels for this processor at their first use, and caches the shared library."""
 
 import ctypes
 import hashlib
@@ -23,8 +23,8 @@ _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 INSTRUCTION_SETS = {"avx2": _AVX2, "avx512": _AVX512, "avx512-vnni": (*_AVX512, "avx512vnni")}
 
 _SOURCES = Path(__file__).parent
-# A compiler that fuses a product with a sum in one place and not in another would round a row
-# differently from one batch to the next. OpenMP's threads are the ones that torch has started.
+# Automatic multiply-add fusion is off, because it could round a row differently from one batch to the next.
+# With -fopenmp, the kernels run on the threads that torch has already started.
 _FLAGS = ("-std=c++17", "-O2", "-ftree-vectorize", "-ffp-contract=off", "-fopenmp", "-fPIC")
 _SEAL_BYTES = 32
 _SIGNATURES = {
@@ -37,7 +37,7 @@ _log = logging.getLogger(__name__)
 
 
 def usable_instruction_sets() -> list[str]:
-    """The best comes last. Like torch's own kernels, they obey ATEN_CPU_CAPABILITY."""
+    """The instruction sets available here, best last. ATEN_CPU_CAPABILITY limits them, as in torch."""
     capability = torch.backends.cpu.get_cpu_capability()
     if capability != "AVX512":
         return ["avx2"] if capability == "AVX2" else []
@@ -46,7 +46,7 @@ def usable_instruction_sets() -> list[str]:
 
 
 def best_kernels() -> ctypes.CDLL:
-    """Raises SetupError, with what is missing."""
+    """Loads the best build for this processor. Raises SetupError, which says what is missing."""
     usable = usable_instruction_sets() if platform.system() == "Linux" else []
     if not usable:
         raise SetupError("the CPU kernels need Linux and an x86-64 processor with AVX2")
@@ -63,7 +63,7 @@ def kernels(instruction_set: str) -> ctypes.CDLL:
         digest.update(source.read_bytes())
     kept = cache_folder() / "kernels" / f"{instruction_set}-{digest.hexdigest()[:16]}.so"
     with suppress(OSError):
-        content = kept.read_bytes()  # loading a library that was cut short would kill the process
+        content = kept.read_bytes()  # loading a truncated library would crash the process
         if content == _sealed(content[:-_SEAL_BYTES]):
             return _open(kept)
     with tempfile.TemporaryDirectory(prefix="draftgate-") as scratch:

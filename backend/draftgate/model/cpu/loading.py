@@ -1,4 +1,4 @@
-"""A decoder and its operators on our CPU kernels."""
+"""Loads a decoder whose linear layers and attention run on our CPU kernels."""
 
 import ctypes
 from functools import cache
@@ -23,7 +23,7 @@ _TOLERANCES = {"exact": 1e-5, "int8": 0.03}
 
 
 def checked_kernels(report: Report = silent) -> ctypes.CDLL:
-    """Raises SetupError unless they compile here, and multiply correctly."""
+    """Returns the kernels. Raises SetupError unless they compile and multiply correctly."""
     report("Preparing the CPU kernels", 0, 1)
     try:
         with torch.autocast("cpu", enabled=False):
@@ -67,6 +67,6 @@ def load_decoder(
     else:
         for name in shapes:
             take(name, weights.product(name)[0])
-    # Beside int8's rounding, a 16-bit cache's is lost, and it halves what attention reads.
+    # With int8 weights, a float16 cache adds no noticeable error, and halves what attention reads.
     ops = CpuOps(shape.norm_eps, kernels, torch.float16 if int8 else torch.float32)
     return Decoder.of(weights, torch.float32, made), ops

@@ -1,4 +1,4 @@
-"""A weight matrix, laid out as product.cpp reads it."""
+"""A linear layer whose weights are packed in the layout that product.cpp reads."""
 
 import ctypes
 import mmap
@@ -17,19 +17,19 @@ _ARENA_BYTES, _CACHE_LINE = 64 << 20, 64
 
 
 class Epilogue(IntEnum):
-    """What becomes of a product."""
+    """What the kernel does with the result of a matrix multiplication."""
 
     STORE = 0
-    ADD = 1  # to what `out` holds
-    GATE = 2  # silu of its first half, times its second
+    ADD = 1  # adds the result to `out`
+    GATE = 2  # SwiGLU: SiLU of the result's first half, times its second half
 
 
 class Int8Matrix(NamedTuple):
     """A quantised matrix, as `quantize.py` makes it. Its inputs are padded to whole groups."""
 
-    weights: Tensor  # [outputs, padded inputs] int8, short enough for 16-bit sums
+    weights: Tensor  # [outputs, padded inputs] int8, scaled so that 16-bit sums cannot overflow
     scales: Tensor  # [outputs]
-    smoothing: Tensor  # [padded inputs], which multiplies a row before its rotation
+    smoothing: Tensor  # [padded inputs], multiplies each input row before its rotation
 
 
 class _Matrix(ctypes.Structure):
@@ -40,8 +40,7 @@ class _Matrix(ctypes.Structure):
 
 
 class Arena:
-    """Memory in huge pages, where Linux grants them. A step streams every weight once, and with
-    small pages much of its time goes to translating addresses."""
+    """Allocates weights in huge pages where Linux allows, which saves a step many TLB misses."""
 
     def __init__(self) -> None:
         self._free = torch.empty(0, dtype=torch.uint8)
@@ -60,7 +59,7 @@ class Arena:
 
 
 class PackedLinear:
-    """A `Linear` in float32, whose weights are int8 or stay as narrow as they were stored."""
+    """A `Linear` on float32 activations. Its weights are int8, or keep their stored 16 or 32 bits."""
 
     def __init__(
         self,
@@ -74,7 +73,7 @@ class PackedLinear:
         scales = smoothing = None
         if isinstance(weight, Int8Matrix):
             scales, smoothing = _in_halves(weight.scales), weight.smoothing.clone()
-            # Four bytes of one output move as one number. Flipping a sign bit adds 128.
+            # Four weights of one output are moved as one int32. Flipping each sign bit then adds 128.
             weights = arena.copy(_in_panels(weight.weights.view(torch.int32))).view(torch.uint8)
             weights ^= 0x80
             self.outputs = len(weight.weights)
@@ -128,7 +127,7 @@ def address(tensor: Tensor | None) -> int | None:
 
 
 def _narrowest(weight: Tensor) -> Tensor:
-    """weight: [outputs, inputs]. Many float32 files hold weights that were trained in 16 bits."""
+    """weight: [outputs, inputs]. Converts it to 16 bits if that loses nothing, as is often so."""
     for dtype in (torch.bfloat16, torch.float16):
         if weight.dtype == dtype or (
             weight.itemsize > 2 and bool((weight.to(dtype) == weight).all())

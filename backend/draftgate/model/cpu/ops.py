@@ -1,4 +1,4 @@
-"""`ops.Ops` as our CPU kernels. A layer is five calls: four products, and attention."""
+"""`ops.Ops` on our CPU kernels. A layer takes five calls: four linear layers and attention."""
 
 import ctypes
 from ctypes import c_int64, c_void_p
@@ -25,7 +25,7 @@ class _Pass(ctypes.Structure):
 
 
 class CpuOps(PlainOps):
-    """A product that is not `PackedLinear` takes the plain way."""
+    """Falls back to `PlainOps` for any linear layer that is not a `PackedLinear`."""
 
     def __init__(self, norm_eps: float, kernels: ctypes.CDLL, cache_dtype: torch.dtype) -> None:
         super().__init__(norm_eps)

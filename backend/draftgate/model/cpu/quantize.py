@@ -1,7 +1,7 @@
-"""A matrix to int8, in a way that survives the few huge channels in a model's activations.
+"""Quantises a matrix to int8 in a way that tolerates outlier channels in the activations.
 
-Smoothing divides such a channel and multiplies its weights, and a Hadamard rotation then spreads
-what is left over a group. Neither changes the product. product.cpp does the same to each input row.
+Smoothing divides such a channel and multiplies its weights, and a Hadamard rotation spreads what is left
+over a group. Neither changes the result. product.cpp applies the same steps to each input row.
 """
 
 from functools import cache
@@ -13,10 +13,10 @@ from torch.nn.functional import normalize, pad
 
 from draftgate.model.cpu.matrix import GROUP, RUN, Int8Matrix
 
-ROWS_AT_ONCE = 512  # so that no matrix is ever whole in float32
-LONGEST_WEIGHTS = 206  # product.cpp says why. Rounding 16 numbers adds at most 2 to their length
-# A channel that the sample left quiet may not stay so. None counts as quieter than this share
-# of the median channel's power.
+ROWS_AT_ONCE = 512  # so that a whole matrix is never held in float32
+LONGEST_WEIGHTS = 206  # a bound on the norm of 16 weights, explained in product.cpp
+# A channel that is small in the calibration text may be larger in other text. So this share of the median
+# channel's mean square is added to every channel's.
 _QUIETEST = 0.5
 
 
@@ -42,7 +42,7 @@ def quantize(weight: Tensor, sample: Tensor) -> Int8Matrix:
 
 
 def summed_together(values: Tensor) -> Tensor:
-    """values: [rows, whole groups]. Totals each set of 16 that the kernel adds up in 16 bits."""
+    """values: [rows, whole groups]. Sums each set of 16 that the kernel accumulates in 16 bits."""
     by_place = values.view(len(values), -1, RUN // 4, 4).sum(2)
     return (by_place[..., ::2] + by_place[..., 1::2]).flatten(1)
 
@@ -53,7 +53,7 @@ def rotate(values: Tensor) -> Tensor:
 
 
 def _power(values: Tensor) -> Tensor:
-    """values: [rows, channels]. Rows are scaled one by one later, so each counts the same here."""
+    """values: [rows, channels]. Each channel's energy, with rows normalised as quantisation will."""
     power = values.new_zeros(values.shape[1], dtype=torch.float32)
     for rows in values.split(ROWS_AT_ONCE):
         power += normalize(rows.float(), dim=1).square_().nan_to_num_(0).sum(0)

@@ -1,1 +1,1 @@
-"""OpenAI Triton kernels for a decoder's layers, and what launches them."""
+"""OpenAI Triton kernels for a decoder's layers, and the code that launches them."""

@@ -1,7 +1,6 @@
-"""Attention over the paged cache: ours, split over the context, or FlashAttention 3's."""
+"""Paged attention on a GPU: our own split-KV kernel, or FlashAttention 3."""
 
 from importlib import import_module
-from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -13,19 +12,12 @@ from draftgate.model.ops import PAGE_SIZE, BatchLayout, HeadNorms
 SMALLEST_DOT = 16  # tl.dot takes no shorter side
 _LARGEST_TILE = 64
 _MOST_SPLITS = 64
-_NARROW = 32  # a row of so many new tokens is rotated and cached by the attention kernel itself
-
-
-class Attention(Protocol):
-    def __call__(
-        self, qkv: Tensor, norms: HeadNorms | None, cache: Tensor, layout: BatchLayout, eps: float
-    ) -> Tensor:
-        """As `Ops.attend`."""
+_NARROW = 32  # up to this many new tokens a row, the attention kernel does RoPE and caching itself
 
 
 class SplitAttention:
     def __init__(self, programs: int = 256) -> None:
-        """The context is split until there are so many programs: two for each multiprocessor."""
+        """Splits the context until the launch has `programs` programs: two for each multiprocessor."""
         self._programs = programs
 
     def __call__(
@@ -36,9 +28,9 @@ class SplitAttention:
         pairs, keys = layout.width * heads // kv_heads, 128 // qkv.element_size()
         tile = min(_LARGEST_TILE, max(SMALLEST_DOT, next_power_of_2(pairs)))
         if not narrow:
-            tile = _LARGEST_TILE  # one size, so that no prompt has a kernel compiled for it
+            tile = _LARGEST_TILE  # a fixed size, so that no prompt triggers a compilation
             _rotate_and_cache(qkv, norms, cache, layout, eps)
-        # From shapes alone, since a graph cannot look at the lengths.
+        # The number of splits depends only on shapes, since a CUDA graph cannot read the lengths.
         blocks = cdiv(layout.pages.shape[1] * PAGE_SIZE, keys)
         splits = min(
             _MOST_SPLITS, blocks, cdiv(self._programs, rows * kv_heads * cdiv(pairs, tile))
@@ -69,7 +61,7 @@ class SplitAttention:
 
 
 class FlashAttention:
-    """Version 3, since version 2 takes no page smaller than 256 tokens."""
+    """Uses FlashAttention 3, because version 2 needs pages of at least 256 tokens."""
 
     def __init__(self) -> None:
         self._attend = import_module("flash_attn_interface").flash_attn_with_kvcache
@@ -90,8 +82,11 @@ class FlashAttention:
         return mixed.reshape(len(qkv), -1)
 
 
+Attention = SplitAttention | FlashAttention  # each is called as `Ops.attend` is, with an epsilon
+
+
 def _as_sequences(layout: BatchLayout, tokens: int) -> dict[str, Tensor]:
-    """Its causal mask ends at a sequence's last query, so a row's padding is a sequence with no keys."""
+    """FlashAttention aligns its mask to the last query, so padding becomes a sequence with no keys."""
     bounds = torch.stack([layout.firsts, layout.firsts + layout.counts], 1).flatten()
     lengths = (layout.starts + layout.counts) * (layout.counts > 0)
     return {

@@ -19,7 +19,7 @@ def _rotated(
     NORM: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
 ) -> tl.tensor:
-    """heads, angles: [n, 1] pointers; real: [n, BLOCK_SIZE]. Each head after its norm and RoPE."""
+    """heads, angles: [n, 1] pointers; real: [n, BLOCK_SIZE]. Applies the head norm and RoPE."""
     HALF: tl.constexpr = SIZE // 2
     column = tl.arange(0, BLOCK_SIZE)[None, :]
     partner = (column + HALF) % SIZE
@@ -80,7 +80,7 @@ def _absorb(
     visible: tl.tensor,
     scale: float,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """One block more of a running softmax: its peak, its total, and the values mixed so far."""
+    """One step of online softmax: updates the running maximum, the sum and the weighted values."""
     scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale
     scores = tl.where(visible, scores, float("-inf"))
     new_peak = tl.maximum(peak, tl.max(scores, 1))
@@ -141,14 +141,14 @@ def attend(
     keys = cache + kv_head.to(tl.int64) * cache_cells * SIZE + column
     values = cache + (KV_HEADS + kv_head).to(tl.int64) * cache_cells * SIZE + column
 
-    # The peak is finite, since a query may see none of its part's keys.
+    # The running maximum starts finite, because a query may see no key in its split.
     total = tl.zeros([BLOCK_QUERIES], tl.float32)
     peak, mixed = total - 1e30, tl.zeros([BLOCK_QUERIES, BLOCK_SIZE], tl.float32)
     if FRESH:
         own_angles = angles + (start + token) * SIZE
         query = _rotated(queries, real, query_norm, own_angles, eps, SIZE, NORM, BLOCK_SIZE)
         end = start
-        if split == splits - 1:  # the share with the fewest blocks
+        if split == splits - 1:  # the last split has the fewest blocks to read
             new = tl.arange(0, FRESH)[:, None]
             made = (new < count) & (column < SIZE)
             source = qkv + (first + new) * TOKEN_SIZE + (HEADS + kv_head) * SIZE
@@ -178,7 +178,7 @@ def attend(
         visible = position[None, :] < tl.minimum(end, start + token + 1)
         peak, total, mixed = _absorb(peak, total, mixed, query, key, value, visible, scale)
 
-    total = tl.maximum(total, 1.0)  # as it already is for a query that saw a key
+    total = tl.maximum(total, 1.0)  # changes only queries that saw no key
     place = (first + token) * HEADS + head
     destination = out + place * SIZE
     if SPLIT:
@@ -196,7 +196,7 @@ def merge(
     BLOCK_SIZE: tl.constexpr,
     MOST: tl.constexpr,
 ) -> None:
-    """Joins the parts that `attend` wrote. One program per token and head."""
+    """Combines the splits that `attend` wrote. One program per token and head."""
     head, split = tl.program_id(0).to(tl.int64), tl.arange(0, MOST)
     column, part = tl.arange(0, BLOCK_SIZE), parts + (head * splits + split) * (SIZE + 1)
     log_totals = tl.load(part + SIZE, split < splits, float("-inf"))

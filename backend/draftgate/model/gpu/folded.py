@@ -1,7 +1,7 @@
-"""Fewer launches for a small pass, which waits on their number more than on memory.
+"""Folded kernels, for small passes whose time goes to kernel launches more than to memory reads.
 
-The norms, the activation and the residual sums are folded into the matrix products, so a layer is
-three launches fewer. Whether that beats cuBLAS depends on the GPU, so start-up times both.
+The norms, the activation and the residual additions run inside the matrix multiplications, which saves
+three launches a layer. Whether that beats cuBLAS depends on the GPU, so start-up times both.
 """
 
 from typing import TypeGuard
@@ -18,7 +18,7 @@ _PROGRAMS_TO_FILL = 128  # about the multiprocessors of a large GPU
 
 
 class FoldedOps(FusedOps):
-    most_tokens = 32  # a program holds them all
+    most_tokens = 32  # each program handles all the tokens
 
     def norm_linear(
         self, residual: Tensor, update: Tensor | None, norm: Tensor, by: Linear

@@ -1,5 +1,4 @@
-"""`ops.Ops` as fused GPU kernels. With cuBLAS's four products, a layer is eight launches,
-and one more where attention is split."""
+"""`ops.Ops` on fused GPU kernels. With cuBLAS, a layer takes eight launches, or nine with split-KV."""
 
 import torch
 from torch import Tensor

@@ -1,7 +1,4 @@
-"""The norm and the gate, between a layer's matrix products.
-
-`fused.py` launches them and names their arguments' shapes. All arithmetic is in float32.
-"""
+"""The RMS norm and SwiGLU kernels, in float32. `fused.py` launches them, with the shapes in `Ops`."""
 
 import triton
 import triton.language as tl
@@ -40,7 +37,7 @@ def gate(gate_up: tl.tensor, out: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.const
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = column < SIZE
     source = gate_up + token * 2 * SIZE + column
-    opening = tl.load(source, mask=inside, other=0.0).to(tl.float32)
+    gating = tl.load(source, mask=inside, other=0.0).to(tl.float32)
     up = tl.load(source + SIZE, mask=inside, other=0.0).to(tl.float32)
-    result = opening * tl.sigmoid(opening) * up
+    result = gating * tl.sigmoid(gating) * up
     tl.store(out + token * SIZE + column, result.to(out.dtype.element_ty), mask=inside)

@@ -1,1 +1,1 @@
-"""transformers' own model classes, over our paged cache and our products."""
+"""Runs transformers' own model classes over our paged cache and our CPU kernels."""

@@ -1,7 +1,7 @@
-"""What stands behind transformers' attention interface.
+"""Our paged attention, registered as an implementation of transformers' attention interface.
 
-A model is given the tokens of a whole pass as one sequence, with their true positions, and no
-cache. Attention is the only place where tokens meet, so it alone must know whose each one is.
+The model gets all the tokens of a pass as one sequence, with their true positions and no cache. Only
+attention mixes tokens, so only this file needs to know which request each token belongs to.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -18,14 +18,14 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from draftgate.model.ops import PAGE_SIZE, BatchLayout, Ops
 
 IMPLEMENTATION = "draftgate"
-_QUERIES_AT_ONCE = 128  # which bounds the scores that are held
+_QUERIES_AT_ONCE = 128  # bounds the size of the score matrix
 
-# transformers' own rule for a layer: from a batch, a head, a query's position and a key's.
+# transformers' mask function: (batch, head, query position, key position) to whether the key is visible.
 MaskFunction = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
 
 class AttentionCall(NamedTuple):
-    """One layer's question. Positions are already applied."""
+    """The arguments of one layer's attention. Position embeddings have been applied."""
 
     queries: Tensor  # [tokens, heads, size]
     keys: Tensor  # [tokens, kv_heads, size]
@@ -33,15 +33,15 @@ class AttentionCall(NamedTuple):
     mask_function: MaskFunction
     scale: float
     cap: float | None
-    sinks: Tensor | None  # [heads], each a score that takes weight and has no value
+    sinks: Tensor | None  # [heads], attention sinks: extra scores that have no value vector
 
 
 class AttentionSite(NamedTuple):
-    """What one layer needs of the cache."""
+    """The shape of one attention layer's KV cache."""
 
     kv_heads: int
     size: int
-    ordinary: bool  # the native decoder's kernels can serve it
+    ordinary: bool  # plain causal attention, which the native decoder's kernels can compute
 
     @classmethod
     def of(cls, call: AttentionCall, head_size: int, context: int) -> "AttentionSite":
@@ -53,7 +53,7 @@ class AttentionSite(NamedTuple):
 
 
 class _Block(NamedTuple):
-    """Some of one row's queries, and the keys that any of them sees."""
+    """A block of one row's queries, and the keys that at least one of them can see."""
 
     tokens: slice
     cells: Tensor  # [keys]
@@ -62,11 +62,11 @@ class _Block(NamedTuple):
 
 @dataclass
 class PagedPass:
-    """Answers the calls of one pass. Layers are told apart by the order in which they call."""
+    """Computes the attention of one pass. It identifies each layer by the order of the calls."""
 
     sites: Sequence[AttentionSite]
     cache: Sequence[Tensor]  # for each site, [2 kv_heads, cells, size]
-    layout: BatchLayout  # whose angles rotate nothing
+    layout: BatchLayout  # with RoPE turned off, since the model applies its own
     ops: Ops
     _calls: int = 0
     _blocks: dict[MaskFunction, list[_Block]] = field(default_factory=dict)
@@ -126,7 +126,7 @@ _attend_with: ContextVar[Callable[[AttentionCall], Tensor]] = ContextVar("attend
 
 @contextmanager
 def attending_with(attend: Callable[[AttentionCall], Tensor]) -> Iterator[None]:
-    """Not every model hands its keyword arguments down to attention, so this goes around them."""
+    """Routes attention to `attend`. Keyword arguments would not do, since some models drop them."""
     token = _attend_with.set(attend)
     try:
         yield
@@ -136,7 +136,7 @@ def attending_with(attend: Callable[[AttentionCall], Tensor]) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class _Mask:
-    """The rule goes through the model in the place of a mask, which would have the wrong keys."""
+    """Carries the mask function through the model. A mask tensor would not cover our cached keys."""
 
     mask_function: MaskFunction
 

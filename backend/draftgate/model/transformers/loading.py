@@ -1,4 +1,4 @@
-"""From a checkpoint to one of transformers' models."""
+"""Builds a transformers model from a `Checkpoint`."""
 
 import copy
 import ctypes
@@ -22,14 +22,14 @@ from draftgate.model.transformers.products import pack_products, swap_products
 def load_model(
     checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, **choices: Any
 ) -> Any:
-    """As transformers would run it, from our own reading of the weights."""
+    """Returns an ordinary transformers model, with the weights as the checkpoint reads them."""
     return _from_weights(checkpoint, checkpoint.all_tensors(), dtype, **choices).to(device)
 
 
 def load_packed(
     checkpoint: Checkpoint, kernels: ctypes.CDLL, int8: bool, report: Report
 ) -> tuple[Any, int]:
-    """In float32 on our CPU kernels, with the bytes of its matrices. None is ever whole in float32."""
+    """Returns a float32 model on our CPU kernels, and the bytes of its packed matrices."""
     model = _as_stored(checkpoint)
     swap_products(model)
     _widen(model)
@@ -39,7 +39,7 @@ def load_packed(
 
 
 def _as_stored(checkpoint: Checkpoint) -> Any:
-    """Nothing is rounded, whatever type the config names, and though the tensors' types be mixed."""
+    """Loads every tensor without rounding, even if their dtypes differ from the config's."""
     tensors = checkpoint.all_tensors()
     dtype = max(tensors.values(), key=Tensor.numel).dtype
     wider = {name: each for name, each in tensors.items() if each.itemsize > dtype.itemsize}
@@ -63,7 +63,7 @@ def _from_weights(
         state_dict=tensors,
         dtype=dtype,
         output_loading_info=True,
-        ignore_mismatched_sizes=True,  # so that the message is ours
+        ignore_mismatched_sizes=True,  # so that we can give our own message
         **choices,
     )
     for key, found, expected in sorted(outcome["mismatched_keys"])[:1]:
@@ -75,12 +75,12 @@ def _from_weights(
 
 
 def _widen(model: Any) -> None:
-    """What is left of the language model becomes float32, and no longer a view of a file."""
+    """Copies the language model's unpacked tensors to float32, which also detaches them from the files."""
     for module in (model.get_decoder(), model.get_output_embeddings()):
         for tensor in (*module.parameters(), *module.buffers()):
             kind = torch.float32 if tensor.is_floating_point() else tensor.dtype
             tensor.data = tensor.data.to(kind, copy=True)
-    # Its constants were computed in the stored width. Weights that are never set cost no memory.
+    # Buffers were computed in the stored dtype, so recompute them. Uninitialised weights cost no memory.
     with no_init_weights():
         wide = type(model)._from_config(copy.deepcopy(model.config), dtype=torch.float32)
     stored, own = wide.state_dict().keys(), dict(model.named_buffers())

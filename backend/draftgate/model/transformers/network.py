@@ -1,4 +1,4 @@
-"""One of transformers' models, called as our own decoder is."""
+"""Wraps a transformers model in the interface of the native decoder."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -21,11 +21,11 @@ from draftgate.model.transformers.attention import (
 
 class TransformersNetwork:
     def __init__(self, model: Any, dims: ModelDims, context: int, packed_bytes: int = 0) -> None:
-        """The model attends through our cache from now on."""
+        """Switches `model` over to our paged attention, for good."""
         self._model, self._dims = model, dims
         self.embedding = model.get_input_embeddings().weight
         self.like = self.embedding.new_empty(0)
-        # What follows the head, such as a cap, is the model's own, so it cannot be run apart.
+        # The model may cap or scale its logits, so its output head runs inside it, and this does nothing.
         self.head: Callable[[Tensor], Tensor] = lambda logits: logits
         read = {*model.get_decoder().parameters()} - {self.embedding}
         read |= {*model.get_output_embeddings().parameters()}
@@ -38,7 +38,7 @@ class TransformersNetwork:
         self._sites = self._find_sites(context)
 
     def rope_table(self, length: int) -> Tensor:
-        """The model rotates for itself."""
+        """A table that rotates nothing, because the model applies its own position embeddings."""
         shape = torch.Size([length, 2, self._dims.head_size // 2])
         return no_angles(shape, self.like.device)
 
@@ -60,7 +60,7 @@ class TransformersNetwork:
         taps: tuple[int, ...],
         wanted: Tensor | slice = EVERY_TOKEN,
     ) -> tuple[Tensor, dict[int, Tensor]]:
-        """As `Decoder`, with its shapes, but with the logits in the place of the head's input."""
+        """As `Decoder.__call__`, with the same shapes, but returns logits for the hidden states."""
         self._wanted = wanted
         with attending_with(PagedPass(self._sites, cache, layout, ops)):
             output = self._run(tokens, layout.positions, bool(taps))
@@ -71,7 +71,7 @@ class TransformersNetwork:
         return self._model(
             input_ids=tokens[None],
             position_ids=positions[None],
-            # Without one, transformers finds the rows by their positions and changes its rule.
+            # Without a mask, transformers would detect packed sequences and change its mask function.
             attention_mask=torch.ones_like(tokens, dtype=torch.bool)[None],
             use_cache=False,
             output_hidden_states=hidden,

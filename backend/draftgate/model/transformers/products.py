@@ -1,4 +1,4 @@
-"""Puts our CPU products in the place of a model's own, exact or in int8."""
+"""Replaces a transformers model's linear layers with our CPU kernels, exact or in int8."""
 
 import ctypes
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from draftgate.model.cpu.int8 import Take, cached_matrices, exact_product
 from draftgate.model.cpu.matrix import Arena, Int8Matrix, PackedLinear
 from draftgate.model.cpu.quantize import quantize
 
-# A router's small error would choose other experts, so it stays as it is.
+# A small error in a router would choose different experts, so routers are not replaced.
 _ROUTERS = {"gate", "router", "shared_expert_gate"}
 
 
@@ -25,7 +25,7 @@ class CpuLinear(nn.Module):
         super().__init__()
         self.stored: Tensor | None = weight.detach()
         self.offset = None if bias is None else bias.detach().float().clone()
-        # Models ask a weight for its type. One that used its values would fail the start-up check.
+        # A placeholder, since models read `weight.dtype`. One that read the values would fail the probe.
         self.weight = torch.tensor(torch.nan).expand(weight.shape)
         self.packed: PackedLinear | None = None
         self.observer: Callable[[Int8Matrix], None] | None = None
@@ -50,7 +50,7 @@ class CpuLinear(nn.Module):
 
 
 class CpuExperts(nn.Module):
-    """In the place of transformers' module that stacks its experts' matrices."""
+    """Replaces the transformers module that holds all of a layer's experts in stacked tensors."""
 
     def __init__(self, stacked: Any) -> None:
         super().__init__()
@@ -60,7 +60,7 @@ class CpuExperts(nn.Module):
         def take(name: str) -> nn.ModuleList:
             weights = getattr(stacked, name).detach()
             biases = getattr(stacked, f"{name}_bias") if stacked.has_bias else [None] * len(weights)
-            delattr(stacked, name)  # which lives on, for its activation
+            delattr(stacked, name)  # `stacked` itself is kept, for its activation
             matrices = weights.mT if stacked.is_transposed else weights
             return nn.ModuleList(map(CpuLinear, matrices, biases))
 
@@ -69,7 +69,7 @@ class CpuExperts(nn.Module):
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         """hidden_states: [tokens, hidden]; top_k_index, top_k_weights: [tokens, chosen]."""
-        # To be quantised, an expert needs a sample, though none of its tokens may be routed there.
+        # During calibration every expert reads every token, since the router might send it none.
         sampling, mixed = self.sampling, torch.zeros_like(hidden_states)
         for expert in range(len(self.up)) if sampling else top_k_index.unique().tolist():
             tokens, ranks = torch.where(top_k_index == expert)
@@ -81,7 +81,7 @@ class CpuExperts(nn.Module):
 
 
 def swap_products(model: Any) -> None:
-    """In the language model and its head. They work at once, slowly, until `pack_products`."""
+    """Replaces the language model's linear layers. They work, slowly, even before `pack_products`."""
     used = {*model.get_decoder().modules(), model.get_output_embeddings()}
     for name, module in list(model.named_modules()):
         if module not in used or _ROUTERS & set(name.split(".")):
@@ -101,7 +101,7 @@ def pack_products(
     read_sample: Callable[[], object] | None,
     report: Report,
 ) -> int:
-    """In int8 if given a way to run a sample through the model. Returns the bytes that they take."""
+    """Packs the weights, in int8 if `read_sample` can calibrate them. Returns their size in bytes."""
     products = {name: each for name, each in model.named_modules() if isinstance(each, CpuLinear)}
     mixtures = [each for each in model.modules() if isinstance(each, CpuExperts)]
     arena, sizes = Arena(), []

@@ -1,1 +1,1 @@
-"""Runners over what `draftgate-build` compiled. None serves before it passes its probe."""
+"""Runners for the engines that `draftgate-build` compiles. Each must pass the probe before it serves."""

@@ -1,4 +1,4 @@
-"""One model's engine on disk, and the checks between it and serving."""
+"""One model's compiled engine on disk, and the checks that it must pass before it serves."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +14,7 @@ from draftgate.runners.compiled.manifest import LibraryVersion, Manifest
 from draftgate.runners.probe import relative_error, run_probe
 from draftgate.runners.protocol import Runner
 
-# Of `relative_error`. Rounding stays well below these, and a wrong position or mask lands above.
+# Limits on `relative_error`. Rounding stays well below them, and a wrong position or mask exceeds them.
 _TOLERANCES = {"float32": 0.002, "float16": 0.05, "bfloat16": 0.2}
 _FP8_TOLERANCE = 0.35
 
@@ -48,7 +48,7 @@ class BuiltEngine:
         return SetupError(f"the engine in {self.folder} {problem}. Rebuild it: {command}")
 
     def check_options(self, options: ModelOptions, taps: tuple[int, ...]) -> None:
-        """For the target. The draft is only ever asked for less."""
+        """Checks the target's engine against the options. The draft's is never asked for more."""
         manifest = self.manifest
         # ONNX Runtime runs the graph that a TensorRT plan was compiled from.
         graph_of_a_plan = manifest.runtime == "tensorrt" and options.runtime == "onnx"

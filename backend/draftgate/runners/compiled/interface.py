@@ -42,12 +42,12 @@ def cache_names(architecture: Architecture) -> list[str]:
 
 
 def cache_cells(ranges: ShapeLimits) -> int:
-    """Every row writes on every pass, so padding and idle rows need cells past the context."""
+    """Positions in a slot. Padding and idle rows also write, so they get positions past the context."""
     return -(-(ranges.max_model_len + ranges.verify_tokens) // 16) * 16
 
 
 class GraphSession(Protocol):
-    """What executes the graph: as thin a layer over its library as can be."""
+    """A thin layer over the library that executes the graph: TensorRT or ONNX Runtime."""
 
     device: torch.device
     capturable: bool
@@ -55,7 +55,8 @@ class GraphSession(Protocol):
     def bind(
         self, profile: OptimizationProfile, inputs: dict[str, Tensor], outputs: dict[str, Tensor]
     ) -> Callable[[], None]:
-        """Returns a call that runs the graph on these very buffers, which the caller keeps alive.
+        """Returns a function that runs the graph on these buffers, which the caller must keep alive.
 
-        The tensors are contiguous, and shaped as above. A prefill call is valid until the next bind.
+        The tensors are contiguous, and shaped as above. A prefill's function is valid until the next
+        bind.
         """

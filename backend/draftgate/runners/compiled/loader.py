@@ -43,7 +43,7 @@ def load_runners(job: LoadJob) -> Runners:
 
 
 def _slot_runners(pair: list[BuiltEngine], job: LoadJob) -> list[Runner]:
-    """`pair` is the draft, if there is one, and then the target."""
+    """`pair` holds the draft's engine, if there is one, and then the target's."""
     options = job.options
     on_cpu = options.runtime == "onnx"
     if on_cpu and options.device not in ("auto", "cpu"):

@@ -1,4 +1,4 @@
-"""manifest.json: what one model's engine was built from and for, and what it must compute."""
+"""manifest.json: what an engine was built from, what it was built for, and its expected outputs."""
 
 import hashlib
 import shlex
@@ -33,7 +33,7 @@ class ShapeLimits(BaseModel, frozen=True):
 
 
 class ProbeReference(BaseModel):
-    """The checkpoint's answers to `probe.run_probe`, from plain torch in float32."""
+    """The outputs that `probe.run_probe` should give, computed by plain torch in float32."""
 
     logit_ids: list[int]  # a sample of the vocabulary
     logits: list[list[float]]
@@ -42,12 +42,12 @@ class ProbeReference(BaseModel):
 
 
 class BuildSpec(BaseModel, frozen=True):
-    """All that decides what is built. An engine with an equal recipe is up to date."""
+    """Everything that determines a build. An engine whose manifest matches is up to date."""
 
     runtime: Literal["tensorrt", "trtllm", "onnx"]
     fingerprint: str
     library: LibraryVersion
-    gpu: str | None  # None if it is tied to no GPU
+    gpu: str | None  # None if the engine is portable between GPUs
     dtype: Literal["float32", "float16", "bfloat16"]
     ranges: ShapeLimits
     hidden_layer: int | None = None
@@ -59,7 +59,7 @@ class Manifest(Header, BuildSpec):
     format: str = "engine-manifest"
     version: int = 1
     checkpoint: str
-    files: dict[str, str]  # the SHA-256 of each, by name
+    files: dict[str, str]  # each file's SHA-256, by its name
     reference: ProbeReference
     build_arguments: list[str]  # of draftgate-build, without --out
 

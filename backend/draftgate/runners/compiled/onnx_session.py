@@ -1,4 +1,4 @@
-"""The graph in ONNX Runtime, on the CPU, over torch's own buffers."""
+"""Runs the graph in ONNX Runtime on the CPU, directly on torch's buffers."""
 
 from collections.abc import Callable
 from functools import partial
@@ -26,7 +26,7 @@ class OnnxSession:
             )
         settings = onnxruntime.SessionOptions()
         settings.intra_op_num_threads = torch.get_num_threads()
-        # Two sessions and torch take turns, and one's idle threads would spin through the others'.
+        # Two sessions and torch take turns on the cores, so idle threads must not keep spinning.
         settings.add_session_config_entry("session.force_spinning_stop", "1")
         self._session = onnxruntime.InferenceSession(
             built.folder / GRAPH_FILE, settings, ["CPUExecutionProvider"]

@@ -1,4 +1,4 @@
-"""A runner over the graph's linear cache, where a batch row is a slot. It needs only a `GraphSession`."""
+"""The runner for a compiled graph. Its KV cache is linear: each sequence has a slot, which is a row."""
 
 import math
 from collections.abc import Callable
@@ -57,11 +57,11 @@ class SlotRunner:
         dtype = weights["embedding"].dtype
         cos, sin = architecture.rope_table(self._cells).to(self.device, dtype).unbind(1)
         self._constants = weights | {"rope_cos": cos.contiguous(), "rope_sin": sin.contiguous()}
-        # Zeroed, because a masked cell still enters a product with weight 0, and must be finite.
+        # Zeroed, because attention still multiplies a masked value by 0, so the value must be finite.
         slot_shape = architecture.kv_heads, self._cells, architecture.head_size
         self._cache = _zeros((2 * architecture.layers, slots, *slot_shape), dtype, self.device)
 
-        # Every shape views the front of the same buffers, so a bound call's addresses never move.
+        # Every shape uses the front of the same buffers, so the addresses in a bound call never change.
         ranges = manifest.ranges
         largest = [
             self._layout(
@@ -89,14 +89,14 @@ class SlotRunner:
         return self.finish(self.body(batch, want), batch, want)
 
     def body(self, batch: Batch, want: ReturnLogits) -> Output:
-        """Its rows are the slots."""
+        """Runs the graph. The result has a row for each slot, and `finish` restores the batch's order."""
         extent = batch.bounds()
         rows, width = min(extent.pages, self.capacity.pages), batch.tokens.shape[1]
         is_step = want is ReturnLogits.LAST and width <= DRAFT_STEP_WIDTH
         profile = OptimizationProfile.STEP if is_step else OptimizationProfile.VERIFY
         shape = _Shape(profile, rows, width, min(_rounded(extent.length), self._cells))
 
-        # From the batch's order to the slots'. Rows with no tokens go to one past the end.
+        # Reorder the rows by slot. Rows with no tokens go to an extra slot, which is dropped.
         slot = batch.pages[:, 0].masked_fill(batch.counts == 0, rows)
 
         def by_slot(values: Tensor) -> Tensor:
@@ -120,7 +120,7 @@ class SlotRunner:
         return Output(logits, None if held.hidden is None else held.hidden[own])
 
     def _prefill(self, batch: Batch) -> None:
-        """A row at a time, bound to its own slot, so that no other row is padded to its length."""
+        """Prefills one row at a time, so that no row is padded to the length of another."""
         step = self._manifest.ranges.prefill_tokens
         rows = [(page_table.pages[0], start, size) for page_table, start, size in batch.chunks]
         rows = rows or torch.stack([batch.pages[:, 0], batch.starts, batch.counts], 1).tolist()
@@ -147,7 +147,7 @@ class SlotRunner:
         views["tokens"].copy_(tokens)
         views["positions"].copy_(positions)
         views["mask"].copy_(visible[:, None])
-        # An idle slot may belong to a request that is not in this pass.
+        # An idle slot may belong to a request outside this pass, so it must not be overwritten.
         past_the_context = self._manifest.ranges.max_model_len
         views["write_at"].copy_(starts.masked_fill(counts == 0, past_the_context))
         last = (counts[:, None] - 1).clamp(min=0)

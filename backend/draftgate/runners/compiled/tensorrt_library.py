@@ -1,4 +1,4 @@
-"""Finds TensorRT, or TensorRT-RTX in its place, and says when it cannot do the job."""
+"""Finds TensorRT or TensorRT-RTX, and checks that its version supports the graph and the GPU."""
 
 import importlib
 import importlib.util

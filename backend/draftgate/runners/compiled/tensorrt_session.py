@@ -1,4 +1,4 @@
-"""A plan in TensorRT, over torch's own buffers."""
+"""Runs a compiled plan in TensorRT, directly on torch's buffers."""
 
 from collections.abc import Callable
 from typing import Any
@@ -41,8 +41,8 @@ class TensorRTSession:
                 api.ExecutionContextAllocationStrategy.USER_MANAGED
             )
         if tensorrt.is_rtx:
-            # It compiles kernels at run time. They are shared between contexts, and a pass that
-            # will be captured waits for them, or its graph would keep the slow stand-ins for ever.
+            # TensorRT-RTX compiles kernels at run time, and the contexts share them. A pass that will be
+            # captured must wait for them, or its CUDA graph would keep the slow fallback kernels.
             self._kernels = self._configs[OptimizationProfile.PREFILL].create_runtime_cache()
             eager = api.DynamicShapesKernelSpecializationStrategy.EAGER
             for profile, config in self._configs.items():
@@ -58,7 +58,7 @@ class TensorRTSession:
     def bind(
         self, profile: OptimizationProfile, inputs: dict[str, Tensor], outputs: dict[str, Tensor]
     ) -> Callable[[], None]:
-        # A CUDA graph is valid only while its context's shapes stay put, so each shape has its own.
+        # A CUDA graph is valid only while its context's shapes are unchanged, so each shape gets a context.
         context = (
             self._prefill if profile is OptimizationProfile.PREFILL else self._context(profile)
         )
@@ -70,7 +70,7 @@ class TensorRTSession:
             _require(context.set_tensor_address(name, tensor.data_ptr()), f"bind {name}")
 
         def call() -> None:
-            # TensorRT synchronises on the default stream. Forking and joining works in a capture too.
+            # On the default stream TensorRT would synchronise. A side stream also works inside a capture.
             current = torch.cuda.current_stream(self.device)
             self._stream.wait_stream(current)
             _require(context.execute_async_v3(self._stream.cuda_stream), "run")

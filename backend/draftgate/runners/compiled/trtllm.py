@@ -1,8 +1,8 @@
-"""A runner over TensorRT-LLM's executor, which has requests but no single passes.
+"""A runner over TensorRT-LLM's executor, whose API has whole requests and no single forward passes.
 
-So each pass is a new request over a sequence's whole text. The executor's block reuse stands in for
-our cache, and its external draft tokens give the logits of several positions. What it samples and
-what it accepts never reach an answer.
+Each pass is therefore a new request over the sequence's whole text. The executor's block reuse acts as
+our KV cache, and its external draft tokens give logits at several positions. Only logits are used: the
+executor's own sampling and acceptance never reach an answer.
 """
 
 import itertools
@@ -43,7 +43,7 @@ class TrtllmRunner:
         self._salts = itertools.count(1)
 
     def bytes_read(self, cached_tokens: int) -> int:
-        """By each GPU."""
+        """Counts the bytes that each GPU reads."""
         architecture, manifest = self._built.checkpoint.architecture, self._built.manifest
         weights = 0
         for name, shape in architecture.tensor_shapes().items():
@@ -72,8 +72,8 @@ class TrtllmRunner:
         return Output(logits)
 
     def _extend(self, page: int, start: int, tokens: list[int], wanted: int) -> ExecutorRow:
-        # A salt for each sequence. A runner is not told who may share a prefix, and the speed of a
-        # shared one would tell one client what another had asked.
+        # Each sequence gets its own cache salt. A runner does not know who may share a prefix, and the speed
+        # of a shared prefix would tell one client what another had asked.
         earlier = self._sequences[page] if start else ExecutorRow([], 0, next(self._salts))
         self._sequences[page] = ExecutorRow(earlier.tokens[:start] + tokens, wanted, earlier.salt)
         return self._sequences[page]
@@ -82,7 +82,7 @@ class TrtllmRunner:
 def load_trtllm_runners(
     pair: list[BuiltEngine], options: ModelOptions, report: Report
 ) -> list[Runner]:
-    """`pair` is the draft, if there is one, and then the target."""
+    """`pair` holds the draft's engine, if there is one, and then the target's."""
     installation = trtllm_library.installation()
     library = installation.library()
     device = choose_device(options.device)
@@ -110,7 +110,7 @@ def load_trtllm_runners(
 
 
 def _cache_tokens(pair: list[BuiltEngine], options: ModelOptions, free_bytes: int) -> int:
-    """For each model. Left to itself, the first executor would take nine tenths of the GPU."""
+    """Tokens in each model's KV cache. By default the first executor would take 90% of the GPU."""
     ranges = pair[-1].manifest.ranges
     # An executor wants room for the longest sequence that it was built for, in whole blocks.
     blocks = math.ceil((ranges.max_model_len + ranges.verify_tokens) / _BLOCK_TOKENS)
@@ -129,7 +129,7 @@ def _cache_tokens(pair: list[BuiltEngine], options: ModelOptions, free_bytes: in
 
 
 def _token_bytes(built: BuiltEngine) -> int:
-    """Of KV cache, on each GPU. Ranks beyond the number of KV heads hold copies."""
+    """KV cache bytes for one token on each GPU. Ranks beyond the number of KV heads hold copies."""
     architecture = built.checkpoint.architecture
     shares = min(built.manifest.tensor_parallel, architecture.kv_heads)
     return architecture.kv_values_per_token * built.dtype.itemsize // shares

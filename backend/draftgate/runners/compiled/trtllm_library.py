@@ -1,7 +1,7 @@
-"""Finds TensorRT-LLM, and says when it cannot do the job.
+"""Finds TensorRT-LLM, and checks its version and the GPU.
 
-It pins an older torch and transformers than ours, so it lives in an environment of its own and is
-never imported here.
+The library pins an older torch and transformers than ours. So it is installed in a separate environment,
+and this process never imports it.
 """
 
 import os
@@ -48,7 +48,7 @@ class Installation:
         return str(beside) if beside.is_absolute() and beside.exists() else name
 
     def library(self) -> LibraryVersion:
-        """Raises unless it is a release that this route fits."""
+        """Returns the installed version. Raises SetupError unless it is 1.2.x."""
         command = [self.python, "-I", "-c", _PRINT_VERSION]
         try:
             answer = subprocess.run(command, capture_output=True, text=True, env=environment())
@@ -75,7 +75,7 @@ def installation() -> Installation:
 
 
 def environment() -> dict[str, str]:
-    """Ours, less what would lead the other interpreter to our packages."""
+    """Our environment variables, without those that would make the child import our packages."""
     ours = ("PYTHONPATH", "PYTHONHOME")
     return {name: value for name, value in os.environ.items() if name not in ours}
 
@@ -96,7 +96,7 @@ def inspect_gpu(device: torch.device) -> GpuInfo:
 
 
 def tail(log: IO[bytes]) -> str:
-    """Read without seeking, since a process that still writes to it shares the offset."""
+    """The log's last lines. It does not seek, because the writing process shares the file offset."""
     start = max(0, os.fstat(log.fileno()).st_size - _TAIL_BYTES)
     text = os.pread(log.fileno(), _TAIL_BYTES, start).decode(errors="replace")
     return "\n".join(text.splitlines()[-_TAIL_LINES:])

@@ -1,4 +1,4 @@
-"""Our end of `trtllm_worker`: starts it, sends it passes, and stops it."""
+"""The client of `trtllm_worker`: starts that process, sends it forward passes, and stops it."""
 
 import contextlib
 import json
@@ -25,12 +25,12 @@ _SHUTDOWN_SECONDS = 15
 
 class ExecutorRow(NamedTuple):
     tokens: list[int]  # the whole sequence
-    wanted: int  # how many of its last positions' logits
-    salt: int  # cache blocks are reused only under the same one
+    wanted: int  # the number of final positions to return logits for
+    salt: int  # cache blocks are shared only between rows with the same salt
 
 
 class ExecutorProcess:
-    """It stops when it is closed or collected, or when this process ends in any way."""
+    """The child process. It stops on `close`, on garbage collection, or when this process ends."""
 
     def __init__(
         self, installation: Installation, built: BuiltEngine, devices: list[int], cache_tokens: int
@@ -77,7 +77,7 @@ class ExecutorProcess:
         return self._logits[: sum(row.wanted for row in rows)]
 
     def _ask(self, message: object) -> str | None:
-        """Returns what went wrong."""
+        """Sends a message and waits for the reply. Returns an error's text, or None on success."""
         if not self.close.alive:
             return self._failure or "its process was stopped"
         try:
@@ -85,7 +85,7 @@ class ExecutorProcess:
             answer = self._answers.readline()
         except OSError:
             answer = b""
-        except BaseException:  # its answer would be taken for the next pass's
+        except BaseException:  # the late reply would be mistaken for the next pass's
             _kill(self.process)
             self.close()
             raise

@@ -13,10 +13,10 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-# Far beyond any pass. An executor whose MPI workers have died never answers.
+# Far longer than any pass. An executor whose MPI workers have died never answers.
 _PATIENCE = timedelta(minutes=5)
 
-Row = tuple[list[int], int, int]  # as `trtllm_process.Row`: tokens, wanted, salt
+Row = tuple[list[int], int, int]  # as `trtllm_process.ExecutorRow`: tokens, wanted, salt
 
 
 class PassError(Exception):
@@ -71,7 +71,7 @@ class ExecutorServer:
                 self._memory.write(position[: self._head_rows].float().numpy())
 
     def _logits(self, rows: list[Row]) -> list[Any]:
-        """For each row, [positions, padded head rows]: the first of those wanted, or more."""
+        """Returns [positions, padded head rows] for each row: at least the first wanted position."""
         ids = self.executor.enqueue_requests([self._request(*row) for row in rows]) if rows else []
         # All are collected even if one failed, so that none turns up in the next pass.
         responses: dict[int, Any] = {}
