@@ -161,9 +161,8 @@ class Policy(Schema):
         keys = {}
         for name, part in self.keys.items():
             if not isinstance(part, dict):
-                raise RequestError(
-                    f"keys.{name}", "must be a table; a secret goes in the keys file"
-                )
+                problem = "must be a table; a secret goes in the keys file"
+                raise RequestError(f"keys.{name}", problem)
             try:
                 keys[name.lower()] = self._for_key_section(part)
             except RequestError as error:

@@ -147,6 +147,7 @@ def preflight(
 
 
 def as_served(draft: Checkpoint | None, options: ModelOptions) -> ModelOptions:
+    """The options as they will apply to this draft. A draft head is never quantised."""
     if draft is None or draft.standalone:
         return options
     if options.quantize_draft == "int8":
@@ -167,13 +168,13 @@ def prepare(
     plan.check_fits(loading=False)
     # Check the policy before the download. Until the weights are here, assume that a pivot head exists.
     drafters = drafter_names(bool(draft))
-    admission = partial(AdmissionConfig.of, limits, context, target.readable_ids)
-    admission(True, drafters, target.sampling_defaults)
+    admission = partial(AdmissionConfig.of, limits, context, target.readable_ids, drafters=drafters)
+    admission(has_pivot_head=True, model_defaults=target.sampling_defaults)
     for each in filter(None, (draft, target)):
         each.fetch()
     head = choose_head(options, target)
     sigma = PivotHead.load(head, target).info.sigma if head else USUAL_SIGMA
-    admission(bool(head), drafters, target.sampling_defaults, sigma)
+    admission(has_pivot_head=bool(head), model_defaults=target.sampling_defaults, pivot_sigma=sigma)
     return pinned(options, draft, target).model_copy(update={"pivot_head": head}).anchored()
 
 

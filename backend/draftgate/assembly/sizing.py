@@ -165,14 +165,12 @@ def _count(checkpoint: Checkpoint, choice: RunnerChoice) -> _Count:
     if choice.runner == "native":
         shapes = Architecture.from_config(checkpoint.config, checkpoint.name).tensor_shapes()
         embedded = math.prod(shapes.pop(EMBEDDING))
-        return _Count(
-            sum(map(math.prod, shapes.values())), embedded, embedded * (HEAD not in shapes)
-        )
+        matrices = sum(map(math.prod, shapes.values()))
+        return _Count(matrices, embedded, tied=embedded * (HEAD not in shapes))
     with torch.device("meta"):
         model = model_class(checkpoint.config, checkpoint.name)(checkpoint.config)
     tables = {each.weight for each in model.modules() if isinstance(each, torch.nn.Embedding)}
     embedded, head = sum(each.numel() for each in tables), model.get_output_embeddings().weight
     stacked = sum(each.numel() for each in model.parameters() if each.dim() == 3)
-    return _Count(
-        model.num_parameters() - embedded, embedded, head.numel() * (head in tables), stacked
-    )
+    tied = head.numel() * (head in tables)
+    return _Count(model.num_parameters() - embedded, embedded, tied, stacked)

@@ -1,6 +1,7 @@
 """Parses JSON from clients and users, refusing ambiguous or deeply nested input."""
 
 import json
+from itertools import chain
 from typing import Any
 
 from draftgate.base.errors import RequestError, quoted
@@ -42,9 +43,8 @@ def parse_json(field: str, text: str) -> Any:
         containers = [each for each in level if isinstance(each, dict | list)]
         if not containers:
             return parsed
-        level = [
-            x for each in containers for x in (each.values() if isinstance(each, dict) else each)
-        ]
+        members = (each.values() if isinstance(each, dict) else each for each in containers)
+        level = list(chain.from_iterable(members))
     raise TooDeepError(field)
 
 

@@ -59,8 +59,7 @@ class Architecture(ModelDims):
             biased |= {"q_proj", "k_proj", "v_proj", "o_proj"}
         if family in ("llama", "smollm3") and config.mlp_bias:
             biased |= {"gate_proj", "up_proj", "down_proj"}
-        # 1 means RoPE, despite the name.
-        rotates = config.no_rope_layers if family == "smollm3" else []
+        rotates = config.no_rope_layers if family == "smollm3" else []  # here 1 means RoPE
         return cls(
             **vars(replace(dims, context=dims.windowless_context)),
             mlp_size=config.intermediate_size,

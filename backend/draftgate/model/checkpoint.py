@@ -19,8 +19,7 @@ _SAMPLING = ("temperature", "top_k", "top_p", "min_p")
 class Checkpoint(ABC):
     random = False
     standalone = True  # False for a draft head, which cannot generate without its target
-    # The quantisation method, if tensors are dequantised on reading.
-    quantized_by: str | None = None
+    quantized_by: str | None = None  # the method, if its tensors are dequantised as they are read
 
     def __init__(self, name: str, config: Any, commit: str | None = None) -> None:
         self.name = name

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import partial
 from typing import Self
 
 import torch
@@ -131,17 +130,15 @@ class Decoder:
         device: torch.device,
         dtype: torch.dtype,
         on_layer: Callable[[int], None] = lambda number: None,
+        lazy: bool = False,
     ) -> Self:
         """Loads a checkpoint, with torch's own matrix multiplication for the linear layers."""
         weights = Weights(checkpoint, device)
-        return cls.of(weights, dtype, partial(_dense, weights, dtype), on_layer)
+        return cls.of(
+            weights, dtype, lambda name: make_linear(*weights.product(name), dtype), on_layer, lazy
+        )
 
     @classmethod
     def for_one_pass(cls, checkpoint: Checkpoint, on_layer: Callable[[int], None]) -> Self:
         """A float32 CPU decoder that holds one layer at a time, so that a model of any size fits."""
-        weights, dtype = Weights(checkpoint, torch.device("cpu")), torch.float32
-        return cls.of(weights, dtype, partial(_dense, weights, dtype), on_layer, lazy=True)
-
-
-def _dense(weights: Weights, dtype: torch.dtype, name: str) -> tuple[Linear, int]:
-    return make_linear(*weights.product(name), dtype)
+        return cls.load(checkpoint, torch.device("cpu"), torch.float32, on_layer, lazy=True)

@@ -114,13 +114,13 @@ def _gptq_format(config: Config) -> str:
     return str(config.get("checkpoint_format") or config.get("format") or "gptq").lower()
 
 
-def _against_awq(config: Config) -> str | None:
+def _unsupported_in_awq(config: Config) -> str | None:
     layout = str(config.get("version") or config.get("format") or "gemm").lower()
     bits = config.get("bits", 4)
     return f"{bits} bits in the layout {quoted(layout)}" if (bits, layout) != (4, "gemm") else None
 
 
-def _against_gptq(config: Config) -> str | None:
+def _unsupported_in_gptq(config: Config) -> str | None:
     if config.get("bits") not in (2, 4, 8) or _gptq_format(config) not in ("gptq", "gptq_v2"):
         return f"{config.get('bits')} bits in the layout {quoted(_gptq_format(config))}"
     overrides = [each for each in (config.get("dynamic") or {}).values() if each]
@@ -128,7 +128,7 @@ def _against_gptq(config: Config) -> str | None:
     return "several widths" if mixed else None
 
 
-def _against_compressed(config: Config) -> str | None:
+def _unsupported_in_compressed(config: Config) -> str | None:
     require_extra("compressed-tensors", "compressed_tensors")
     weights = [each.get("weights") or {} for each in (config.get("config_groups") or {}).values()]
     unread = {
@@ -145,7 +145,7 @@ def _against_compressed(config: Config) -> str | None:
 _METHODS: dict[str, tuple[Callable[[Config], str | None], Callable[..., Tensor]]] = {
     "fp8": (lambda _: None, _fp8),
     "fbgemm_fp8": (lambda _: None, _fp8),
-    "compressed-tensors": (_against_compressed, _compressed),
-    "awq": (_against_awq, _awq),
-    "gptq": (_against_gptq, _gptq),
+    "compressed-tensors": (_unsupported_in_compressed, _compressed),
+    "awq": (_unsupported_in_awq, _awq),
+    "gptq": (_unsupported_in_gptq, _gptq),
 }

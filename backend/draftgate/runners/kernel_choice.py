@@ -21,7 +21,6 @@ from draftgate.runners.timing import one_pass, pass_arrays, seconds_of
 from draftgate.runners.torch_runner import TorchRunner
 
 if TYPE_CHECKING:
-    from draftgate.model.gpu.folded import FoldedOps
     from draftgate.model.gpu.fused import FusedOps
 
 _TOLERANCE = 0.05
@@ -134,9 +133,7 @@ def _read_chunks(runner: TorchRunner, vocab_size: int) -> Tensor:
 
 
 @torch.inference_mode()
-def _rows_where_folding_wins(
-    decoder: Decoder, folded: "FoldedOps", fused: "FusedOps", capture: Capture
-) -> int:
+def _rows_where_folding_wins(decoder: Decoder, folded: Ops, fused: Ops, capture: Capture) -> int:
     """The largest batch up to which the folded kernels make a draft step faster, or 0."""
 
     def seconds(ops: Ops, rows: int) -> float:

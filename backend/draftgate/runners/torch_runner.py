@@ -138,9 +138,7 @@ def _last_tokens(layout: BatchLayout) -> Tensor:
 
 
 def _with_prefill_rows(batch: Batch) -> Batch:
-    """Stacks the prefill's rows above the batch's own. One sequence may be in both, because a layer
-    writes every row's keys before any row attends.
-    """
+    """Puts the prefill's rows first. A sequence may be in both, since keys are cached before any read."""
     first = batch.prefill
     if first is None:
         return batch

@@ -35,8 +35,7 @@ class AnswerParser:
         self._trimming = self.thinking and not answer_prefix.rpartition(begin)[2].strip()
         answer_prefix = answer_prefix.rpartition(begin if self.thinking else end)[2]
         called, first = answer_prefix.rfind(dialect.opener), len(answer_prefix) - _PREFIX_CHARACTERS
-        # Too far back to parse: assume that it is open.
-        if 0 <= called < first and not self.thinking:
+        if 0 <= called < first and not self.thinking:  # too far back to parse, so assume it is open
             self._unclosed = not dialect.closer or dialect.closer not in answer_prefix[called:]
         self.push(answer_prefix[max(0, called, first) :])
         self._report_calls, self._prompt_held, self._blank = report_calls, len(self._held), []
@@ -51,9 +50,7 @@ class AnswerParser:
 
     @property
     def in_prose(self) -> bool:
-        """True in the middle of plain text or a thought. The parser's state then changes only on one of
-        the dialect's `first_characters`.
-        """
+        """Whether it is in mid-text, where only the dialect's `first_characters` change its state."""
         settled = self.answering or self.thinking
         return settled and not (self._reader or self._held or self._fresh or self._prompt_held)
 
@@ -115,7 +112,8 @@ class AnswerParser:
         # JSON in the middle of prose is a quotation. It is verified strictly, but not reported as a call.
         reported = self._report_calls and not self._mid_text_thought and (self._fresh or not bare)
         self._call_text = [opener] if reported else None
-        self._reader = CallReader(self._dialect, bare, self._events.append if reported else _ignore)
+        emit = self._events.append if reported else lambda event: None
+        self._reader = CallReader(self._dialect, bare, emit)
         self._unclosed, self._drops_closer = self._unclosed or not bare, False
         self.answering = True
         if not reported:
@@ -163,10 +161,6 @@ class AnswerParser:
         events = joined(self._events)
         self._events.clear()
         return events
-
-
-def _ignore(event: Event) -> None:
-    pass
 
 
 def joined(events: list[Event]) -> list[Event]:

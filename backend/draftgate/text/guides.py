@@ -160,13 +160,10 @@ class _Lark:
 
     def whole(self, answer_prefix: str, bodies: list[str]) -> str:
         begin, end = self._dialect.thinking
-        thought = ""
-        if self._thinks and answer_prefix.rfind(begin) > answer_prefix.rfind(end):
-            thought = f"{self._up_to('thought', 'ANYTHING', end)} GAP? GAP?"
-        elif self._thinks and end not in answer_prefix:
-            thought = (
-                f"({self._marker(begin)} {self._up_to('thought', 'ANYTHING', end)} GAP? GAP?)?"
-            )
+        thought, is_open = "", answer_prefix.rfind(begin) > answer_prefix.rfind(end)
+        if self._thinks and (is_open or end not in answer_prefix):
+            rest = f"{self._up_to('thought', 'ANYTHING', end)} GAP? GAP?"
+            thought = rest if is_open else f"({self._marker(begin)} {rest})?"
         rules = "\n".join([f"start: {thought} ({' | '.join(bodies)})", *self._rules])
         return json.dumps({"grammars": [{"lark_grammar": rules}, *self._embedded]})
 

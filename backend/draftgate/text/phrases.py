@@ -12,9 +12,7 @@ class PhraseMatcher:
         self.first_characters = frozenset(phrase[0] for phrase in self._sorted)
 
     def scan(self, text: str) -> tuple[str, str, bool]:
-        """Returns the text before any phrase, the suffix that may yet become a phrase, and whether a
-        phrase was found.
-        """
+        """Returns (text before any phrase, suffix that may yet become one, whether one was found)."""
         if self.first_characters.isdisjoint(text):
             return text, "", False
         found = [(at + len(one), at) for one in self._sorted if (at := text.find(one)) >= 0]

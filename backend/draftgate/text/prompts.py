@@ -65,7 +65,8 @@ class PromptEncoder:
         ids = self._ids(field, [text_input or ""], add_special_tokens=True)
         # Text that was rendered from a template already starts with the BOS that was just added.
         bos = self._tokenizer.bos_token_id
-        return ids[1:] if ids[:2] == [bos, bos] and self._adds_bos() else ids
+        doubled = ids[:2] == [bos, bos] and self._tokenizer.encode("a")[0] == bos
+        return ids[1:] if doubled else ids
 
     def encode_question(
         self, question: str | Dialogue, variables: dict[str, Any] | None = None
@@ -85,9 +86,6 @@ class PromptEncoder:
             return "tool" in self._render([turns, None, {}])
         except RequestError:
             return False
-
-    def _adds_bos(self) -> bool:
-        return self._tokenizer.encode("a")[0] == self._tokenizer.bos_token_id
 
     def _ids(self, field: str, pieces: list[str], add_special_tokens: bool) -> list[int]:
         self._check_could_fit("".join(pieces))

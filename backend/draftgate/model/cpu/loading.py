@@ -34,9 +34,8 @@ def checked_kernels(report: Report = silent) -> ctypes.CDLL:
 
 @cache
 def _checked(kernels: ctypes.CDLL) -> ctypes.CDLL:
-    weight, inputs = torch.from_numpy(
-        np.random.default_rng(0).standard_normal((2, 40, 200), np.float32)
-    )
+    random = np.random.default_rng(0).standard_normal((2, 40, 200), np.float32)
+    weight, inputs = torch.from_numpy(random)
     expected = linear(inputs, weight)
     for kind, stored in (("exact", weight), ("int8", quantize(weight, inputs))):
         found = PackedLinear(kernels, Arena(), stored, None, weight.shape[1])(inputs)

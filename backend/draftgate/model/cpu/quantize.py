@@ -4,7 +4,7 @@ Smoothing divides such a channel and multiplies its weights, and a Hadamard rota
 over a group. Neither changes the result. product.cpp applies the same steps to each input row.
 """
 
-from functools import cache
+from functools import cache, reduce
 
 import numpy as np
 import torch
@@ -62,7 +62,5 @@ def _power(values: Tensor) -> Tensor:
 
 @cache
 def _hadamard() -> Tensor:
-    matrix = np.ones((1, 1), np.float32)
-    while len(matrix) < GROUP:
-        matrix = np.block([[matrix, matrix], [matrix, -matrix]])
-    return torch.from_numpy(matrix)
+    pair = np.array([[1, 1], [1, -1]], np.float32)
+    return torch.from_numpy(reduce(np.kron, [pair] * int(np.log2(GROUP))))

@@ -56,9 +56,8 @@ class BuiltEngine:
             problem = f"was built for the runtime {manifest.runtime}, not {options.runtime}"
             raise self.refusal(problem, runtime=options.runtime)
         if options.dtype not in ("auto", manifest.dtype):
-            raise self.refusal(
-                f"was built in {manifest.dtype}, not {options.dtype}", dtype=options.dtype
-            )
+            problem = f"was built in {manifest.dtype}, not {options.dtype}"
+            raise self.refusal(problem, dtype=options.dtype)
         if (options.max_model_len or 0) > manifest.ranges.max_model_len:
             problem = f"takes {manifest.ranges.max_model_len} tokens, not {options.max_model_len}"
             raise self.refusal(problem, max_model_len=options.max_model_len)
@@ -77,9 +76,8 @@ class BuiltEngine:
         if manifest.library != library:
             raise self.refusal(f"was built with {manifest.library}, and this is {library}")
         if manifest.gpu not in (None, gpu):
-            raise self.refusal(
-                f"was built for {manifest.gpu}, and this machine has {gpu or 'no GPU'}"
-            )
+            problem = f"was built for {manifest.gpu}, and this machine has {gpu or 'no GPU'}"
+            raise self.refusal(problem)
 
     def check_probe(self, runner: Runner) -> None:
         reference = self.manifest.reference
@@ -95,9 +93,8 @@ class BuiltEngine:
         try:
             error = relative_error(values[:, ids], torch.tensor(expected))
         except (IndexError, RuntimeError, ValueError):
-            raise self.refusal(
-                f"has a manifest whose reference {what} have the wrong shape"
-            ) from None
+            problem = f"has a manifest whose reference {what} have the wrong shape"
+            raise self.refusal(problem) from None
         tolerance = _FP8_TOLERANCE if self.manifest.fp8 else _TOLERANCES[self.manifest.dtype]
         if error > tolerance:
             raise self.refusal(

@@ -81,9 +81,7 @@ class Manifest(Header, BuildSpec):
         return all(getattr(self, name) == value for name, value in recipe)
 
     def damaged_file(self, folder: Path) -> str | None:
-        changed = (
-            name for name, digest in self.files.items() if digest_of(folder / name) != digest
-        )
+        changed = (name for name, sha in self.files.items() if digest_of(folder / name) != sha)
         return next(changed, None)
 
     def rebuild_command(self, engines: Path, **changes: object) -> str:

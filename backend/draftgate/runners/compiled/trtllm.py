@@ -53,11 +53,7 @@ class TrtllmRunner:
         return weights // manifest.tensor_parallel + cached_tokens * _token_bytes(self._built)
 
     def forward(self, batch: Batch, want: ReturnLogits) -> Output:
-        width = {
-            ReturnLogits.NONE: 0,
-            ReturnLogits.LAST: 1,
-            ReturnLogits.ALL: batch.tokens.shape[1],
-        }[want]
+        width = {ReturnLogits.NONE: 0, ReturnLogits.LAST: 1}.get(want, batch.tokens.shape[1])
         columns = batch.pages[:, 0], batch.starts, batch.counts, batch.tokens
         rows = [
             self._extend(page, start, tokens[:count], min(count, width))
