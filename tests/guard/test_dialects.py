@@ -71,8 +71,8 @@ CASES = [
 ]
 
 
-def read(dialect, pieces, opening="", report_calls=True):
-    parser = AnswerParser(DIALECTS[dialect], report_calls, opening)
+def read(dialect, pieces, prefix="", report_calls=True):
+    parser = AnswerParser(DIALECTS[dialect], report_calls, prefix)
     return joined([event for piece in pieces for event in parser.push(piece)] + parser.finish())
 
 
@@ -98,7 +98,7 @@ def test_arguments_are_given_as_they_come():
 
 
 @pytest.mark.parametrize(
-    ("opening", "text", "expected"),
+    ("prefix", "text", "expected"),
     [
         ("assistant\n<think>\n", "Hm.</think>\nYes", [("reasoning", "Hm."), ("text", "Yes")]),
         ("assistant\n<think>\nHm.</th", "ink>Yes", [("text", "Yes")]),
@@ -109,8 +109,8 @@ def test_arguments_are_given_as_they_come():
         ('assistant\n<tool_call>{"name": "f', '"}</tool_call>', [("text", '"}</tool_call>')]),
     ],
 )
-def test_the_prompt_may_have_begun_the_answer(opening, text, expected):
-    assert read("hermes", text, opening) == expected
+def test_the_prompt_may_have_begun_the_answer(prefix, text, expected):
+    assert read("hermes", text, prefix) == expected
 
 
 @pytest.mark.parametrize(
@@ -137,6 +137,6 @@ def test_a_long_call_in_the_prompt_is_not_read_through_and_stays_strict(closed, 
     monkeypatch.setattr(
         AnswerParser, "push", lambda self, text: read_characters.extend(text) or push(self, text)
     )
-    opening = '<tool_call>{"name": "' + "a" * 30_000 + '"}</tool_call> ok' * closed
-    assert AnswerParser(DIALECTS["hermes"], True, opening).in_call != closed
+    prefix = '<tool_call>{"name": "' + "a" * 30_000 + '"}</tool_call> ok' * closed
+    assert AnswerParser(DIALECTS["hermes"], True, prefix).in_call != closed
     assert len(read_characters) < 300

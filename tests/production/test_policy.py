@@ -131,6 +131,8 @@ def test_a_salt_changes_what_a_seed_gives_and_stays_secret(write):
 
     assert answer("pepper").ids == answer("pepper").ids != answer("").ids
     assert "pepper" not in str(answer("pepper").summary)
+    # Nor can a client test a guess at the salt against the policy's digest.
+    assert answer("pepper").summary.receipt["policy"] == answer("").summary.receipt["policy"]
 
 
 @pytest.mark.parametrize(

@@ -186,6 +186,7 @@ def test_a_grammar_survives_preemption():
 
     (roomy, _), (tight, receipts) = answers(512), answers(14)
     assert tight == roomy
+    assert all(re.fullmatch(r"(x[a-f]\d){10}", each) for each in tight)
     assert sum(each["preemptions"] for each in receipts)
 
 

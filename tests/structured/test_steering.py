@@ -43,6 +43,7 @@ def test_nor_does_one_that_many_small_biases_draw():
     engine = scripted(constant([1e-9] * 41 + [1]), constant([1] + [1e-4] * 41))
     steered = {"logit_bias": dict.fromkeys(range(1, 41), 9), "temperature": 1, "seed": 0}
     assert "relaxed" not in ask(engine, [0], max_tokens=14, **ANY_DRAFT, **steered).origins
+    assert "relaxed" in ask(engine, [0], max_tokens=14, **ANY_DRAFT, temperature=1, seed=0).origins
 
 
 def test_a_ban_of_the_targets_choice_keeps_verification_strict():
@@ -56,6 +57,7 @@ def test_a_bias_of_minus_100_holds_against_a_draft_that_is_always_believed():
     (token,) = ids_of("y")
     engine = lettered(wishing(*"y" * 20), wishing(*"n" * 20))
     settings = ANY_DRAFT | {"strict_tokens": 0, "logit_bias": {token: -100}}
+    assert token in ask(engine, [token] * 2, max_tokens=12, drafter="model", **ANY_DRAFT).ids
     for drafter in ("model", "lookup"):
         answer = ask(engine, [token] * 2, max_tokens=12, drafter=drafter, **settings)
         assert token not in answer.ids

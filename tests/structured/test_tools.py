@@ -94,7 +94,7 @@ def test_with_tools_and_a_schema_the_answer_is_a_call_or_fits_the_schema():
     call = ["<tool_call>", *'{"name": "add", "arguments": {"n": 1}}', "</tool_call>"]
     settings = {"tools": tools()} | guided("json_schema", '{"const": 7}')
     assert received(lettered(target=wishing(*call)), **settings) == ("", [("add", {"n": 1})])
-    assert received(lettered(target=wishing("7")), **settings) == ("7", [])
+    assert received(lettered(target=wishing("8")), **settings) == ("7", [])
 
 
 @pytest.mark.parametrize(
