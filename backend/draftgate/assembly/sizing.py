@@ -18,7 +18,7 @@ from draftgate.runners.heads import HeadCheckpoint
 from draftgate.runners.memory import cpu_cache_tokens, free_bytes
 from draftgate.runners.torch_loader import cpu_kernels_conflict
 
-_SHORTEST_CONTEXT = 256  # with room for fewer tokens than this, a server is of no use
+_SHORTEST_CONTEXT = 256  # the fewest tokens of KV cache with which a server is of any use
 
 
 class ModelFootprint(NamedTuple):

@@ -9,7 +9,7 @@ from torch import Tensor
 
 Arrays = dict[str, NDArray[Any]]
 
-_ALIGNMENT = 16  # OpenAI Triton compiles another kernel for a pointer that is less aligned
+_ALIGNMENT = 16  # bytes; OpenAI Triton would recompile a kernel for a less aligned pointer
 
 
 def table(rows: list[list[Any]], width: int = 1, dtype: Any = np.int64) -> NDArray[Any]:

@@ -111,7 +111,8 @@ def dialogue_in(record: Record, column: str | None = None) -> Dialogue:
         raise SetupError(f"{record.place} is one turn of a chat; each row must hold a whole chat")
     asked = _decoded(record.get([column.strip().lower()])) if column else _asked(record)
     turns = asked if isinstance(asked, list) else [asked]
-    if all(isinstance(each, str) for each in turns):  # the user's alone, with no answers between
+    # Only user turns, with no answers between them.
+    if all(isinstance(each, str) for each in turns):
         turns = [{"role": "user", "content": "\n\n".join(each.strip() for each in turns)}]
     try:
         messages = list(_messages(turns))
@@ -179,7 +180,7 @@ def _messages(turns: list[Any]) -> Iterator[Message]:
         if not isinstance(role, str):
             raise ValueError(f"a prompt must be text, or turns with a role; got {quoted(turn)}")
         role, content = role.strip().lower(), _text(turn.get("content", turn.get("value")))
-        if role == "function_call":  # ShareGPT's, which holds the call as JSON
+        if role == "function_call":  # ShareGPT's role for a tool call, whose content is JSON
             calls = [{"type": "function", "function": json.loads(content)}]
             yield {"role": "assistant", "content": "", "tool_calls": calls}
             continue

@@ -25,6 +25,6 @@ def from_log(line: str, report: Report) -> bool:
         return False
     try:
         report(*json.loads(line.removeprefix(_MARK)))
-    except ValueError:  # another process wrote into the middle of it
+    except ValueError:  # another process's output was interleaved with this line
         return False
     return True

@@ -23,7 +23,7 @@ class Checkpoint(ABC):
 
     def __init__(self, name: str, config: Any, commit: str | None = None) -> None:
         self.name = name
-        self.commit = commit  # if it came from the hub
+        self.commit = commit  # the hub commit, or None for a folder or a named shape
         self.config = config
         self.dims = ModelDims.of(config)
         self.unsupported_feature = unsupported_by_native(config)

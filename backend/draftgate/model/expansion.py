@@ -101,7 +101,7 @@ def _compressed(config: Config, module: str, parts: Parts) -> Tensor:
     groups = list(config["config_groups"].values())
     named = [one for one in groups if any(match_name(module, each) for each in one["targets"])]
     group = (named or [one for one in groups if "Linear" in one["targets"]] or groups)[0]
-    if "weight_g_idx" in parts:  # columns in activation order, which the library has dropped
+    if "weight_g_idx" in parts:  # activation order, which the library no longer supports
         bits, shape = group["weights"]["num_bits"], parts["weight_shape"]
         levels = unpack_from_int32(parts["weight_packed"], bits, shape)
         return levels * parts["weight_scale"].float()[:, parts["weight_g_idx"].long()]

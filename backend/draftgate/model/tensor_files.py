@@ -54,9 +54,9 @@ class TensorFiles:
 
 
 class ModelLocation(NamedTuple):
-    name: str  # without its revision
+    name: str  # the model's name, without @REVISION
     folder: Path  # which holds the configs and the tokenizer
-    commit: str | None  # if they came from the hub
+    commit: str | None  # None for a local folder
 
 
 def locate(name: str) -> ModelLocation:

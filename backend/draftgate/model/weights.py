@@ -64,7 +64,7 @@ class Weights(Mapping[str, Tensor]):
         return len(self._sources)
 
     def __contains__(self, name: object) -> bool:
-        return name in self._sources  # without reading it
+        return name in self._sources  # Mapping's own method would read the tensor
 
     def __getitem__(self, name: str) -> Tensor:
         parts = [self._checkpoint.tensor(part, self._device) for part in self._sources[name]]

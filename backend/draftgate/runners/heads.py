@@ -34,7 +34,7 @@ class HeadWeights(Protocol):
 
 class HeadCheckpoint(Checkpoint):
     standalone = False
-    kind: ClassVar[str]  # its name in messages
+    kind: ClassVar[str]  # the name of this kind of head, for messages
     named_shapes: ClassVar[tuple[str, ...]] = ()  # heads with random weights, for timing
 
     @classmethod

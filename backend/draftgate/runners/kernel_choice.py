@@ -90,7 +90,7 @@ def _compare(found: Tensor, expected: Tensor) -> None:
 
 
 def _checker(decoder: Decoder) -> Callable[[Ops], None]:
-    # Two layers exercise every kernel, and leave rounding no depth to grow in.
+    # Two layers exercise every kernel, and are too few for rounding errors to build up.
     layers = list(decoder.layers)[:2]
     shape = replace(decoder.architecture, layers=len(layers))
     shallow = replace(decoder, architecture=shape, layers=layers)

@@ -33,7 +33,7 @@ class CacheCapacity:
 class PassBounds(NamedTuple):
     """Upper bounds on the slots and positions of a pass. They set a linear cache's tensor shapes."""
 
-    pages: int  # every row's first page is below this
+    pages: int  # one more than the highest slot that a row uses
     length: int  # tokens in the longest row, after the pass
 
     @classmethod

@@ -13,7 +13,7 @@ from typing import Any
 from draftgate.base.errors import RequestError, quoted
 from draftgate.text.dialects import DIALECTS, template_source
 
-_FIRST_MASK = 0x20000  # rare ideographs: printable, so that no template escapes them
+_FIRST_MASK = 0x20000  # masks are rare ideographs, which are printable, so no template escapes them
 _MARKERS = frozenset().union(*(each.markers for each in DIALECTS.values()))
 _BARRED = re.compile("<[|\uff5c]")
 _ROLES = {"system", "developer", "user", "assistant", "tool"}

@@ -12,7 +12,7 @@ from draftgate.text.streaming import Vocabulary
 _ERROR_CHARACTERS = 300
 _MAX_BRANCHES = 4096  # the parser's items at one place; an optional property takes four
 _MAX_FORCED_BYTES = 200_000  # over all of a request's answers, each of which parses them
-# A lexer state takes about 2 kB. A request's answers share them, down to what a usual schema needs.
+# A lexer state takes about 2 kB. A request's answers divide the states, but each gets a minimum.
 _LEXER_STATES, _LEAST_LEXER_STATES = 250_000, 8192
 # Maps llguidance's error text for each of its limits to our message.
 _CAUSES = {
@@ -128,7 +128,7 @@ class Grammar:
         cause = "".join([first, *reasons]) or "NoExtensionBias"
         if known := next((ours for theirs, ours in _CAUSES.items() if theirs in cause), None):
             return self.refusal(known)
-        if len(cause) > _ERROR_CHARACTERS:  # it quotes the source first, and gives the reason last
+        if len(cause) > _ERROR_CHARACTERS:  # keep both ends, since the reason comes last
             cause = f"{cause[: _ERROR_CHARACTERS // 2]}...{cause[-_ERROR_CHARACTERS // 2 :]}"
         return self.refusal(cause)
 

@@ -105,7 +105,7 @@ def _quantize_all(checkpoint: Checkpoint, take: Take) -> None:
         def product(inputs: Tensor) -> Tensor:
             weight, bias = weights.product(name)
             take(name, quantize(weight, inputs))
-            # Nobody reads the logits.
+            # The logits are not needed, so the output head is quantised but not run.
             return inputs if name == "head" else exact_product(inputs, weight, bias)
 
         return product, 0

@@ -9,7 +9,7 @@ from triton import cdiv, next_power_of_2
 from draftgate.model.gpu import attention_kernels as kernels
 from draftgate.model.ops import PAGE_SIZE, BatchLayout, HeadNorms
 
-SMALLEST_DOT = 16  # tl.dot takes no shorter side
+SMALLEST_DOT = 16  # the smallest dimension that tl.dot accepts
 _LARGEST_TILE = 64
 _MOST_SPLITS = 64
 _NARROW = 32  # up to this many new tokens a row, the attention kernel does RoPE and caching itself

@@ -65,7 +65,7 @@ def rotate_and_cache(
     destination = source
     if head >= HEADS:
         destination = cache + ((head - HEADS).to(tl.int64) * cache_cells + cell) * SIZE
-    tl.debug_barrier()  # each half of a query is made from both
+    tl.debug_barrier()  # RoPE reads both halves of a query, so finish reading before writing
     tl.store(destination + column, values, real)
 
 

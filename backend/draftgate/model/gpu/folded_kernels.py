@@ -34,7 +34,7 @@ def product(
     real, wanted = token < tokens, output < OUTPUTS
 
     if NORM:
-        # Every program repeats this, which reads a few rows where it will read a whole matrix.
+        # Every program recomputes the norm. That reads a few rows, which is little beside the weights.
         squares = tl.zeros([BLOCK_TOKENS], tl.float32)
         for begin in range(0, INPUTS, BLOCK_INPUTS):
             column = begin + tl.arange(0, BLOCK_INPUTS)[None, :]

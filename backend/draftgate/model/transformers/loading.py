@@ -56,7 +56,7 @@ def _from_weights(
     name, config = checkpoint.name, copy.deepcopy(checkpoint.config)
     if checkpoint.has_own_head:
         config.tie_word_embeddings = False
-    logging.disable_progress_bar()  # it would draw over ours
+    logging.disable_progress_bar()  # transformers' bar would draw over ours
     model, outcome = model_class(config, name).from_pretrained(
         None,
         config=config,

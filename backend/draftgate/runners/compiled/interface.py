@@ -30,9 +30,9 @@ UPDATED = ".out"
 class OptimizationProfile(IntEnum):
     """The plan's optimisation profiles, in order."""
 
-    PREFILL = 0  # one row, many tokens, one pick
-    STEP = 1  # many rows, one or two tokens, one pick
-    VERIFY = 2  # many rows, k + 1 tokens, all picked
+    PREFILL = 0  # one row of many tokens, with logits for one
+    STEP = 1  # many rows of one or two tokens, with logits for one in each
+    VERIFY = 2  # many rows of k + 1 tokens, with logits for all
 
 
 def cache_names(architecture: Architecture) -> list[str]:

@@ -39,7 +39,7 @@ class TrtllmRunner:
         pages = min(options.max_batch_size, ranges.max_batch_size)
         self.capacity = CacheCapacity(page_size=context, pages=pages, context=context)
         self.executor, self.device, self._built = executor, device, built
-        self._sequences: dict[int, ExecutorRow] = {}  # by page, as it was last sent
+        self._sequences: dict[int, ExecutorRow] = {}  # each page's sequence, as last sent
         self._salts = itertools.count(1)
 
     def bytes_read(self, cached_tokens: int) -> int:

@@ -98,8 +98,8 @@ class ExecutorServer:
         api = self._api
         return api.Request(
             input_token_ids=prompt,
-            max_tokens=len(drafts) + 1,  # all from the pass that reads the prompt and the drafts
-            end_id=None,  # or an end of sequence among the drafts would cut the logits short
+            max_tokens=len(drafts) + 1,  # the first pass yields all of these
+            end_id=None,  # otherwise an EOS among the drafts would cut the logits short
             output_config=api.OutputConfig(
                 return_generation_logits=wanted > 0, exclude_input_from_output=True
             ),
