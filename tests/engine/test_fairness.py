@@ -1,5 +1,6 @@
 """Keys share an engine with no policy, and a request's answers share what they can."""
 
+import threading
 import tracemalloc
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 from draftgate.base.errors import OverloadedError
 from draftgate.engine import generation
 from draftgate.runners.protocol import ReturnLogits
+from draftgate.text.grammar import GrammarCompiler
 from tests.support.script import Answer, Script, certain, drain, scripted
 
 SECRETS = {name: name * 16 for name in "abc"}
@@ -93,8 +95,9 @@ def test_a_key_is_refused_past_its_share_only_once_the_places_are_full(keyed):
 
 def test_many_answers_with_long_phrases_take_little_memory(keyed):
     engine, phrases = keyed(), [f"{n:03} " * 64 for n in range(32)]
+    long = {"stop_words": phrases, "rearm_on": phrases, "cache_salt": "s" * 100_000}
     tracemalloc.start()
-    send(engine, "a", [0], num_return_sequences=128, stop_words=phrases, rearm_on=phrases)
+    send(engine, "a", [0], num_return_sequences=128, **long)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 2 << 20
@@ -139,3 +142,28 @@ def test_answers_that_wait_for_scores_fail_with_the_one_that_was_scoring(keyed, 
     engine.pair.target.logits = counting
     drain(engine)
     assert ["division by zero" in str(each.error) for each in answers] == [True] * 3
+
+
+def test_a_key_compiles_a_schema_once_and_never_waits_for_anothers(keyed, monkeypatch):
+    engine, compiled, free, compile_ = keyed(), [], threading.Event(), GrammarCompiler.compile
+
+    def held_up(compiler, source, *rest):
+        compiled.append(source)
+        assert "9" not in source or free.wait(60)
+        return compile_(compiler, source, *rest)
+
+    def guided(key, pattern):
+        return send(
+            engine, key, [0], guided_decoding_guide_type="regex", guided_decoding_guide=pattern
+        )
+
+    monkeypatch.setattr(GrammarCompiler, "compile", held_up)
+    for count in range(1, 5):
+        guided("a", f"(1 |9){{{count}}}")
+    for key in "bbc":
+        answer = guided(key, "1 2 ")
+        steps_until(engine, answer)
+        assert answer.text == "1 2 "
+    assert sum("9" not in each for each in compiled) == 2
+    free.set()
+    drain(engine)

@@ -1,5 +1,6 @@
 """One answer in flight: how its tokens become text, and how it ends."""
 
+import hashlib
 import time
 from collections.abc import Callable
 from typing import Any
@@ -59,6 +60,8 @@ class AnswerGroup:
         self.notable_characters = (
             self.markers.first_characters | vocabulary.dialect.first_characters
         )
+        salt = f"{request.admission.key}/{settings.cache_salt}".encode(errors="surrogatepass")
+        self.salt = hashlib.sha256(salt).digest()  # of any length, so each answer holds a digest
         self.params = sampling_params(request)
         self.answers: list[Generation] = []  # those that have not ended
         for _ in range(settings.num_return_sequences):
@@ -77,7 +80,7 @@ class Generation:
             largest_k=admission.largest_k,
             needs_draft_bonus=request.rule.needs_draft_bonus,
             api_key=admission.key,
-            salt=f"{admission.key}/{settings.cache_salt}".encode(errors="surrogatepass"),
+            salt=group.salt,
             scoring=settings.prompt_logprobs and not self._index,
             first_answer=group.answers[0].sequence if self._index else None,
         )

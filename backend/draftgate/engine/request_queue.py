@@ -2,10 +2,10 @@
 
 import threading
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cached_property
+from functools import cached_property, lru_cache, partial
 
 from draftgate.admission.quotas import Quotas
 from draftgate.admission.request import AdmissionConfig, Request
@@ -14,10 +14,12 @@ from draftgate.engine.generation import Generation
 from draftgate.scheduling.scheduler import Sequence
 from draftgate.text.bad_words import BadWords
 from draftgate.text.constraint import Constraint
-from draftgate.text.grammar import GrammarCompiler
+from draftgate.text.grammar import Grammar, GrammarCompiler
+from draftgate.text.guides import GuidedDecodingParams
 from draftgate.text.streaming import Vocabulary
 
-_COMPILING_THREADS = 2
+_THREADS_FOR_EACH_KEY = 2
+_GRAMMARS_KEPT = 4  # enough for a list of prompts, which are requests with one schema
 # llguidance recurses along a chain of references, and an overflow would end the process.
 # Only the part that is used takes memory.
 _STACK_BYTES = 512 << 20
@@ -28,7 +30,11 @@ class RequestQueue:
 
     def __init__(self, vocabulary: Vocabulary, places: int) -> None:
         self._vocabulary, self._places = vocabulary, places
-        self._pool = ThreadPoolExecutor(_COMPILING_THREADS, "draftgate-grammar")
+        # Each key has its own threads, so that its grammars never wait for another key's.
+        self._pools: defaultdict[str | None, ThreadPoolExecutor] = defaultdict(
+            partial(ThreadPoolExecutor, _THREADS_FOR_EACH_KEY, "draftgate-grammar")
+        )
+        self._grammar_for = lru_cache(_GRAMMARS_KEPT)(self._compile)
         self._lock = threading.Lock()  # guards the next four
         self._held: Counter[str | None] = Counter()  # places, by key
         self._quotas = Quotas()
@@ -111,7 +117,9 @@ class RequestQueue:
     def _start_compiling(self, answers: list[Generation]) -> Future[None]:
         usual = threading.stack_size(_STACK_BYTES)  # for a thread that the pool now starts
         try:
-            return self._pool.submit(self._compile_constraints, answers)
+            return self._pools[answers[0].sequence.api_key].submit(
+                self._compile_constraints, answers
+            )
         finally:
             threading.stack_size(usual)
 
@@ -121,15 +129,20 @@ class RequestQueue:
         first, vocabulary = answers[0], self._vocabulary
         settings, guide, grammar = first.request.settings, first.request.guide, None
         if guide.may_constrain:
-            grammar = self.compiler.compile(
-                guide.grammar(vocabulary, first.group.answer_prefix), guide.field, len(answers)
-            )
+            prefix, salt = first.group.answer_prefix, first.sequence.salt
+            grammar = self._grammar_for(guide, prefix, len(answers), salt)
         bans = BadWords(settings.bad_words, vocabulary) if settings.bad_words else None
         for answer in answers:
             answer.sequence.constraint = Constraint(
                 vocabulary.size,
-                grammar.copy() if grammar and answer is not first else grammar,
+                grammar.copy() if grammar else None,
                 bans.copy() if bans else None,
                 answer.group.end_ids,
                 settings.min_tokens,
             )
+
+    def _compile(
+        self, guide: GuidedDecodingParams, prefix: str, answers: int, salt: bytes
+    ) -> Grammar:
+        """`salt` only keeps the cache apart by client: a quick compile would tell of another's schema."""
+        return self.compiler.compile(guide.grammar(self._vocabulary, prefix), guide.field, answers)
