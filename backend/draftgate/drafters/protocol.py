@@ -61,7 +61,7 @@ class DraftInputs(NamedTuple):
     lengths: Tensor  # [rows]
     recent: Tensor  # [rows, RECENT_TOKENS], each sequence's last tokens
     computed: Tensor  # [rows], the tokens that are in the drafter's cache
-    pages: Tensor  # [rows, pages], the block table of the drafter's cache
+    pages: Tensor  # [rows, pages], the page table of the drafter's cache
     target_pages: Tensor  # [rows, pages]
     guesses: Tensor  # [rows, MAX_DRAFT_TOKENS], from `Drafter.guesses`
     width: int  # no k is larger

@@ -33,7 +33,7 @@ class PendingRound(NamedTuple):
     fetch: Fetch
 
     def read(self) -> tuple[list[RowResult], float]:
-        """Waits for the round's end. Returns each row's outcome, and the device's seconds."""
+        """Waits for the round's end. Returns each row's result, and the device's seconds."""
         slots, arrays, seconds = self.fetch()
         plan = self.plan
         results = read_results(arrays, plan.rows, slots, plan.top_logprobs, plan.stages.log_probs)

@@ -94,7 +94,7 @@ class RoundProgram:
         return RoundOutput(slots, [torch.cat([draft_computed[:, None], verdict], 1), *tops])
 
     def _bounds(self, sequences: Sequence[SequenceView]) -> tuple[PassBounds | None, int | None]:
-        """What the target's pass can touch, and the columns of the block tables that are in use."""
+        """What the target's pass can touch, and the columns of the page tables that are in use."""
         if not sequences:
             return None, None
         longest = max(each.reserved_length for each in sequences)

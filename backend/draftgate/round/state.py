@@ -144,7 +144,7 @@ class RequestStates:
     # The device's side.
 
     def gather(self, rows: int, pages: int | None = None) -> BatchState:
-        """The batch's first rows, with so many columns of their block tables, or with all."""
+        """The batch's first rows, with so many columns of their page tables, or with all."""
         state_rows = self._batch.tensor[0, :rows]
 
         def of(table: Table, columns: int | None = None) -> Tensor:

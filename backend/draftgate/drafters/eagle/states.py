@@ -38,7 +38,7 @@ class StatefulEagle:
     def hand_over(self, batch: Batch, target_pages: Tensor) -> None:
         """Give the head the target's true states, at the positions that this pass of it will read.
 
-        target_pages: [rows, pages], the same sequences' block tables in the target's cache.
+        target_pages: [rows, pages], the same sequences' page tables in the target's cache.
         """
         width = batch.tokens.shape[1]
         layout = BatchLayout(self.like, batch.starts, batch.counts, batch.pages, width, padded=True)
