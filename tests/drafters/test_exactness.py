@@ -53,7 +53,7 @@ def stopping_early(monkeypatch):
     def with_a_stake(self, batch, stalled):
         assigned = assign(self, batch, stalled)
         for sequence in batch:
-            sequence.min_acceptance = [0.55] * sequence.k
+            sequence.break_even = [0.55] * sequence.k
         return assigned
 
     monkeypatch.setattr(Pacer, "assign", with_a_stake)

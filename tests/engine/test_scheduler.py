@@ -19,7 +19,7 @@ def add(to, tokens, salt=b""):
 
 def step(of):
     plan = of.plan(of.next_in_line())
-    of.target.mark_prefilled(plan.prefill)
+    of.target_pool.mark_prefilled(plan.prefill)
     for sequence in plan.round:
         sequence.tokens.append(99)
         of.committed(sequence)
@@ -37,9 +37,9 @@ def test_a_long_prompt_is_read_in_chunks_while_others_keep_generating():
     long = add(subject, range(21))
     plans = [step(subject) for _ in range(3)]
     assert [plan.prefill for plan in plans] == [
-        [(long.target, 0, 8)],
-        [(long.target, 8, 8)],
-        [(long.target, 16, 4)],
+        [(long.target_table, 0, 8)],
+        [(long.target_table, 8, 8)],
+        [(long.target_table, 16, 4)],
     ]
     assert [plan.round for plan in plans] == [[short], [short], [short, long]]
 
@@ -51,7 +51,11 @@ def test_a_prefix_is_reused_but_not_the_last_token_and_not_across_salts():
     same, longer = add(subject, range(12)), add(subject, [*range(12), 50, 51])
     salted = add(subject, range(12), salt=b"tenant")
     plan = step(subject)
-    assert plan.prefill == [(same.target, 8, 3), (longer.target, 12, 1), (salted.target, 0, 11)]
+    assert plan.prefill == [
+        (same.target_table, 8, 3),
+        (longer.target_table, 12, 1),
+        (salted.target_table, 0, 11),
+    ]
 
 
 def test_the_newest_is_preempted_and_returns_first():

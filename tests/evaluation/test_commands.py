@@ -226,8 +226,11 @@ def test_agentdojo_reports_no_draft_where_the_server_has_none(triton, tmp_path, 
 
     monkeypatch.setattr(Completions, "create", noted)
     flags = [f"--url={url}", "--out", tmp_path, "--max-tokens=1", "--user-task=user_task_1"]
-    invoke(app, "agentdojo", *flags, "--injection-task=injection_task_5")
+    invoke(
+        app, "agentdojo", *flags, "--injection-task=injection_task_5", "--strict-count=decisions"
+    )
     (store,) = read_stores(tmp_path)
+    assert any("decisions" in str(setting) for setting in store.answers)
     played = {setting.verifier for setting, found in store.answers.items() if found}
     assert drafters == {"lookup"}
     assert played - {"bounded"} == {"target", "lossless"}

@@ -187,7 +187,9 @@ def test_three_thousand_rounds_of_mixed_traffic_capture_nothing_and_miss_no_grap
     assert len(sizes) > 60  # so the traffic was mixed
 
 
-@pytest.mark.parametrize("changes", [{}, {"penalised": 1, "banned_until": 1, "wants_log_probs": 1}])
+@pytest.mark.parametrize(
+    "changes", [{}, {"penalised": 1, "min_tokens_left": 1, "wants_log_probs": 1}]
+)
 def test_a_round_of_all_the_rules_has_at_most_sixty_verification_launches(ledger, changes):
     def launches(sampler):
         logits, hidden = (zeros(32, 6, size, dtype=torch.bfloat16) for size in (VOCAB, 4096))

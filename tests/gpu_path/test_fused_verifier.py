@@ -42,7 +42,7 @@ def assert_same_verdicts(metadata, steps, logits, make=SMALL_TILES):
     [
         (7, {"top_k": 7, "top_p": 1e-9}),
         (33, {"top_k": 0, "top_p": 0.7, "temperature": 2, "wants_log_probs": 1}),
-        (67, {"top_k": 9, "top_p": 1, "penalised": 1, "repetition": 1.5, "banned_until": 2}),
+        (67, {"top_k": 9, "top_p": 1, "penalised": 1, "repetition": 1.5, "min_tokens_left": 2}),
         (64, {"top_k": 30, "temperature": 1e-7}),
         (31, {"temperature": 0, "greedy": 1, "penalised": 1, "frequency": 2, "strict_tokens": 2}),
     ],
@@ -71,7 +71,7 @@ def test_logits_that_are_no_distribution_fail_only_their_row_and_only_if_the_tar
 def test_a_rejected_draft_is_described_as_plain_torch_describes_it():
     torch.manual_seed(0)
     metadata = mixed_metadata(3, 2, 20, DEVICE, 8, wants_log_probs=1)
-    metadata.rejections = True
+    metadata.describe_rejections = True
     logits = torch.randn(3, 3, 20, device=DEVICE) * 3
     packed = assert_same_verdicts(metadata, (-logits).split(1, 1), logits)
     assert packed.shape == (3, 3 * len(BY_SLOT) + 2 + 3 + 8)

@@ -67,7 +67,7 @@ def traffic(decoder):
         for rows, width, pages in product((1, 3, 64), (1, 2, 5, 16, 17, 33, 300), (1, 16, 513)):
             batch = Batch(zeros(rows, width), zeros(rows), zeros(rows), zeros(rows, pages))
             runner.forward(batch, ReturnLogits.NONE if width > 17 else ReturnLogits.ALL)
-    sampling = {}, {"greedy": 1}, {"penalised": 1, "banned_until": 1}, {"top_k": 0, "top_p": 1}
+    sampling = {}, {"greedy": 1}, {"penalised": 1, "min_tokens_left": 1}, {"top_k": 0, "top_p": 1}
     for rows, k, changes in product((1, 7, 16), (0, 1, 15), sampling):
         sampler = FusedRejectionSampler(mixed_metadata(rows, k, VOCAB, META, **changes))
         logits, hidden = (zeros(rows, k + 1, n, dtype=torch.bfloat16) for n in (HEAD_ROWS, 4096))

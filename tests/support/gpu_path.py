@@ -14,7 +14,7 @@ from draftgate.round.state import NEUTRAL
 from draftgate.runners import job, torch_loader
 from draftgate.verify.fused import drawing, ledger, rules, scoring, verdict
 from draftgate.verify.fused.check import sample_metadata
-from draftgate.verify.metadata import RULE_NUMBERS, SamplerConfig
+from draftgate.verify.metadata import RULE_IDS, SamplerConfig
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 META = torch.device("meta")
@@ -68,7 +68,7 @@ def mixed_metadata(rows, k, vocab_size, device, hidden_size=4096, **changes):
     head = PivotHead(info, hidden_size).requires_grad_(False).to(device)
     config = SamplerConfig(vocab_size, head, torch.arange(vocab_size, device=device) % 7 == 3)
     usual = NEUTRAL._replace(greedy=0, has_draft_probs=1, temperature=0.6, top_k=20, top_p=0.95)
-    rules = (list(RULE_NUMBERS.values()) * rows)[:rows]
+    rules = (list(RULE_IDS.values()) * rows)[:rows]
     params = [usual._replace(rule=number, **changes) for number in rules]
     uniforms = np.random.default_rng(0).random((rows, k + 1, 4))
     return sample_metadata(config, params, uniforms, [5, 6] * 4)

@@ -43,7 +43,7 @@ class Slot:
             spent=torch.zeros(1, 1),
             pivot_scorer=harmless,
         )
-        numbers = torch.tensor([[*self.rule.numbers(), 0.0]])
+        numbers = torch.tensor([[*self.rule.rule_params(), 0.0]])
         verifiers = BatchRules({type(self.rule): 0}, torch.tensor([[0]]), numbers)
         chance = Uniforms(
             *(torch.full((1, 2), each, dtype=torch.float64) for each in (u, coin, pick))

@@ -142,8 +142,8 @@ class Request:
         return bool(self.settings.bad_words) or self.guide.may_constrain
 
     @cached_property
-    def rule_numbers(self) -> list[float]:
-        return self.rule.numbers()
+    def rule_params(self) -> list[float]:
+        return self.rule.rule_params()
 
     @property
     def seed_salt(self) -> str:
@@ -195,23 +195,27 @@ class Request:
         longest = admission.limits.max_request_seconds
         if (settings.timeout_s or 0) > longest:
             raise RequestError("timeout_s", f"must be at most {longest:g} on this server")
-        samples = bool(settings.top_k or settings.top_p or settings.min_p)
+        sets_a_cutoff = bool(settings.top_k or settings.top_p or settings.min_p)
         asked_k, largest_k = settings.num_draft_tokens, admission.largest_k
         if (asked_k or 0) > largest_k:
             raise RequestError("num_draft_tokens", f"must be at most {largest_k} on this server")
         # A seed repeats only at a fixed k, and an adaptive k could fall below the policy's minimum.
-        pinned = settings.seed is not None or admission.policy.range_of("num_draft_tokens").min
-        open_k = asked_k is None and not pinned
+        needs_fixed_k = (
+            settings.seed is not None or admission.policy.range_of("num_draft_tokens").min
+        )
+        engine_chooses_k = asked_k is None and not needs_fixed_k
         max_tokens = choose_max_tokens(len(prompt), settings, admission.context, admission.policy)
         request = cls(
             prompt=prompt,
             rule=rule,
             settings=settings,
             max_tokens=max_tokens,
-            drafter=_drafter(settings, admission, pinned=not open_k),
+            drafter=_drafter(settings, admission, needs_fixed_k=not engine_chooses_k),
             k=min(DEFAULT_DRAFT_TOKENS, largest_k) if asked_k is None else asked_k,
-            adaptive=admission.adaptive and open_k and settings.max_tokens != 0,
-            temperature=float(samples) if settings.temperature is None else settings.temperature,
+            adaptive=admission.adaptive and engine_chooses_k and settings.max_tokens != 0,
+            temperature=float(sets_a_cutoff)
+            if settings.temperature is None
+            else settings.temperature,
             strict_tokens=strict_tokens,
             strict_count=_strict_count(values, settings, admission),
             gamma=gamma,
@@ -286,9 +290,9 @@ def _guide(settings: Settings, most_bytes: int) -> GuidedDecodingParams:
     return guide
 
 
-def _drafter(settings: Settings, admission: AdmissionConfig, pinned: bool) -> str:
+def _drafter(settings: Settings, admission: AdmissionConfig, needs_fixed_k: bool) -> str:
     if settings.drafter is None:
-        return admission.drafters[0] if pinned else AUTO
+        return admission.drafters[0] if needs_fixed_k else AUTO
     name, names = settings.drafter.strip().lower(), (AUTO, *admission.drafters)
     if name not in names:
         raise RequestError(

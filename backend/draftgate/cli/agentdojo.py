@@ -31,6 +31,7 @@ def agentdojo(
     lossy = sweep.expand(
         swept.verifier or sweep.USUAL_SWEEP,
         sweep.parse_lengths(swept.strict_tokens),
+        counts=sweep.parse_counts(swept.strict_count),
         rearm_on=swept.rearm_on or (),
     )
     conditions = sampling.conditions() | {"max_tokens": max_tokens}

@@ -41,7 +41,7 @@ class DraftModel(Drafter):
         self.stops_early = runner.device.type == "cpu"  # on a GPU, each look would stall the round
         self._page_tables: dict[SequenceView, PageTable] = {}
         self._reusable: dict[SequenceView, int] = {}  # cached, since asking hashes the whole prompt
-        self._blank: Tensor | None = None  # [0, 1, head rows], in the dtype of its logits
+        self._logits_template: Tensor | None = None  # [0, 1, head rows], in the dtype of its logits
         self._steps, self._token_seconds = CostCurve({1: 0}), 0.0
 
     def rejection_probs(self, sequence: SequenceView, most: int) -> list[float]:
@@ -89,12 +89,13 @@ class DraftModel(Drafter):
         bonus = inputs.needs_bonus * k.sign()
         first = self._first_step(inputs, live=k.sign())
         # Each step's counts and starts, [steps, rows]. The first step's are those of `first`.
-        numbers = torch.arange(width + 1, device=k.device)[:, None]
-        counts, starts = (numbers < k + bonus).long(), first.starts + first.counts - 1 + numbers
+        step_index = torch.arange(width + 1, device=k.device)[:, None]
+        counts = (step_index < k + bonus).long()
+        starts = first.starts + first.counts - 1 + step_index
         steps = max((row.k + row.needs_draft_bonus for row in rows if row), default=width)
         if not self._runner.capturable:  # such a runner cannot take a step of idle rows only
             steps = int((k + bonus).max())
-        early_stop = _EarlyStop(rows) if any(row and row.min_acceptance for row in rows) else None
+        early_stop = _EarlyStop(rows) if any(row and row.break_even for row in rows) else None
         constrained = None
         if any(row and row.constraint for row in rows):
             constrained = _ConstrainedSteps(
@@ -125,7 +126,7 @@ class DraftModel(Drafter):
                     sampler.confidence(logits, step - 1).numpy(), step
                 )
                 k = torch.where(torch.from_numpy(stopping), k.clamp(max=step), k)
-                counts = (numbers < k + bonus).long()
+                counts = (step_index < k + bonus).long()
                 width, steps = int(k.max()), int((k + bonus).max())
         read = constrained.added() if constrained else first.counts + (k + bonus - 1).clamp(min=0)
         return Proposal(drafts[:, :width], k, self._tokens_to_keep(read, first))
@@ -158,19 +159,19 @@ class DraftModel(Drafter):
 
     def _most_skipped(self, slots: int) -> int:
         """The most tokens that skipping forced slots may leave for one step to read."""
-        if not self._skips_forced or self._blank is None:
+        if not self._skips_forced or self._logits_template is None:
             return 0
         # No runner takes more than a verify pass, and graphs exist for usual steps alone.
         return self.step_width if self._runner.capturable else slots
 
     def _logits(self, batch: Batch | None, rows: int) -> Tensor:
-        """Under a mask that allows one token, any logits will do."""
+        """Runs one draft step. `batch` is None if masks force every token, so any logits will do."""
         if batch is None:
-            assert self._blank is not None
-            return self._blank.new_zeros(rows, *self._blank.shape[1:])
+            assert self._logits_template is not None
+            return self._logits_template.new_zeros(rows, *self._logits_template.shape[1:])
         logits = self._runner.forward(batch, ReturnLogits.LAST).logits
-        if self._blank is None:
-            self._blank = logits.new_empty(0, *logits.shape[1:])
+        if self._logits_template is None:
+            self._logits_template = logits.new_empty(0, *logits.shape[1:])
         return logits
 
     def commit(self, sequence: SequenceView, computed: int) -> None:
@@ -242,17 +243,17 @@ class _EarlyStop:
 
     def __init__(self, rows: list[SequenceView | None]) -> None:
         # Few observed rejections make up for low confidence, as under a lenient rule.
-        self._calibration = np.array([min(row.calibration, 1) if row else 0 for row in rows])
-        most = max(row.k for row in rows if row)
-        self._min_acceptance = table(
-            [row.min_acceptance if row else [] for row in rows], most, np.float32
+        self._rejection_scale = np.array(
+            [min(row.rejection_scale, 1) if row else 0 for row in rows]
         )
+        most = max(row.k for row in rows if row)
+        self._break_even = table([row.break_even if row else [] for row in rows], most, np.float32)
         self._all_accepted = np.ones(len(rows))
 
     def should_stop(self, confidence: NDArray[Any], slot: int) -> NDArray[np.bool_]:
         """confidence: [rows], at the slot before this one."""
-        self._all_accepted *= 1 - self._calibration * (1 - confidence)
+        self._all_accepted *= 1 - self._rejection_scale * (1 - confidence)
         return (
-            self._all_accepted * (1 - self._calibration * _USUAL_REJECTION_PROB)
-            < self._min_acceptance[:, slot]
+            self._all_accepted * (1 - self._rejection_scale * _USUAL_REJECTION_PROB)
+            < self._break_even[:, slot]
         )

@@ -26,13 +26,13 @@ class SequenceView(Protocol):
     tokens: list[int]  # the prompt and the committed output
     max_length: int
     pending_tokens: int  # the most tokens that the round in flight may add; 0 if there is none
-    target: PageTable  # its pages in the target's cache
+    target_table: PageTable  # its pages in the target's cache
     salt: bytes  # sequences whose salts differ must share nothing
     constraint: Constraint | None  # a draft that this forbids is rejected, whoever made it
     needs_draft_bonus: bool  # its rule reads the draft's distribution after the last draft too
     k: int  # the most tokens to draft in this round
-    calibration: float  # observed rejections divided by predicted rejections
-    min_acceptance: list[float]  # the probability that pays for each slot; empty means draft all
+    rejection_scale: float  # observed rejections divided by predicted rejections
+    break_even: list[float]  # the acceptance probability that pays for each slot, if any
 
     @property
     def drafter(self) -> "Drafter | None":
@@ -85,7 +85,7 @@ class Drafter(ABC):
     has_distribution: ClassVar[bool] = False
     needs_draft_model: ClassVar[bool] = False  # it runs the checkpoint that `--draft` names
     step_width: ClassVar[int] = 0  # the most tokens that its model reads in one pass of a round
-    stops_early = False  # it obeys `min_acceptance`, and so may be given a larger k
+    stops_early = False  # it obeys `break_even`, and so may be given a larger k
     cache: PagePool | None = None
 
     def __init__(self, resources: DrafterResources) -> None:  # noqa: B027

@@ -157,7 +157,7 @@ class Engine:
         waiting = max(0, len(self._queue) - running)
         use = max(pool.in_use / pool.capacity.pages for pool in self._caches)
         drafters_use = sum(pool.in_use for pool in self._caches[1:])
-        return Occupancy(running, waiting, scheduler.target.in_use, drafters_use, use)
+        return Occupancy(running, waiting, scheduler.target_pool.in_use, drafters_use, use)
 
     def submit(
         self,
@@ -233,7 +233,7 @@ class Engine:
 
     @torch.inference_mode()
     def step(self) -> None:
-        """Schedule, prefill, launch a round, and commit one: on a GPU, that of the previous step."""
+        """Schedule, prefill, launch a round, and commit one: if `runs_ahead`, the previous step's."""
         self.stopwatch.start()
         self._take_arrivals()
         waiting = self._scheduler.next_in_line()
@@ -268,7 +268,7 @@ class Engine:
         self.stopwatch.lap("choosing k")
         plan = scheduler.plan(waiting, ahead) if assigned else None
         for sequence in waiting:
-            if sequence.target.pages:
+            if sequence.target_table.pages:
                 self._queue[sequence].note_time("first_scheduled_time_ns")
         self.stopwatch.lap("scheduling")
         return plan
@@ -285,11 +285,11 @@ class Engine:
             else _SCORED_AT_ONCE
         )
         for sequence in scoring:
-            generation, start = self._queue[sequence], sequence.target.computed
-            chunk = chunks.pop(sequence.target, PrefillChunk(sequence.target, start, 0))
+            generation, start = self._queue[sequence], sequence.target_table.computed
+            chunk = chunks.pop(sequence.target_table, PrefillChunk(sequence.target_table, start, 0))
             sizes = width, self.pair.vocabulary.size, generation.request.settings.top_logprobs or 0
             generation.take_prompt_scores(start, score_chunk(target, chunk, *sizes))
-            self._scheduler.target.mark_prefilled([chunk])
+            self._scheduler.target_pool.mark_prefilled([chunk])
             if generation.ended:
                 self._report(generation)
         return StepPlan([*chunks.values()], [each for each in plan.round if each in self._queue])
@@ -306,7 +306,7 @@ class Engine:
             self.pair.target.forward(
                 Batch.for_prefill(chunks, self.pair.target.device), ReturnLogits.NONE
             )
-            self._scheduler.target.mark_prefilled(chunks)
+            self._scheduler.target_pool.mark_prefilled(chunks)
 
     def _round(self, generations: list[Generation], chunks: list[PrefillChunk]) -> None:
         """`chunks` are the target's prefill, for the same pass."""
@@ -314,10 +314,11 @@ class Engine:
         self.stopwatch.lap("prefill")
         if generations:
             self._pipeline.launch(generations, prefill)
-            self._scheduler.target.mark_prefilled(chunks)
+            self._scheduler.target_pool.mark_prefilled(chunks)
             self.batch_sizes.append(len(generations))
         # Running ahead leaves the round that was just launched for the next step.
-        while len(self._pipeline) > bool(generations and self.runs_ahead):
+        left_in_flight = 1 if generations and self.runs_ahead else 0
+        while len(self._pipeline) > left_in_flight:
             self._commit()
 
     def _commit(self) -> None:

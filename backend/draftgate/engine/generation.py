@@ -84,9 +84,9 @@ class Generation:
             scoring=settings.prompt_logprobs and not self._index,
             first_answer=group.answers[0].sequence if self._index else None,
         )
-        self.random_key = stream_key(settings.seed, request.seed_salt, self._index)
+        self.rng_key = stream_key(settings.seed, request.seed_salt, self._index)
         self.rounds = 0
-        self.spent = 0.0  # by its rule's ledger
+        self.budget_spent = 0.0  # by its rule's ledger
         dialect = vocabulary.dialect
         self.guard = Guard(dialect, answer_prefix, group.markers, policy.strict_tool_calls)
         self.cancelled = False  # any thread may set it
@@ -151,8 +151,8 @@ class Generation:
         bans = self.group.end_ids and not self.sequence.constraint
         params = params._replace(
             strict_position=self.guard.strict_position,
-            spent=self.spent,
-            banned_until=max(0, params.banned_until - self.generated) if bans else 0,
+            spent=self.budget_spent,
+            min_tokens_left=max(0, params.min_tokens_left - self.generated) if bans else 0,
             rule=LOSSLESS if self.strict else params.rule,
             wants_log_probs=params.wants_log_probs or self.group.until_rejection,
         )
@@ -160,8 +160,8 @@ class Generation:
             tokens=self.sequence.tokens,
             max_length=self.sequence.max_length,
             params=params,
-            numbers=request.rule_numbers,
-            key=self.random_key,
+            rule_params=request.rule_params,
+            rng_key=self.rng_key,
             rounds=self.rounds,
             prompt_length=len(request.prompt),
             end_ids=self.group.end_ids,
@@ -227,7 +227,7 @@ class Generation:
             if self._client_parser and update.events is not None:
                 update.events += self._client_parser.finish(self._held_text)
             update.summary = self._summary(self.finish_reason)
-        if update.final:  # which frees it at once, with no cycle left for the collector
+        if update.final:  # leave the group, so that no reference cycle keeps this answer alive
             self.group.answers = [each for each in self.group.answers if each is not self]
         self.group.listener(update)
 
@@ -249,7 +249,7 @@ class Generation:
         self._unsent.append(shown)
         if self._client_parser and self._update.events is not None:
             self._update.events += self._client_parser.push(shown)
-        self.guard.take_block(result.strict_counts)
+        self.guard.take_block(result.window_steps)
         return True
 
     def _take_one_by_one(self, result: RowResult) -> tuple[int, bool]:
@@ -278,7 +278,7 @@ class Generation:
         self.sequence.tokens += tokens
         update.token_ids += tokens
         self._origins += origins
-        self.spent = sum(charges, self.spent)
+        self.budget_spent = sum(charges, self.budget_spent)
         if _RELAXED in origins:
             pairs = zip(origins, log_probs, strict=True)
             self._relaxed_log_probs += [each for origin, each in pairs if origin == _RELAXED]
@@ -317,7 +317,7 @@ class Generation:
             if is_marker:
                 self._client_parser.mark(spelling, len(self._held_text))
             update.events += self._client_parser.push(text)
-        rearmed = self.guard.take(piece, spelling, is_marker, result.strict_counts[slot])
+        rearmed = self.guard.take(piece, spelling, is_marker, result.window_steps[slot])
         if is_end or token in self._vocabulary.eos_ids:
             rearmed, self.guard.strict_position = True, 0
         return rearmed
@@ -373,7 +373,7 @@ class Generation:
             "relaxed_tokens": len(self._relaxed_log_probs),
         }
         if request.rule.keeps_ledger:
-            receipt["budget_spent"] = self.spent
+            receipt["budget_spent"] = self.budget_spent
         if self.sequence.constraint:
             receipt["mask_seconds"] = self.sequence.constraint.seconds
         if self._unguardable:

@@ -50,7 +50,7 @@ class Guard:
         self.strict_position = 0  # SecureSD's j, for the latest token
         self.thought_tokens = 0
         self._strict_calls = strict_calls
-        # The text is read twice, since a special token is spelt for some readers and not for others.
+        # Markers are sought twice: in the client's text, and in that text with special tokens spelt.
         self._begun_as_shown = markers.begun_by(answer_prefix)
         self._begun_as_spelt = dict(self._begun_as_shown)
 
@@ -63,23 +63,23 @@ class Guard:
         """No marker, thought or call is half read. Only a marker's first character can change that."""
         return self.parser.in_prose and not (self._begun_as_shown or self._begun_as_spelt)
 
-    def take_block(self, strict_counts: list[int]) -> None:
+    def take_block(self, window_steps: list[int]) -> None:
         """Counts tokens that leave the guard `at_rest`, given what each uses of the strict window."""
         if self.parser.thinking:
-            self.thought_tokens += len(strict_counts)
-        if DICTATED not in strict_counts:
-            self.strict_position += sum(strict_counts)
+            self.thought_tokens += len(window_steps)
+        if DICTATED not in window_steps:
+            self.strict_position += sum(window_steps)
         else:  # the window starts again after the last such token
-            self.strict_position = sum(takewhile(DICTATED.__ne__, reversed(strict_counts)))
+            self.strict_position = sum(takewhile(DICTATED.__ne__, reversed(window_steps)))
 
-    def take(self, piece: str, spelling: str, is_marker: bool, strict_count: int) -> bool:
+    def take(self, piece: str, special_text: str, is_marker: bool, window_step: int) -> bool:
         """Reads one token's text, and its spelling if it is special. Returns whether it re-armed."""
         ended = self.parser.calls_ended
         self.thought_tokens += self.parser.thinking
-        self.parser.push(spelling if is_marker else piece)
+        self.parser.push(special_text if is_marker else piece)
         marked = self.markers.scan(self._begun_as_shown, piece)
-        marked |= self.markers.scan(self._begun_as_spelt, piece + spelling)
+        marked |= self.markers.scan(self._begun_as_spelt, piece + special_text)
         rearmed = marked or (self._strict_calls and self.parser.calls_ended > ended)
-        restarts = rearmed or strict_count == DICTATED
-        self.strict_position = 0 if restarts else self.strict_position + strict_count
+        restarts = rearmed or window_step == DICTATED
+        self.strict_position = 0 if restarts else self.strict_position + window_step
         return rearmed

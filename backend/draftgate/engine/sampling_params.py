@@ -1,7 +1,7 @@
 """A request's settings, as the numbers that the rejection sampler reads."""
 
 from draftgate.admission.request import Request
-from draftgate.verify.metadata import RULE_NUMBERS, SamplingParams
+from draftgate.verify.metadata import RULE_IDS, SamplingParams
 from draftgate.verify.schedule import EXPONENTS
 
 _LEAST_TOP_P = 1e-9  # which keeps the best token
@@ -13,8 +13,8 @@ def sampling_params(request: Request) -> SamplingParams[float]:
     return SamplingParams(
         strict_position=0,
         spent=0,
-        banned_until=asked.min_tokens,
-        rule=RULE_NUMBERS[type(request.rule)],
+        min_tokens_left=asked.min_tokens,
+        rule=RULE_IDS[type(request.rule)],
         has_draft_probs=False,
         wants_log_probs=asked.return_log_probs or asked.top_logprobs is not None,
         temperature=request.temperature,

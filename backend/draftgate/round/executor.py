@@ -94,7 +94,7 @@ class RoundExecutor:
         sequence, request = running.sequence, running.request_row()
         row = self._rows[sequence] = _Row(self._free.pop(), request, request.params)
         self._states.write_request(row.index, request)
-        sequence.target.pages_sent = 0
+        sequence.target_table.pages_sent = 0
         self._set_drafter(row, sequence)
         return row
 
@@ -106,8 +106,8 @@ class RoundExecutor:
         if sequence.k != row.k:
             row.k = sequence.k
             states.write_k(row.index, row.k)
-        if sequence.target.pages_sent < len(sequence.target.pages):
-            states.write_target_pages(row.index, sequence.target)
+        if sequence.target_table.pages_sent < len(sequence.target_table.pages):
+            states.write_target_pages(row.index, sequence.target_table)
         if drafter is None:
             return
         if (page_table := drafter.page_table(sequence)) is None:
@@ -140,5 +140,5 @@ class RoundExecutor:
             widths={},
             stages=Stages.of([row.params for row in rows]),
             top_logprobs={at: count for at, count in tops.items() if count},
-            rejections=any(row.request.describes_rejection for row in rows),
+            describe_rejections=any(row.request.describes_rejection for row in rows),
         )

@@ -21,7 +21,7 @@ from draftgate.runners.graphs import Capture, GraphSizes
 from draftgate.runners.memory import check_headroom
 from draftgate.runners.pages import CacheCapacity, PageTable, PrefillChunk
 from draftgate.runners.protocol import Batch, ReturnLogits
-from draftgate.verify.metadata import RULE_NUMBERS, Stages
+from draftgate.verify.metadata import RULE_IDS, Stages
 from draftgate.verify.rules.lossy import Lossy
 
 _LOG_PROB_TOLERANCE = 0.05
@@ -39,7 +39,7 @@ class RoundGraphs:
         self._program = program
         self._rules = {
             rule
-            for rule in RULE_NUMBERS
+            for rule in RULE_IDS
             if rule.name not in program.make_sampler.plain_rules
             and (program.config.pivot_scorer or not rule.needs_pivot_head)
         }
@@ -53,7 +53,7 @@ class RoundGraphs:
 
     def replay_for(self, plan: RoundPlan) -> Callable[[], RoundOutput] | None:
         """None for a round that needs the host between its pieces, or more than the usual results."""
-        if not self._replays or plan.prefill or plan.top_logprobs or plan.rejections:
+        if not self._replays or plan.prefill or plan.top_logprobs or plan.describe_rejections:
             return None
         if any(each.constraint for each in plan.sequences):
             return None
@@ -137,13 +137,15 @@ class _Trial:
         kinds = [each.needs_draft_model for each in drafters]
         drafter = kinds.index(size.with_draft_model) if size.k else NO_DRAFTER
         params = NEUTRAL._replace(
-            rule=RULE_NUMBERS[Lossy],
+            rule=RULE_IDS[Lossy],
             has_draft_probs=size.with_draft_model,
             wants_log_probs=1,
             greedy=0,
             temperature=1,
         )
-        request = RequestRow(_TRIAL_TOKENS, self._max_length, params, numbers=[1], key=size.rows)
+        request = RequestRow(
+            _TRIAL_TOKENS, self._max_length, params, rule_params=[1], rng_key=size.rows
+        )
         states.write_request(0, request)
         states.write_drafter(0, drafter, params)
         states.write_k(0, size.k)

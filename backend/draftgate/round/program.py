@@ -34,7 +34,7 @@ class RoundPlan(NamedTuple):
     sequences: Sequence[SequenceView] = ()
     prefill: Batch | None = None  # prompts for the target to read in the same pass
     top_logprobs: Mapping[int, int] = {}  # by row, how many it asked for
-    rejections: bool = False
+    describe_rejections: bool = False
 
 
 class RoundOutput(NamedTuple):
@@ -99,7 +99,7 @@ class RoundProgram:
             return None, None
         longest = max(each.reserved_length for each in sequences)
         pages = max(capacity.pages_for(longest) for capacity in self.capacities)
-        return PassBounds(1 + max(each.target.pages[0] for each in sequences), longest), pages
+        return PassBounds(1 + max(each.target_table.pages[0] for each in sequences), longest), pages
 
     def _metadata(self, plan: RoundPlan, batch: BatchState) -> SamplingMetadata:
         slots, device = 1 + max(plan.widths.values(), default=0), self.target.device
@@ -110,12 +110,12 @@ class RoundProgram:
             config=self.config,
             stages=plan.stages,
             params=batch.params.float(),
-            numbers=batch.numbers.float(),
-            uniforms=uniforms(batch.keys, batch.rounds, slots),
+            rule_params=batch.rule_params.float(),
+            uniforms=uniforms(batch.rng_keys, batch.rounds, slots),
             banned=batch.end_ids,
             tables=self.states.token_tables,
             masks=Masks(constraints, (plan.rows, slots, self.config.vocab_size), device),
-            rejections=plan.rejections and slots > 1,
+            describe_rejections=plan.describe_rejections and slots > 1,
         )
 
     def _draft(
@@ -155,18 +155,18 @@ class RoundProgram:
 
         by_slot: [rows, BY_SLOT, slots]; draft_computed: [rows]. Returns the latter, rolled back.
         """
-        tokens, _, _, strict_counts, charges = by_slot.unbind(1)
+        tokens, _, _, window_steps, charges = by_slot.unbind(1)
         emitted = tokens >= 0
         tokens, added = tokens.clamp(min=0).long(), emitted.sum(1)
 
         params = SamplingParams(*batch.params.unbind(1))
-        strict_counts = strict_counts.where(emitted, 0)
-        window = params.strict_position[:, None] + strict_counts.clamp(min=0).cumsum(1)
-        restart = window.where(strict_counts == DICTATED, 0).amax(1)
+        window_steps = window_steps.where(emitted, 0)
+        window = params.strict_position[:, None] + window_steps.clamp(min=0).cumsum(1)
+        restart = window.where(window_steps == DICTATED, 0).amax(1)
         torch.sub(window[:, -1], restart, out=params.strict_position)
         params.spent.add_(charges.where(emitted, 0).sum(1))
         if stages.bans:
-            params.banned_until.sub_(added).clamp_(min=0)
+            params.min_tokens_left.sub_(added).clamp_(min=0)
         if stages.penalties:
             places = torch.add(tokens, batch.state_rows[:, None], alpha=self.config.vocab_size)
             uses = self.states.token_tables.uses.view(-1)

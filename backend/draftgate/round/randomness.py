@@ -12,7 +12,7 @@ from torch import Tensor
 
 from draftgate.base.options import MAX_DRAFT_TOKENS
 
-PURPOSES = 4  # the draft's own draw, then the three of `verdict.Chance`
+PURPOSES = 4  # the draft's own draw, then the three of `verdict.Uniforms`
 _PER_ROUND = (MAX_DRAFT_TOKENS + 1) * PURPOSES
 _INCREMENT = 0x9E3779B97F4A7C15
 _MIXERS = (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)

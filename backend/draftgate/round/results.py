@@ -25,7 +25,7 @@ class RowResult:
     tokens: list[int]
     origins: list[int]
     log_probs: list[float]
-    strict_counts: list[int]  # what each takes of the strict window: 1, 0 or DICTATED
+    window_steps: list[int]  # what each takes of the strict window: 1, 0 or DICTATED
     charges: list[float]  # to the ledger
     drafted: int
     draft_computed: int  # the tokens that the draft's cache now holds
@@ -57,7 +57,7 @@ def read_results(
             RowResult(
                 tokens=tokens[:n],
                 origins=row[slots : slots + n],
-                strict_counts=row[2 * slots : 2 * slots + n],
+                window_steps=row[2 * slots : 2 * slots + n],
                 log_probs=reals[:n],
                 charges=reals[slots : slots + n],
                 failed=row[-3] > 0,
@@ -78,7 +78,7 @@ def _columns(slots: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """Where the whole numbers lie in a round's first tensor, and where the others do."""
     end = 1 + len(BY_SLOT) * slots
     of = dict(zip(BY_SLOT, np.arange(1, end).reshape(-1, slots), strict=True))
-    whole = np.hstack([of["tokens"], of["origins"], of["strict_counts"], [end, end + 1, 0]])
+    whole = np.hstack([of["tokens"], of["origins"], of["window_steps"], [end, end + 1, 0]])
     return whole, np.hstack([of["log_probs"], of["charges"]])
 
 

@@ -1,7 +1,7 @@
 """Each running request's row of state on the device.
 
 The host writes a row whole when its request joins. From then on the rounds advance it, and the host
-sends only new pages, and a change of drafter or k.
+sends only new pages, look-up's guesses, and any change of drafter, k, batch or the draft's prefill.
 """
 
 from collections.abc import Mapping
@@ -15,17 +15,17 @@ from draftgate.drafters.protocol import RECENT_TOKENS
 from draftgate.round.randomness import as_int64
 from draftgate.round.staging import StagedTables, Table
 from draftgate.runners.pages import CacheCapacity, PageTable
-from draftgate.verify.metadata import RULE_NUMBERS, SamplingParams, TokenTables
+from draftgate.verify.metadata import RULE_IDS, SamplingParams, TokenTables
 from draftgate.verify.rules import MAX_PARAMETERS
 from draftgate.verify.rules.lossless import Lossless
 
-LOSSLESS = RULE_NUMBERS[Lossless]
+LOSSLESS = RULE_IDS[Lossless]
 NO_DRAFTER = -1
 
 # The columns of `progress`, which the rounds advance. The recent tokens follow them.
 _LENGTH, _ROUNDS, _DRAFT_COMPUTED, _RECENT = range(4)
 # The columns of `request`, which only the host writes. The end tokens follow them.
-_DRAFTER, _K, _NEEDS_BONUS, _MAX_LENGTH, _KEY, _END_IDS = range(6)
+_DRAFTER, _K, _NEEDS_BONUS, _MAX_LENGTH, _RNG_KEY, _END_IDS = range(6)
 NEUTRAL = SamplingParams[float](*[0] * len(SamplingParams._fields))._replace(
     rule=LOSSLESS, greedy=1, top_p=1, repetition=1, exponent=1
 )
@@ -37,8 +37,8 @@ class RequestRow(NamedTuple):
     tokens: list[int]
     max_length: int
     params: SamplingParams[float]  # with its own rule, or the lossless one while it must be strict
-    numbers: list[float]  # its rule's
-    key: int  # of its random numbers
+    rule_params: list[float]  # its rule's
+    rng_key: int  # of its random numbers
     rounds: int = 0  # that it has had
     prompt_length: int = 0
     end_ids: frozenset[int] = frozenset()
@@ -61,13 +61,13 @@ class BatchState(NamedTuple):
     k: Tensor  # as planned by the host, which may not know yet how little room is left
     needs_bonus: Tensor
     max_lengths: Tensor
-    keys: Tensor
+    rng_keys: Tensor
     end_ids: Tensor  # [rows, n]
     guesses: Tensor  # [rows, MAX_DRAFT_TOKENS]
     target_pages: Tensor  # [rows, pages]
     draft_pages: Tensor  # [rows, pages]
     params: Tensor  # [rows, the fields of SamplingParams], float64
-    numbers: Tensor  # [rows, MAX_PARAMETERS], float64
+    rule_params: Tensor  # [rows, MAX_PARAMETERS], float64
 
 
 class RequestStates:
@@ -91,14 +91,14 @@ class RequestStates:
             "target_pages": (rows, target.pages_for(target.context)),
             "draft_pages": (rows, draft.pages_for(draft.context) if draft else 1),
             "params": (rows, len(NEUTRAL)),
-            "numbers": (rows, MAX_PARAMETERS),
+            "rule_params": (rows, MAX_PARAMETERS),
         }
         tables = StagedTables(shapes, device)
         self.flush = tables.flush
         self._batch, self._progress = tables["batch"], tables["progress"]
         self._request, self._guesses = tables["request"], tables["guesses"]
         self._target_pages, self._draft_pages = tables["target_pages"], tables["draft_pages"]
-        self._params, self._numbers = tables["params"], tables["numbers"]
+        self._params, self._rule_params = tables["params"], tables["rule_params"]
         self.token_tables = TokenTables(rows, vocab_size, device)
         self._params.write_floats(most_rows, NEUTRAL._replace(state_row=most_rows))
 
@@ -112,10 +112,12 @@ class RequestStates:
         recent = [0] * (RECENT_TOKENS - len(tokens)) + tokens[-RECENT_TOKENS:]
         self._progress.write(row, [len(tokens), request.rounds, 0, *recent])
         end_ids = ((sorted(request.end_ids) or [0]) * self._most_end_ids)[: self._most_end_ids]
-        fixed = [int(request.needs_draft_bonus), request.max_length, as_int64(request.key)]
+        fixed = [int(request.needs_draft_bonus), request.max_length, as_int64(request.rng_key)]
         self._request.write(row, fixed + end_ids, _NEEDS_BONUS)
         self._params.write_floats(row, params)
-        self._numbers.write_floats(row, (request.numbers + [0] * MAX_PARAMETERS)[:MAX_PARAMETERS])
+        self._rule_params.write_floats(
+            row, (request.rule_params + [0] * MAX_PARAMETERS)[:MAX_PARAMETERS]
+        )
         if params.penalised:
             self.token_tables.write_uses(row, tokens, request.prompt_length)
         if params.biased:
@@ -163,13 +165,13 @@ class RequestStates:
             k=sent[_K],
             needs_bonus=sent[_NEEDS_BONUS],
             max_lengths=sent[_MAX_LENGTH],
-            keys=sent[_KEY],
+            rng_keys=sent[_RNG_KEY],
             end_ids=request[:, _END_IDS:].clone(memory_format=torch.contiguous_format),
             guesses=of(self._guesses),
             target_pages=of(self._target_pages, pages),
             draft_pages=of(self._draft_pages, pages),
             params=of(self._params).view(torch.float64),
-            numbers=of(self._numbers).view(torch.float64),
+            rule_params=of(self._rule_params).view(torch.float64),
         )
 
     def scatter(self, batch: BatchState) -> None:

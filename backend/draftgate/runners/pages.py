@@ -31,9 +31,9 @@ class CacheCapacity:
 
 
 class PassBounds(NamedTuple):
-    """Upper bounds on the slots and positions of a pass. They set a linear cache's tensor shapes."""
+    """Upper bounds on a pass's page numbers and positions. They set a linear cache's tensor shapes."""
 
-    pages: int  # one more than the highest slot that a row uses
+    pages: int  # one more than the highest first page of any row
     length: int  # tokens in the longest row, after the pass
 
     @classmethod
@@ -51,7 +51,7 @@ class PageTable:
     pages: list[int] = field(default_factory=list)
     computed: int = 0  # leading tokens whose keys and values are in those pages
     digests: list[bytes] = field(default_factory=list)  # for each full page, a hash of the prefix
-    pages_sent: int = 0  # leading pages that have been copied to the device's block table
+    pages_sent: int = 0  # leading pages that have been copied to the device's page table
 
     @property
     def unread(self) -> int:

@@ -35,7 +35,7 @@ class Batch:
     tokens: Tensor  # [rows, width], padded on the right
     starts: Tensor  # [rows], the position of each row's first token
     counts: Tensor  # [rows], the number of real tokens; a row with none is left untouched
-    pages: Tensor  # [rows, pages], the block table: each row's pages in order, padded with 0
+    pages: Tensor  # [rows, pages], the page table: each row's pages in order, padded with 0
     extent: PassBounds | None = None  # if the host knows it, `bounds` need not wait for the GPU
     # Chunked prefill that shares this pass, for a runner that `mixes_prefill`. It yields no logits.
     prefill: "Batch | None" = None

@@ -28,7 +28,7 @@ class _Rejections:
             self.observed, self.predicted = self.observed * left, self.predicted * left
         return self
 
-    def calibration(self, prior: float) -> float:
+    def rejection_scale(self, prior: float) -> float:
         return (self.observed + _PRIOR_WEIGHT * prior) / (self.predicted + _PRIOR_WEIGHT)
 
 
@@ -52,11 +52,11 @@ class AcceptanceStats:
         self._own: WeakKeyDictionary[Hashable, dict[str, AcceptanceEstimate]] = WeakKeyDictionary()
         self._pools: OrderedDict[Hashable, _Rejections] = OrderedDict()
 
-    def calibration(self, drafter: str, sequence: Hashable, request: Request) -> float:
+    def rejection_scale(self, drafter: str, sequence: Hashable, request: Request) -> float:
         """Observed rejections divided by predicted ones: the factor that corrects a prediction."""
         estimate = self.estimate(drafter, sequence, request)
-        prior = estimate.pooled.decayed(self.round, _POOLED_DECAY).calibration(1)
-        return estimate.own.decayed(self.round, _OWN_DECAY).calibration(prior)
+        prior = estimate.pooled.decayed(self.round, _POOLED_DECAY).rejection_scale(1)
+        return estimate.own.decayed(self.round, _OWN_DECAY).rejection_scale(prior)
 
     def estimate(self, drafter: str, sequence: Hashable, request: Request) -> AcceptanceEstimate:
         estimates = self._own.get(sequence) or self._own.setdefault(sequence, {})

@@ -39,9 +39,9 @@ class Allocation(NamedTuple):
 
     drafter: Drafter
     slots: int
-    calibration: float = 1
+    rejection_scale: float = 1
     # The acceptance probability that pays for a slot: one of these slots, and one beyond them.
-    min_acceptance: tuple[float, float] = 0, 0
+    break_even: tuple[float, float] = 0, 0
 
 
 @dataclass(eq=False)
@@ -50,7 +50,7 @@ class _Offer:
 
     sequence: Sequence
     drafter: Drafter
-    calibration: float
+    rejection_scale: float
     acceptance: list[float]  # for each slot, the probability that it and all before it are accepted
     seconds_saved: list[float]  # expected, for each slot
     prefill_seconds: float  # this round's share of the drafter's prefill
@@ -115,7 +115,7 @@ class DraftBudget:
         for offer, count in Counter(offer for offer, _ in ranked[: chosen.slots]).items():
             within = self._slot_seconds(offer.drafter) * rate
             allocations[offer.sequence] = Allocation(
-                offer.drafter, count, offer.calibration, (within, within + extra)
+                offer.drafter, count, offer.rejection_scale, (within, within + extra)
             )
         return allocations
 
@@ -159,9 +159,9 @@ class DraftBudget:
     def _offer(self, sequence: Sequence, request: Request, drafter: Drafter) -> _Offer | None:
         if not request.adaptive:
             return None
-        calibration = self._stats.calibration(drafter.name, sequence, request)
+        rejection_scale = self._stats.rejection_scale(drafter.name, sequence, request)
         rejection_probs = drafter.rejection_probs(sequence, self.largest_k(sequence))
-        acceptance = acceptance_probs(rejection_probs, calibration)
+        acceptance = acceptance_probs(rejection_probs, rejection_scale)
         acceptance = [each for each in acceptance if self.padded or each >= _LEAST_ACCEPTANCE]
         price, length = self._slot_seconds(drafter), len(sequence.tokens)
         left = min(
@@ -170,7 +170,7 @@ class DraftBudget:
         share = min(1, (1 + sum(acceptance[:2])) / left)
         saved = [each * self._token_seconds - price for each in acceptance]
         prefill = share * drafter.prefill_seconds(sequence)
-        offer = _Offer(sequence, drafter, calibration, acceptance, saved, prefill)
+        offer = _Offer(sequence, drafter, rejection_scale, acceptance, saved, prefill)
         # An offer that cannot repay its prefill would drag down every estimate that included it.
         return offer if acceptance and (not prefill or offer.gain > 0) else None
 
@@ -181,8 +181,10 @@ class DraftBudget:
             if sequence.drafter and not request.adaptive:
                 for slot in range(sequence.k):
                     load.add(sequence.drafter, slot)
-                calibration = self._stats.calibration(sequence.drafter.name, sequence, request)
-                tokens += sum(acceptance_probs(sequence.rejection_probs, calibration))
+                rejection_scale = self._stats.rejection_scale(
+                    sequence.drafter.name, sequence, request
+                )
+                tokens += sum(acceptance_probs(sequence.rejection_probs, rejection_scale))
         estimates = [_Estimate(0, load.size, tokens / self.costs.seconds(load))]
         for count, (offer, slot) in enumerate(ranked, 1):
             load.add(offer.drafter, slot)
@@ -213,9 +215,9 @@ class DraftBudget:
         return self._verify_slot_seconds + drafter.slot_seconds(self._rows) / self._rows
 
 
-def acceptance_probs(rejection_probs: list[float], calibration: float = 1) -> list[float]:
+def acceptance_probs(rejection_probs: list[float], rejection_scale: float = 1) -> list[float]:
     """For each slot, the probability that it and all the slots before it are accepted."""
-    return list(accumulate((max(0, 1 - calibration * each) for each in rejection_probs), mul))
+    return list(accumulate((max(0, 1 - rejection_scale * each) for each in rejection_probs), mul))
 
 
 def _rate(estimate: _Estimate) -> float:

@@ -103,7 +103,7 @@ class Pacer:
 
     @staticmethod
     def _assign_adaptive(sequence: Sequence, given: Allocation | None, budget: DraftBudget) -> None:
-        sequence.k_is_adaptive, sequence.min_acceptance = True, []
+        sequence.k_is_adaptive, sequence.break_even = True, []
         if given is None:
             sequence.plan_drafts(None, [])
             return
@@ -111,6 +111,6 @@ class Pacer:
         k = min(given.slots + _EXTRA_SLOTS * stops_early, budget.largest_k(sequence))
         sequence.plan_drafts(given.drafter, given.drafter.rejection_probs(sequence, k))
         if stops_early:
-            within, beyond = given.min_acceptance
-            sequence.calibration = given.calibration
-            sequence.min_acceptance = ([within] * given.slots + [beyond] * k)[: sequence.k]
+            within, beyond = given.break_even
+            sequence.rejection_scale = given.rejection_scale
+            sequence.break_even = ([within] * given.slots + [beyond] * k)[: sequence.k]

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from draftgate.drafters.protocol import Drafter
     from draftgate.text.constraint import Constraint
 
-_FED_BY_ROUND = 1  # prefill leaves a sequence's last token for the round, which starts from it
+_LEFT_FOR_ROUND = 1  # prefill leaves a sequence's last token for the round, which starts from it
 
 ApiKey = str | None  # its name, or None on a server that has no keys
 
@@ -41,16 +41,16 @@ class Sequence:
     k: int = 0
     rejection_probs: list[float] = field(default_factory=list)  # for those k slots
     k_is_adaptive: bool = False  # the pacer chose that k, and the request did not
-    calibration: float = 1
-    min_acceptance: list[float] = field(default_factory=list)
+    rejection_scale: float = 1
+    break_even: list[float] = field(default_factory=list)
     pending_tokens: int = 0
     preemptions: int = 0
     reused_pages: int = 0  # of the target's cache, that it found already filled
     cached_tokens: int = 0  # of its prompt, that it did not have to read
-    target: PageTable = field(init=False)
+    target_table: PageTable = field(init=False)
 
     def __post_init__(self) -> None:
-        self.target = PageTable(self.tokens, self.salt)
+        self.target_table = PageTable(self.tokens, self.salt)
 
     def plan_drafts(self, drafter: "Drafter | None", rejection_probs: list[float]) -> None:
         """The next round is to draft one token for each of these probabilities."""
@@ -77,7 +77,7 @@ class Scheduler:
         on_release: Callable[[Sequence], None] = lambda sequence: None,
     ) -> None:
         """`on_release` is called for each sequence that has ended or been preempted."""
-        self.target, self._drafters = target, list(drafters)
+        self.target_pool, self._drafters = target, list(drafters)
         self.max_batch_size = max_batch_size
         self._prefill_tokens, self._on_release = prefill_tokens, on_release
         self.waiting: dict[ApiKey, deque[Sequence]] = {}  # no queue is empty
@@ -102,7 +102,7 @@ class Scheduler:
         """
         if not self.waiting:
             return []
-        places = min(self.max_batch_size, self.target.capacity.pages)
+        places = min(self.max_batch_size, self.target_pool.capacity.pages)
         counts, line = self._running_by_key(), []
         queues = {key: iter(queue) for key, queue in self.waiting.items()}
         while queues:
@@ -132,11 +132,13 @@ class Scheduler:
         self.short_of_room = not (self._keep_running(ahead) and self._admit(in_line, ahead))
         if self.short_of_room and ahead:
             return None
-        behind = [each for each in self.running if each.target.unread > _FED_BY_ROUND]
+        behind = [each for each in self.running if each.target_table.unread > _LEFT_FOR_ROUND]
         chunks = self._share_prefill(behind)
         read = {chunk.page_table: chunk.size for chunk in chunks}
         unready = {
-            each for each in behind if each.target.unread - read.get(each.target, 0) > _FED_BY_ROUND
+            each
+            for each in behind
+            if each.target_table.unread - read.get(each.target_table, 0) > _LEFT_FOR_ROUND
         }
         # A round in flight adds at least one token, which may be all that the sequence has room for.
         ready = [
@@ -149,7 +151,7 @@ class Scheduler:
 
     def committed(self, sequence: Sequence) -> None:
         """A round has added its tokens. Whatever the target saw beyond them is rolled back."""
-        self.target.advance(sequence.target, len(sequence.tokens) - _FED_BY_ROUND)
+        self.target_pool.advance(sequence.target_table, len(sequence.tokens) - _LEFT_FOR_ROUND)
 
     def _keep_running(self, ahead: bool) -> bool:
         """Reserves pages for every running sequence, preempting where needed. True if all fitted."""
@@ -168,16 +170,20 @@ class Scheduler:
             return True
         backlogs: Counter[ApiKey] = Counter()
         for sequence in self.running:
-            backlogs[sequence.api_key] += sequence.target.unread - _FED_BY_ROUND
+            backlogs[sequence.api_key] += sequence.target_table.unread - _LEFT_FOR_ROUND
         for sequence in in_line:
             key, first_answer = sequence.api_key, sequence.first_answer
-            led = (
+            awaits_first_answer = (
                 first_answer
-                and (first_answer.target.unread > _FED_BY_ROUND or first_answer.scoring)
+                and (first_answer.target_table.unread > _LEFT_FOR_ROUND or first_answer.scoring)
                 and first_answer in self.running
             )
             # Waiting for the prefill lets later arrivals reuse what this step computes.
-            if led or backlogs[key] >= self._prefill_tokens or sequence is not self.waiting[key][0]:
+            if (
+                awaits_first_answer
+                or backlogs[key] >= self._prefill_tokens
+                or sequence is not self.waiting[key][0]
+            ):
                 continue
             while not (has_place := len(self.running) < self.max_batch_size) or not self._start(
                 sequence
@@ -189,19 +195,19 @@ class Scheduler:
                 if ahead:
                     return False
                 self._preempt(self._next_victim())
-            backlogs[key] += sequence.target.unread - _FED_BY_ROUND
+            backlogs[key] += sequence.target_table.unread - _LEFT_FOR_ROUND
         return True
 
     def _start(self, sequence: Sequence) -> bool:
         if not sequence.scoring:
-            self.target.adopt_prefix(sequence.target)
-        reused = len(sequence.target.pages)
+            self.target_pool.adopt_prefix(sequence.target_table)
+        reused = len(sequence.target_table.pages)
         if not self._reserve(sequence):
             self._release(sequence)
             return False
         sequence.reused_pages = reused
         if not sequence.preemptions:
-            sequence.cached_tokens = sequence.target.computed
+            sequence.cached_tokens = sequence.target_table.computed
         self._stop_waiting(sequence)
         self.running.append(sequence)
         return True
@@ -210,21 +216,21 @@ class Scheduler:
         """Each key gets an equal part of the budget, and passes on what it does not need."""
         by_key: dict[ApiKey, list[PageTable]] = {}
         for sequence in behind:
-            by_key.setdefault(sequence.api_key, []).append(sequence.target)
+            by_key.setdefault(sequence.api_key, []).append(sequence.target_table)
         backlogs = sorted(
             by_key.values(), key=lambda page_tables: sum(one.unread for one in page_tables)
         )
         chunks, budget = [], self._prefill_tokens
         for served, page_tables in enumerate(backlogs):
             share = math.ceil(budget / (len(backlogs) - served))
-            own = self.target.plan_prefill(page_tables, share, _FED_BY_ROUND)
+            own = self.target_pool.plan_prefill(page_tables, share, _LEFT_FOR_ROUND)
             chunks += own
             budget -= sum(chunk.size for chunk in own)
         return chunks
 
     def _reserve(self, sequence: Sequence) -> bool:
         # A request's own k never shrinks for want of pages, so that a seed repeats.
-        if not self.target.grow(sequence.target, sequence.reserved_length):
+        if not self.target_pool.grow(sequence.target_table, sequence.reserved_length):
             return False
         if sequence.drafter is None or sequence.drafter.reserve(sequence):
             return True
@@ -235,7 +241,7 @@ class Scheduler:
     def _trim(self) -> None:
         """Take back the pages that were set aside for tokens which the last round did not add."""
         for sequence in self.running:
-            self.target.trim(sequence.target, sequence.reserved_length)
+            self.target_pool.trim(sequence.target_table, sequence.reserved_length)
             for drafter in self._drafters:
                 if drafter.cache and (page_table := drafter.page_table(sequence)):
                     drafter.cache.trim(page_table, sequence.reserved_length)
@@ -262,7 +268,7 @@ class Scheduler:
             self.waiting[sequence.api_key] = queue
 
     def _release(self, sequence: Sequence) -> None:
-        self.target.release(sequence.target)
+        self.target_pool.release(sequence.target_table)
         for drafter in self._drafters:
             drafter.release(sequence)
         self._on_release(sequence)

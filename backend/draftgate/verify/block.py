@@ -25,7 +25,7 @@ class Block:
     target: Scores
     draft: Scores
     leniency: Tensor  # [rows, slots], the correction's eta
-    openers: Tensor  # [vocab] bool: tokens that only lossless verification may give
+    openers: Tensor  # [vocab] bool: tokens that open a tool call, and so are never relaxed
     spent: Tensor  # [rows, 1], by each request's ledger before this round
     hidden: Tensor | None = None  # [rows, slots, hidden], the target's state at each draft token
     pivot_scorer: PivotScorer | None = None
@@ -36,8 +36,8 @@ class Block:
         return torch.arange(self.tokens.shape[1], device=self.tokens.device)
 
     @cached_property
-    def lean(self) -> Tensor:
-        """[rows, slots]: the rule's weight, for these very drafts."""
+    def draft_leniency(self) -> Tensor:
+        """[rows, slots]: `leniency`, but 0 where the draft token opens a tool call."""
         return self.leniency.masked_fill(self.openers[self.tokens], 0)
 
     @cached_property

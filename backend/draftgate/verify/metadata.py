@@ -18,7 +18,7 @@ from draftgate.verify.rules import RULES
 
 T = TypeVar("T")
 
-RULE_NUMBERS = {rule: number for number, rule in enumerate(RULES.values())}
+RULE_IDS = {rule: number for number, rule in enumerate(RULES.values())}
 # What a use in the prompt adds to `TokenTables.uses`. A use in the output adds 1.
 PROMPT_USE = 1 << 32
 FEW_CANDIDATES = 128  # the largest top-k for which the plain sampler does not rank every token
@@ -30,9 +30,9 @@ class SamplingParams(NamedTuple, Generic[T]):
     # These three change with every token.
     strict_position: T  # SecureSD's j, for the latest token
     spent: T  # by its ledger
-    banned_until: T  # the first slot at which its end tokens are allowed
+    min_tokens_left: T  # the first slot at which its end tokens are allowed
     # These three depend on who drafts for it.
-    rule: T  # from RULE_NUMBERS
+    rule: T  # from RULE_IDS
     has_draft_probs: T  # its drafts come with a distribution
     # It wants the target's raw view: log-probabilities, or a rejection's features.
     wants_log_probs: T
@@ -82,11 +82,11 @@ class Stages:
                     index
                 )
         return cls(
-            rules={rule: number for rule, number in RULE_NUMBERS.items() if number in columns.rule},
+            rules={rule: number for rule, number in RULE_IDS.items() if number in columns.rule},
             rule_of_row=[int(each) for each in columns.rule],
             sampling=not all(columns.greedy),
             penalties=any(columns.penalised),
-            bans=any(columns.banned_until),
+            bans=any(columns.min_tokens_left),
             biases=any(columns.biased),
             decisions=any(columns.counts_decisions),
             log_probs=any(columns.wants_log_probs),
@@ -99,7 +99,7 @@ class Stages:
     def every(cls, rows: int, rules: Iterable[type[Rule]]) -> Self:
         """For a CUDA graph, which must serve whatever its rows may ask for under these rules."""
         return cls(
-            rules={rule: RULE_NUMBERS[rule] for rule in rules},
+            rules={rule: RULE_IDS[rule] for rule in rules},
             rule_of_row=[],
             sampling=True,
             penalties=True,
@@ -154,7 +154,7 @@ class SamplerConfig:
 
     vocab_size: int
     pivot_scorer: PivotScorer | None
-    openers: Tensor  # [vocab] bool, on the device: tokens that only lossless verification may give
+    openers: Tensor  # [vocab] bool, on the device: tokens that open a tool call, and so are never relaxed
     scratch: Scratch = field(default_factory=Scratch)
 
 
@@ -163,12 +163,13 @@ class SamplingMetadata:
     config: SamplerConfig
     stages: Stages
     params: Tensor  # [rows, the fields of SamplingParams], float32
-    numbers: Tensor  # [rows, MAX_PARAMETERS], float32: each row's `Rule.numbers`
-    uniforms: Tensor  # [rows, slots, 4]: for a draft's own draw, and then those of `verdict.Chance`
+    rule_params: Tensor  # [rows, MAX_PARAMETERS], float32: each row's `Rule.rule_params`
+    # [rows, slots, 4]: for a draft's own draw, and then those of `verdict.Uniforms`.
+    uniforms: Tensor
     banned: Tensor  # [rows, n], the end tokens, padded by repeating one
     tables: TokenTables
     masks: Masks
-    rejections: bool = False  # the verdict also describes each row's rejected draft
+    describe_rejections: bool = False  # the verdict also describes each row's rejected draft
 
     @property
     def rows(self) -> int:
@@ -198,7 +199,7 @@ class SamplingMetadata:
             self,
             stages=stages,
             params=self.params[rows],
-            numbers=self.numbers[rows],
+            rule_params=self.rule_params[rows],
             uniforms=self.uniforms[rows],
             banned=self.banned[rows],
             masks=self.masks.select(rows),

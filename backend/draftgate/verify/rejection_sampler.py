@@ -21,7 +21,7 @@ from draftgate.verify.schedule import DECISIVE, DICTATED, leniency, positions
 from draftgate.verify.verdict import BatchRules, Origin, Uniforms, Verdict, decide
 
 # The columns that `RejectionSampler.verdict` gives for each slot.
-BY_SLOT = ("tokens", "origins", "log_probs", "strict_counts", "charges")
+BY_SLOT = ("tokens", "origins", "log_probs", "window_steps", "charges")
 
 
 class RejectionSampler(ABC):
@@ -31,7 +31,8 @@ class RejectionSampler(ABC):
     """
 
     capturable: ClassVar[bool] = False  # a CUDA graph can hold it
-    plain_rules: ClassVar[frozenset[str]] = frozenset()  # but not a round that has one of these
+    # The rules that it leaves to plain torch. A round with one of them cannot be a CUDA graph.
+    plain_rules: ClassVar[frozenset[str]] = frozenset()
 
     def __init__(self, metadata: SamplingMetadata) -> None:
         self.metadata = metadata
@@ -88,38 +89,40 @@ class PlainRejectionSampler(RejectionSampler):
         self, logits: Tensor, hidden: Tensor | None, drafts: Tensor, counts: Tensor
     ) -> Tensor:
         metadata, slots, k = self.metadata, drafts.shape[1], counts[:, None] - 1
-        chance = Uniforms(*metadata.uniforms[:, :slots, 1:].unbind(-1))
+        uniforms = Uniforms(*metadata.uniforms[:, :slots, 1:].unbind(-1))
         scores = self._logits_processor.score(logits, drafts[:, :-1])
         # Row i of the logits predicts draft i, and row i + 1 of the hidden state has read it.
         hidden = None if hidden is None else hidden.roll(-1, dims=1)
-        strict_counts = _strict_counts(metadata, scores)
+        window_steps = _window_steps(metadata, scores)
         rejected: list[Tensor] = []
         if slots == 1:
-            token = scores.draw(chance.token)
+            token = scores.draw(uniforms.token)
             verdict = Verdict(token, torch.full_like(token, Origin.BONUS), token * 0, scores.broken)
         else:
             config, params = metadata.config, metadata.columns
-            position = positions(params.strict_position, strict_counts)
+            position = positions(params.strict_position, window_steps)
             eta = leniency(position, params.strict_tokens, params.exponent, params.floor)
             block = Block(
                 *(drafts, k, scores, self._draft_scores(drafts, scores)),
-                leniency=eta.masked_fill(strict_counts == DICTATED, 0),
+                leniency=eta.masked_fill(window_steps == DICTATED, 0),
                 openers=config.openers,
                 spent=params.spent,
                 hidden=hidden,
                 pivot_scorer=config.pivot_scorer,
             )
             verdict = decide(
-                block, BatchRules(metadata.stages.rules, params.rule, metadata.numbers), chance
+                block,
+                BatchRules(metadata.stages.rules, params.rule, metadata.rule_params),
+                uniforms,
             )
-            if metadata.rejections:
+            if metadata.describe_rejections:
                 rejected = _rejected(block, verdict)
 
         log_probs = torch.zeros_like(verdict.tokens)
         if metadata.stages.log_probs:
             log_probs = pick(scores.raw_log_probs, verdict.tokens.clamp(min=0))
             log_probs = log_probs.where(metadata.columns.wants_log_probs > 0, 0)
-        by_slot = verdict.tokens, verdict.origins, log_probs, strict_counts, verdict.charges
+        by_slot = verdict.tokens, verdict.origins, log_probs, window_steps, verdict.charges
         columns = *by_slot, verdict.failed, k, *rejected
         return torch.cat([each.double() for each in columns], 1)
 
@@ -136,24 +139,23 @@ class PlainRejectionSampler(RejectionSampler):
         )
 
 
-def _strict_counts(metadata: SamplingMetadata, target: Scores) -> Tensor:
+def _window_steps(metadata: SamplingMetadata, target: Scores) -> Tensor:
     """Returns [rows, slots]: what each token uses of the strict window, which is 1, 0 or DICTATED.
 
     A slot is dictated if a mask or a bias decides there, in the target's place. When
     sampling, a bias can do that anywhere, by lifting many tokens to just under the best.
     """
-    params, strict_counts = metadata.columns, torch.ones_like(target.best)
+    params, window_steps = metadata.columns, torch.ones_like(target.best)
     if metadata.stages.decisions:
-        strict_counts *= (params.counts_decisions == 0) | (target.raw_probs.amax(-1) < DECISIVE)
+        window_steps *= (params.counts_decisions == 0) | (target.raw_probs.amax(-1) < DECISIVE)
     if metadata.steered:
         overruled = pick(target.logits, target.best) < target.logits.amax(-1)
-        overruled = overruled & (params.biased + params.masked > 0) | (
-            params.biased > params.greedy
-        )
-        strict_counts.masked_fill_(overruled, DICTATED)
+        steered = params.biased + params.masked > 0
+        biased_and_sampling = params.biased > params.greedy
+        window_steps.masked_fill_((overruled & steered) | biased_and_sampling, DICTATED)
     if metadata.masks.constraints:
-        strict_counts.masked_fill_(metadata.masks.forced_slots(strict_counts.shape[1]), DICTATED)
-    return strict_counts
+        window_steps.masked_fill_(metadata.masks.forced_slots(window_steps.shape[1]), DICTATED)
+    return window_steps
 
 
 def _logits_processor(metadata: SamplingMetadata) -> LogitsProcessor:
@@ -170,7 +172,7 @@ def _logits_processor(metadata: SamplingMetadata) -> LogitsProcessor:
         )
     if stages.biases:
         biases = metadata.tables.biases[params.state_row.long()] * params.biased[..., None]
-    bans = Bans(metadata.banned, params.banned_until) if stages.bans else None
+    bans = Bans(metadata.banned, params.min_tokens_left) if stages.bans else None
     # One row's top-p must not have every row's vocabulary sorted.
     ranked = (stages.rank_few, min(FEW_CANDIDATES, size)), (stages.rank_all, size)
     cutoffs = tuple(

@@ -44,7 +44,7 @@ class Rule(Schema):
     judges_guesses: ClassVar[bool] = False  # it is safe on drafts that an attacker may have written
     keeps_ledger: ClassVar[bool] = False
 
-    def numbers(self) -> list[float]:
+    def rule_params(self) -> list[float]:
         fields = type(self).model_fields
         return [
             choices(fields[name]).index(value)
@@ -54,6 +54,6 @@ class Rule(Schema):
         ]
 
     @classmethod
-    def rule_on(cls, block: Block, numbers: Tensor) -> Ruling:
-        """numbers: [rows, parameters], each row's `numbers()`, padded."""
-        return cls.judge(block, *numbers.split(1, dim=1)[: len(cls.model_fields)])
+    def rule_on(cls, block: Block, rule_params: Tensor) -> Ruling:
+        """rule_params: [rows, parameters], each row's `rule_params()`, padded."""
+        return cls.judge(block, *rule_params.split(1, dim=1)[: len(cls.model_fields)])

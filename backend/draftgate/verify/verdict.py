@@ -24,7 +24,7 @@ class Origin(IntEnum):
 class BatchRules:
     rules: dict[type[Rule], int]  # those that some row uses, each with its number
     choice: Tensor  # [rows, 1], the number of each row's
-    numbers: Tensor  # [rows, parameters]
+    rule_params: Tensor  # [rows, parameters]
 
 
 class Uniforms(NamedTuple):
@@ -42,20 +42,20 @@ class Verdict(NamedTuple):
     failed: Tensor  # [rows, 1] bool: the last token is void, as the target gave no distribution
 
 
-def decide(block: Block, verifiers: BatchRules, chance: Uniforms) -> Verdict:
+def decide(block: Block, verifiers: BatchRules, uniforms: Uniforms) -> Verdict:
     drafted = block.slots < block.k
     lossless_source = torch.where(drafted, Source.RESIDUAL, Source.TARGET)
     accept, source, ledgers = block.lossless, lossless_source, []
     for rule, number in verifiers.rules.items():
-        ruling = rule.rule_on(block, verifiers.numbers)
+        ruling = rule.rule_on(block, verifiers.rule_params)
         chosen = verifiers.choice == number
         accept = torch.where(chosen, ruling.accept.float(), accept)
         source = torch.where(chosen, torch.where(drafted, ruling.recovery, ruling.bonus), source)
         ledgers += [(chosen, ruling.charges)] if ruling.charges else []
 
-    accept = torch.lerp(block.lossless, accept, block.lean)
-    lean = torch.where(drafted, block.lean, block.leniency)
-    source = torch.where(chance.component < lean, source, lossless_source)
+    accept = torch.lerp(block.lossless, accept, block.draft_leniency)
+    source_leniency = torch.where(drafted, block.draft_leniency, block.leniency)
+    source = torch.where(uniforms.component < source_leniency, source, lossless_source)
 
     # Without a usable draft there is nothing to lean towards, whatever the rule says.
     target_alone = (block.k == 0) | (block.draft.broken & (drafted | (source == Source.DRAFT)))
@@ -64,13 +64,13 @@ def decide(block: Block, verifiers: BatchRules, chance: Uniforms) -> Verdict:
 
     banned = pick(block.target.adjusted, block.tokens) == -torch.inf
     eligible = drafted & ~(target_alone | banned | block.target.broken)
-    stands = toss(accept.masked_fill(~eligible, 0), chance.accept)
+    stands = toss(accept.masked_fill(~eligible, 0), uniforms.accept)
     last = (~stands).int().argmax(1, keepdim=True)  # the bonus slot never stands
 
     sources = torch.cat([source.gather(1, last), lossless_source.gather(1, last)], 1)
-    drawn, lossless_drawn = _draw_at(block, last, sources, chance.token).split(1, dim=1)
+    drawn, lossless_drawn = _draw_at(block, last, sources, uniforms.token).split(1, dim=1)
     ending = torch.where(last == block.k, Origin.BONUS, Origin.RECOVERED)
-    strictly_stands = eligible & (chance.accept < block.lossless)
+    strictly_stands = eligible & (uniforms.accept < block.lossless)
     kept = torch.where(strictly_stands, Origin.ACCEPTED, Origin.RELAXED)
 
     # A rule's own draw must not open a call. What lossless verification gives takes its place.

@@ -41,13 +41,13 @@ class EagleDrafter(DraftModel):
         return super().reserve(sequence)
 
     def prefill(self, sequences: list[SequenceView]) -> set[SequenceView]:
-        ready = [each for each in sequences if each.target.unread == 1]
+        ready = [each for each in sequences if each.target_table.unread == 1]
         return {*sequences} - {*ready} | super().prefill(ready)
 
     def _read_chunks(self, chunks: list[PrefillChunk], sequences: list[SequenceView]) -> None:
         device = self._runner.device
         batch = Batch.for_prefill(chunks, device)
-        pages = table([each.target.pages for each in sequences])
+        pages = table([each.target_table.pages for each in sequences])
         self._head.hand_over(batch, on_device({"pages": pages}, device)["pages"])
         self._runner.forward(batch, ReturnLogits.NONE)
 

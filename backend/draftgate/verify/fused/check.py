@@ -14,7 +14,7 @@ from draftgate.text.constraint import Constraint
 from draftgate.verify.fused.rejection_sampler import FusedRejectionSampler
 from draftgate.verify.masks import Masks
 from draftgate.verify.metadata import (
-    RULE_NUMBERS,
+    RULE_IDS,
     SamplerConfig,
     SamplingMetadata,
     SamplingParams,
@@ -87,7 +87,7 @@ def sample_metadata(
 ) -> SamplingMetadata:
     """uniforms: [rows, slots, 4]. Each rule has its default parameters. The rows' histories, bans,
     biases and masks are made from `tokens`, of which there must be eight or more."""
-    device, rules = config.openers.device, list(RULE_NUMBERS)
+    device, rules = config.openers.device, list(RULE_IDS)
     # Backwards, so that a row's place in the tables is not its place in the batch.
     rows = [row._replace(state_row=len(rows) - 1 - index) for index, row in enumerate(rows)]
     tables = TokenTables(len(rows), config.vocab_size, device)
@@ -96,10 +96,10 @@ def sample_metadata(
             tables.write_uses(int(row.state_row), tokens[:3] + tokens[2:5] * 2, prompt_length=3)
         if row.biased:
             tables.write_biases(int(row.state_row), {tokens[7]: 2.0})
-    numbers = [rules[int(row.rule)]().numbers() for row in rows]
+    rule_params = [rules[int(row.rule)]().rule_params() for row in rows]
     arrays = {
         "params": np.array(rows, np.float32),
-        "numbers": table(numbers, MAX_PARAMETERS, np.float32),
+        "rule_params": table(rule_params, MAX_PARAMETERS, np.float32),
         "uniforms": uniforms,
         "banned": np.array([tokens[5:7]] * len(rows)),
     }
@@ -111,7 +111,7 @@ def sample_metadata(
         config=config,
         stages=Stages.of(rows),
         params=sent["params"],
-        numbers=sent["numbers"],
+        rule_params=sent["rule_params"],
         uniforms=sent["uniforms"],
         banned=sent["banned"],
         tables=tables,
@@ -131,7 +131,7 @@ class _Narrowing(Constraint):
 
 def _rows() -> list[SamplingParams[float]]:
     rows = []
-    kinds = product(RULE_NUMBERS.values(), _SAMPLING)
+    kinds = product(RULE_IDS.values(), _SAMPLING)
     # Few rows have a bias, since it makes a sampled row lossless.
     guards = zip(cycle((0, 0, 2)), cycle((False, False, False, False, True)))
     for (number, sampling), (strict_tokens, biased) in zip(kinds, guards, strict=False):
@@ -148,7 +148,7 @@ def _rows() -> list[SamplingParams[float]]:
             repetition=1.1 if adjusted else 1,
             presence=0.3 * adjusted,
             frequency=0.2 * adjusted,
-            banned_until=2 * adjusted,
+            min_tokens_left=2 * adjusted,
             has_draft_probs=True,
             rule=number,
             strict_position=0,

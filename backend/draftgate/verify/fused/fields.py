@@ -29,7 +29,7 @@ TOP_K, TOP_P, MIN_P = _column["top_k"], _column["top_p"], _column["min_p"]
 BIASED, MASKED = _column["biased"], _column["masked"]
 PENALISED, REPETITION = _column["penalised"], _column["repetition"]
 PRESENCE, FREQUENCY = _column["presence"], _column["frequency"]
-BANNED_UNTIL = _column["banned_until"]
+MIN_TOKENS_LEFT = _column["min_tokens_left"]
 HAS_DRAFT_PROBS = _column["has_draft_probs"]
 WANTS_LOG_PROBS = _column["wants_log_probs"]
 RULE, STRICT_POSITION = _column["rule"], _column["strict_position"]
@@ -38,7 +38,7 @@ COUNTS_DECISIONS, SPENT = _column["counts_decisions"], _column["spent"]
 STATE_ROW = _column["state_row"]
 
 # The blocks of a verdict's columns. The tokens come first.
-ORIGINS, LOG_PROBS, STRICT_COUNTS, CHARGES, PER_ROW = map(constexpr, range(1, len(BY_SLOT) + 1))
+ORIGINS, LOG_PROBS, WINDOW_STEPS, CHARGES, PER_ROW = map(constexpr, range(1, len(BY_SLOT) + 1))
 
 # The last axis of `SamplingMetadata.uniforms`.
 PURPOSES = constexpr(4)
@@ -62,7 +62,7 @@ SOURCES = constexpr(len(Source))
 ACCEPTED, RELAXED = constexpr(Origin.ACCEPTED.value), constexpr(Origin.RELAXED.value)
 RECOVERED, BONUS = constexpr(Origin.RECOVERED.value), constexpr(Origin.BONUS.value)
 
-_rule = {name: constexpr(metadata.RULE_NUMBERS[rule]) for name, rule in RULES.items()}
+_rule = {name: constexpr(metadata.RULE_IDS[rule]) for name, rule in RULES.items()}
 LOSSY, BILD, CASCADE, FSD = _rule["lossy"], _rule["bild"], _rule["cascade"], _rule["fsd"]
 FLY, MARS, PAD, BOUNDED = _rule["fly"], _rule["mars"], _rule["pad"], _rule["bounded"]
 FUSED_RULES = {"lossless", "lossy", "bild", "cascade", "fsd", "fly", "mars", "pad", "bounded"}

@@ -93,7 +93,7 @@ class FusedRejectionSampler(RejectionSampler):
         distances = self._empty(rows, slots, self._tiles)
         if any(rule.name in _COMPARING for rule in metadata.stages.rules):
             rules.compare[(rows, slots, self._tiles)](
-                *(*views, distances, metadata.params, metadata.numbers, counts, slots),
+                *(*views, distances, metadata.params, metadata.rule_params, counts, slots),
                 **strides,
                 VOCAB=vocab,
                 TILE=self._tile,
@@ -106,7 +106,7 @@ class FusedRejectionSampler(RejectionSampler):
             *(*views, distances, self._pivots(hidden, scalars), endings, packed),
             *(
                 metadata.params,
-                metadata.numbers,
+                metadata.rule_params,
                 metadata.uniforms,
                 metadata.masks.forced,
                 openers,
@@ -137,7 +137,7 @@ class FusedRejectionSampler(RejectionSampler):
             **self._joining,
             num_warps=1,
         )
-        if not metadata.rejections:
+        if not metadata.describe_rejections:
             return packed
         last = endings[:, f.LAST.value, None, None].long()
         features = drafts[..., None], scalars, None if hidden is None else hidden.roll(-1, dims=1)

@@ -76,7 +76,7 @@ def tile_statistics(
             for earlier in range(slot):
                 used += (ids == tl.load(drafts + row * drafts_stride + earlier)).to(tl.int64)
             adjusted = _penalised(adjusted, used, params)
-        if slot < tl.load(params + f.BANNED_UNTIL):
+        if slot < tl.load(params + f.MIN_TOKENS_LEFT):
             for ban in range(bans):
                 adjusted = tl.where(ids == tl.load(banned + row * bans + ban), -f.INF, adjusted)
         if tl.load(params + f.MASKED) > 0:

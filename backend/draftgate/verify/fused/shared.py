@@ -51,7 +51,7 @@ def is_steered(params: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def is_adjusted(params: tl.tensor) -> tl.tensor:
-    banning = tl.load(params + f.BANNED_UNTIL) > 0
+    banning = tl.load(params + f.MIN_TOKENS_LEFT) > 0
     return (tl.load(params + f.PENALISED) > 0) | banning | is_steered(params)
 
 

@@ -37,7 +37,7 @@ def _leniency(position: tl.tensor, params: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _strict_counts(
+def _window_steps(
     target: View,
     forced: tl.tensor,
     place: tl.tensor,
@@ -45,10 +45,10 @@ def _strict_counts(
     params: tl.tensor,
     STRIDE: tl.constexpr,
 ) -> tl.tensor:
-    ours, strict_counts = target.statistics + place * f.STATISTICS, real.to(tl.int32)
+    ours, window_steps = target.statistics + place * f.STATISTICS, real.to(tl.int32)
     if tl.load(params + f.COUNTS_DECISIONS) > 0:
-        strict_counts = tl.where(
-            1 / tl.load(ours + f.RAW_TOTAL, real, 1.0) < f.DECISIVE, strict_counts, 0
+        window_steps = tl.where(
+            1 / tl.load(ours + f.RAW_TOTAL, real, 1.0) < f.DECISIVE, window_steps, 0
         )
     if is_steered(params):
         best = place * STRIDE + tl.load(ours + f.BEST, real, 0.0).to(tl.int64)
@@ -56,14 +56,14 @@ def _strict_counts(
         overruled = logit < tl.load(ours + f.RAW_PEAK, real, 0.0)
         alone = tl.load(forced + place, real & (tl.load(params + f.MASKED) > 0), 0) != 0
         swayed = real & (tl.load(params + f.BIASED) > tl.load(params + f.GREEDY))
-        strict_counts = tl.where(overruled | alone | swayed, f.DICTATED, strict_counts)
-    return strict_counts
+        window_steps = tl.where(overruled | alone | swayed, f.DICTATED, window_steps)
+    return window_steps
 
 
 @triton.jit
-def _positions(strict_counts: tl.tensor, slot: tl.tensor, params: tl.tensor) -> tl.tensor:
-    count = tl.load(params + f.STRICT_POSITION) + tl.cumsum(tl.maximum(strict_counts, 0), 0)
-    restarts = (slot[None, :] <= slot[:, None]) & (strict_counts == f.DICTATED)[None, :]
+def _positions(window_steps: tl.tensor, slot: tl.tensor, params: tl.tensor) -> tl.tensor:
+    count = tl.load(params + f.STRICT_POSITION) + tl.cumsum(tl.maximum(window_steps, 0), 0)
+    restarts = (slot[None, :] <= slot[:, None]) & (window_steps == f.DICTATED)[None, :]
     return tl.maximum(count - tl.max(tl.where(restarts, count[None, :], 0.0), 1), 1.0)
 
 
@@ -119,9 +119,9 @@ def judge(
     )
 
     chance = uniforms + place * f.PURPOSES
-    strict_counts = _strict_counts(target, forced, place, real, params, STRIDE)
-    eta = _leniency(_positions(strict_counts, slot, params), params)
-    eta = tl.where(strict_counts == f.DICTATED, 0.0, eta)
+    window_steps = _window_steps(target, forced, place, real, params, STRIDE)
+    eta = _leniency(_positions(window_steps, slot, params), params)
+    eta = tl.where(window_steps == f.DICTATED, 0.0, eta)
     lean = tl.where(tl.load(openers + tokens, drafted, 0) != 0, 0.0, eta)
     if ledger.keeps_ledger(params):
         spent = tl.load(params + f.SPENT)
@@ -154,7 +154,7 @@ def judge(
     tl.store(out, tl.where(kept, tokens, -1), inside)
     tl.store(out + f.ORIGINS * slots, tl.where(stood, f.ACCEPTED, f.RELAXED), inside)
     tl.store(out + f.LOG_PROBS * slots, tl.load(ours + f.DRAFT_LOG_PROB, wanted, 0.0), inside)
-    tl.store(out + f.STRICT_COUNTS * slots, strict_counts.to(tl.float32), inside)
+    tl.store(out + f.WINDOW_STEPS * slots, window_steps.to(tl.float32), inside)
 
 
 @triton.jit

@@ -27,7 +27,9 @@ class Bounded(Rule):
     def judge(block: Block, budget: Tensor, max_lift: Tensor, pace: Tensor) -> Ruling:
         # Inside a block only the debits count. They need no sum over the vocabulary.
         left, lifts = budget - block.spent, []
-        for lossless, eta in zip(block.lossless.split(1, 1), block.lean.split(1, 1), strict=True):
+        for lossless, eta in zip(
+            block.lossless.split(1, 1), block.draft_leniency.split(1, 1), strict=True
+        ):
             lifts.append(torch.minimum(max_lift, (pace * left.clamp(min=0)).exp()))
             left = left - (eta * (torch.minimum(lifts[-1], 1 / lossless) - 1)).log1p()
         lift = torch.cat(lifts, 1)
