@@ -66,6 +66,8 @@ def test_a_rule_with_no_limit_is_refused_with_the_flag_that_allows_it(server, va
         (None, {"min_strict_tokens": 1}, "lossless bounded"),
         (None, {"min_strict_tokens": 0}, " ".join(VERIFIERS)),
         ("min_strict_tokens = 0", {}, " ".join(VERIFIERS)),
+        ("min_strict_tokens = 0", {"min_strict_tokens": 4}, "lossless bounded"),
+        ("min_strict_tokens = 4", {"min_strict_tokens": 0}, "lossless bounded"),
         (None, {"verifiers": "ALL"}, " ".join(VERIFIERS)),
         ("verifiers = 'all'", {}, " ".join(VERIFIERS)),
         (None, {"verifiers": "Pad, fsd,"}, "lossless fsd pad"),

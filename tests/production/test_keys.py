@@ -3,6 +3,7 @@
 import pytest
 
 from draftgate import DraftgateError, LocalEngine
+from draftgate.admission.policy import Policy
 from draftgate.admission.quotas import Quotas
 from draftgate.admission.request import AdmissionConfig, Request
 from draftgate.base.errors import OverloadedError, SetupError
@@ -30,6 +31,7 @@ def admission(paths):
     [
         ("", r"a table \[keys\]"),
         (f'public = "{PUBLIC}"', r"a table \[keys\]"),
+        (f"[keys.{TOOL}]\n[keys.{TOOL}]", "Cannot declare"),
         ('[keys]\na = "short"', "key 1: a secret has 16 to 512"),
         (KEYS + f'other = "{TOOL}"', "key 3: its secret is another key's"),
         (KEYS + f'Tool = "{TOOL}x"', "only in letter case"),
@@ -194,3 +196,9 @@ def test_the_local_engine_holds_to_keys_too(files, target):
         assert engine.generate("w4", max_tokens=1, api_key=TOOL).receipt["key"] == "tool"
         with pytest.raises(DraftgateError, match="api_key: is missing"):
             engine.generate("w4")
+
+
+def test_a_salt_that_runs_over_several_lines_is_not_shown(tmp_path):
+    (path := tmp_path / "policy.toml").write_text('seed_salt = """\nhush\\q\n"""')
+    with pytest.raises(SetupError, match=r"line 2: \*\*\*\)$"):
+        Policy.read(path)

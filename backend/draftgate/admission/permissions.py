@@ -15,7 +15,9 @@ from draftgate.verify.rules.pad import PAD
 _FLAG, _POLICY_ENTRY = "--verifiers", "the policy's `verifiers`"
 
 
-def check_permitted(rule: Rule, limits: Limits, policy: Policy, own_pivot_head: bool) -> None:
+def check_permitted(
+    rule: Rule, limits: Limits, policy: Policy, floor: int, own_pivot_head: bool
+) -> None:
     """Raises RequestError if the rule is not allowed. The message says how the operator can allow it."""
     if isinstance(rule, Lossless):
         return
@@ -23,7 +25,7 @@ def check_permitted(rule: Rule, limits: Limits, policy: Policy, own_pivot_head: 
     written = {_FLAG: flagged, _POLICY_ENTRY: policy.verifiers}
     if lists := {source: names for source, names in written.items() if names is not None}:
         _check_listed(rule, lists)
-    elif 0 not in (limits.min_strict_tokens, policy.min_strict_tokens):
+    elif floor:
         _check_implied(rule, policy.named_verifiers | ({PAD.name} if own_pivot_head else set()))
 
 

@@ -187,7 +187,8 @@ class Request:
                 f"{rule.name} needs a pivot head for this target. Make one with `draftgate pivot "
                 "label` and `draftgate pivot train`, then start with --pivot-head FILE",
             )
-        check_permitted(rule, admission.limits, admission.policy, admission.own_pivot_head)
+        limits, policy = admission.limits, admission.policy
+        check_permitted(rule, limits, policy, admission.floor, admission.own_pivot_head)
         if rule.needs_pivot_head and "sigma" not in rule.model_fields_set:
             rule = rule.model_copy(update={"sigma": admission.pivot_sigma})
         _check_ids(prompt, settings, admission.vocab_size)

@@ -74,6 +74,7 @@ class TomlFile:
         line, cause = self._lines[number - 1], message[: position.start()]
         culprit = line[int(position[2] or len(line)) - 1 :][:1]
         odd = [each for each in line if each in _CURLY_QUOTES] if culprit.isascii() else [culprit]
+        cause = _WORD.sub(_unless_long, cause)  # tomllib quotes names, and one may be a secret
         if line.lstrip().startswith(("```", "~~~")):
             cause = "a Markdown code fence is not TOML; remove it"
         elif odd:
@@ -82,7 +83,9 @@ class TomlFile:
 
     def _shown(self, number: int) -> str:
         line = self._lines[number - 1].strip(" \t").replace("\t", " ")
-        if self._all_secret or "salt" in line.lower():
+        # A value may run over several lines, so the latest line that begins an entry decides.
+        entry = next((each for each in self._lines[number - 1 :: -1] if "=" in each), "")
+        if self._all_secret or "salt" in (line if line.startswith("[") else entry + line).lower():
             start = _HARMLESS_START.match(line)
             kept = start.end() if start else 0
             line = line[:kept] + _WORD.sub("***", line[kept:])
