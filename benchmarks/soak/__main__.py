@@ -23,7 +23,7 @@ print(f"\nEndings: {dict(outcome.endings)}")
 print(f"{outcome.preemptions} preemptions and {outcome.reloads} reloads. The logs are in {folder}.")
 if waits := outcome.flood.rounds_waited:
     print(
-        f"Under another key's flood, a short request waited {outcome.flood.usual_wait:.1f} rounds "
+        f"Under another key's flood, a short request waited {outcome.flood.median_wait:.1f} rounds "
         f"at the median, and {max(waits):.1f} at most."
     )
 print(f"The idle server stopped in {outcome.seconds_to_stop:.1f} s.")

@@ -1,4 +1,4 @@
-"""Starts the server, sends the traffic, and holds what the clients saw against the request log."""
+"""Starts the server, sends the traffic, and compares what the clients saw with the request log."""
 
 import json
 import signal
@@ -19,7 +19,7 @@ import psutil
 from benchmarks.soak.flood import Flood, flood
 from benchmarks.soak.traffic import LEFT, SECRETS, Traffic
 from draftgate.base.progress import Report, silent
-from draftgate.serving.control import Control
+from draftgate.serving.control import ControlClient
 from draftgate.serving.launcher import Address
 
 _CLIENTS, _STAGES, _RELOAD_EVERY = 8, 10, 40
@@ -34,7 +34,7 @@ _POLICIES = [
 
 
 class Usage(NamedTuple):
-    """Of `serve`, Triton and its Python processes together, while idle."""
+    """The resources that `serve`, Triton and its Python processes hold together while idle."""
 
     requests: int
     mebibytes: float
@@ -71,8 +71,8 @@ def soak(
                     process.send_signal(signal.SIGHUP)
             _await_lines(folder / "requests.jsonl", len(seen))
             usage.append(_usage(process.pid, len(seen)))
-        (folder / "policy.toml").write_text(_POLICIES[0])  # which has no quota
-        Control(process.pid).reload()
+        (folder / "policy.toml").write_text(_POLICIES[0])  # this policy has no quota
+        ControlClient(process.pid).reload()
         flooded = flood(traffic)
         began = time.monotonic()
     seconds_to_stop = time.monotonic() - began
@@ -137,7 +137,7 @@ def _serving(
 
 
 def _await_lines(log: Path, count: int) -> None:
-    """Those who left may still be running. A line that never comes is reported later."""
+    """Wait for requests whose clients have left. A line that never comes is reported later."""
     deadline = time.monotonic() + 30
     while log.read_bytes().count(b"\n") < count and time.monotonic() < deadline:
         time.sleep(0.05)
@@ -146,8 +146,8 @@ def _await_lines(log: Path, count: int) -> None:
 def _usage(pid: int, requests: int) -> Usage:
     family = [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
     return Usage(
-        requests,
-        sum(each.memory_info().rss for each in family) / 2**20,
-        sum(each.num_threads() for each in family),
-        sum(each.num_fds() for each in family),
+        requests=requests,
+        mebibytes=sum(each.memory_info().rss for each in family) / 2**20,
+        threads=sum(each.num_threads() for each in family),
+        descriptors=sum(each.num_fds() for each in family),
     )

@@ -1,4 +1,4 @@
-"""One seeded request at a time, on any port, from a client that may misbehave."""
+"""Sends one seeded request at a time, on any port, from a client that may misbehave."""
 
 import json
 import queue
@@ -20,11 +20,11 @@ LEFT = "left"  # the client did not stay for the ending
 
 Endings = Generator[str | None, None, None]  # one for each response; None unless it ends
 
-_PATIENCE = 120
+_TIMEOUT_SECONDS = 120
 _WORDS = ["red", "green", "blue", "one", "two", "three", "and", "the"]
 _VERIFIERS = ["lossless", "lossless", "lossy", "fsd", "mars", "bounded"]
 _SCHEMA = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
-_CONDUCTS = {"stays": 14, "leaves": 2, "stops": 1, "times out": 1, "is wrong": 1, "has no key": 1}
+_BEHAVIOURS = {"stays": 14, "leaves": 2, "stops": 1, "times out": 1, "is wrong": 1, "has no key": 1}
 
 
 @dataclass(frozen=True)
@@ -34,23 +34,23 @@ class Traffic:
     http: httpx.Client
 
     def send(self, name: str) -> list[str]:
-        """The endings that the client saw: finish reasons, `error`, or LEFT. `name` seeds it."""
-        chance = Random(name)
-        (conduct,) = chance.choices([*_CONDUCTS], [*_CONDUCTS.values()])
-        request = _request(chance, conduct)
-        secret = "none" if conduct == "has no key" else chance.choice([*SECRETS.values()])
+        """Send the request that `name` seeds. Returns its endings: finish reasons, `error` or LEFT."""
+        rng = Random(name)
+        (behaviour,) = rng.choices([*_BEHAVIOURS], [*_BEHAVIOURS.values()])
+        request = _request(rng, behaviour)
+        secret = "none" if behaviour == "has no key" else rng.choice([*SECRETS.values()])
         headers = {"authorization": f"Bearer {secret}", "x-request-id": name}
-        port = chance.choice([self._by_http, self._by_grpc, self._by_openai])
-        if conduct == "leaves" and chance.random() < 0.2:
+        port = rng.choice([self._by_http, self._by_grpc, self._by_openai])
+        if behaviour == "leaves" and rng.random() < 0.2:
             self._send_half(headers)
             return [LEFT]
         endings, stopped = [], False
         with closing(port(request, name, headers)) as responses:
             for ending in responses:
                 endings += [ending] if ending else []
-                if conduct == "leaves" and not endings:
+                if behaviour == "leaves" and not endings:
                     return [LEFT]
-                if conduct == "stops" and not stopped:
+                if behaviour == "stops" and not stopped:
                     stopped, stop = True, {"id": name, "stop": True}
                     self.http.post(self.ensemble("generate"), json=stop, headers=headers)
         return endings
@@ -79,7 +79,7 @@ class Traffic:
             client.async_stream_infer(**infer_arguments(request, name))
             try:
                 while not ended:
-                    ending = _ending_of(inbox.get(timeout=_PATIENCE))
+                    ending = _ending_of(inbox.get(timeout=_TIMEOUT_SECONDS))
                     ended = bool(ending)
                     yield ending
             finally:
@@ -88,7 +88,9 @@ class Traffic:
             yield _ending_of(inbox.get())
 
     def _events(self, url: str, body: dict[str, Any], headers: dict[str, str]) -> Iterator[Any]:
-        with self.http.stream("POST", url, json=body, headers=headers, timeout=_PATIENCE) as reply:
+        with self.http.stream(
+            "POST", url, json=body, headers=headers, timeout=_TIMEOUT_SECONDS
+        ) as reply:
             pending = b""
             for part in reply.iter_bytes():
                 *lines, pending = (pending + part).split(b"\n")
@@ -107,28 +109,28 @@ def _ending_of(reply: Any) -> str | None:
     return "error" if isinstance(reply, Exception) else read_result(reply).get("finish_reason")
 
 
-def _request(chance: Random, conduct: str) -> dict[str, Any]:
+def _request(rng: Random, behaviour: str) -> dict[str, Any]:
     request: dict[str, Any] = {
-        "text_input": " ".join(chance.choices(_WORDS, k=chance.randint(1, 60))),
-        "max_tokens": chance.randint(1, 24),
-        "stream": chance.random() < 0.5,
-        "verifier": chance.choice(_VERIFIERS),
-        "temperature": chance.choice([0, 0.8]),
+        "text_input": " ".join(rng.choices(_WORDS, k=rng.randint(1, 60))),
+        "max_tokens": rng.randint(1, 24),
+        "stream": rng.random() < 0.5,
+        "verifier": rng.choice(_VERIFIERS),
+        "temperature": rng.choice([0, 0.8]),
     }
-    if drafter := chance.choice([None, "model", "lookup"]):
-        request |= {"drafter": drafter, "num_draft_tokens": chance.randint(0, 5)}
-    if conduct in ("leaves", "stops", "times out"):
+    if drafter := rng.choice([None, "model", "lookup"]):
+        request |= {"drafter": drafter, "num_draft_tokens": rng.randint(0, 5)}
+    if behaviour in ("leaves", "stops", "times out"):
         request |= {"max_tokens": 100, "ignore_eos": True, "stream": True}
-        return request | ({"timeout_s": 0.02} if conduct == "times out" else {})
-    if conduct == "is wrong":
-        return request | chance.choice(
+        return request | ({"timeout_s": 0.02} if behaviour == "times out" else {})
+    if behaviour == "is wrong":
+        return request | rng.choice(
             [{"top_p": 2}, {"text_input": "long " * 40_000}, {"epsilom": 1}]
         )
     guides = [
-        ("regex", f"[a-z]{{1,{chance.randint(2, 500)}}}"),
+        ("regex", f"[a-z]{{1,{rng.randint(2, 500)}}}"),
         ("json_schema", json.dumps(_SCHEMA)),
     ]
-    if chance.random() < 0.2:
-        kind, guide = chance.choice(guides)
+    if rng.random() < 0.2:
+        kind, guide = rng.choice(guides)
         request |= {"guided_decoding_guide_type": kind, "guided_decoding_guide": guide}
     return request

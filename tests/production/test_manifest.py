@@ -4,7 +4,7 @@ import kubernetes_validate
 import pytest
 import yaml
 
-from draftgate.gate.upstream import BRIEF_SECONDS
+from draftgate.gate.upstream import REPLY_SECONDS
 
 MANIFEST = Path(__file__).parents[2] / "deploy" / "kubernetes.yaml"
 DEPLOYMENT, *OTHERS = yaml.safe_load_all(MANIFEST.read_text())
@@ -22,4 +22,4 @@ def test_it_fits_kubernetes_schema(resource):
 @pytest.mark.parametrize("probe", ["startupProbe", "readinessProbe", "livenessProbe"])
 def test_each_probe_waits_as_long_as_health_may_take(probe):
     (container,) = DEPLOYMENT["spec"]["template"]["spec"]["containers"]
-    assert container[probe]["timeoutSeconds"] > BRIEF_SECONDS
+    assert container[probe]["timeoutSeconds"] > REPLY_SECONDS

@@ -11,7 +11,7 @@ from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from draftgate.openai.bodies import read_call
-from draftgate.openai.replies import Choices
+from draftgate.openai.replies import ChoicesWriter
 from draftgate.serving import quick_json
 from draftgate.serving.launcher import Address
 from tests.production.test_policy import EXAMPLE
@@ -204,7 +204,7 @@ def test_reasoning_and_arguments_stream_and_add_up_to_the_whole_reply():
 
     def reply(stream):
         body = {"messages": CHAT, "tools": TOOLS, "stream": stream}
-        return Choices(read_call(body, chat=True), "m", "id")
+        return ChoicesWriter(read_call(body, chat=True), "m", "id")
 
     state, streaming = ChatCompletionStreamState(), reply(True)
     for each in said:

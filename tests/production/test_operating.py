@@ -235,7 +235,7 @@ def test_a_lone_surrogate_that_a_reply_repeats_comes_back_escaped(server):
 
 
 def test_a_reload_that_one_instance_does_not_answer_changes_nothing(server, monkeypatch):
-    monkeypatch.setattr(control, "_READ_SECONDS", 0.5)
+    monkeypatch.setattr(control, "_STAGE_SECONDS", 0.5)
     family = psutil.Process(server.triton.process.pid).children(recursive=True)
     stub = next(each for each in family if "preprocess" in " ".join(each.cmdline()))
     server.keys.write_text(KEYS.replace(f'"{TOOL}"', "[]"))
@@ -412,7 +412,7 @@ HOSTILE = {
         {"messages": CHAT, "tools": [{"name": "f"}] * 40_000},
         "1024 tools",
     ),
-    "the gate's own": ("generate", SMALL | {"gate_port": "openai"}, "is not a setting"),
+    "the gate's own": ("generate", SMALL | {"gate_envelope": "{}"}, "is not a setting"),
 }
 
 

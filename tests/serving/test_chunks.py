@@ -12,10 +12,10 @@ import pytest
 from tritonclient.grpc import InferRequestedOutput
 from tritonclient.grpc.service_pb2 import ModelInferRequest
 
-from draftgate.gate.chunk_reader import ChunkReader
 from draftgate.serving import client
-from draftgate.serving.chunks import Chunk, ChunkWriter
+from draftgate.serving.chunks import Chunk, ChunkReader, ChunkWriter
 from draftgate.serving.grpc_messages import read_result
+from draftgate.serving.messages import Envelope, encode
 from tests.support.gate import gate_before
 from tests.support.triton import PATIENCE, as_list, eventually, text_of
 
@@ -96,7 +96,7 @@ def test_a_request_id_too_long_to_repeat_in_every_chunk_is_refused(gate):
 
 
 def test_a_gate_on_another_machine_is_answered_through_triton(triton):
-    unheard = {"gate_channel": "0" * 32, "gate_ticket": "t", "gate_tag": ""}
+    unheard = {"gate_envelope": encode(Envelope(call_id="t", channel="0" * 32))}
     events = list(triton.events(REQUEST | unheard))
     assert sum(each["num_output_tokens"] for each in events) == REQUEST["max_tokens"]
 
@@ -105,7 +105,7 @@ def test_a_stream_whose_gate_has_gone_ends_with_an_error_and_stops(triton):
     with socket.socket(socket.AF_UNIX) as listener, ThreadPoolExecutor(1) as pool:
         listener.bind(f"\0draftgate-chunks-{'1' * 32}")
         listener.listen()
-        request = ENDLESS | {"gate_channel": "1" * 32, "gate_ticket": "t"}
+        request = ENDLESS | {"gate_envelope": encode(Envelope(call_id="t", channel="1" * 32))}
         reply = pool.submit(
             httpx.post,
             f"{triton.url}/v2/models/ensemble/generate_stream",

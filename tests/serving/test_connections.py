@@ -13,8 +13,8 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
 from draftgate.gate import connections
+from draftgate.gate.connections import HttpPort
 from draftgate.gate.options import PortOptions
-from draftgate.gate.ports import HttpPort
 from tests.support.gate import gate_before
 from tests.support.triton import PATIENCE, eventually
 
@@ -30,14 +30,14 @@ async def app(scope, receive, send):
 
 
 @contextmanager
-def port(certificate=None, **options):
+def port(tls=None, **options):
     """Yields a function that connects to it."""
     listener, loop = socket.create_server(("127.0.0.1", 0)), uvloop.new_event_loop()
     address, thread = listener.getsockname(), threading.Thread(target=loop.run_forever, daemon=True)
     thread.start()
 
     async def opened():
-        made = HttpPort(app, listener, PortOptions.parse(options), certificate)
+        made = HttpPort(app, listener, PortOptions.parse(options), tls)
         await made.open()
         return made
 
@@ -65,10 +65,7 @@ def test_a_connection_that_owes_a_request_is_closed(said):
 
 
 def test_so_is_one_that_never_begins_its_handshake():
-    class Certificate:
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-
-    with port(Certificate, client_timeout_seconds=0.2) as connect:
+    with port(ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), client_timeout_seconds=0.2) as connect:
         connection = connect()
         connection.settimeout(30)  # the event loop's own limit is a minute
         assert connection.recv(1) == b""

@@ -10,7 +10,7 @@ import pytest
 from draftgate.base.errors import SetupError
 from draftgate.base.progress import silent
 from draftgate.serving import launcher
-from draftgate.serving.supervisor import MOST_RESTARTS, Supervisor
+from draftgate.serving.supervisor import MAX_RESTARTS, Supervisor
 
 READY = {"name": "speculator", "state": "READY"}
 # It starts a stub. Then, as its argument says, it ignores the stub's end, crashes on it, or exits.
@@ -42,7 +42,7 @@ def test_the_launcher_gives_its_own_message(reaction, message, already_over, mon
     monkeypatch.setattr(launcher, "model_states", lambda url: [READY] * len(heard))
     if reaction == "hangs":
         monkeypatch.setattr(launcher, "_CRASH_SECONDS", 0)
-    server = launcher.Server(process, silent, heard.append, verbose=True)
+    server = launcher.TritonProcess(process, silent, heard.append, verbose=True)
     server.wait_until_ready("unused")
     children()[0].kill()
     if already_over and reaction != "hangs":
@@ -70,5 +70,5 @@ def test_a_triton_that_keeps_dying_is_given_up_on():
         Supervisor(start, said.append) as supervisor,
     ):
         supervisor.run(lambda: None)
-    assert history == ["started", "stopped"] * (MOST_RESTARTS + 1)
-    assert sum("it crashed. Starting Triton again" in each for each in said) == MOST_RESTARTS
+    assert history == ["started", "stopped"] * (MAX_RESTARTS + 1)
+    assert sum("it crashed. Starting Triton again" in each for each in said) == MAX_RESTARTS

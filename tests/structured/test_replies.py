@@ -9,8 +9,8 @@ from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
 from draftgate.openai.bodies import read_call
-from draftgate.openai.replies import Choices
-from draftgate.openai.response_replies import OutputItems
+from draftgate.openai.replies import ChoicesWriter
+from draftgate.openai.response_replies import OutputItemsWriter
 
 
 def from_triton(*events, index=0, last=False):
@@ -29,7 +29,7 @@ def sent(stream):
 
 
 def test_a_response_streams_a_thought_a_text_and_a_call():
-    items = OutputItems({}, "model", "id")
+    items = OutputItemsWriter({}, "model", "id")
     parts = [
         from_triton(("reasoning", "H")),
         from_triton(("reasoning", "m."), ("text", "Wait."), ("call", "f"), ("arguments", "{")),
@@ -51,7 +51,7 @@ def test_a_response_streams_a_thought_a_text_and_a_call():
 
 def test_choices_that_start_out_of_order_reach_the_streaming_helper():
     call = read_call({"messages": [], "n": 3, "stream": True}, chat=True)
-    choices, state = Choices(call, "model", "id"), ChatCompletionStreamState()
+    choices, state = ChoicesWriter(call, "model", "id"), ChatCompletionStreamState()
     for index in (2, 0, 1):
         for chunk in sent(choices.part(from_triton(("text", str(index)), index=index, last=True))):
             state.handle_chunk(ChatCompletionChunk.model_validate(chunk))

@@ -2,11 +2,10 @@
 
 from contextlib import contextmanager
 
-from draftgate.cli.openai_port import Front
-from draftgate.gate.options import PortOptions
-from draftgate.gate.processes import Plan, running_gate
-from draftgate.gate.triton_ports import TritonPorts
-from draftgate.gate.upstream import Backend
+from draftgate.cli.openai_port import OpenAIPort
+from draftgate.gate.options import GateConfig, PortOptions
+from draftgate.gate.ports import TritonPorts
+from draftgate.gate.processes import running_gate
 from draftgate.serving.launcher import Address, listen
 from tests.support.triton import Triton
 
@@ -14,13 +13,13 @@ from tests.support.triton import Triton
 @contextmanager
 def gate_before(triton, **options):
     public, inner = Address.on_free_ports(), triton.address
-    front = Front(listen(public.host, 0, "--port"), None, None, None)
-    plan = Plan(
-        Backend(inner.authority(inner.grpc_port)),
-        PortOptions.parse({"port_processes": 1} | options),
-        [TritonPorts(inner, public), front],
+    front = OpenAIPort(listen(public.host, 0, "--port"), names=None, chain=None, key=None)
+    config = GateConfig(
+        triton=inner.authority(inner.grpc_port),
+        options=PortOptions.parse({"port_processes": 1} | options),
+        factories=[TritonPorts(inner, public), front],
     )
-    with running_gate(plan):
+    with running_gate(config):
         gated = Triton(public, triton.process)
         gated.openai_url = front.url
         yield gated

@@ -1,6 +1,8 @@
+"""`draftgate openai`, and the OpenAI port that `serve` also uses."""
+
 import socket
 import time
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -8,15 +10,17 @@ from typer import Option
 
 from draftgate.base.commands import err, out, printable, with_option_groups
 from draftgate.base.errors import SetupError, require_extra
-from draftgate.cli.reload import Hangups, reporting_failure
-from draftgate.gate.options import PortOptions, allow_many_descriptors, anonymous_error
+from draftgate.cli.reload import reporting_failure, sighup_messages
+from draftgate.gate.options import GateConfig, PortOptions, allow_many_descriptors, anonymous_error
 from draftgate.gate.tls import Certificate
 from draftgate.serving.caller import API_KEY_VARIABLE, environment_key
 from draftgate.serving.launcher import Address, listen
+from draftgate.serving.messages import Reload, dispatch
 
 if TYPE_CHECKING:
-    from draftgate.gate.ports import Ports
+    from draftgate.gate.connections import HttpPort
     from draftgate.gate.processes import Gate
+    from draftgate.gate.upstream import Upstream
 
 GATE_MODULES = ("aiohttp", "httptools", "starlette", "tritonclient", "uvicorn", "uvloop")
 
@@ -45,36 +49,36 @@ def openai(
     drain_seconds: DrainSeconds = 30,
 ) -> None:
     """Serve OpenAI's API in front of your own Triton, which has loaded our model repository."""
-    with ExitStack() as stack:
-        hangups = stack.enter_context(Hangups())
-        front = Front(
-            stack.enter_context(listen(host, port, "--port")), served_model_name, tls_cert, tls_key
-        )
-        from draftgate.gate.processes import Plan, running_gate
-        from draftgate.gate.upstream import Backend
+    with sighup_messages() as inbox, listen(host, port, "--port") as listener:
+        openai_port = OpenAIPort(listener, names=served_model_name, chain=tls_cert, key=tls_key)
+        from draftgate.gate.processes import running_gate
 
         allow_many_descriptors()
         triton = url.rpartition("://")[2].rstrip("/")
-        gate = stack.enter_context(
-            running_gate(Plan(Backend(triton), options, [front], drain_seconds))
+        config = GateConfig(
+            triton=triton,
+            options=options,
+            factories=[openai_port],
+            certificate=openai_port.certificate,
+            drain_seconds=drain_seconds,
         )
-        with suppress(KeyboardInterrupt):
-            out.print(printable(f"Ready: OpenAI {front.url}, for {triton}."), soft_wrap=True)
+        with running_gate(config) as gate, suppress(KeyboardInterrupt):
+            out.print(printable(f"Ready: OpenAI {openai_port.url}, for {triton}."), soft_wrap=True)
             while True:
-                if hangups.came() and tls_cert:
-                    reload_certificate(gate)
+                if inbox and tls_cert:
+                    dispatch({Reload: lambda _: reload_certificate(gate)}, inbox.pop())
                 gate.replace_dead()
                 time.sleep(0.2)
 
 
 def reload_certificate(gate: "Gate") -> None:
     with reporting_failure():
-        gate.reload()
+        gate.reload_certificate()
         err.print("Reloaded the TLS certificate.")
 
 
-class Front:
-    """The OpenAI port. It is made before the models load, so that a wrong flag is refused at once."""
+class OpenAIPort:
+    """A `PortFactory`. It is created before the models load, so a wrong flag is refused at once."""
 
     def __init__(
         self, listener: socket.socket, names: list[str] | None, chain: Path | None, key: Path | None
@@ -83,26 +87,23 @@ class Front:
         if key and not chain:
             raise SetupError("--tls-key needs --tls-cert")
         self._listener, self._names = listener, list(dict.fromkeys(names or []))
-        self._certificate = Certificate(chain, key) if chain else None
+        self.certificate = Certificate(chain, key) if chain else None
         self._host, port = listener.getsockname()[:2]
         authority = Address.parse({"host": self._host}).authority(port)
         self.url = f"http{'s' * bool(chain)}://{authority}/v1"
 
-    def open(self, ports: "Ports") -> None:
-        from draftgate.gate.ports import HttpPort
-        from draftgate.openai.app import Site, make_app
+    def __call__(self, upstream: "Upstream") -> list["HttpPort"]:
+        from draftgate.gate.connections import HttpPort
+        from draftgate.openai.app import OpenAIRoutes
 
-        if not ports.limits["streams"]:
+        options, limits = upstream.config.options, upstream.limits
+        if not limits["streams"]:
             raise SetupError(
                 "the OpenAI port needs models that stream, and these were set up with --unary"
             )
-        key, needs_key = environment_key(), ports.options.needs_key(self._host)
-        if needs_key and not (key or ports.limits["keyed"]):
+        needs_key = options.needs_key(self._host)
+        if needs_key and not (environment_key() or limits["keyed"]):
             raise anonymous_error("--host", self._host)
-        site = Site(ports.limits["max_prompt_bytes"], self._names, needs_key, key)
-        app = make_app(ports.upstream, site)
-        ports.open(lambda: HttpPort(app, self._listener, ports.options, self._certificate))
-
-    def reload(self) -> None:
-        if self._certificate:
-            self._certificate.reload()
+        routes = OpenAIRoutes(upstream, names=self._names, needs_key=needs_key)
+        tls = self.certificate.context if self.certificate else None
+        return [HttpPort(routes.app(), self._listener, options, tls)]

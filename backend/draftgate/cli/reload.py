@@ -1,13 +1,17 @@
+"""`draftgate reload`, and SIGHUP as a `Reload` message."""
+
 import signal
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Annotated, Self
+from typing import Annotated
 
 from typer import Argument
 
 from draftgate.base.commands import err, out, printable
 from draftgate.base.errors import SetupError, require_extra
-from draftgate.serving.control import Control
+from draftgate.serving.control import ControlClient
+from draftgate.serving.messages import Reload
 
 
 def reload(
@@ -20,15 +24,15 @@ def reload(
     try:
         outcome = reload_files(pid)
     except SetupError as error:
-        Control(pid).say(printable(f"error: {error}"))
+        ControlClient(pid).log(printable(f"error: {error}"))
         raise
-    Control(pid).say(outcome)
+    ControlClient(pid).log(outcome)
     out.print(outcome, soft_wrap=True)
 
 
 def reload_files(pid: int) -> str:
-    """Returns what to tell the operator."""
-    policy = Control(pid).reload()
+    """Reload the policy and the keys, and return a line that tells the operator the result."""
+    policy = ControlClient(pid).reload()
     return printable(
         f"Reloaded. The policy is {policy}." if policy else "Reloaded, with no policy."
     )
@@ -36,26 +40,19 @@ def reload_files(pid: int) -> str:
 
 @contextmanager
 def reporting_failure() -> Iterator[None]:
-    """For a server, which goes on."""
+    """Print a failed reload's error, and let the server go on."""
     try:
         yield
     except SetupError as error:
         err.print(f"error: {printable(str(error))}", style="red", soft_wrap=True)
 
 
-class Hangups:
-    """Inside the `with`, SIGHUP ends nothing, and waits to be asked about."""
-
-    def __enter__(self) -> Self:
-        self._came = False
-        self._usual = signal.signal(signal.SIGHUP, lambda *_: setattr(self, "_came", True))
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        signal.signal(signal.SIGHUP, self._usual)
-
-    def came(self) -> bool:
-        if not self._came:
-            return False
-        self._came = False
-        return True
+@contextmanager
+def sighup_messages() -> Iterator[deque[Reload]]:
+    """Yield an inbox in which SIGHUP leaves a message. Signals that come together leave one."""
+    inbox: deque[Reload] = deque(maxlen=1)
+    previous = signal.signal(signal.SIGHUP, lambda *_: inbox.append(Reload()))
+    try:
+        yield inbox
+    finally:
+        signal.signal(signal.SIGHUP, previous)

@@ -1,3 +1,5 @@
+"""`draftgate repository`."""
+
 from pathlib import Path
 from typing import Annotated
 
@@ -19,11 +21,8 @@ def repository(
     check: Annotated[bool, Option(help="Check the models, the policy and the keys first.")] = True,
 ) -> None:
     """Write a configured model repository for your own Triton."""
-    if check:
-        try:
-            _check(models, limits)
-        except _NotHere as reason:
-            err.print(printable(f"warning: not everything was checked: {reason}"), soft_wrap=True)
+    if check and (reason := _check(models, limits)):
+        err.print(printable(f"warning: not everything was checked: {reason}"), soft_wrap=True)
     write_repository(folder, models.anchored(), limits.anchored(), deployment, force)
     out.print(
         printable(f"Wrote ensemble, preprocess and speculator to {folder}.\n")
@@ -32,15 +31,12 @@ def repository(
     )
 
 
-class _NotHere(Exception):
-    """The repository may be for another machine, which has what this one lacks."""
-
-
-def _check(models: ModelOptions, limits: Limits) -> None:
+def _check(models: ModelOptions, limits: Limits) -> str | None:
+    """Return what this machine lacks for a full check. The repository may be for another machine."""
     try:
         require_engine()
     except SetupError as error:
-        raise _NotHere(error) from None
+        return str(error)
     from draftgate.admission.keys import Keys
     from draftgate.admission.policy import Policy
     from draftgate.admission.policy_and_keys import PolicyAndKeys, empty_policy_warning
@@ -61,8 +57,9 @@ def _check(models: ModelOptions, limits: Limits) -> None:
     if not {limits.policy, limits.keys} & {*absent}:
         PolicyAndKeys.of(limits)
     if absent:
-        raise _NotHere(f"{absent[0]} is not on this machine")
+        return f"{absent[0]} is not on this machine"
     try:
         check_without_weights(models, limits)
     except HubUnreachableError as error:
-        raise _NotHere(error) from None
+        return str(error)
+    return None

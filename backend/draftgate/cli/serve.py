@@ -1,3 +1,5 @@
+"""`draftgate serve` and `draftgate health`."""
+
 import json
 import os
 from collections.abc import Iterator
@@ -18,33 +20,34 @@ from draftgate.base.options import (
 from draftgate.cli.openai_port import (
     GATE_MODULES,
     DrainSeconds,
-    Front,
+    OpenAIPort,
     ServedNames,
     TlsCert,
     TlsKey,
     reload_certificate,
 )
-from draftgate.cli.reload import Hangups, reload_files, reporting_failure
-from draftgate.gate.options import PortOptions, allow_many_descriptors, anonymous_error
+from draftgate.cli.reload import reload_files, reporting_failure, sighup_messages
+from draftgate.gate.options import GateConfig, PortOptions, allow_many_descriptors, anonymous_error
 from draftgate.serving import client
 from draftgate.serving.caller import environment_key
-from draftgate.serving.control import Control
+from draftgate.serving.control import ControlClient
 from draftgate.serving.launcher import (
     ADMIN_ROUTES,
     DETAIL_ROUTES,
     Address,
-    Server,
+    TritonProcess,
     listen,
     running_server,
 )
 from draftgate.serving.log_file import check_writable
+from draftgate.serving.messages import Reload, dispatch
 from draftgate.serving.supervisor import Supervisor
 
 if TYPE_CHECKING:
     from draftgate.gate.processes import Gate
 
-# What Triton says on every machine that has no GPU, and when it is not left to unload at leisure.
-_USUAL_NOTICES = (
+# Triton logs these on every machine that has no GPU, or when its exit timeout is short.
+_HARMLESS_NOTICES = (
     "CUDA driver version is insufficient",
     "no CUDA-capable device",
     "CudaDriverHelper",
@@ -84,11 +87,11 @@ def serve(
     """
 
     def echo(line: str) -> None:
-        if verbose or not any(notice in line for notice in _USUAL_NOTICES):
+        if verbose or not any(notice in line for notice in _HARMLESS_NOTICES):
             err.print(printable(line), style="dim", soft_wrap=True)
 
     @contextmanager
-    def triton() -> Iterator[Server]:
+    def triton() -> Iterator[TritonProcess]:
         flags = ["--log-info=true"] if verbose else []
         with ExitStack() as running:
             with progress() as report:
@@ -102,18 +105,19 @@ def serve(
     for flag, host in (("--host", address.host), ("--openai-host", openai_port and openai_host)):
         if host and not keyed and ports.needs_key(host):
             raise anonymous_error(flag, host)
-    # Triton cannot check our keys. Behind the gate, which can, only this machine reaches its routes.
+    # Triton cannot check our keys, so its admin routes close. The gate guards the detail routes.
     closed = (*ADMIN_ROUTES, *(DETAIL_ROUTES if direct else ())) if keyed or not direct else ()
 
     with ExitStack() as stack:
-        hangups, front = stack.enter_context(Hangups()), None
+        inbox, openai = stack.enter_context(sighup_messages()), None
         if openai_port:
             if deployment.unary:
                 raise SetupError(
                     "--openai-port needs models that stream, so it cannot go with --unary"
                 )
-            listener = listen(openai_host or address.host, openai_port, "--openai-port")
-            front = Front(stack.enter_context(listener), served_model_name, tls_cert, tls_key)
+            host = openai_host or address.host
+            listener = stack.enter_context(listen(host, openai_port, "--openai-port"))
+            openai = OpenAIPort(listener, names=served_model_name, chain=tls_cert, key=tls_key)
         elif served_model_name or tls_cert or tls_key:
             flag = "--served-model-name" if served_model_name else "a TLS certificate"
             raise SetupError(f"{flag} needs --openai-port")
@@ -130,24 +134,27 @@ def serve(
         allow_many_descriptors()
         supervisor = stack.enter_context(Supervisor(triton, _say))
         gate = None
-        if front or not direct:
-            gate = stack.enter_context(_gate(inner, address, front, limits, ports))
-        _greet(models, limits, address, front)
+        if openai or not direct:
+            gate = stack.enter_context(_gate(inner, address, openai, limits, ports))
+        _print_ready(models, limits, address, openai)
 
-        def attend() -> None:
-            if hangups.came():
-                with reporting_failure():
-                    _say(reload_files(supervisor.server.process.pid))
-                if gate and tls_cert:
-                    reload_certificate(gate)
+        def reload(_: Reload) -> None:
+            with reporting_failure():
+                _say(reload_files(supervisor.server.process.pid))
+            if gate and tls_cert:
+                reload_certificate(gate)
+
+        def tick() -> None:
+            if inbox:
+                dispatch({Reload: reload}, inbox.pop())
             if gate:
                 gate.replace_dead()
 
         try:
-            supervisor.run(attend)
+            supervisor.run(tick)
         except KeyboardInterrupt:
             _say(f"Stopping. Requests in flight have {drain_seconds} s; Ctrl-C again ends them.")
-            Control(supervisor.server.process.pid).drain(drain_seconds)
+            ControlClient(supervisor.server.process.pid).drain(drain_seconds)
 
 
 def _say(line: str) -> None:
@@ -165,40 +172,43 @@ def _require_gate() -> None:
 
 
 def _gate(
-    inner: Address, public: Address, front: Front | None, limits: Limits, options: PortOptions
+    inner: Address, public: Address, openai: OpenAIPort | None, limits: Limits, options: PortOptions
 ) -> AbstractContextManager["Gate"]:
-    from draftgate.gate.processes import Plan, Service, running_gate
-    from draftgate.gate.triton_ports import TritonPorts
-    from draftgate.gate.upstream import Backend
+    from draftgate.gate.ports import TritonPorts
+    from draftgate.gate.processes import running_gate
 
-    services: list[Service] = [] if inner is public else [TritonPorts(inner, public)]
-    services += [front] if front else []
-    backend = Backend(
-        inner.authority(inner.grpc_port),
+    triton_ports = None if inner is public else TritonPorts(inner, public)
+    config = GateConfig(
+        triton=inner.authority(inner.grpc_port),
+        options=options,
+        factories=[each for each in (triton_ports, openai) if each],
+        certificate=openai.certificate if openai else None,
         launcher_pid=os.getpid(),
         request_log=limits.request_log,
         keys=limits.keys,
     )
-    return running_gate(Plan(backend, options, services))
+    return running_gate(config)
 
 
-def _greet(models: ModelOptions, limits: Limits, address: Address, front: Front | None) -> None:
+def _print_ready(
+    models: ModelOptions, limits: Limits, address: Address, openai: OpenAIPort | None
+) -> None:
     request: dict[str, Any] = {"text_input": "The capital of France is", "max_tokens": 32}
-    if not limits.policy:  # which might refuse it
+    if not limits.policy:  # a policy might refuse the verifier
         request |= {"temperature": 0.8, "parameters": {"verifier": "bounded"}}
-    places = [
+    urls = [
         f"HTTP {address.url}",
         f"gRPC {address.authority(address.grpc_port)}",
         f"metrics http://{address.authority(address.metrics_port)}/metrics",
     ]
-    if front:
-        places.append(f"OpenAI {front.url}")
+    if openai:
+        urls.append(f"OpenAI {openai.url}")
     if limits.keys or environment_key():
         request["api_key"] = "YOUR_KEY"
     if notice := quantization_notice(**models.quantization):
         out.print(notice, soft_wrap=True)
     out.print(
-        printable(f"Ready: {describe_pair(models.draft, models.target)}.\n{', '.join(places)}\n\n")
+        printable(f"Ready: {describe_pair(models.draft, models.target)}.\n{', '.join(urls)}\n\n")
         + f"  curl {address.url}/v2/models/ensemble/generate -d '{json.dumps(request)}'\n",
         soft_wrap=True,
     )

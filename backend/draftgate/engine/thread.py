@@ -1,4 +1,4 @@
-"""Steps an engine on a thread of its own, and knows when that thread is in trouble."""
+"""Steps an engine on a thread of its own, and reports when that thread has stalled or died."""
 
 import ctypes
 import math
@@ -16,7 +16,7 @@ from draftgate.engine.core import Engine
 from draftgate.engine.generation import Generation, Listener
 
 _SOFT_PAUSE = 1  # omp_pause_soft
-_FAILURES_IN_A_ROW = 3  # one may be a request's fault; so many are the device's
+_FAILURES_IN_A_ROW = 3  # one failure may be a request's fault, but this many are the device's
 
 
 class EngineThread:
@@ -32,7 +32,7 @@ class EngineThread:
 
     @property
     def outage(self) -> str | None:
-        """Why no request would be answered now."""
+        """The reason why no request would be answered now, or None."""
         if not self._thread.is_alive():
             return "the engine's thread has stopped"
         began = self._step_began
@@ -42,7 +42,7 @@ class EngineThread:
 
     @property
     def problem(self) -> str | None:
-        """Why it is not healthy."""
+        """The reason why a health probe should fail, or None."""
         failures = self.engine.failures_in_a_row
         return self.outage or (
             f"the engine's last {failures} steps failed" if failures >= _FAILURES_IN_A_ROW else None
@@ -67,7 +67,7 @@ class EngineThread:
         return generation
 
     def close(self, seconds: float | None = None) -> None:
-        """Cancel what is in flight, and wait until every listener has its final update."""
+        """Cancel every request, and wait up to `seconds` for each listener's final update."""
         self.engine.cancel_all()
         self._closing = True
         self._wake.set()
@@ -88,10 +88,10 @@ class EngineThread:
 
 
 def _dismiss_helper_threads() -> None:
-    """End the OpenMP threads that loaded the models for the caller. They return if it needs them.
+    """End the OpenMP threads with which the calling thread loaded the models.
 
-    The engine's thread gets its own. With more of them than cores, GNU OpenMP has them all sleep
-    between two kernels, and waking takes longer than most of a draft step's kernels do.
+    The engine's thread gets threads of its own. With more threads than cores, GNU OpenMP puts them all
+    to sleep between two kernels, and waking takes longer than most of a draft step's kernels do.
     """
     with suppress(OSError, AttributeError):  # torch may be built on another OpenMP
         ctypes.CDLL("libgomp.so.1", os.RTLD_NOLOAD).omp_pause_resource_all(_SOFT_PAUSE)

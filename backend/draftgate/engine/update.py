@@ -1,4 +1,4 @@
-"""What the engine tells a request's owner."""
+"""The updates in which the engine reports an answer's progress to whoever submitted the request."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -21,13 +21,13 @@ class Rejection:
 
 
 class DraftCounts:
-    """A request's drafts, by drafter and by position in the block."""
+    """Counts a request's drafted and accepted tokens, by drafter and by position in the round."""
 
     def __init__(self) -> None:
         self._rounds: defaultdict[tuple[str, int, int], int] = defaultdict(int)
 
     def add(self, drafter: str, drafted: int, accepted: int) -> None:
-        """One round's."""
+        """Record one round."""
         if drafted:
             self._rounds[drafter, drafted, accepted] += 1
 
@@ -58,29 +58,35 @@ class AnswerSummary:
     accepted: int
     receipt: dict[str, Any]
     perf_metrics: dict[str, int] | None
-    rejection: Rejection | None  # what ended a request submitted with `until_rejection`
-    times: dict[str, int] = field(compare=False)  # those of `perf_metrics`, asked for or not
-    relaxed_log_probs: list[float] = field(default_factory=list, compare=False)  # the target's
+    rejection: Rejection | None  # set if a request with `until_rejection` ended at one
+    times: dict[str, int] = field(compare=False)  # monotonic nanoseconds, always recorded
+    # The target's log-probability of each relaxed token.
+    relaxed_log_probs: list[float] = field(default_factory=list, compare=False)
 
     @property
     def acceptance_rate(self) -> float:
         return self.accepted / self.drafted if self.drafted else 0.0
 
+    def seconds_between(self, first: str, second: str) -> float | None:
+        """Return the time between two of `times`, or None if the request never reached both."""
+        began, ended = self.times.get(f"{first}_time_ns"), self.times.get(f"{second}_time_ns")
+        return None if began is None or ended is None else (ended - began) / 1e9
+
 
 @dataclass
 class Update:
-    """What is new since the previous update. An answer's last has a summary or an error."""
+    """What is new in one answer since its last update. The final update has a summary or an error."""
 
     prompt_tokens: int
-    index: int = 0  # of the answer, among the `answers` of its request
+    index: int = 0  # which of the request's `answers` this update belongs to
     answers: int = 1
     text: str = ""
-    echoed_ids: list[int] = field(default_factory=list)  # the prompt, if it was asked back
+    echoed_ids: list[int] = field(default_factory=list)  # the prompt, if it is echoed
     token_ids: list[int] = field(default_factory=list)
     log_probs: list[float] | None = None
     cum_log_prob: float = 0.0
     events: list[Event] | None = None
-    entries: dict[str, list[Any]] = field(default_factory=dict)  # of log-probabilities, by name
+    entries: dict[str, list[Any]] = field(default_factory=dict)  # lists of log-probabilities
     summary: AnswerSummary | None = None
     error: DraftgateError | None = None
 
@@ -89,13 +95,13 @@ class Update:
         return self.summary is not None or self.error is not None
 
     def result(self) -> AnswerSummary:
-        """For the last update: its summary, or else its error, raised."""
+        """Return the final update's summary, or raise its error."""
         if self.summary is None:
             raise self.error or ValueError("the request has not ended")
         return self.summary
 
     def outputs(self) -> dict[str, Any]:
-        """Under the names of the Triton outputs. Raises the error, if there is one."""
+        """Return the values under the names of the Triton outputs, or raise the update's error."""
         values: dict[str, Any] = {
             "text_output": self.text,
             "output_ids": self.echoed_ids + self.token_ids,

@@ -1,1 +1,1 @@
-"""The ports that `serve` exposes. Each checks a request before Triton parses it."""
+"""The gate: the public ports of `serve`, which check each request before Triton parses it."""

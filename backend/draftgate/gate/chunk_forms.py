@@ -1,4 +1,4 @@
-"""Chunks from the channel, written as Triton writes a response on each of its two protocols."""
+"""Writes a chunk from the chunk channel as Triton would write a response, over HTTP or gRPC."""
 
 import struct
 from functools import lru_cache
@@ -12,25 +12,25 @@ from draftgate.serving.chunks import Chunk
 from draftgate.serving.grpc_messages import STRUCT_CODES, wire_type
 from draftgate.serving.signature import OUTPUTS, output_rank
 
-_VERSION = "1"  # each model has only one
+_VERSION = "1"  # each model has only one version
 
 
-class Tag(msgspec.Struct, array_like=True):
-    """What a response repeats of its request."""
+class ChunkTag(msgspec.Struct, array_like=True):
+    """The parts of a request that each of its responses repeats."""
 
     model: str
     id: str
-    outputs: list[str] = []  # those that were asked for; none means all
+    outputs: list[str] = []  # the outputs that were asked for; empty means all
 
     def encoded(self) -> str:
         return msgspec.json.encode(self).decode()
 
 
-_TAGS = msgspec.json.Decoder(Tag)
+_TAGS = msgspec.json.Decoder(ChunkTag)
 
 
 def as_event(chunk: Chunk) -> bytes:
-    """For /generate_stream, where a tensor of one element is a scalar."""
+    """Return an event of /generate_stream, where a tensor of one element becomes a scalar."""
     tag = _TAGS.decode(chunk.tag)
     event: dict[str, Any] = {"model_name": tag.model, "model_version": _VERSION}
     if tag.id:
@@ -43,7 +43,7 @@ def as_event(chunk: Chunk) -> bytes:
 
 
 def as_message(chunk: Chunk) -> bytes:
-    """For a gRPC stream."""
+    """Return a serialized message of a gRPC stream."""
     tag, counts, contents = _TAGS.decode(chunk.tag), [], []
     for name, value in chunk.outputs.items():
         if tag.outputs and name not in tag.outputs:
@@ -66,7 +66,7 @@ def as_message(chunk: Chunk) -> bytes:
 
 @lru_cache(maxsize=1024)
 def _description(model: str, counts: tuple[tuple[str, int], ...]) -> bytes:
-    """The part of a message that most chunks have in common."""
+    """Serialize the outputs' names, types and shapes, which most chunks have in common."""
     outputs = [
         {
             "name": name,

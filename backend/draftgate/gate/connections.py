@@ -1,6 +1,7 @@
-"""An HTTP port's connections: how many it holds, and how long it waits for each."""
+"""An HTTP port that limits how many connections it holds, and how long it waits for each client."""
 
 import asyncio
+import json
 import math
 import socket
 import ssl
@@ -16,34 +17,45 @@ from starlette.types import ASGIApp
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 from uvicorn.server import ServerState
 
+from draftgate.base.errors import OverloadedError
 from draftgate.gate.options import PortOptions
 
-_LONGEST_HEAD = 1 << 16
+_MAX_HEAD_BYTES = 1 << 16
 _GRACE_SECONDS = 2  # a connection that has been silent for longer gives way to a new one
 _RETRY_SECONDS = 0.1
-_FULL = b'{"error": "overloaded: the port has too many connections; retry later [overloaded]"}'
+_TOO_MANY = OverloadedError("the port has too many connections; retry later")
+_FULL = json.dumps({"error": _TOO_MANY.to_wire()}).encode()
 _FULL_REPLY = (
     b"HTTP/1.1 503 Service Unavailable\r\nretry-after: 1\r\nconnection: close\r\n"
     b"content-type: application/json\r\ncontent-length: %d\r\n\r\n%b" % (len(_FULL), _FULL)
 )
 
 
-class Connections:
-    """Accepts those of one port, in one process. It belongs to the event loop that makes it."""
+class HttpPort:
+    """Accepts one port's connections in one process, on the event loop that creates it."""
 
-    def __init__(self, app: ASGIApp, options: PortOptions, tls: ssl.SSLContext | None) -> None:
-        self._options, self._tls = options, tls
+    def __init__(
+        self,
+        app: ASGIApp,
+        listener: socket.socket,
+        options: PortOptions,
+        tls: ssl.SSLContext | None = None,
+    ) -> None:
+        self._listener, self._options, self._tls = listener, options, tls
         self.config = uvicorn.Config(
             app, ws="none", lifespan="off", log_level="error", access_log=False, proxy_headers=False
         )
         self.config.load()
         self.state = ServerState()
         self._loop = asyncio.get_running_loop()
-        self._open: dict[socket.socket, asyncio.Task[None]] = {}  # each with its setting up
-        # Those that owe us a request, the longest silent first.
-        self._silent: dict[socket.socket, tuple[float, asyncio.TimerHandle]] = {}
+        self._open: dict[socket.socket, asyncio.Task[None]] = {}  # with the task that sets each up
+        # The connections that have yet to send a request, longest idle first, with their timers.
+        self._idle: dict[socket.socket, tuple[float, asyncio.TimerHandle]] = {}
 
-    async def accept_from(self, listener: socket.socket) -> NoReturn:
+    async def open(self) -> None:
+        self._accepting = asyncio.create_task(self._accept_from(self._listener))
+
+    async def _accept_from(self, listener: socket.socket) -> NoReturn:
         # With this the kernel ends a connection whose client has stopped reading.
         milliseconds = math.ceil(self._options.client_timeout_seconds * 1000)
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
@@ -51,35 +63,38 @@ class Connections:
         while True:
             try:
                 client, _ = await self._loop.sock_accept(listener)
-            except OSError:  # as when no descriptor is left
+            except OSError:  # for example, no file descriptor is left
                 await asyncio.sleep(_RETRY_SECONDS)
                 continue
             if len(self._open) < self._options.max_connections or self._make_room():
                 self._open[client] = asyncio.create_task(self._set_up(client))
-                self.await_request(client)
+                self.start_timer(client)
             else:
                 with client, suppress(OSError):
                     client.send(b"" if self._tls else _FULL_REPLY)
-                    client.recv(_LONGEST_HEAD)  # closing over an unread request would reset it
+                    client.recv(_MAX_HEAD_BYTES)  # closing over an unread request would reset it
 
     async def close(self) -> None:
-        """Returns when each has finished the request that it is on."""
+        """Accept no more connections, and return when each has finished its current request."""
+        self._accepting.cancel()
+        await asyncio.wait([self._accepting])
+        self._listener.close()
         for connection in list(self.state.connections):
             connection.shutdown()
         while self.state.connections:
             await asyncio.sleep(_RETRY_SECONDS)
 
-    def await_request(self, client: socket.socket) -> None:
-        self.heard(client)
+    def start_timer(self, client: socket.socket) -> None:
+        self.stop_timer(client)
         timer = self._loop.call_later(self._options.client_timeout_seconds, self._drop, client)
-        self._silent[client] = time.monotonic(), timer
+        self._idle[client] = time.monotonic(), timer
 
-    def heard(self, client: socket.socket) -> None:
-        if waiting := self._silent.pop(client, None):
+    def stop_timer(self, client: socket.socket) -> None:
+        if waiting := self._idle.pop(client, None):
             waiting[1].cancel()
 
     def forget(self, client: socket.socket) -> None:
-        self.heard(client)
+        self.stop_timer(client)
         self._open.pop(client, None)
 
     async def _set_up(self, client: socket.socket) -> None:
@@ -91,32 +106,32 @@ class Connections:
             client.close()
 
     def _make_room(self) -> bool:
-        oldest = next(iter(self._silent), None)
-        if oldest is None or time.monotonic() - self._silent[oldest][0] < _GRACE_SECONDS:
+        oldest = next(iter(self._idle), None)
+        if oldest is None or time.monotonic() - self._idle[oldest][0] < _GRACE_SECONDS:
             return False
         self._drop(oldest)
         return True
 
     def _drop(self, client: socket.socket) -> None:
-        """Its transport then reads an end, and closes once it has sent what it owes."""
+        """Shut the reading side. The transport then closes, after it has sent any pending reply."""
         self.forget(client)
         with suppress(OSError):
             client.shutdown(socket.SHUT_RD)
 
 
 class LimitedProtocol(HttpToolsProtocol):
-    """uvicorn's quickest protocol, with the limits that it lacks."""
+    """uvicorn's fastest HTTP protocol, with limits on idle time and on the size of the headers."""
 
-    def __init__(self, limits: Connections, client: socket.socket) -> None:
-        super().__init__(limits.config, limits.state, app_state={})
-        self._limits, self._socket = limits, client
+    def __init__(self, port: HttpPort, client: socket.socket) -> None:
+        super().__init__(port.config, port.state, app_state={})
+        self._port, self._socket = port, client
         self._head_bytes = 0  # received since the last byte of a body
         self._keeps_alive = True
         self._unanswered: deque[RequestResponseCycle] = deque()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._limits.forget(self._socket)
-        for cycle in self._unanswered:  # uvicorn tells only the last of those that were pipelined
+        self._port.forget(self._socket)
+        for cycle in self._unanswered:  # uvicorn notifies only the last pipelined request
             cycle.disconnected = True
             cycle.message_event.set()
         super().connection_lost(exc)
@@ -129,12 +144,12 @@ class LimitedProtocol(HttpToolsProtocol):
         except httptools.HttpParserError:
             self.send_400_response("The request is not valid HTTP.")
         else:
-            if self._head_bytes > _LONGEST_HEAD:
-                self.send_400_response(f"A request's headers take at most {_LONGEST_HEAD} bytes.")
+            if self._head_bytes > _MAX_HEAD_BYTES:
+                self.send_400_response(f"A request's headers take at most {_MAX_HEAD_BYTES} bytes.")
 
     def on_headers_complete(self) -> None:
         if not self.parser.should_upgrade():
-            self._limits.heard(self._socket)
+            self._port.stop_timer(self._socket)
             super().on_headers_complete()
             self._unanswered.append(self.cycle)
             # Closing while the client still sends would reset the connection, and lose the reply.
@@ -155,11 +170,11 @@ class LimitedProtocol(HttpToolsProtocol):
     def on_response_complete(self) -> None:
         self._unanswered.popleft()
         if not self._unanswered:
-            self._limits.await_request(self._socket)
+            self._port.start_timer(self._socket)
         super().on_response_complete()
 
     def _parse(self, data: bytes) -> None:
-        """The parser stops at an offer to upgrade, which Java's client makes with every request."""
+        """Parse a request again without its Upgrade header, which Java's client always sends."""
         while data:
             try:
                 self.parser.feed_data(data)

@@ -1,4 +1,4 @@
-"""Triton's gRPC port, with only the calls that read or generate."""
+"""The gate's gRPC port. It passes on only those calls of Triton's that read or generate."""
 
 from collections.abc import AsyncIterator
 from functools import partial
@@ -6,12 +6,11 @@ from typing import Any
 
 import grpc
 
-from draftgate.base.errors import DraftgateError, RequestError, SetupError, UnauthorizedError
-from draftgate.gate.grpc_stream import SERVICE, InferStream, caller_in, note_tritons_error
-from draftgate.gate.options import PortOptions
+from draftgate.base import errors
+from draftgate.gate.grpc_stream import SERVICE, InferStream, caller_in, record_tritons_error
 from draftgate.gate.relay import Relay
 from draftgate.gate.screening import caller_of, parse_message, screen_message
-from draftgate.gate.upstream import CHANNEL_OPTIONS, OutageError, Upstream
+from draftgate.gate.upstream import CHANNEL_OPTIONS, Upstream
 
 _HEALTH = "grpc.health.v1.Health"
 _DETAIL_CALLS = (
@@ -27,12 +26,10 @@ _LAST_WRITES_SECONDS = 0.5
 
 
 class GrpcPort:
-    def __init__(
-        self, upstream: Upstream, authority: str, max_message_bytes: int, options: PortOptions
-    ) -> None:
-        self._upstream, self._authority = upstream, authority
-        self._patience = options.client_timeout_seconds
-        self._channel = grpc.aio.insecure_channel(upstream.backend.authority, CHANNEL_OPTIONS)
+    def __init__(self, upstream: Upstream, authority: str) -> None:
+        self._upstream, self._authority, options = upstream, authority, upstream.config.options
+        self._timeout = options.client_timeout_seconds
+        self._channel = grpc.aio.insecure_channel(upstream.config.triton, CHANNEL_OPTIONS)
         unary, handlers = grpc.unary_unary_rpc_method_handler, grpc.method_handlers_generic_handler
         calls = {
             "ServerLive": unary(partial(self._forward, f"/{SERVICE}/ServerLive")),
@@ -45,11 +42,11 @@ class GrpcPort:
             "ModelStreamInfer": grpc.stream_stream_rpc_method_handler(self._stream),
         }
         health = {"Check": unary(partial(self._readiness, f"/{_HEALTH}/Check", _NOT_SERVING))}
-        milliseconds = max(1, round(self._patience * 1000))
+        milliseconds = max(1, round(self._timeout * 1000))
         self._server = grpc.aio.server(
             handlers=[handlers(SERVICE, calls), handlers(_HEALTH, health)],
             options=[
-                ("grpc.max_receive_message_length", max_message_bytes),
+                ("grpc.max_receive_message_length", upstream.limits["max_body_bytes"]),
                 ("grpc.so_reuseport", int(options.processes > 1)),
                 ("grpc.max_allowed_incoming_connections", options.max_connections),
                 ("grpc.server_handshake_timeout_ms", milliseconds),
@@ -62,11 +59,11 @@ class GrpcPort:
         try:
             self._server.add_insecure_port(self._authority)
         except RuntimeError:
-            raise SetupError(f"cannot listen on {self._authority} (--grpc-port)") from None
+            raise errors.SetupError(f"cannot listen on {self._authority} (--grpc-port)") from None
         await self._server.start()
 
     async def close(self) -> None:
-        """For after a drain. A client keeps its stream open between requests, and is not waited for."""
+        """Close after a drain. Clients keep streams open between requests, so none is waited for."""
         await self._server.stop(_LAST_WRITES_SECONDS)
         await self._channel.close()
 
@@ -76,22 +73,23 @@ class GrpcPort:
         except grpc.aio.AioRpcError as error:
             return await context.abort(error.code(), error.details())
 
-    async def _readiness(self, method: str, no: bytes, request: bytes, context: Any) -> bytes:
-        """Triton's own answer stays yes when the engine has stopped."""
+    async def _readiness(
+        self, method: str, not_ready: bytes, request: bytes, context: Any
+    ) -> bytes:
+        """Probe the engine first, because Triton reports ready even when the engine has stopped."""
         try:
             await self._upstream.probe()
-        except DraftgateError:
-            return no
+        except errors.DraftgateError:
+            return not_ready
         return await self._forward(method, request, context)
 
     async def _details(self, method: str, request: bytes, context: Any) -> bytes:
         try:
             await self._upstream.describe(caller_in(context))
-        except DraftgateError as error:
-            codes: dict[type, Any] = {UnauthorizedError: grpc.StatusCode.UNAUTHENTICATED}
-            await context.abort(
-                codes.get(type(error), grpc.StatusCode.UNAVAILABLE), error.to_wire()
-            )
+        except errors.DraftgateError as error:
+            wrong_key = isinstance(error, errors.UnauthorizedError)
+            code = grpc.StatusCode.UNAUTHENTICATED if wrong_key else grpc.StatusCode.UNAVAILABLE
+            await context.abort(code, error.to_wire())
         return await self._forward(method, request, context)
 
     async def _infer(self, request: bytes, context: Any) -> bytes:
@@ -99,9 +97,9 @@ class GrpcPort:
         try:
             message = parse_message(request)
             caller = caller_of(message, caller)
-            screen_message(message, caller)
-        except RequestError as error:
-            self._upstream.note_refusal(caller, error)
+            screen_message(message, caller.parameters())
+        except errors.RequestError as error:
+            self._upstream.record_refusal(caller, error)
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, error.to_wire())
 
         async def response() -> AsyncIterator[bytes]:
@@ -116,14 +114,15 @@ class GrpcPort:
             return reply
         except grpc.aio.AioRpcError as error:
             details = error.details() or ""
-            if error.code() == grpc.StatusCode.UNAVAILABLE and not details.endswith("]"):
-                outage = OutageError()
-                self._upstream.log.write(caller, "failed", outage)
+            is_ours = not isinstance(errors.DraftgateError.from_wire(details), errors.ServerError)
+            if error.code() == grpc.StatusCode.UNAVAILABLE and not is_ours:
+                outage = errors.OutageError()
+                self._upstream.log.record(caller, "failed", outage)
                 details = outage.to_wire()
-            note_tritons_error(self._upstream, caller, details)
+            record_tritons_error(self._upstream, caller, details)
             return await context.abort(error.code(), details)
         finally:
             relay.abandon()
 
     async def _stream(self, requests: AsyncIterator[bytes], context: Any) -> None:
-        await InferStream(self._upstream, context, self._patience).run(self._channel, requests)
+        await InferStream(self._upstream, context, self._timeout).run(self._channel, requests)

@@ -1,10 +1,9 @@
-"""Triton's HTTP and metrics ports, with only the routes that read or generate."""
+"""The gate's HTTP and metrics ports. They pass on only those routes that read or generate."""
 
 import json
-import re
 from collections.abc import AsyncIterator, Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 from urllib.parse import quote
 
 import aiohttp
@@ -15,12 +14,12 @@ from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
-from draftgate.base.errors import DraftgateError, ServerError, UnhealthyError
+from draftgate.base import errors
 from draftgate.gate.chunk_forms import as_event
-from draftgate.gate.exchange import Bodies, BodyTooLargeError, abandon_when_gone, with_callers
+from draftgate.gate.exchange import BodyReader, BodyTooLargeError, abandon_when_gone, with_callers
 from draftgate.gate.relay import Relay
-from draftgate.gate.screening import Screened, screen_generate, screen_infer
-from draftgate.gate.upstream import OutageError, Upstream, error_from_triton
+from draftgate.gate.screening import ScreenedRequest, screen_generate, screen_infer
+from draftgate.gate.upstream import Upstream
 from draftgate.serving.caller import Caller
 from draftgate.serving.chunks import Chunk
 
@@ -28,39 +27,29 @@ _HEADER_LENGTH = "inference-header-content-length"
 _RETURNED_HEADERS = ("content-type", _HEADER_LENGTH)
 _EVENT_STREAM = "text/event-stream"
 _MODEL_PATHS = ("/v2/models/{model}", "/v2/models/{model}/versions/{version:int}")
-_OUR_ERROR = re.compile(rb' \[\w+\]"}\s*\Z')  # it ends with a code
-_UNPARSED = re.compile(rb"JSON|parse")
 _CLOSED = "serve does not expose this route; with --direct it exposes Triton's own"
 
 
-class _Reply(NamedTuple):
-    """Any reply of Triton's but a stream that has begun well."""
-
-    body: bytes
-    status: int
-    headers: dict[str, str]
-
-
 class _Routes:
-    def __init__(self, upstream: Upstream, url: str, max_body_bytes: int = 0) -> None:
+    def __init__(self, upstream: Upstream, url: str) -> None:
         self._upstream, self._url = upstream, url
-        self._bodies = Bodies(upstream, max_body_bytes)
+        self._bodies = BodyReader(upstream, upstream.limits["max_body_bytes"])
 
     async def status(self, request: Request) -> Response:
         (reply,) = [each async for each in self._exchange(request, b"", {})]
-        assert isinstance(reply, _Reply)
-        return Response(*reply)
+        assert isinstance(reply, Response)
+        return reply
 
     async def readiness(self, request: Request) -> Response:
-        """Triton's own answer stays 200 when the engine has stopped."""
+        """Probe the engine first, because Triton answers 200 even when the engine has stopped."""
         try:
             await self._upstream.probe()
-        except DraftgateError as error:
+        except errors.DraftgateError as error:
             return _error_response(error.to_wire(), 503)
         return await self.status(request)
 
     async def details(self, request: Request) -> Response:
-        await self._upstream.describe(request.state.caller)  # for its check of the key
+        await self._upstream.describe(request.state.caller)  # this checks the key
         return await self.status(request)
 
     async def generate(self, request: Request) -> Response:
@@ -75,13 +64,13 @@ class _Routes:
         return await self._infer(request, partial(screen_infer, header_length=length))
 
     async def _infer(
-        self, request: Request, screen: Callable[[bytes, Caller], Screened]
+        self, request: Request, screen: Callable[[bytes, Caller], ScreenedRequest]
     ) -> Response:
         caller = request.state.caller
         try:
             screened = await self._bodies.read(request, lambda content: screen(content, caller))
-        except DraftgateError as error:
-            self._upstream.note_refusal(caller, error)
+        except errors.DraftgateError as error:
+            self._upstream.record_refusal(caller, error)
             raise
         caller = request.state.caller = screened.caller
         if screened.is_probe:
@@ -92,42 +81,46 @@ class _Routes:
         abandon_when_gone(self._upstream, request, relay)
         try:
             first = await anext(relay, b"")
-            if isinstance(first, _Reply):
+            if isinstance(first, Response):
                 return self._whole(first, caller)
-        except OutageError as error:
+        except errors.OutageError as error:
             if not screened.is_probe:
-                self._upstream.log.write(caller, "failed", error)
+                self._upstream.log.record(caller, "failed", error)
             raise
         return StreamingResponse(self._events(first, relay, caller), media_type=_EVENT_STREAM)
 
-    def _whole(self, reply: _Reply, caller: Caller) -> Response:
-        body, status, headers = reply
-        if status >= 400 and not _OUR_ERROR.search(body):
-            if isinstance(error := error_from_triton(body.decode(errors="replace")), OutageError):
-                raise error
-            status = 400 if status == 500 and _UNPARSED.search(body) else status
-            kind = UnhealthyError if status in (500, 503) else ServerError
-            self._upstream.note_refusal(caller, kind("Triton refused it"))
-        return Response(body, status, headers)
+    def _whole(self, reply: Response, caller: Caller) -> Response:
+        """Record an error that Triton made. Our models have recorded their own."""
+        error = (
+            errors.error_from_triton(_error_message(reply)) if reply.status_code >= 400 else None
+        )
+        if isinstance(error, errors.OutageError):
+            raise error
+        if isinstance(error, errors.ServerError):
+            if isinstance(error, errors.UnparsedError) and reply.status_code == 500:
+                reply.status_code = 400
+            kind = errors.UnhealthyError if reply.status_code in (500, 503) else errors.ServerError
+            self._upstream.record_refusal(caller, kind("Triton refused it"))
+        return reply
 
     async def _events(
-        self, part: bytes | Chunk | _Reply, relay: Relay[bytes | _Reply], caller: Caller
+        self, part: bytes | Chunk | Response, relay: Relay[bytes | Response], caller: Caller
     ) -> AsyncIterator[bytes]:
         try:
             while part:
                 if isinstance(part, Chunk):
                     yield as_event(part)
-                else:  # an error that follows chunks is the first that Triton sees of the stream
-                    yield part.body if isinstance(part, _Reply) else part
+                else:  # Triton sends an error as a whole reply if it saw none of the chunks
+                    yield bytes(part.body) if isinstance(part, Response) else part
                 part = await anext(relay, b"")
-        except OutageError as error:
-            self._upstream.log.write(caller, "failed", error)
+        except errors.OutageError as error:
+            self._upstream.log.record(caller, "failed", error)
             yield b"data: %b\n\n" % _error_body(error.to_wire())
 
     async def _exchange(
         self, request: Request, content: bytes, headers: dict[str, str]
-    ) -> AsyncIterator[bytes | _Reply]:
-        """Yields one whole reply, or else a stream's events. No event is split between two parts."""
+    ) -> AsyncIterator[bytes | Response]:
+        """Yield Triton's whole reply, or else a stream's events. No event is split between parts."""
         url = self._url + quote(request.scope["path"])
         try:
             async with self._upstream.http.request(
@@ -141,18 +134,15 @@ class _Routes:
                             yield bytes(pending)
                             pending.clear()
                 else:
-                    own = {
-                        name: reply.headers[name]
-                        for name in _RETURNED_HEADERS
-                        if name in reply.headers
-                    }
-                    yield _Reply(await reply.read(), reply.status, own)
+                    kept = [name for name in _RETURNED_HEADERS if name in reply.headers]
+                    own = {name: reply.headers[name] for name in kept}
+                    yield Response(await reply.read(), status_code=reply.status, headers=own)
         except aiohttp.ClientError:
-            raise OutageError from None
+            raise errors.OutageError from None
 
 
-def http_app(upstream: Upstream, url: str, max_body_bytes: int) -> ASGIApp:
-    routes = _Routes(upstream, url, max_body_bytes)
+def http_app(upstream: Upstream, url: str) -> ASGIApp:
+    routes = _Routes(upstream, url)
     table = [
         Route("/v2/health/live", routes.status),
         Route("/v2/health/ready", routes.readiness),
@@ -175,22 +165,30 @@ def metrics_app(upstream: Upstream, url: str) -> ASGIApp:
 
 
 def _app(table: list[Route]) -> ASGIApp:
-    handlers: Any = dict.fromkeys([DraftgateError, HTTPException], _refuse)
+    handlers: Any = dict.fromkeys([errors.DraftgateError, HTTPException], _refuse)
     return with_callers(Starlette(routes=table, exception_handlers=handlers), "http")
 
 
-async def _refuse(request: Request, error: DraftgateError | HTTPException) -> Response:
-    """In Triton's form, and like Triton with status 400 for whatever our models refuse."""
+async def _refuse(request: Request, error: errors.DraftgateError | HTTPException) -> Response:
+    """Write an error as Triton would, which gives status 400 to whatever our models refuse."""
     if isinstance(error, HTTPException):
         status = error.status_code
         return _error_response(_CLOSED if status == 404 else error.detail, status)
-    if isinstance(error, BodyTooLargeError):
-        return _error_response(error.to_wire(), 413)
-    return _error_response(error.to_wire(), 503 if isinstance(error, UnhealthyError) else 400)
+    if isinstance(error, errors.UnhealthyError):
+        return _error_response(error.to_wire(), 503)
+    return _error_response(error.to_wire(), 413 if isinstance(error, BodyTooLargeError) else 400)
 
 
 def _error_response(message: str, status: int) -> Response:
     return Response(_error_body(message), status, media_type="application/json")
+
+
+def _error_message(reply: Response) -> str:
+    text = bytes(reply.body).decode(errors="replace")
+    try:
+        return str(json.loads(text.removeprefix("data:"))["error"])
+    except (ValueError, LookupError):
+        return text
 
 
 def _error_body(message: str) -> bytes:

@@ -1,17 +1,25 @@
-"""What an operator chooses for the public ports."""
+"""The operator's options for the public ports, and the gate's configuration."""
 
 import ipaddress
 import os
 import resource
 import socket
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from pydantic import Field
 
 from draftgate.base.errors import SetupError
 from draftgate.base.schema import Schema
+from draftgate.gate.tls import Certificate
 from draftgate.serving.caller import API_KEY_VARIABLE
 
-_MOST_USUAL_PROCESSES = 4
+if TYPE_CHECKING:
+    from draftgate.gate.ports import PortFactory
+
+_MAX_DEFAULT_PROCESSES = 4
 
 
 class PortOptions(Schema):
@@ -23,7 +31,7 @@ class PortOptions(Schema):
         ge=1,
         le=64,
         description="Processes that share the ports. "
-        f"Default: one for every two cores, up to {_MOST_USUAL_PROCESSES}.",
+        f"Default: one for every two cores, up to {_MAX_DEFAULT_PROCESSES}.",
     )
     max_connections: int = Field(
         2048, ge=1, description="Connections that each of those processes holds on a port."
@@ -37,18 +45,33 @@ class PortOptions(Schema):
 
     @property
     def processes(self) -> int:
-        usual = min(len(os.sched_getaffinity(0)) // 2, _MOST_USUAL_PROCESSES)
-        return self.port_processes or max(1, usual)
+        default = min(len(os.sched_getaffinity(0)) // 2, _MAX_DEFAULT_PROCESSES)
+        return self.port_processes or max(1, default)
 
     def needs_key(self, host: str) -> bool:
-        """Whether a port on this interface may serve only those who have a key."""
+        """Return whether a port on this interface may serve only callers who have a key."""
         return not (self.allow_anonymous or _is_loopback(host))
 
 
+@dataclass(frozen=True, kw_only=True)
+class GateConfig:
+    """Each of the gate's processes gets a copy, which includes the factories' listening sockets."""
+
+    triton: str  # HOST:PORT of Triton's gRPC port
+    options: PortOptions
+    factories: Sequence["PortFactory"]
+    certificate: Certificate | None = None  # the one that a port uses, so that it can be reloaded
+    drain_seconds: float = 0  # on closing, requests that outlast this time are cancelled
+    # Only `serve`, which starts Triton itself, knows these three.
+    launcher_pid: int | None = None
+    request_log: Path | None = None
+    keys: Path | None = None
+
+
 def allow_many_descriptors() -> None:
-    """For this process and those that it starts. The usual limit is 1,024."""
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    """Raise the limit on open files, usually 1,024, for this process and those that it starts."""
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
 
 
 def anonymous_error(flag: str, host: str) -> SetupError:

@@ -1,98 +1,80 @@
-"""Runs public ports on one thread, in front of a running Triton."""
+"""Runs the public ports on one thread of this process, in front of a running Triton."""
 
 import asyncio
-import socket
+import gc
 import threading
-from collections.abc import Callable, Coroutine
-from typing import Any, Protocol, Self, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AsyncExitStack, contextmanager
 
 import uvloop
-from starlette.types import ASGIApp
 
 from draftgate.base.errors import DraftgateError, ServerError
-from draftgate.gate.connections import Connections
-from draftgate.gate.options import PortOptions
-from draftgate.gate.tls import Certificate
-from draftgate.gate.upstream import Backend, Upstream
+from draftgate.gate.connections import HttpPort
+from draftgate.gate.grpc import GrpcPort
+from draftgate.gate.http import http_app, metrics_app
+from draftgate.gate.options import GateConfig
+from draftgate.gate.upstream import Upstream
+from draftgate.serving.launcher import Address
 
-T = TypeVar("T")
+Port = HttpPort | GrpcPort
+PortFactory = Callable[[Upstream], Sequence[Port]]
 
 _LAST_WRITES_SECONDS = 3
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 
-class Port(Protocol):
-    async def open(self) -> None: ...
+class TritonPorts:
+    """The factory of the three public ports that stand in for Triton's own, at `inner`."""
 
-    async def close(self) -> None:
-        """Takes no new connection, and returns when the open ones have ended."""
+    def __init__(self, inner: Address, public: Address) -> None:
+        self._inner, self._grpc = inner, public.binding(public.grpc_port)
+        self._http, self._metrics = public.listen("http"), public.listen("metrics")
 
-
-class HttpPort:
-    def __init__(
-        self,
-        app: ASGIApp,
-        listener: socket.socket,
-        options: PortOptions,
-        certificate: Certificate | None = None,
-    ) -> None:
-        self._listener = listener
-        self._connections = Connections(app, options, certificate.context if certificate else None)
-
-    async def open(self) -> None:
-        self._accepting = asyncio.create_task(self._connections.accept_from(self._listener))
-
-    async def close(self) -> None:
-        self._accepting.cancel()
-        await asyncio.wait([self._accepting])
-        self._listener.close()
-        await self._connections.close()
+    def __call__(self, upstream: Upstream) -> list[Port]:
+        metrics_url = f"http://{self._inner.authority(self._inner.metrics_port)}"
+        return [
+            GrpcPort(upstream, self._grpc),
+            HttpPort(metrics_app(upstream, metrics_url), self._metrics, upstream.config.options),
+            HttpPort(http_app(upstream, self._inner.url), self._http, upstream.config.options),
+        ]
 
 
-class Ports:
-    """Leaving the `with` closes them. What is still open after `drain_seconds` ends as cancelled."""
+@contextmanager
+def serving_ports(config: GateConfig) -> Iterator[None]:
+    loop, stack, gc_threshold = uvloop.new_event_loop(), AsyncExitStack(), gc.get_threshold()
+    threading.Thread(target=loop.run_forever, name="draftgate-gate", daemon=True).start()
+    try:
+        asyncio.run_coroutine_threadsafe(_open(config, stack), loop).result()
+        # A garbage collection stalls every stream, and a reply's log-probabilities start thousands.
+        gc.freeze()
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+        yield
+    finally:
+        gc.set_threshold(*gc_threshold)
+        gc.unfreeze()
+        asyncio.run_coroutine_threadsafe(stack.aclose(), loop).result()
+        loop.call_soon_threadsafe(loop.stop)
 
-    def __init__(self, backend: Backend, options: PortOptions, drain_seconds: float = 0) -> None:
-        self.options = options
-        self._backend, self._drain_seconds = backend, drain_seconds
-        self._ports: list[Port] = []
-        self._loop = uvloop.new_event_loop()
 
-    def __enter__(self) -> Self:
-        threading.Thread(target=self._loop.run_forever, name="draftgate-gate", daemon=True).start()
-        self.upstream, self.limits = self._run(self._connect())
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._run(self._close())
-        self._loop.call_soon_threadsafe(self._loop.stop)
-
-    def open(self, make: Callable[[], Port]) -> None:
-        """`make` runs on the ports' own thread."""
-
-        async def opened() -> None:
-            port = make()
+async def _open(config: GateConfig, stack: AsyncExitStack) -> None:
+    upstream, ports = Upstream(config), list[Port]()
+    stack.push_async_callback(_close, upstream, ports)
+    try:
+        await upstream.probe()
+    except DraftgateError as error:
+        raise ServerError(
+            f"no working draftgate models at the gRPC port {config.triton}: {error}"
+        ) from None
+    for factory in config.factories:
+        for port in factory(upstream):
             await port.open()
-            self._ports.append(port)
+            ports.append(port)
 
-        self._run(opened())
 
-    def _run(self, work: Coroutine[Any, Any, T]) -> T:
-        return asyncio.run_coroutine_threadsafe(work, self._loop).result()
-
-    async def _connect(self) -> tuple[Upstream, dict[str, Any]]:
-        upstream = Upstream(self._backend)
-        try:
-            return upstream, await upstream.probe()
-        except DraftgateError as error:
-            await upstream.close()
-            raise ServerError(
-                f"no working draftgate models at the gRPC port {self._backend.authority}: {error}"
-            ) from None
-
-    async def _close(self) -> None:
-        closed = asyncio.gather(*(each.close() for each in self._ports))
-        await asyncio.wait([closed], timeout=self._drain_seconds)
-        for relay in self.upstream.relays.values():
-            relay.abandon()
-        await asyncio.wait([closed], timeout=_LAST_WRITES_SECONDS)
-        await self.upstream.close()
+async def _close(upstream: Upstream, ports: list[Port]) -> None:
+    closed = asyncio.gather(*(each.close() for each in ports))
+    await asyncio.wait([closed], timeout=upstream.config.drain_seconds)
+    for relay in upstream.relays.values():
+        relay.abandon()
+    await asyncio.wait([closed], timeout=_LAST_WRITES_SECONDS)
+    await upstream.close()

@@ -1,35 +1,33 @@
-"""Carries one caller's responses from Triton, and its chunks from the channel, to its port."""
+"""Merges one call's responses from Triton with its chunks from the chunk channel, in order."""
 
 import asyncio
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
+from contextlib import suppress
 from typing import Generic, Self, TypeVar
 
+from draftgate.base.errors import DraftgateError
 from draftgate.gate.upstream import Upstream
 from draftgate.serving.caller import Caller
 from draftgate.serving.chunks import Chunk
+from draftgate.serving.messages import Abandon
 
 T = TypeVar("T")
 
-_MOST_UNREAD = 1024
-
-
-@dataclass
-class _End:
-    cause: Exception
+_MAX_UNREAD = 1024
 
 
 class Relay(Generic[T]):
-    """Triton's side is read to its end even if the client has gone.
+    """Triton's responses are read to their end, even if the client has gone.
 
-    Triton never frees an ensemble's request that was cancelled, and does not stop its generation.
+    Cancelling the call would not do: Triton would neither free an ensemble's request nor stop it.
     """
 
     def __init__(self, upstream: Upstream, caller: Caller, source: AsyncIterator[T]) -> None:
         self._upstream, self._caller = upstream, caller
-        self._unread: asyncio.Queue[T | Chunk | _End] = asyncio.Queue()
+        self._unread: asyncio.Queue[T | Chunk | None] = asyncio.Queue()  # None ends it
+        self._ending: Exception = StopAsyncIteration()
         self._settled = False
-        upstream.relays[caller.ticket] = self
+        upstream.relays[caller.envelope.call_id] = self
         self._reading = upstream.spawn(self._read(source))
 
     def __aiter__(self) -> Self:
@@ -37,36 +35,39 @@ class Relay(Generic[T]):
 
     async def __anext__(self) -> T | Chunk:
         item = await self._unread.get()
-        if isinstance(item, _End):
-            raise item.cause
+        if item is None:
+            raise self._ending
         return item
 
     @property
     def is_backed_up(self) -> bool:
-        return self._unread.qsize() > _MOST_UNREAD
+        return self._unread.qsize() > _MAX_UNREAD
 
     def deliver(self, chunk: Chunk) -> None:
         self._unread.put_nowait(chunk)
 
     def finish(self) -> None:
-        """Every answer has come, though Triton may not have closed its stream yet."""
+        """Note that every answer has come, though Triton may not have closed its stream yet."""
         self._settled = True
 
     def abandon(self) -> None:
-        """Whatever still runs ends as cancelled."""
+        """Cancel whichever of the call's requests are still running."""
         if not (self._settled or self._reading.done()):
             self._settled = True
-            self._upstream.spawn(self._upstream.abandon(self._caller))
+            self._upstream.spawn(self._send_abandon())
+
+    async def _send_abandon(self) -> None:
+        with suppress(DraftgateError):
+            await self._upstream.send(self._caller, Abandon(self._caller.envelope.call_id))
 
     async def _read(self, source: AsyncIterator[T]) -> None:
-        cause: Exception = StopAsyncIteration()
         try:
             async for item in source:
                 self._upstream.chunks.catch_up()
                 self._unread.put_nowait(item)
         except Exception as error:
             self._upstream.chunks.catch_up()
-            cause = error
+            self._ending = error
         finally:
-            del self._upstream.relays[self._caller.ticket]
-            self._unread.put_nowait(_End(cause))
+            del self._upstream.relays[self._caller.envelope.call_id]
+            self._unread.put_nowait(None)

@@ -1,4 +1,4 @@
-"""Requests in Triton's own forms: what its parsers must not be given, and the caller's parameters."""
+"""Refuses requests that would harm Triton's parsers, and adds the caller's parameters to the rest."""
 
 import json
 import math
@@ -9,32 +9,30 @@ from google.protobuf.message import DecodeError
 from tritonclient.grpc.service_pb2 import ModelInferRequest
 
 from draftgate.base.errors import RequestError, quoted
-from draftgate.gate.chunk_forms import Tag
+from draftgate.gate.chunk_forms import ChunkTag
 from draftgate.gate.exchange import json_object
 from draftgate.serving.caller import GATE_PREFIX, Caller
 from draftgate.serving.signature import INPUTS, typed_items
-from draftgate.serving.sizes import (
-    check_counts,
-    check_field_count,
-    check_item_count,
-)
+from draftgate.serving.sizes import check_counts, check_field_count, check_item_count
 
 Json = dict[str, Any]
 
-LONGEST_ID = 1024  # every response repeats it
-_LARGEST_RANK = 4
-_OWN = ("request_id", "api_key")
+MAX_ID_LENGTH = 1024  # in characters; every response repeats the id
+_MAX_RANK = 4
+_CALLER_PARAMETERS = ("request_id", "api_key")
 
 
-class Screened(NamedTuple):
-    header: bytes  # JSON
+class ScreenedRequest(NamedTuple):
+    header: bytes  # the body's JSON part
     binary: bytes
     caller: Caller
     is_probe: bool
 
 
-def screen_generate(content: bytes, caller: Caller, channel: str = "", model: str = "") -> Screened:
-    """With a `channel`, the chunks of this request to `model` will come on it."""
+def screen_generate(
+    content: bytes, caller: Caller, channel: str = "", model: str = ""
+) -> ScreenedRequest:
+    """Check a /generate body. With a `channel`, the request's chunks will come on that channel."""
     body = json_object(content)
     check_counts(body)
     for name, value in body.items():
@@ -42,7 +40,7 @@ def screen_generate(content: bytes, caller: Caller, channel: str = "", model: st
     return _stamped(body, b"", caller, channel, model)
 
 
-def screen_infer(content: bytes, caller: Caller, header_length: str | None) -> Screened:
+def screen_infer(content: bytes, caller: Caller, header_length: str | None) -> ScreenedRequest:
     split = len(content)
     if header_length is not None:
         if not (
@@ -72,36 +70,38 @@ def parse_message(request: bytes) -> Any:
         raise RequestError("body", "is not a ModelInferRequest") from None
 
 
-def screen_message(message: Any, caller: Caller) -> None:
-    """A gRPC ModelInferRequest."""
+def screen_message(message: Any, own_parameters: dict[str, str]) -> None:
+    """Check a gRPC ModelInferRequest, and add the gate's own parameters to it."""
     check_field_count(max(len(message.parameters), len(message.inputs), len(message.outputs)))
     _check_id(message.id)
     _check_names(message.parameters)
     for tensor in message.inputs:
-        check_shape(tensor.name, tensor.shape[: _LARGEST_RANK + 1])
+        check_shape(tensor.name, tensor.shape[: _MAX_RANK + 1])
     for tensor in (*message.inputs, *message.outputs):
         _check_tensor_parameters(tensor.name, dict.fromkeys(tensor.parameters), 0)
-    stamp_message(message, caller)
+    stamp_message(message, own_parameters)
 
 
 def caller_of(message: Any, caller: Caller) -> Caller:
-    """The stream's caller, as one of its messages amends it."""
+    """Return the stream's caller, with any request id or key that this message gives."""
     own = {
-        name: message.parameters[name].string_param for name in _OWN if name in message.parameters
+        name: message.parameters[name].string_param
+        for name in _CALLER_PARAMETERS
+        if name in message.parameters
     }
-    return caller.with_own(own.get("request_id") or message.id, own.get("api_key"))
+    return caller.overridden_by(own.get("request_id") or message.id, own.get("api_key"))
 
 
-def stamp_message(message: Any, caller: Caller, **parameters: str) -> None:
-    for name, value in (caller.parameters | parameters).items():
+def stamp_message(message: Any, own_parameters: dict[str, str]) -> None:
+    for name, value in own_parameters.items():
         message.parameters[name].string_param = value
 
 
 def check_shape(name: str, shape: Any) -> None:
-    """Triton allocates by the shape before it looks at the data."""
+    """Triton allocates memory by a tensor's shape before it looks at the data."""
     if not (
         isinstance(shape, Sequence)
-        and len(shape) <= _LARGEST_RANK
+        and len(shape) <= _MAX_RANK
         and all(isinstance(each, int) and 0 <= each < 2**31 for each in shape)
     ):
         raise RequestError("body", f"the shape of {quoted(name)} must be a few sizes from 0 up")
@@ -109,7 +109,7 @@ def check_shape(name: str, shape: Any) -> None:
 
 
 def _check_data(name: str, value: Any) -> None:
-    """Triton would keep the low bits of too large a number, and not say which input has a wrong type."""
+    """Triton would truncate a number that is too large, and not name an input of the wrong type."""
     items = [value]
     while any(isinstance(each, list) for each in items):
         items = [one for each in items for one in (each if isinstance(each, list) else [each])]
@@ -126,7 +126,7 @@ def _parameters(holder: Json) -> Json:
 
 
 def _check_tensor_parameters(tensor: str, parameters: Json, binary_bytes: int) -> None:
-    """The others ask for shared memory or a classification, which of a text divides by zero."""
+    """Allow only the binary flags. Others ask for shared memory, or a classification, which crashes."""
     for name, value in parameters.items():
         is_size = name == "binary_data_size" and type(value) is int and 0 <= value <= binary_bytes
         if not (is_size or (name == "binary_data" and isinstance(value, bool))):
@@ -134,8 +134,8 @@ def _check_tensor_parameters(tensor: str, parameters: Json, binary_bytes: int) -
 
 
 def _check_id(triton_id: Any) -> None:
-    if isinstance(triton_id, str) and len(triton_id) > LONGEST_ID:
-        raise RequestError("id", f"must have at most {LONGEST_ID} characters")
+    if isinstance(triton_id, str) and len(triton_id) > MAX_ID_LENGTH:
+        raise RequestError("id", f"must have at most {MAX_ID_LENGTH} characters")
 
 
 def _check_names(names: Any) -> None:
@@ -146,18 +146,20 @@ def _check_names(names: Any) -> None:
 
 def _stamped(
     body: Json, binary: bytes, caller: Caller, channel: str = "", model: str = ""
-) -> Screened:
+) -> ScreenedRequest:
     parameters, triton_id = _parameters(body), body.get("id", "")
     _check_id(triton_id)
     check_field_count(len(parameters))
     _check_names([*body, *parameters])
-    own = (parameters.pop(name, body.pop(name, None)) for name in _OWN)
-    caller = caller.with_own(*own)
+    own = {name: parameters.pop(name, body.pop(name, None)) for name in _CALLER_PARAMETERS}
+    caller = caller.overridden_by(request_id=own["request_id"], secret=own["api_key"])
     try:
+        route = {}
         if channel and isinstance(triton_id, str):
-            caller = caller.by_channel(channel, Tag(model, triton_id).encoded())
-        body["parameters"] = parameters | caller.parameters
+            route = {"channel": channel, "tag": ChunkTag(model=model, id=triton_id).encoded()}
+        body["parameters"] = parameters | caller.parameters(**route)
         header = json.dumps(body, ensure_ascii=False).encode()
-        return Screened(header, binary, caller, is_probe=body.get("health") is True)
+        is_probe = body.get("health") is True
+        return ScreenedRequest(header=header, binary=binary, caller=caller, is_probe=is_probe)
     except UnicodeEncodeError:
         raise RequestError("body", "must be valid Unicode, with no lone surrogate") from None

@@ -1,4 +1,4 @@
-"""A port's TLS certificate, which can be replaced while it serves."""
+"""A port's TLS certificate, which can be replaced while the port serves."""
 
 import ssl
 from pathlib import Path
@@ -12,18 +12,20 @@ class Certificate:
         self.context = self._loaded_into(ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER))
 
     def __reduce__(self) -> tuple[type["Certificate"], tuple[Path, Path | None]]:
-        """A context cannot be copied to another process, so that one reads the files itself."""
+        """An SSL context cannot be pickled, so another process reads the files itself."""
         return Certificate, (self._chain, self._key)
 
     def reload(self) -> None:
-        """Tried on another context first, since a failure would leave this one half changed."""
+        """Try the files on a scratch context first, since a failure leaves a context half changed."""
         self._loaded_into(ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER))
         self._loaded_into(self.context)
 
     def _loaded_into(self, context: ssl.SSLContext) -> ssl.SSLContext:
         files = " and ".join(str(each) for each in (self._chain, self._key) if each)
         try:
-            context.load_cert_chain(self._chain, self._key, password=lambda: "")  # never a prompt
+            context.load_cert_chain(
+                self._chain, self._key, password=lambda: ""
+            )  # never ask for one
         except ssl.SSLError as error:
             problem = "must be a PEM certificate and its own key, with no passphrase"
             raise SetupError(

@@ -1,1 +1,1 @@
-"""An OpenAI-compatible HTTP front, which talks to Triton over gRPC."""
+"""The OpenAI-compatible HTTP port, which talks to Triton over gRPC."""

@@ -1,11 +1,9 @@
-"""The routes."""
+"""The OpenAI port's routes."""
 
 import asyncio
 import time
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable
-from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 from starlette.applications import Starlette
@@ -16,55 +14,70 @@ from starlette.routing import Route
 from starlette.types import ASGIApp
 from tritonclient.grpc import InferResult
 
-from draftgate.base.errors import DraftgateError, RequestError, UnauthorizedError, quoted
-from draftgate.gate.exchange import Bodies, abandon_when_gone, json_object, with_callers
+from draftgate.base.errors import (
+    DraftgateError,
+    OutageError,
+    RequestError,
+    UnauthorizedError,
+    UnknownModelError,
+    quoted,
+)
+from draftgate.gate.exchange import BodyReader, abandon_when_gone, json_object, with_callers
 from draftgate.gate.relay import Relay
-from draftgate.gate.upstream import OutageError, Upstream
-from draftgate.openai.bodies import Call, Json, read_call
-from draftgate.openai.errors import INTERRUPTIONS, ApiError, UnknownModelError
-from draftgate.openai.replies import Choices, Reply, receipt_of
+from draftgate.gate.upstream import Upstream
+from draftgate.openai.bodies import Json, TranslatedCall, read_call
+from draftgate.openai.errors import INTERRUPTIONS, ApiError
+from draftgate.openai.replies import ChoicesWriter, receipt_of
 from draftgate.openai.response_bodies import NO_STATE, read_response_call
-from draftgate.openai.response_replies import OutputItems
+from draftgate.openai.response_replies import OutputItemsWriter
 from draftgate.serving import quick_json
-from draftgate.serving.caller import Caller
+from draftgate.serving.caller import Caller, environment_key
 from draftgate.serving.chunks import Chunk
 from draftgate.serving.grpc_messages import infer_arguments, read_result
 from draftgate.serving.signature import answers_to
 from draftgate.serving.sizes import check_counts, check_field_count, largest_body
 
-# It is given what the server serves to the request's key.
+# An endpoint is also given the server's description, for the request's key.
 Endpoint = Callable[[Request, Json], Awaitable[Response]]
-Translator = Callable[[Json, str], tuple[Call, Reply]]  # of a body and its model
+# Both take Triton's responses. A whole reply needs `gather` and `whole`; a stream, `part` and `ending`.
+ReplyWriter = ChoicesWriter | OutputItemsWriter
 
+_GENERATING = ("/v1/chat/completions", "/v1/completions", "/v1/responses")
 _ON_CARDS = ("draft", "quantize", "quantize_draft", "revision", "draft_revision")
 
 
-@dataclass(frozen=True)
-class Site:
-    max_prompt_bytes: int
-    names: list[str]  # in place of the target's own; the first is for a request that gives none
-    needs_key: bool  # so that it stays shut if its Triton is started again with no keys
-    api_key: str | None = field(default=None, repr=False)  # unless the server has keys
+class OpenAIRoutes:
+    def __init__(self, upstream: Upstream, names: list[str], needs_key: bool) -> None:
+        """`names` replace the target's own name. The first serves a request that names no model."""
+        self._upstream, self._aliases, self._started = upstream, names, int(time.time())
+        self._needs_key = needs_key  # so the port stays shut if Triton restarts with no keys
+        self._bodies = BodyReader(upstream, largest_body(upstream.limits["max_prompt_bytes"], 0))
 
-
-class _Routes:
-    def __init__(self, upstream: Upstream, site: Site) -> None:
-        self._upstream, self._site, self._started = upstream, site, int(time.time())
-        self._bodies = Bodies(upstream, largest_body(site.max_prompt_bytes, 0))
+    def app(self) -> ASGIApp:
+        stored = self.guarded(self.stored)
+        table = [
+            Route("/health", self.health),
+            Route("/v1/models", self.guarded(self.models)),
+            Route("/v1/models/{name:path}", self.guarded(self.model)),
+            *(Route(path, self.guarded(self.generate), methods=["POST"]) for path in _GENERATING),
+            Route("/v1/responses/{rest:path}", stored, methods=["GET", "POST", "DELETE"]),
+        ]
+        handlers = dict.fromkeys([ApiError, HTTPException], self.refuse)
+        return with_callers(Starlette(routes=table, exception_handlers=handlers), "openai")
 
     def guarded(self, endpoint: Endpoint) -> Callable[[Request], Awaitable[Response]]:
-        """Checks the key. What is refused on this port is recorded, as the engine records its own."""
+        """Wrap an endpoint so that the key is checked first, and any refusal is counted and logged."""
 
         async def checked(request: Request) -> Response:
-            caller, key = request.state.caller, self._site.api_key
+            caller, key = request.state.caller, environment_key()
             try:
-                served = await self._upstream.describe(caller)
-                passes = caller.knows(key) if key else not self._site.needs_key
-                if not (served["keyed"] or passes):
+                description = await self._upstream.describe(caller)
+                passes = caller.has_secret(key) if key else not self._needs_key
+                if not (description["keyed"] or passes):
                     raise UnauthorizedError()
-                return await endpoint(request, served)
+                return await endpoint(request, description)
             except DraftgateError as error:
-                self._upstream.note_refusal(caller, error)
+                self._upstream.record_refusal(caller, error)
                 raise ApiError.of(error, getattr(request.state, "names", {})) from None
 
         return checked
@@ -76,43 +89,44 @@ class _Routes:
             raise ApiError(503, str(error), code="unhealthy") from None
         return _json({"status": "ok"})
 
-    async def models(self, request: Request, served: Json) -> Response:
-        names = [*self._names(served), *served["presets"]]
-        return _json({"object": "list", "data": [self._card(each, served) for each in names]})
+    async def models(self, request: Request, description: Json) -> Response:
+        names = [*self._names(description), *description["presets"]]
+        return _json({"object": "list", "data": [self._card(each, description) for each in names]})
 
-    async def model(self, request: Request, served: Json) -> Response:
-        self._settings_of(request.path_params["name"], served)
-        return _json(self._card(request.path_params["name"], served))
+    async def model(self, request: Request, description: Json) -> Response:
+        self._settings_of(request.path_params["name"], description)
+        return _json(self._card(request.path_params["name"], description))
 
-    async def stored(self, request: Request, served: Json) -> Response:
+    async def stored(self, request: Request, description: Json) -> Response:
         raise HTTPException(404, f"{quoted(request.url.path)} {NO_STATE}")
 
     async def refuse(self, request: Request, error: Exception) -> Response:
         if isinstance(error, HTTPException):  # there is no such route
-            self._upstream.note_refusal(request.state.caller, RequestError("route", error.detail))
+            self._upstream.record_refusal(request.state.caller, RequestError("route", error.detail))
             error = ApiError(error.status_code, error.detail)
         assert isinstance(error, ApiError)
         return _json(error.body, error.status, error.headers)
 
-    async def generate(self, request: Request, served: Json, translate: Translator) -> Response:
+    async def generate(self, request: Request, description: Json) -> Response:
         caller = request.state.caller
 
-        def parse(content: bytes) -> tuple[Call, Reply, list[Json]]:
+        def parse(content: bytes) -> tuple[TranslatedCall, ReplyWriter, list[Json]]:
             body = json_object(content)
             check_field_count(len(body))
-            model = body.pop("model", None) or self._names(served)[0]
-            call, reply = translate(self._settings_of(model, served) | body, model)
+            model = body.pop("model", None) or self._names(description)[0]
+            body = self._settings_of(model, description) | body
+            call, reply = _translate(request.scope["path"], body, model)
             request.state.names = call.names
-            most = served["max_requests"]
-            if most and len(call.requests) > 1 and sum(map(answers_to, call.requests)) > most:
-                raise RequestError("prompt", f"the prompts times n must be at most {most} here")
-            return call, reply, _messages(call, caller, self._upstream.chunks.name)
+            limit = description["max_requests"]
+            if limit and len(call.requests) > 1 and sum(map(answers_to, call.requests)) > limit:
+                raise RequestError("prompt", f"the prompts times n must be at most {limit} here")
+            return call, reply, _triton_requests(call, caller, self._upstream.chunks.name)
 
-        call, reply, messages = await self._bodies.read(request, parse)
-        relay = Relay(self._upstream, caller, self._upstream.results(messages))
+        call, reply, requests = await self._bodies.read(request, parse)
+        relay = Relay(self._upstream, caller, self._upstream.results(requests))
         abandon_when_gone(self._upstream, request, relay)
-        responses = self._in_openais_terms(relay, call, caller)
-        first = await anext(responses)  # before the status line, so that a refusal has its own
+        responses = self._responses(relay, call, caller)
+        first = await anext(responses)  # wait here, so that a refusal can still set the status
         if not call.stream:
             reply.gather(first)
             async for response in responses:
@@ -133,10 +147,10 @@ class _Routes:
             lines(), media_type="text/event-stream", headers={"Cache-Control": "no-cache"}
         )
 
-    async def _in_openais_terms(
-        self, relay: Relay[InferResult | DraftgateError], call: Call, caller: Caller
+    async def _responses(
+        self, relay: Relay[InferResult | DraftgateError], call: TranslatedCall, caller: Caller
     ) -> AsyncIterator[Json]:
-        """Each response gains `prompt_index`, its request's place."""
+        """Yield the call's responses, each with a `prompt_index` that says which prompt it answers."""
         unfinished = sum(map(answers_to, call.requests))
         async for item in relay:
             if isinstance(item, Chunk):
@@ -145,7 +159,7 @@ class _Routes:
                 continue
             if isinstance(item, DraftgateError):
                 if isinstance(item, OutageError):
-                    self._upstream.log.write(caller, "failed", item)
+                    self._upstream.log.record(caller, "failed", item)
                 raise ApiError.of(item, call.names)
             response = read_result(item) | {"prompt_index": int(item.get_response().id)}
             reason = response.get("finish_reason")
@@ -159,67 +173,41 @@ class _Routes:
             if not unfinished:
                 relay.finish()
                 return
-            await asyncio.sleep(0)  # others go between two answers, which may be large
+            await asyncio.sleep(0)  # let other calls run between two answers
         raise ApiError(502, "Triton ended the stream before its last response")
 
-    def _names(self, served: Json) -> list[str]:
-        return self._site.names or [served["target"]]
+    def _names(self, description: Json) -> list[str]:
+        return self._aliases or [description["target"]]
 
-    def _settings_of(self, model: Any, served: Json) -> Json:
-        if model in self._names(served):
+    def _settings_of(self, model: Any, description: Json) -> Json:
+        if model in self._names(description):
             return {}
-        if isinstance(model, str) and model.lower() in served["presets"]:
+        if isinstance(model, str) and model.lower() in description["presets"]:
             return {"preset": model}
-        names = ", ".join([*self._names(served), *served["presets"]])
+        names = ", ".join([*self._names(description), *description["presets"]])
         raise UnknownModelError("model", f"must be one of {names}; got {quoted(model)}")
 
-    def _card(self, name: str, served: Json) -> Json:
+    def _card(self, name: str, description: Json) -> Json:
         card = {"id": name, "object": "model", "created": self._started, "owned_by": "draftgate"}
-        return card | {each: served[each] for each in _ON_CARDS}
+        return card | {each: description[each] for each in _ON_CARDS}
 
 
-def _completion(body: Json, model: str, chat: bool) -> tuple[Call, Reply]:
-    call = read_call(body, chat)
-    return call, Choices(call, model, uuid.uuid4().hex)
+def _translate(path: str, body: Json, model: str) -> tuple[TranslatedCall, ReplyWriter]:
+    reply_id = uuid.uuid4().hex
+    if path.startswith("/v1/responses"):
+        return read_response_call(body), OutputItemsWriter(body, model=model, request_id=reply_id)
+    call = read_call(body, chat=path.startswith("/v1/chat/"))
+    return call, ChoicesWriter(call, model=model, request_id=reply_id)
 
 
-def _response(body: Json, model: str) -> tuple[Call, Reply]:
-    return read_response_call(body), OutputItems(body, model, uuid.uuid4().hex)
-
-
-def _messages(call: Call, caller: Caller, channel: str) -> list[Json]:
-    """For Triton. Each one's id, and the tag of its chunks, is its place."""
+def _triton_requests(call: TranslatedCall, caller: Caller, channel: str) -> list[Json]:
+    """Make a request for each prompt. The prompt's index is its id, and its chunks' tag."""
     for each in call.requests:
         check_counts(each)
     return [
-        infer_arguments(each | caller.by_channel(channel, str(at)).parameters, str(at))
-        for at, each in enumerate(call.requests)
+        infer_arguments(each | caller.parameters(channel=channel, tag=str(index)), str(index))
+        for index, each in enumerate(call.requests)
     ]
-
-
-def make_app(upstream: Upstream, site: Site) -> ASGIApp:
-    routes = _Routes(upstream, site)
-    translators: dict[str, Translator] = {
-        "/v1/chat/completions": partial(_completion, chat=True),
-        "/v1/completions": partial(_completion, chat=False),
-        "/v1/responses": _response,
-    }
-    table = [
-        Route("/health", routes.health),
-        Route("/v1/models", routes.guarded(routes.models)),
-        Route("/v1/models/{name:path}", routes.guarded(routes.model)),
-        *(
-            Route(path, routes.guarded(partial(routes.generate, translate=each)), methods=["POST"])
-            for path, each in translators.items()
-        ),
-        Route(
-            "/v1/responses/{rest:path}",
-            routes.guarded(routes.stored),
-            methods=["GET", "POST", "DELETE"],
-        ),
-    ]
-    handlers = dict.fromkeys([ApiError, HTTPException], routes.refuse)
-    return with_callers(Starlette(routes=table, exception_handlers=handlers), "openai")
 
 
 def _json(content: Json, status: int = 200, headers: dict[str, str] | None = None) -> Response:

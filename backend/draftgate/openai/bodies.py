@@ -1,4 +1,4 @@
-"""OpenAI's request bodies, as our flat requests. The engine checks the values."""
+"""Translates OpenAI's request bodies into our flat requests. The engine checks the values."""
 
 import json
 from dataclasses import dataclass
@@ -22,8 +22,8 @@ from draftgate.serving.sizes import MAX_IDS
 Json = dict[str, Any]
 
 MAX_ANSWERS = 256
-_USUAL_COMPLETION_TOKENS = 256
-_MOST_COPIED_BYTES = 1 << 23  # each prompt goes to Triton with all the settings
+_DEFAULT_COMPLETION_TOKENS = 256
+_MAX_COPIED_BYTES = 1 << 23  # each prompt goes to Triton with all the settings
 _GUIDE, _GUIDE_TYPE = "guided_decoding_guide", "guided_decoding_guide_type"
 _RENAMED = {
     "max_completion_tokens": "max_tokens",
@@ -34,18 +34,18 @@ _IGNORED = (
     *("user", "metadata", "store", "service_tier", "safety_identifier", "verbosity"),
     *("prompt_cache_key", "prompt_cache_retention"),
 )
-_OURS_TO_SET = (
+_RESERVED = (
     *PROMPT_INPUTS,
     *INPUT_IDS,
     *("id", "health", "exclude_input_in_output", "has_tools", "api_key", "request_id"),
     *("return_log_probs", "return_events", "prompt_logprobs"),
 )
 _TEMPLATE_VARIABLES = ("continue_final_message", "add_generation_prompt", "reasoning_effort")
-_THEIR_NAMES = {"text_input": "prompt", "input_ids": "prompt", "preset": "model"}
+_CLIENT_NAMES = {"text_input": "prompt", "input_ids": "prompt", "preset": "model"}
 
 
 class _Translated(Schema):
-    """The fields of both routes that do not reach the engine as they are."""
+    """The fields of a chat or a completion that must be translated before they reach the engine."""
 
     logprobs: StrictBool | int = False
     top_logprobs: int = Field(0, ge=0)
@@ -56,18 +56,18 @@ class _Translated(Schema):
 
 
 @dataclass(frozen=True)
-class Call:
+class TranslatedCall:
     chat: bool
     requests: list[Json]  # for Triton, one for each prompt
-    answers: int  # to each
+    answers: int  # for each prompt
     stream: bool
     usage_in_stream: bool
-    logprobs: int | None  # how many rivals to show, if any log-probabilities are wanted
-    names: dict[str, str]  # what the client calls our fields, for errors
+    logprobs: int | None  # how many top log-probabilities to show, or None for no log-probabilities
+    names: dict[str, str]  # the client's names for our fields, for error messages
 
 
-def read_call(body: Json, chat: bool) -> Call:
-    """`body` is without its `model`."""
+def read_call(body: Json, chat: bool) -> TranslatedCall:
+    """Translate the body of a chat or a completion, from which `model` has been removed."""
     fields = {
         name: value for name, value in body.items() if value is not None and name not in _IGNORED
     }
@@ -76,48 +76,50 @@ def read_call(body: Json, chat: bool) -> Call:
     own = _Translated.parse(
         {name: fields.pop(name) for name in _Translated.model_fields & fields.keys()}
     )
-    rivals = _rivals(own, chat)
-    prompts = [_chat_prompt(fields, own)] if chat else _plain_prompts(fields, own, rivals)
+    top_count = _top_count(own, chat)
+    prompts = [_chat_prompt(fields, own)] if chat else _plain_prompts(fields, own, top_count)
     guide = _guide(own.response_format)
     if clash := guide.keys() & fields.keys():
         raise RequestError("response_format", f"contradicts {min(clash)}")
-    request = _settings(fields) | guide | ({} if rivals is None else {"top_logprobs": rivals})
+    request = _settings(fields) | guide | ({} if top_count is None else {"top_logprobs": top_count})
 
     answers = request.get("num_return_sequences", 1)
     if len(prompts) > 1:
-        _check_batch(prompts, request, rivals)
-    names = _THEIR_NAMES | {_RENAMED[name]: name for name in _RENAMED.keys() & fields.keys()}
-    return Call(
-        chat,
-        [request | each for each in prompts],
-        answers,
+        _check_batch(prompts, request, top_count)
+    names = _CLIENT_NAMES | {_RENAMED[name]: name for name in _RENAMED.keys() & fields.keys()}
+    return TranslatedCall(
+        chat=chat,
+        requests=[request | each for each in prompts],
+        answers=answers,
         stream=request.get("stream") is True,
         usage_in_stream=bool(own.stream_options.get("include_usage")),
-        logprobs=rivals,
+        logprobs=top_count,
         names=names
         | dict.fromkeys(guide, "response_format")
         | ({} if chat else {"top_logprobs": "logprobs"}),
     )
 
 
-def _check_batch(prompts: list[Json], request: Json, rivals: int | None) -> None:
-    """The engine limits each prompt's request by itself, and a list of prompts multiplies them."""
-    each_has = max(1, answers_to(request))
-    if len(prompts) * each_has > MAX_ANSWERS:
+def _check_batch(prompts: list[Json], request: Json, top_count: int | None) -> None:
+    """The engine limits each prompt's request alone, so a list of prompts is limited here."""
+    answers = max(1, answers_to(request))
+    if len(prompts) * answers > MAX_ANSWERS:
         raise RequestError("prompt", f"the prompts times n must be at most {MAX_ANSWERS}")
-    if len(prompts) * len(json.dumps(request)) > _MOST_COPIED_BYTES:
+    if len(prompts) * len(json.dumps(request)) > _MAX_COPIED_BYTES:
         raise RequestError("prompt", "with settings so large, send fewer prompts at once")
-    echoed = sum(map(_most_tokens, prompts)) if not prompts[0]["exclude_input_in_output"] else 0
-    if each_has > 1 and each_has * echoed > MAX_IDS:
+    echoed = (
+        sum(map(_max_prompt_tokens, prompts)) if not prompts[0]["exclude_input_in_output"] else 0
+    )
+    if answers > 1 and answers * echoed > MAX_IDS:
         raise RequestError("prompt", f"with echo, n times their length must be at most {MAX_IDS}")
-    if rivals is None:
+    if top_count is None:
         return
     length = request.get("max_tokens")
     if not isinstance(length, int):
         if request.keys() & {"fill_context", "min_tokens", "min_length"}:
             raise RequestError("max_tokens", "is required with these settings and several prompts")
-        length = _USUAL_COMPLETION_TOKENS
-    if each_has * (1 + rivals) * (echoed + len(prompts) * length) > MAX_LOG_PROBS:
+        length = _DEFAULT_COMPLETION_TOKENS
+    if answers * (1 + top_count) * (echoed + len(prompts) * length) > MAX_LOG_PROBS:
         raise RequestError(
             "logprobs",
             f"a reply holds at most {MAX_LOG_PROBS} log-probabilities, over all its prompts, "
@@ -125,15 +127,15 @@ def _check_batch(prompts: list[Json], request: Json, rivals: int | None) -> None
         )
 
 
-def _most_tokens(prompt: Json) -> int:
-    """A text has not been tokenized yet, so each of its bytes counts."""
+def _max_prompt_tokens(prompt: Json) -> int:
+    """Return an upper bound. A text has not been tokenized yet, so each byte counts as a token."""
     return len(prompt.get("input_ids") or prompt["text_input"].encode(errors="replace"))
 
 
 def _settings(fields: Json) -> Json:
     request: Json = {}
     for name, value in fields.items():
-        if name in _OURS_TO_SET or name.startswith(GATE_PREFIX):
+        if name in _RESERVED or name.startswith(GATE_PREFIX):
             raise RequestError(name, "is not a field of this route")
         if name in UNSUPPORTED_INPUTS:  # checked once here, and not once for each prompt
             values = value if isinstance(value, list) else [value]
@@ -141,15 +143,17 @@ def _settings(fields: Json) -> Json:
         elif request.setdefault(_RENAMED.get(name, name), value) != value:
             raise RequestError(name, f"contradicts {_RENAMED.get(name, 'its other name')}")
     if isinstance(request.get("seed"), int) and -(2**63) <= request["seed"] < 0:
-        request["seed"] += 2**64  # OpenAI's is signed
+        request["seed"] += 2**64  # OpenAI's seed is signed
     if request.get("top_k") == -1:  # vLLM's "off"
         request["top_k"] = 0
-    if request.get("top_p") == 0:  # the best token alone, whereas to Triton's clients it is "off"
+    if (
+        request.get("top_p") == 0
+    ):  # OpenAI means the best token alone, and Triton's clients mean "off"
         request["top_k"] = 1
     return {name: value for name, value in request.items() if value != []}
 
 
-def _rivals(own: _Translated, chat: bool) -> int | None:
+def _top_count(own: _Translated, chat: bool) -> int | None:
     if own.logprobs is False:
         if own.top_logprobs:
             raise RequestError("top_logprobs", "needs logprobs to be true")
@@ -196,12 +200,12 @@ def _chat_prompt(fields: Json, own: _Translated) -> Json:
     return prompt
 
 
-def _plain_prompts(fields: Json, own: _Translated, rivals: int | None) -> list[Json]:
+def _plain_prompts(fields: Json, own: _Translated, top_count: int | None) -> list[Json]:
     if own.tool_choice not in ("auto", "none"):
         raise RequestError("tool_choice", "is not a field of this route")
     given, echo = fields.pop("prompt", None), bool(fields.pop("echo", False))
     common = {"exclude_input_in_output": not echo}
-    if echo and (rivals is not None or fields.get("max_tokens") == 0):
+    if echo and (top_count is not None or fields.get("max_tokens") == 0):
         common["prompt_logprobs"] = True
     prompts = given if given and isinstance(given, list) and not _is_ids(given) else [given]
     for each in prompts:

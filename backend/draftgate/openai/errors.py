@@ -1,14 +1,12 @@
-"""Errors in OpenAI's shape."""
+"""Our errors, with the statuses and bodies that OpenAI's clients expect."""
 
-import re
 from collections.abc import Mapping
 from typing import Any
 
-from draftgate.base.errors import DraftgateError, RequestError, UnauthorizedError
+from draftgate.base.errors import DraftgateError, OverloadedError, RequestError, UnauthorizedError
 from draftgate.gate.exchange import BodyTooLargeError
 
 _STATUSES = {"invalid_api_key": 401, "model_not_found": 404, "overloaded": 429, "unhealthy": 503}
-_WAIT = re.compile(r"retry in (\d+) s")
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
 # The finish reasons that are errors on this port, each with its status and its message.
@@ -18,10 +16,6 @@ INTERRUPTIONS = {
 }
 
 
-class UnknownModelError(RequestError, code="model_not_found"):
-    """It is neither the target's name nor a preset's."""
-
-
 class ApiError(Exception):
     def __init__(
         self, status: int, message: str, param: str | None = None, code: str | None = None
@@ -29,32 +23,31 @@ class ApiError(Exception):
         super().__init__(message)
         kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
         self.status = status
+        self.headers = {"Retry-After": "1"} if status == 503 else {}
         self.body: dict[str, Any] = {
             "error": {"message": message, "type": kind, "param": param, "code": code}
         }
 
-    @property
-    def headers(self) -> dict[str, str]:
-        if self.status not in (429, 503):
-            return {}
-        wait = _WAIT.search(str(self))
-        return {"Retry-After": wait[1] if wait else "1"}
-
     @classmethod
     def of_interruption(cls, reason: str, receipt: Mapping[str, Any]) -> "ApiError":
-        error = cls(*INTERRUPTIONS[reason], code=reason)
+        status, message = INTERRUPTIONS[reason]
+        error = cls(status, message, code=reason)
         error.body |= receipt
         return error
 
     @classmethod
     def of(cls, error: DraftgateError, names: Mapping[str, str]) -> "ApiError":
-        """`names` says what the client calls our fields."""
+        """`names` maps our name for a field to the client's name for it."""
         status = _STATUSES.get(error.code, 400 if isinstance(error, RequestError) else 500)
         if isinstance(error, UnauthorizedError):
             return cls(status, "the API key is missing or wrong", code=error.code)
         if isinstance(error, BodyTooLargeError):
             return cls(413, f"the body {error.problem}")
-        if isinstance(error, RequestError) and status != 429:
+        if isinstance(error, OverloadedError):
+            refusal = cls(status, str(error), code=error.code)
+            refusal.headers["Retry-After"] = str(error.retry_seconds)
+            return refusal
+        if isinstance(error, RequestError):
             field = names.get(error.field, error.field)
-            return cls(status, f"{field}: {error.problem}", field, error.code)
+            return cls(status, f"{field}: {error.problem}", param=field, code=error.code)
         return cls(status, str(error), code=error.code)

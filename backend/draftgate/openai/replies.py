@@ -1,34 +1,22 @@
-"""Triton's responses, as the chunks or the one whole reply of a chat or a completion."""
+"""Converts Triton's responses to the reply of /v1/chat/completions or /v1/completions."""
 
 import time
 import uuid
 from collections import Counter
-from typing import Protocol
 
 from msgspec import Raw
 
-from draftgate.openai.bodies import Call, Json
+from draftgate.openai.bodies import Json, TranslatedCall
 from draftgate.serving import quick_json
 from draftgate.serving.signature import RECEIPT_LISTS
 
 _FIELDS = {"text": "content", "reasoning": "reasoning_content"}
 
 
-class Reply(Protocol):
-    """A response from Triton comes with `prompt_index`. A stream's parts are server-sent events."""
+class ChoicesWriter:
+    """Writes a stream's server-sent events with `part`, or gathers the one whole reply."""
 
-    def gather(self, response: Json) -> None:
-        """For a reply that is not streamed."""
-
-    def whole(self) -> Json: ...
-
-    def part(self, response: Json) -> str: ...
-
-    def ending(self, error: Json | None) -> str: ...
-
-
-class Choices:
-    def __init__(self, call: Call, model: str, request_id: str) -> None:
+    def __init__(self, call: TranslatedCall, model: str, request_id: str) -> None:
         self._call = call
         prefix = "chatcmpl" if call.chat else "cmpl"
         kind = "chat.completion" + ".chunk" * call.stream if call.chat else "text_completion"
@@ -41,13 +29,13 @@ class Choices:
         self._prompt_tokens: dict[int, int] = {}
         self._tokens = 0
         self._calls_sent: Counter[int] = Counter()  # by choice
-        self._opened = 0  # choices
-        # By index. Each is kept as JSON, in which log-probabilities take a tenth of the memory.
+        self._opened = 0  # how many choices have had their first chunk
+        # The choices by index. Each is kept as JSON, where log-probabilities take a tenth of the memory.
         self._gathered: dict[int, Raw] = {}
         self._first_receipt: Json = {}
 
     def part(self, response: Json) -> str:
-        said, choice = self._advance(response)
+        delta, choice = self._advance(response)
         earlier = ""
         if self._call.chat:
             # The official client takes a choice's place in a list from the order of first chunks.
@@ -55,7 +43,7 @@ class Choices:
             for unopened in range(self._opened, index):
                 opening = {"index": unopened, "delta": role, "finish_reason": None}
                 earlier += data_line(self._header | {"choices": [opening]})
-            choice["delta"] = said if index < self._opened else role | said
+            choice["delta"] = delta if index < self._opened else role | delta
             self._opened = max(self._opened, index + 1)
         return earlier + data_line(self._header | {"choices": [choice]} | receipt_of(response))
 
@@ -66,12 +54,12 @@ class Choices:
         return f"{last}data: [DONE]\n\n"
 
     def gather(self, response: Json) -> None:
-        said, choice = self._advance(response)
+        delta, choice = self._advance(response)
         if self._call.chat:
-            choice["message"] = {"role": "assistant"} | said
-            for call in said.get("tool_calls", []):
+            choice["message"] = {"role": "assistant"} | delta
+            for call in delta.get("tool_calls", []):
                 del call["index"]
-                choice["message"]["content"] = said["content"].strip() or None
+                choice["message"]["content"] = delta["content"].strip() or None
         receipt = receipt_of(response)
         if len(self._call.requests) * self._call.answers > 1:
             choice |= receipt
@@ -87,23 +75,23 @@ class Choices:
         return response["prompt_index"] * self._call.answers + response["sequence_index"]
 
     def _advance(self, response: Json) -> tuple[Json, Json]:
-        """What a chat's message gains, and the rest of the choice."""
+        """Count a response. Returns what a chat's message gains, and the rest of the choice."""
         index, receipt = self._index(response), response.get("receipt", {})
         self._prompt_tokens[response["prompt_index"]] = response["num_input_tokens"]
         self._tokens += response["num_output_tokens"]
-        said, reason = self._said(index, receipt.get("events", [])), response.get("finish_reason")
+        delta, reason = self._delta(index, receipt.get("events", [])), response.get("finish_reason")
         if reason == "stop" and self._calls_sent[index]:
             reason = "tool_calls"
         choice = {"index": index, "finish_reason": reason, "logprobs": self._log_probs(receipt)}
-        return said, choice | ({} if self._call.chat else {"text": response["text_output"]})
+        return delta, choice | ({} if self._call.chat else {"text": response["text_output"]})
 
-    def _said(self, index: int, events: list[Json]) -> Json:
-        said: Json = {"content": ""}
+    def _delta(self, index: int, events: list[Json]) -> Json:
+        delta: Json = {"content": ""}
         for kind, text in ((each["kind"], each["text"]) for each in events):
             if kind in _FIELDS:
-                said[_FIELDS[kind]] = said.get(_FIELDS[kind], "") + text
+                delta[_FIELDS[kind]] = delta.get(_FIELDS[kind], "") + text
                 continue
-            calls = said.setdefault("tool_calls", [])
+            calls = delta.setdefault("tool_calls", [])
             self._calls_sent[index] += kind == "call"
             if kind == "call" or not calls:
                 calls.append({"index": self._calls_sent[index] - 1, "function": {"arguments": ""}})
@@ -113,7 +101,7 @@ class Choices:
             function |= (
                 {"name": text} if kind == "call" else {"arguments": function["arguments"] + text}
             )
-        return said
+        return delta
 
     def _log_probs(self, receipt: Json) -> Json | None:
         if self._call.logprobs is None:
@@ -159,7 +147,7 @@ def _token(entry: Json) -> Json:
 
 
 def _by_token(entry: Json) -> Json | None:
-    """Its rivals and itself. Where two are spelt alike, the likelier stands."""
+    """Map each top token, and the chosen one, to its log-probability. Of two alike, the likelier wins."""
     if entry["logprob"] is None:
         return None
     result: Json = {}

@@ -1,4 +1,4 @@
-"""The body of /v1/responses, as that of a chat. Nothing is stored, so all context must be in it."""
+"""Translates a /v1/responses body into a chat. Nothing is stored, so the body holds all context."""
 
 from dataclasses import replace
 from typing import Any
@@ -7,7 +7,7 @@ from pydantic import Field
 
 from draftgate.base.errors import RequestError, quoted
 from draftgate.base.schema import Schema
-from draftgate.openai.bodies import Call, Json, read_call
+from draftgate.openai.bodies import Json, TranslatedCall, read_call
 from draftgate.serving.signature import require_neutral
 
 NO_STATE = "needs stored state, and this server stores nothing; send the whole history as input"
@@ -20,7 +20,7 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "num_return_sequences": (1,),
     "messages": (),
 }
-_THEIR_NAMES = {
+_CLIENT_NAMES = {
     **dict.fromkeys(["messages", "prompt"], "input"),
     "max_tokens": "max_output_tokens",
     "response_format": "text.format",
@@ -35,11 +35,11 @@ class _Translated(Schema):
     text: Json = Field(default_factory=dict)
     reasoning: Json = Field(default_factory=dict)
     include: list[str] = Field(default_factory=list)
-    max_tool_calls: int | None = None  # of built-in tools, and there are none
+    max_tool_calls: int | None = None  # limits only built-in tools, of which there are none
 
 
-def read_response_call(body: Json) -> Call:
-    """`body` is without its `model`."""
+def read_response_call(body: Json) -> TranslatedCall:
+    """Translate a body from which `model` has been removed."""
     fields = {name: value for name, value in body.items() if value is not None}
     for name in _STATEFUL:
         if fields.pop(name, False):
@@ -62,13 +62,12 @@ def read_response_call(body: Json) -> Call:
         "reasoning_effort": own.reasoning.get("effort"),
     }
     try:
-        call = read_call(
-            fields | {name: each for name, each in chat.items() if each is not None}, True
-        )
+        given = {name: each for name, each in chat.items() if each is not None}
+        call = read_call(fields | given, chat=True)
     except RequestError as error:
-        raise RequestError(_THEIR_NAMES.get(error.field, error.field), error.problem) from None
-    names = {ours: _THEIR_NAMES.get(theirs, theirs) for ours, theirs in call.names.items()}
-    return replace(call, names=_THEIR_NAMES | names)
+        raise RequestError(_CLIENT_NAMES.get(error.field, error.field), error.problem) from None
+    names = {ours: _CLIENT_NAMES.get(theirs, theirs) for ours, theirs in call.names.items()}
+    return replace(call, names=_CLIENT_NAMES | names)
 
 
 def _tool(tool: Json) -> Json:
@@ -81,44 +80,48 @@ def _tool(tool: Json) -> Json:
 
 
 def _messages(items: list[Json]) -> list[Json]:
-    """A thought, a message and calls that follow one another were one turn of the model's."""
+    """Convert input items to messages. Consecutive reasoning, text and calls form one assistant turn."""
     messages: list[Json] = []
 
-    def own_turn(unless_it_has: tuple[str, ...]) -> Json:
+    def assistant_turn(unless_it_has: tuple[str, ...]) -> Json:
         last = messages[-1] if messages else {}
         if last.get("role") != "assistant" or any(key in last for key in unless_it_has):
             messages.append({"role": "assistant"})
         return messages[-1]
 
-    for at, item in enumerate(items):
+    for index, item in enumerate(items):
         kind = item.get("type") or ("message" if "role" in item else "item_reference")
         if kind == "message" and item.get("role") == "assistant":
-            own_turn(("content", "tool_calls"))["content"] = _text(at, item.get("content"))
+            assistant_turn(("content", "tool_calls"))["content"] = _text(index, item.get("content"))
         elif kind == "message":
-            messages.append({"role": item.get("role"), "content": _text(at, item.get("content"))})
+            messages.append(
+                {"role": item.get("role"), "content": _text(index, item.get("content"))}
+            )
         elif kind == "reasoning":
-            thought = _text(at, item.get("content") or item.get("summary") or "")
-            own_turn(("reasoning_content", "content", "tool_calls"))["reasoning_content"] = thought
+            thought = _text(index, item.get("content") or item.get("summary") or "")
+            assistant_turn(("reasoning_content", "content", "tool_calls"))["reasoning_content"] = (
+                thought
+            )
         elif kind == "function_call":
             function = {"name": item.get("name"), "arguments": item.get("arguments")}
             call = {"id": item.get("call_id"), "type": "function", "function": function}
-            own_turn(()).setdefault("tool_calls", []).append(call)
+            assistant_turn(()).setdefault("tool_calls", []).append(call)
         elif kind == "function_call_output":
-            result = _text(at, item.get("output") or "")
+            result = _text(index, item.get("output") or "")
             messages.append(
                 {"role": "tool", "tool_call_id": item.get("call_id"), "content": result}
             )
         else:
             problem = NO_STATE if kind == "item_reference" else "is not served"
-            raise RequestError("input", f"item {at}, of type {quoted(kind)}, {problem}")
+            raise RequestError("input", f"item {index}, of type {quoted(kind)}, {problem}")
     return messages
 
 
-def _text(at: int, content: Any) -> str:
+def _text(index: int, content: Any) -> str:
     parts = content if isinstance(content, list) else [{"text": content}]
     texts = [
         each.get("text", each.get("refusal")) if isinstance(each, dict) else None for each in parts
     ]
     if not all(isinstance(each, str) for each in texts):
-        raise RequestError("input", f"item {at} must hold only text")
+        raise RequestError("input", f"item {index} must hold only text")
     return "\n".join(map(str, texts))

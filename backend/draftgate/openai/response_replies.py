@@ -1,4 +1,4 @@
-"""Triton's responses, as the output items of /v1/responses, and the events that stream them."""
+"""Converts Triton's responses to the output items of /v1/responses, and to their stream events."""
 
 import time
 from itertools import count
@@ -7,7 +7,7 @@ from typing import Any
 from draftgate.openai.bodies import Json
 from draftgate.openai.replies import data_line, new_id, receipt_of
 
-# What a response repeats of its request, with the values for those that were left out.
+# The request's fields that a response repeats, each with its default.
 _REPEATED: Json = {
     **dict.fromkeys(["instructions", "max_output_tokens", "reasoning", "temperature", "top_p"]),
     "metadata": {},
@@ -19,7 +19,7 @@ _REPEATED: Json = {
 _STREAMS = {"text": "output_text", "reasoning": "reasoning_text", "call": "function_call_arguments"}
 
 
-class OutputItems:
+class OutputItemsWriter:
     def __init__(self, body: Json, model: str, request_id: str) -> None:
         self._output: list[Json] = []
         self._response = {
@@ -35,8 +35,8 @@ class OutputItems:
                 key: each if body.get(key) is None else body[key] for key, each in _REPEATED.items()
             },
         }
-        self._kind: str | None = None  # of the last item, while it is open
-        self._said: list[str] = []  # in that item
+        self._kind: str | None = None  # the kind of the last item, while that is open
+        self._texts: list[str] = []  # the open item's text so far
         self._tokens, self._numbers = 0, count()
         self._lines: list[str] = []
         for stage in ("created", "in_progress"):
@@ -57,7 +57,7 @@ class OutputItems:
                 continue
             if kind not in ("arguments", self._kind):
                 self._open(kind)
-            self._said.append(text)
+            self._texts.append(text)
             self._emit_in_item("delta", delta=text)
         if "finish_reason" in response:
             self._finish(response)
@@ -88,7 +88,7 @@ class OutputItems:
     def _close(self, status: str) -> None:
         if self._kind is None:
             return
-        item, text = self._output[-1], "".join(self._said)
+        item, text = self._output[-1], "".join(self._texts)
         if self._kind == "call":
             item["arguments"] = text
             self._emit_in_item("done", arguments=text, name=item["name"])
@@ -96,7 +96,7 @@ class OutputItems:
             item["content"][0]["text"] = text
             self._emit_in_item("done", text=text)
             self._emit("content_part.done", **self._place(), part=item["content"][0])
-        self._kind, self._said, item["status"] = None, [], status
+        self._kind, self._texts, item["status"] = None, [], status
         self._emit("output_item.done", output_index=len(self._output) - 1, item=item)
 
     def _finish(self, last: Json) -> None:
@@ -129,7 +129,7 @@ class OutputItems:
         self._emit(f"{_STREAMS[str(self._kind)]}.{stage}", **self._place(), **fields, **extra)
 
     def _emit(self, name: str, /, **fields: Any) -> None:
-        """Written out at once, since the items go on changing."""
+        """Serialize the event at once, since the items that it refers to go on changing."""
         event = {"type": f"response.{name}", "sequence_number": next(self._numbers), **fields}
         self._lines.append(f"event: {event['type']}\n{data_line(event)}")
 

@@ -1,1 +1,1 @@
-"""Everything that knows Triton: its models, their repository, the launcher and a client."""
+"""Our two Triton models, their repository, the launcher, the control channel and a client."""

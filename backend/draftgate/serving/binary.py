@@ -13,7 +13,7 @@ from draftgate.base.errors import SetupError, require_extra
 
 
 def triton_command(scratch: Path) -> tuple[list[str], dict[str, str]]:
-    """The start of its command line, and its environment. `scratch` must outlive the server."""
+    """Return the start of Triton's command line, and its environment. `scratch` must outlive it."""
     # The Python backend's stub ignores PYTHONPATH, and takes the environment of the first python3.
     environment = os.environ | {"PATH": _prepended("PATH", Path(sys.executable).parent)}
     if found := shutil.which("tritonserver"):

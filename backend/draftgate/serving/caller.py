@@ -1,4 +1,4 @@
-"""What a request says about who sent it. These parameters never reach the engine."""
+"""Who sent a request, and by which port. These parameters never reach the engine."""
 
 import os
 import re
@@ -7,76 +7,80 @@ import time
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-API_KEY_VARIABLE = "DRAFTGATE_API_KEY"
-GATE_PREFIX = "gate_"  # of the parameters that only the gate sets
-# With `health`, these make a request a question of the gate's: describe, abandon or refuse.
-GATE_ASKS, GATE_REFUSAL = "gate_asks", "gate_refusal"
+import msgspec
 
-_PORTS = ("http", "grpc", "openai")
-_CHANNEL_NAME = re.compile(r"[0-9a-f]{32}")
+from draftgate.admission.keys import Keys
+from draftgate.base.errors import RequestError, UnauthorizedError
+from draftgate.serving.messages import Envelope, PortName, decode, encode
+
+API_KEY_VARIABLE = "DRAFTGATE_API_KEY"
+GATE_PREFIX = "gate_"  # the gate refuses a client's parameter whose name starts with this
+ENVELOPE_PARAMETER = "gate_envelope"
+
 _USABLE_ID = re.compile(r"[!-~]{1,128}")
 
 
 @dataclass(frozen=True)
 class Caller:
-    request_id: str  # for receipts and the log. Unlike `id`, it cancels nothing
+    request_id: str  # names the request in its receipt and the log; unlike `id`, it cannot cancel
     secret: Any = field(default=None, repr=False)
-    port: str = "triton"
-    ticket: str = ""  # by which the gate abandons it, and knows its chunks
-    channel: str = ""  # the gate's chunk channel
-    tag: str = ""  # which each chunk on that channel carries back
-    arrived: float = field(default_factory=time.time, compare=False)
+    envelope: Envelope = field(default_factory=Envelope)
+    arrived: float = field(default_factory=time.time, compare=False)  # in seconds since the epoch
 
     @classmethod
-    def arriving(cls, port: str, authorization: str | None, request_id: Any) -> Self:
-        """At the gate, from two headers."""
-        scheme, _, secret = (authorization or "").strip().partition(" ")
-        offered = secret.strip() if scheme.lower() == "bearer" else None
-        return cls(_first_usable(request_id), offered, port, secrets.token_hex(16))
+    def from_headers(cls, port: PortName, headers: Any) -> Self:
+        """At the gate, read the caller from a mapping of HTTP headers or gRPC metadata."""
+        scheme, _, secret = headers.get("authorization", "").strip().partition(" ")
+        return cls(
+            request_id=_first_usable(headers.get("x-request-id")),
+            secret=secret.strip() if scheme.lower() == "bearer" else None,
+            envelope=Envelope(port=port, call_id=secrets.token_hex(16)),
+        )
 
     @classmethod
-    def take(cls, parameters: dict[str, Any], triton_id: str) -> Self:
-        """Inside Triton. Removes its own from `parameters`."""
-        port, ticket = parameters.pop("gate_port", None), parameters.pop("gate_ticket", "")
-        channel = str(parameters.pop("gate_channel", ""))
+    def from_parameters(cls, parameters: dict[str, Any], triton_id: str) -> Self:
+        """Inside Triton, remove the caller's parameters from a request's, and read them."""
+        try:
+            envelope = decode(str(parameters.pop(ENVELOPE_PARAMETER, "{}")), Envelope)
+        except (ValueError, RecursionError):
+            raise RequestError("parameters", f"{ENVELOPE_PARAMETER!r} is not a setting") from None
         own_id = parameters.pop("request_id", None)
         return cls(
             request_id=_first_usable(own_id, parameters.get("id"), triton_id),
             secret=parameters.pop("api_key", None),
-            port=port if port in _PORTS else "triton",
-            ticket=str(ticket)[:64],
-            channel=channel if _CHANNEL_NAME.fullmatch(channel) else "",
-            tag=str(parameters.pop("gate_tag", "")),
+            envelope=envelope,
         )
 
-    def again(self, request_id: Any) -> Self:
-        """For the next request on the same gRPC stream."""
+    def for_next_request(self, request_id: Any) -> Self:
+        """Return the caller of the next request on the same gRPC stream."""
         return replace(self, request_id=_first_usable(request_id), arrived=time.time())
 
-    def with_own(self, request_id: Any, secret: Any) -> Self:
-        """A request's own parameters go over its headers."""
+    def overridden_by(self, request_id: Any, secret: Any) -> Self:
+        """A request's `request_id` and `api_key` parameters take the place of its headers."""
         offered = secret if isinstance(secret, str) else self.secret
         return replace(self, request_id=_first_usable(request_id, self.request_id), secret=offered)
 
-    def by_channel(self, channel: str, tag: str) -> Self:
-        return replace(self, channel=channel, tag=tag)
-
-    def knows(self, key: str) -> bool:
+    def has_secret(self, key: str) -> bool:
         offered = self.secret.strip() if isinstance(self.secret, str) else ""
         return secrets.compare_digest(
             offered.encode(errors="replace"), key.encode(errors="surrogateescape")
         )
 
-    @property
-    def parameters(self) -> dict[str, str]:
-        given = {"request_id": self.request_id, "gate_port": self.port, "gate_ticket": self.ticket}
-        if self.channel:
-            given |= {"gate_channel": self.channel, "gate_tag": self.tag}
+    def authenticate(self, keys: Keys | None) -> str | None:
+        """Return the name of the caller's key, if keys have names. Raises UnauthorizedError."""
+        if keys is None and (key := environment_key()) and not self.has_secret(key):
+            raise UnauthorizedError()
+        return keys.name_of(self.secret) if keys else None
+
+    def parameters(self, **envelope_fields: Any) -> dict[str, str]:
+        """Return the Triton parameters from which `from_parameters` reads this caller back."""
+        envelope = msgspec.structs.replace(self.envelope, **envelope_fields)
+        given = {"request_id": self.request_id, ENVELOPE_PARAMETER: encode(envelope)}
         return given | ({"api_key": self.secret} if self.secret else {})
 
 
 def environment_key() -> str:
-    """Empty if none is set."""
+    """Return the key in the environment, or an empty string."""
     return os.environ.get(API_KEY_VARIABLE, "").strip()
 
 

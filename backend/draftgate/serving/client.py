@@ -17,45 +17,45 @@ from draftgate.serving.signature import LIST_OUTPUTS, RECEIPT_LISTS, answers_to,
 
 Events = Generator[dict[str, Any], None, None]
 
-_BRIEF_SECONDS = 5
+_REPLY_SECONDS = 5
 
 
 def model_states(url: str, **headers: str) -> list[dict[str, str]]:
-    """Each model's `state`, and the `reason` if it did not load. None are listed before then."""
+    """List each model's `state`, with a `reason` if it failed. The list is empty while they load."""
     with (
         contextlib.suppress(ServerError),
-        _open(url, "repository/index", {}, _BRIEF_SECONDS, **headers) as reply,
+        _open(url, "repository/index", {}, _REPLY_SECONDS, **headers) as reply,
     ):
         return json.loads(reply.read())
     return []
 
 
 def check_health(url: str) -> None:
-    _whole(url, {"health": True}, _BRIEF_SECONDS)
+    _generate(url, {"health": True}, _REPLY_SECONDS)
 
 
 def engine_parameters(url: str) -> dict[str, str]:
-    """The model options and limits that the server was configured with."""
-    with _open(url, "models/speculator/config", None, _BRIEF_SECONDS) as response:
+    """Return the model options and limits that the server was configured with."""
+    with _open(url, "models/speculator/config", None, _REPLY_SECONDS) as response:
         parameters = _event(response.read()).get("parameters", {})
     return {name: entry["string_value"] for name, entry in parameters.items()}
 
 
 def single(url: str, request: Mapping[str, Any]) -> Events:
-    """As `stream`, with one response for each answer. Models that cannot stream take this too."""
+    """Yield one whole response for each answer. This also works with models that cannot stream."""
     if answers_to(request) > 1:  # Triton's plain route carries only one response
-        yield from stream(url, request, in_parts=False)
+        yield from stream(url, request, incremental=False)
         return
     request = {"id": uuid.uuid4().hex, **request, "stream": False}
     try:
-        event = _whole(url, request, None)
+        event = _generate(url, request, None)
     except KeyboardInterrupt:
         stop(url, request["id"], request.get("api_key"))
         raise
     yield event
 
 
-def _whole(url: str, request: Mapping[str, Any], timeout: float | None) -> dict[str, Any]:
+def _generate(url: str, request: Mapping[str, Any], timeout: float | None) -> dict[str, Any]:
     with _open(url, f"models/{model_for(request)}/generate", request, timeout) as response:
         return _event(response.read())
 
@@ -63,30 +63,30 @@ def _whole(url: str, request: Mapping[str, Any], timeout: float | None) -> dict[
 def stop(url: str, request_id: str, api_key: str | None = None) -> None:
     key = {"api_key": api_key} if api_key else {}
     with contextlib.suppress(DraftgateError):
-        _whole(url, {"id": request_id, "stop": True} | key, _BRIEF_SECONDS)
+        _generate(url, {"id": request_id, "stop": True} | key, _REPLY_SECONDS)
 
 
 def with_key(request: Mapping[str, Any]) -> dict[str, Any]:
-    """With the environment's, unless it has its own. Triton's own ports would pass on no header."""
+    """Add the environment's key as a parameter, since Triton's own ports pass on no header."""
     secret = environment_key()
     return ({"api_key": secret} if secret else {}) | dict(request)
 
 
 def _key_header(request: Mapping[str, Any]) -> dict[str, str]:
-    """The gate wants it before it reads a large body."""
+    """The gate reads a large body only if the key has come in a header."""
     secret = str(with_key(request).get("api_key", "")).strip()
     usable = secret and secret.isascii() and secret.isprintable()
     return {"authorization": f"Bearer {secret}"} if usable else {}
 
 
-def stream(url: str, request: Mapping[str, Any], in_parts: bool = True) -> Events:
-    """Yields each response. Leaving early stops the generation, which closing the stream would not."""
-    request = {"id": uuid.uuid4().hex, **request, "stream": in_parts}
+def stream(url: str, request: Mapping[str, Any], incremental: bool = True) -> Events:
+    """Yield each response. Leaving early sends a `stop`, since Triton ignores a closed stream."""
+    request = {"id": uuid.uuid4().hex, **request, "stream": incremental}
     unfinished = answers_to(request)
     with _open(url, f"models/{model_for(request)}/generate_stream", request, None) as response:
         try:
             pending = b""
-            for part in response.iter_bytes():  # its iter_lines would also split at a U+2028
+            for part in response.iter_bytes():  # `iter_lines` would also split at U+2028
                 *lines, pending = (pending + part).split(b"\n")
                 for line in (each for each in lines if each.startswith(b"data:")):
                     event = _event(line.removeprefix(b"data:"))
@@ -100,7 +100,7 @@ def stream(url: str, request: Mapping[str, Any], in_parts: bool = True) -> Event
 
 
 def merged(events: list[dict[str, Any]]) -> dict[str, Any]:
-    """A stream's responses as the one response that it would have been without streaming."""
+    """Merge a stream's responses into the one that would have come without streaming."""
     whole = dict(events[-1])
     whole["text_output"] = "".join(event["text_output"] for event in events)
     whole["num_output_tokens"] = sum(event["num_output_tokens"] for event in events)
@@ -150,7 +150,7 @@ def _open(
             failure = "lost the connection to"
             if response.is_error:
                 if b'"error"' in response.read():
-                    _event(response.content.removeprefix(b"data:"))  # which raises it
+                    _event(response.content.removeprefix(b"data:"))  # this raises the error
                 raise ServerError(
                     f"{url} answered {response.status_code}: {quoted(response.text, 200)}"
                 )
@@ -160,13 +160,13 @@ def _open(
 
 
 def http_client(url: str) -> httpx.Client:
-    """One that uses the environment's proxy, unless the URL is on this machine."""
+    """Return a client that uses the environment's proxy, unless the URL is on this machine."""
     return _client(direct=_is_local(httpx.URL(url).host))
 
 
 @cache
 def _client(direct: bool) -> httpx.Client:
-    """Kept, because making one loads the certificates. An idle connection would hold up a drain."""
+    """Creating a client is slow, so it is cached. It keeps no idle connection to hold up a drain."""
     limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
     verify = ssl.create_default_context()
     return httpx.Client(trust_env=not direct, verify=verify, limits=limits, follow_redirects=True)

@@ -1,4 +1,4 @@
-"""A flat request to tritonclient's arguments, and its results back to plain values."""
+"""Converts a flat request to tritonclient's arguments, and its results back to plain values."""
 
 import json
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ from draftgate.serving import quick_json
 from draftgate.serving.signature import (
     INPUTS,
     LIST_OUTPUTS,
-    Spec,
+    TensorSpec,
     model_for,
     require_neutral,
     typed,
@@ -31,12 +31,12 @@ def infer_arguments(request: Mapping[str, Any], request_id: str) -> dict[str, An
     }
 
 
-def wire_type(spec: Spec) -> str:
+def wire_type(spec: TensorSpec) -> str:
     return spec.datatype.replace("STRING", "BYTES")
 
 
 def read_result(result: Any) -> dict[str, Any]:
-    """Each of our text outputs is one string, after four bytes of its length."""
+    """Decode a result's outputs. A text output is one string, after four bytes of its length."""
     response, event = result.get_response(), dict[str, Any]()
     for output, content in zip(response.outputs, response.raw_output_contents, strict=True):
         if output.datatype == "BYTES":
@@ -52,14 +52,14 @@ def read_result(result: Any) -> dict[str, Any]:
 def _input(name: str, value: Any) -> Any:
     datatype = wire_type(INPUTS[name])
     items = [item.encode() if isinstance(item, str) else item for item in typed(name, value)]
-    if len(INPUTS[name].dims) > 1:  # a table, which no feature of ours takes
+    if len(INPUTS[name].dims) > 1:  # only unsupported features take a 2-D input
         require_neutral(name, [value], ())
     array = np.array([items], triton_to_np_dtype(datatype))
     return InferInput(name, array.shape, datatype).set_data_from_numpy(array)
 
 
 def _parameter(name: str, value: Any) -> tuple[str, Any]:
-    """Numbers go as text, which has no limit to overflow, and lists as JSON."""
+    """Send a number as text, which cannot overflow, and a list as JSON."""
     if (
         not name.isidentifier()
         or name.startswith(("triton_", "sequence_", "binary_"))

@@ -1,4 +1,4 @@
-"""Starts a real Triton on a fresh model repository, and leaves nothing behind."""
+"""Starts Triton on a fresh model repository, and removes its processes and files afterwards."""
 
 import contextlib
 import os
@@ -18,7 +18,7 @@ from typing import NoReturn, Self
 from pydantic import Field
 
 from draftgate.base import progress
-from draftgate.base.errors import SetupError
+from draftgate.base.errors import SetupError, load_error_from_triton
 from draftgate.base.options import Deployment, Limits, ModelOptions
 from draftgate.base.schema import Schema
 from draftgate.base.seed_salt import SEED_SALT_VARIABLE, server_seed_salt
@@ -26,13 +26,12 @@ from draftgate.serving.binary import triton_command
 from draftgate.serving.client import model_states
 from draftgate.serving.repository import write_repository
 
-# Triton's names for its groups of routes, but for those that generate and the health routes.
+# Triton's names for its groups of routes. The inference and health routes are never closed.
 ADMIN_ROUTES = ("logging", "trace", "shared-memory")
 DETAIL_ROUTES = ("metadata", "model-config", "model-repository", "statistics")
 _ADMIN_HEADER = "admin-key"
-_OUR_FAILURE = "Internal: SetupError: "
 _CRASH_SECONDS = 2
-# After a drain nothing is left to lose, and Triton would wait for requests that were once cancelled.
+# Triton's exit timeout. It is short, because Triton would wait for requests that were cancelled.
 _UNLOAD_SECONDS = 1
 _EXIT_SECONDS = 10
 # Runs a command so that even SIGKILL on the launcher stops it. A `preexec_fn` would fork this process,
@@ -54,10 +53,9 @@ class Address(Schema):
         return cls.parse({"http_port": http, "grpc_port": grpc, "metrics_port": metrics})
 
     def authority(self, port: int) -> str:
-        """How this machine reaches one of the ports."""
-        return (
-            f"{_bracketed({'0.0.0.0': '127.0.0.1', '::': '::1'}.get(self.host, self.host))}:{port}"
-        )
+        """Return the HOST:PORT at which this machine reaches one of the ports."""
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
+        return f"{_bracketed(host)}:{port}"
 
     def binding(self, port: int) -> str:
         return f"{_bracketed(self.host)}:{port}"
@@ -70,16 +68,16 @@ class Address(Schema):
         return listen(self.host, getattr(self, f"{name}_port"), f"--{name}-port")
 
     def check_free(self) -> "Address":
-        """Triton would find out only after loading the models. Returns three other free ports."""
+        """Check the ports before the models load, and return three other ports that are free."""
         with self.listen("http"), self.listen("grpc"), self.listen("metrics"):
             return self.on_free_ports()
 
 
 def _reserved_port() -> int:
-    """One that a server can take by its number, and that nothing gets by chance for a minute.
+    """Return a port that a server can bind, and that the kernel gives to no one else for a minute.
 
-    A port that is merely closed can be given away while the models load. One whose listener closed
-    a connection first stays in TIME_WAIT, where only SO_REUSEADDR binds it, as servers do.
+    A port that is merely closed can be given away while the models load. If its listener closes a
+    connection first, the port stays in TIME_WAIT, where only a socket with SO_REUSEADDR can bind it.
     """
     with (
         socket.create_server(("127.0.0.1", 0)) as listener,
@@ -101,7 +99,7 @@ def listen(host: str, port: int, flag: str) -> socket.socket:
         raise SetupError(
             f"cannot listen on {host} port {port} ({flag}): {error.strerror}"
         ) from None
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # its connections inherit this
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit this
     return listener
 
 
@@ -115,7 +113,7 @@ def _with_log(ending: str, log: Iterable[str]) -> str:
     return "\n".join([f"{ending}. Its log ends:", *log])
 
 
-class Server:
+class TritonProcess:
     """A running `tritonserver`, and the reader of its log."""
 
     def __init__(
@@ -139,26 +137,26 @@ class Server:
                 self.stop()
                 raise SetupError(_with_log(f"Triton did not start (status {status})", self._tail))
             time.sleep(0.2)
-        for model in sorted(states, key=lambda each: each["name"] == "ensemble"):  # it only echoes
+        # The ensemble comes last, because its reason only repeats that of one of its steps.
+        for model in sorted(states, key=lambda each: each["name"] == "ensemble"):
             if model.get("state") != "READY":
-                reason = model.get("reason", f"{model['name']} did not load")
-                raise SetupError(reason.partition("\n\nAt:")[0].removeprefix(_OUR_FAILURE))
-        # Held until now, since Triton's tracebacks would bury the reason for a failure.
+                raise load_error_from_triton(model.get("reason", f"{model['name']} did not load"))
+        # The log was held back until now, since its tracebacks would bury the reason for a failure.
         for line in () if self._echoing else self._tail.copy():
             self._echo(line)
         self._echoing = True
         self._stubs = StubWatch(self.process.pid)
 
     def supervise(self, meanwhile: Callable[[], None] = lambda: None) -> NoReturn:
-        """Calls `meanwhile` now and then, and raises when Triton or one of its Python processes ends.
+        """Call `meanwhile` five times a second, and raise when Triton or a Python stub ends.
 
-        After the latter, Triton either crashes or leaves that model's clients waiting for ever.
+        After a stub ends, Triton either crashes or leaves that model's clients waiting for ever.
         """
         while self._stubs.all_alive() and self.process.poll() is None:
             meanwhile()
             time.sleep(0.2)
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self.process.wait(_CRASH_SECONDS)  # for its own status, if it is on its way out
+            self.process.wait(_CRASH_SECONDS)  # if Triton is exiting too, get its exit status
         status = self.process.poll()
         cause = self._stubs.cause(status, self._tail.copy())
         self.process.kill()
@@ -172,9 +170,9 @@ class Server:
             self.process.terminate()
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self.process.wait(_EXIT_SECONDS)
-        finally:  # a second Ctrl-C lands here, and ends the wait
+        finally:  # a second Ctrl-C ends the wait
             with contextlib.suppress(ProcessLookupError):
-                os.killpg(self.process.pid, signal.SIGKILL)  # the Python stubs too
+                os.killpg(self.process.pid, signal.SIGKILL)  # this kills the Python stubs too
             self.process.wait()
             self._reader.join(_EXIT_SECONDS)
 
@@ -196,8 +194,8 @@ def running_server(
     flags: Sequence[str] = (),
     deployment: Deployment | None = None,
     closed_routes: Sequence[str] = (),
-) -> Iterator[Server]:
-    """Yields once the models answer. `echo` is given each line of Triton's log."""
+) -> Iterator[TritonProcess]:
+    """Yield once the models are ready. `echo` is given each line of Triton's log."""
     address.check_free()
     with tempfile.TemporaryDirectory(prefix="draftgate-") as scratch:
         repository = Path(scratch, "models")
@@ -205,7 +203,7 @@ def running_server(
         command, environment = triton_command(Path(scratch))
         region = f"draftgate_{os.getpid()}_{address.http_port}_"
         command += [f"--model-repository={repository}", *_flags(address, region), *flags]
-        admin = {_ADMIN_HEADER: secrets.token_hex(16)}  # which no client is told
+        admin = {_ADMIN_HEADER: secrets.token_hex(16)}  # no client is told this secret
         if closed_routes:
             rule = f"{','.join(closed_routes)}:{_ADMIN_HEADER}={admin[_ADMIN_HEADER]}"
             command += [f"--http-restricted-api={rule}", f"--grpc-restricted-protocol={rule}"]
@@ -220,13 +218,13 @@ def running_server(
             errors="replace",
             start_new_session=True,
         )
-        server = Server(process, report, echo, "--log-info=true" in flags)
+        server = TritonProcess(process, report, echo, verbose="--log-info=true" in flags)
         try:
             server.wait_until_ready(address.url, **admin)
             yield server
         finally:
             server.stop()
-            for leftover in Path("/dev/shm").glob(f"{region}*"):  # only a killed stub leaves any
+            for leftover in Path("/dev/shm").glob(f"{region}*"):  # left by a stub that was killed
                 leftover.unlink(missing_ok=True)
 
 
@@ -243,7 +241,7 @@ def _flags(address: Address, region: str) -> list[str]:
         "--exit-on-error=false",  # so that we can ask why a model did not load
         "--disable-auto-complete-config",
         f"--backend-config=python,shm-region-prefix-name={region}",
-        "--pinned-memory-pool-byte-size=0",  # no tensor of ours is on a GPU
+        "--pinned-memory-pool-byte-size=0",  # none of our Triton tensors is on a GPU
         "--log-info=false",
         f"--exit-timeout-secs={_UNLOAD_SECONDS}",
     ]

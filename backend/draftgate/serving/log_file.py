@@ -1,4 +1,4 @@
-"""The request log's file. Several processes append to it, and it holds only whole lines."""
+"""The request log's file. Several processes append to it, and each writes only whole lines."""
 
 import fcntl
 import json
@@ -16,19 +16,19 @@ from draftgate.base.dialogues import REQUEST_LOG_FORMAT
 from draftgate.base.errors import SetupError
 from draftgate.serving.caller import Caller
 
-_MOST_WAITING = 4096
+_MAX_UNWRITTEN = 4096
 
 _log = logging.getLogger(__name__)
 
 
 def opening_fields(caller: Caller, key: str | None) -> dict[str, Any]:
-    """What every line begins with."""
+    """Return the fields with which every line begins."""
     return {
         "format": REQUEST_LOG_FORMAT,
         "version": 1,
         "time": datetime.fromtimestamp(caller.arrived, UTC).isoformat(timespec="milliseconds"),
         "request_id": caller.request_id,
-        "port": caller.port,
+        "port": caller.envelope.port,
         "key": key,
     }
 
@@ -36,10 +36,10 @@ def opening_fields(caller: Caller, key: str | None) -> dict[str, Any]:
 class LogFile:
     """Writes on a thread of its own, so that a slow disk holds up no answer."""
 
-    def __init__(self, path: Path, on_loss: Callable[[], None] = lambda: None) -> None:
-        """`on_loss` is called for each line that could not be written."""
+    def __init__(self, path: Path | None, on_loss: Callable[[], None] = lambda: None) -> None:
+        """With no path nothing is written. `on_loss` is called for each line that is lost."""
         self._path, self._on_loss, self._failing = path, on_loss, False
-        self._lines: deque[dict[str, Any]] = deque()  # each stays until it is written
+        self._lines: deque[dict[str, Any]] = deque()  # a line stays here until it is written
         self._writer = ThreadPoolExecutor(1, "draftgate-log")
 
     @property
@@ -47,18 +47,18 @@ class LogFile:
         return len(self._lines)
 
     def write(self, line: dict[str, Any]) -> None:
-        if self.unwritten < _MOST_WAITING:
-            self._lines.append(line)
-            self._writer.submit(self._write_oldest)
-        else:
+        if self.unwritten >= _MAX_UNWRITTEN:
             self._lose("the disk is not keeping up")
+        elif self._path:
+            self._lines.append(line)
+            self._writer.submit(self._write_oldest, self._path)
 
     def close(self) -> None:
         self._writer.shutdown()
 
-    def _write_oldest(self) -> None:
+    def _write_oldest(self, path: Path) -> None:
         try:
-            _append(self._path, json.dumps(self._lines[0]).encode() + b"\n")
+            _append(path, json.dumps(self._lines[0]).encode() + b"\n")
             self._failing = False
         except OSError as error:
             self._lose(str(error))
@@ -81,18 +81,18 @@ def check_writable(path: Path | None) -> None:
 
 
 def _append(path: Path, line: bytes) -> None:
-    """The file is opened each time, so that it can be rotated. It may also be a pipe."""
+    """Open the file for each line, so that the operator can rotate it. The path may be a pipe."""
     with open(path, "ab", 0, opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
         fcntl.flock(file, fcntl.LOCK_EX)
         size = os.fstat(file.fileno()).st_size
-        if size and line and _ends_mid_line(path, size):  # as a crash leaves it
+        if size and line and _ends_mid_line(path, size):  # a crash tore the last line
             line = b"\n" + line
         try:
             while line:
                 line = line[file.write(line) :]
         except OSError:
             with suppress(OSError):
-                file.truncate(size)  # a full disk takes the start of a line
+                file.truncate(size)  # a full disk may have taken half of the line
             raise
 
 

@@ -16,7 +16,7 @@ from draftgate.engine.update import Update
 
 _SECONDS = [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300]
 _UNLIKELY = -math.log(0.01)
-_MOST_SURPRISE = 100  # for a token whose probability rounds to 0
+_MAX_SURPRISE = 100  # in nats; the value for a token whose probability rounds to 0
 _REASONS: dict[Any, str] = {
     OverloadedError: "overloaded",
     UnauthorizedError: "unauthorized",
@@ -61,51 +61,51 @@ _log = logging.getLogger(__name__)
 
 
 class Metrics:
-    """Noting is cheap. `flush` is not, since each write is a call into Triton."""
+    """Recording a value only queues it. `flush` writes the queue, with a call into Triton for each."""
 
     def __init__(self, instance: str, engine: Engine | None = None) -> None:
         self._instance, self._engine = instance, engine
-        self._notes: deque[tuple[str, float, dict[str, str]]] = deque()
-        self._shown: dict[str, float] = {}
+        self._pending: deque[tuple[str, float, dict[str, str]]] = deque()
+        self._gauge_values: dict[str, float] = {}
         self._families: dict[str, Any] = {}
         self._metrics: dict[tuple[str, ...], Any] = {}
         self._enabled = True
         self._flushing = threading.Lock()
-        # From 0, or `rate` would miss each one's first event.
+        # Each series starts at 0, or Prometheus's `rate` would miss its first event.
         for reason in _REASONS.values():
-            self._note("refusals_total", 0, reason=reason)
-        self._note("request_log_lost_total", 0)
+            self._record("refusals_total", 0, reason=reason)
+        self._record("request_log_lost_total", 0)
         if engine:
             for name in ("failures_total", "rounds_total", "reload_failed"):
-                self._note(name, 0)
+                self._record(name, 0)
             for drafter in engine.drafters:
-                self._note("drafted_by_total", 0, drafter=drafter)
+                self._record("drafted_by_total", 0, drafter=drafter)
             for path in get_args(FastPath):
-                self._note("fallback", int(path in engine.pair.fallbacks), path=path)
+                self._record("fallback", int(path in engine.pair.fallbacks), path=path)
 
     def reloaded(self, succeeded: bool) -> None:
-        self._note("reload_failed", int(not succeeded))
+        self._record("reload_failed", int(not succeeded))
 
     def lost_log_line(self) -> None:
-        self._note("request_log_lost_total", 1)
+        self._record("request_log_lost_total", 1)
         self.flush()
 
     def refused(self, error: Exception) -> None:
         reason = next(name for kind, name in _REASONS.items() if isinstance(error, kind))
-        self._note("refusals_total", 1, reason=reason)
+        self._record("refusals_total", 1, reason=reason)
 
     def ended(self, update: Update) -> None:
         summary = update.summary
-        if isinstance(update.error, RequestError):  # its grammar is at fault
+        if isinstance(update.error, RequestError):  # the request's own grammar failed
             self.refused(update.error)
             return
         if summary is None:
-            self._note("failures_total", 1)
+            self._record("failures_total", 1)
             return
         receipt, verifier = summary.receipt, summary.receipt["verifier"]
-        self._note("requests_total", 1, verifier=verifier, finish_reason=summary.finish_reason)
-        self._note("preemptions_total", receipt["preemptions"])
-        self._note("prompt_tokens_total", update.prompt_tokens)
+        self._record("requests_total", 1, verifier=verifier, finish_reason=summary.finish_reason)
+        self._record("preemptions_total", receipt["preemptions"])
+        self._record("prompt_tokens_total", update.prompt_tokens)
         tokens = {
             "output": summary.generated,
             "drafted": summary.drafted,
@@ -113,56 +113,55 @@ class Metrics:
             "relaxed": receipt["relaxed_tokens"],
         }
         for kind, count in tokens.items():
-            self._note(f"{kind}_tokens_total", count, verifier=verifier)
-        surprises = [min(max(0, -each), _MOST_SURPRISE) for each in summary.relaxed_log_probs]
+            self._record(f"{kind}_tokens_total", count, verifier=verifier)
+        surprises = [min(max(0, -each), _MAX_SURPRISE) for each in summary.relaxed_log_probs]
         unlikely = sum(each > _UNLIKELY for each in surprises)
-        self._note("relaxed_surprise_total", sum(surprises), verifier=verifier)
-        self._note("relaxed_unlikely_total", unlikely, verifier=verifier)
-        self._note("rounds_total", receipt["rounds"])
+        self._record("relaxed_surprise_total", sum(surprises), verifier=verifier)
+        self._record("relaxed_unlikely_total", unlikely, verifier=verifier)
+        self._record("rounds_total", receipt["rounds"])
         for drafter, counts in receipt["by_position"].items():
-            self._note("drafted_by_total", receipt["drafted_by"][drafter], drafter=drafter)
+            self._record("drafted_by_total", receipt["drafted_by"][drafter], drafter=drafter)
             for kind, by_position in counts.items():
                 for position, count in enumerate(by_position, 1):
-                    self._note(f"{kind}_at_total", count, drafter=drafter, position=str(position))
+                    self._record(f"{kind}_at_total", count, drafter=drafter, position=str(position))
 
-        def between(name: str, first: str, second: str, steps: int = 1) -> None:
-            began, ended = (summary.times.get(f"{each}_time_ns") for each in (first, second))
-            if began is not None and ended is not None and steps > 0:
-                self._note(name, (ended - began) / 1e9 / steps)
-
-        between("queue_seconds", "arrival", "first_scheduled")
-        between("first_token_seconds", "arrival", "first_token")
-        between("per_token_seconds", "first_token", "last_token", summary.generated - 1)
+        for name, first, second, steps in (
+            ("queue_seconds", "arrival", "first_scheduled", 1),
+            ("first_token_seconds", "arrival", "first_token", 1),
+            ("per_token_seconds", "first_token", "last_token", summary.generated - 1),
+        ):
+            if (seconds := summary.seconds_between(first, second)) is not None and steps > 0:
+                self._record(name, seconds / steps)
 
     def flush(self) -> None:
         with self._flushing:
-            self._flush()
-
-    def _flush(self) -> None:
-        if self._engine:
-            while self._engine.batch_sizes:
-                self._note("batch_size", self._engine.batch_sizes.popleft())
-            for name, value in self._engine.occupancy._asdict().items():
-                if self._shown.get(name) != value:
-                    self._note(name, value)
-                    self._shown[name] = value
-        for name, value, labels in self._take_notes():
-            try:
-                if self._enabled:
-                    self._write(name, value, labels)
-            except pb.TritonModelException as error:  # as under --allow-metrics=false
-                _log.warning("serving without metrics: %s", error)
-                self._enabled = False
+            if self._engine:
+                self._sample(self._engine)
+            for name, value, labels in self._take_pending():
+                try:
+                    if self._enabled:
+                        self._write(name, value, labels)
+                except pb.TritonModelException as error:  # as under --allow-metrics=false
+                    _log.warning("serving without metrics: %s", error)
+                    self._enabled = False
 
     def close(self) -> None:
-        self._metrics.clear()  # Triton wants them gone before their families
+        self._metrics.clear()  # Triton requires that metrics are freed before their families
         self._families.clear()
 
-    def _take_notes(self) -> Iterator[tuple[str, float, dict[str, str]]]:
-        """With each counter's increments as one."""
+    def _sample(self, engine: Engine) -> None:
+        while engine.batch_sizes:
+            self._record("batch_size", engine.batch_sizes.popleft())
+        for name, value in engine.occupancy._asdict().items():
+            if self._gauge_values.get(name) != value:
+                self._record(name, value)
+                self._gauge_values[name] = value
+
+    def _take_pending(self) -> Iterator[tuple[str, float, dict[str, str]]]:
+        """Empty the queue, adding up each counter's increments into one."""
         sums: dict[tuple[str, tuple[tuple[str, str], ...]], float] = defaultdict(float)
-        while self._notes:
-            name, value, labels = self._notes.popleft()
+        while self._pending:
+            name, value, labels = self._pending.popleft()
             if name in _COUNTERS:
                 sums[name, tuple(labels.items())] += value
             else:
@@ -171,8 +170,8 @@ class Metrics:
             if total or (name, *dict(pairs).values()) not in self._metrics:
                 yield name, total, dict(pairs)
 
-    def _note(self, name: str, value: float, **labels: str) -> None:
-        self._notes.append((name, value, labels))
+    def _record(self, name: str, value: float, **labels: str) -> None:
+        self._pending.append((name, value, labels))
 
     def _write(self, name: str, value: float, labels: dict[str, str]) -> None:
         options: dict[str, Any] = {}

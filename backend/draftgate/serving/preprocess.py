@@ -1,6 +1,6 @@
-"""The `preprocess` model: text or messages to `input_ids`.
+"""The `preprocess` model, which turns text or messages into `input_ids`.
 
-A short prompt is answered at once. A long one waits for a thread that only long ones use.
+A short prompt is tokenized at once. A long prompt waits for a thread that only long prompts use.
 """
 
 import json
@@ -16,26 +16,28 @@ from draftgate.admission.policy_and_keys import PolicyAndKeys
 from draftgate.assembly.pairing import choose_target
 from draftgate.base.errors import OverloadedError, RequestError
 from draftgate.model.stored import open_checkpoint
-from draftgate.serving import access, wire
-from draftgate.serving.control import Apply, Controlled
-from draftgate.serving.fair_lane import FairLane
+from draftgate.serving import wire
+from draftgate.serving.control import ControlServer
+from draftgate.serving.fair_queue import FairQueue
+from draftgate.serving.log_file import LogFile
+from draftgate.serving.messages import FinishReload, StageReload
 from draftgate.serving.metrics import Metrics
 from draftgate.serving.repository import read_parameters
-from draftgate.serving.request_log import Entry, RequestLog
+from draftgate.serving.request_log import Entry
 from draftgate.serving.signature import PROMPT_INPUTS
 from draftgate.text.dialects import UNKNOWN, dialect_of, template_source
 from draftgate.text.guides import GuidedDecodingParams
 from draftgate.text.prompts import PromptEncoder
 
 _SHORT_CHARACTERS = 8192
-_SHORT_OBJECTS = 256  # a template writes a line or more for each, however short its JSON is
-_MOST_LONG_PROMPTS = 256  # of one key
-_NO_PROMPT = [0]  # for a stop or a probe, since the next step runs only when it gets ids
+_SHORT_OBJECTS = 256  # a chat template writes a line or more for each JSON object, however short
+_MAX_LONG_PROMPTS = 256  # that one key may have waiting
+_NO_PROMPT = [0]  # sent for a stop or a probe, since `speculator` runs only when it gets ids
 
 
 class Preprocess:
     def initialize(self, args: dict[str, str]) -> None:
-        os.environ["TOKENIZERS_PARALLELISM"] = "false"  # the cores are the engine's
+        os.environ["TOKENIZERS_PARALLELISM"] = "false"  # leave the cores to the engine
         options, self._limits = read_parameters(args["model_config"])
         target = open_checkpoint(choose_target(options))
         self._encoder = PromptEncoder(
@@ -44,17 +46,18 @@ class Preprocess:
             options.dialect,
             options.max_model_len or target.dims.context,
         )
-        self._rulebook = PolicyAndKeys.of(self._limits)
+        self._policy_and_keys = PolicyAndKeys.of(self._limits)
         self._metrics = Metrics(args["model_instance_name"])
         self._metrics.flush()
-        self._log = RequestLog(self._limits.request_log, self._metrics.lost_log_line)
-        self._lane = FairLane("draftgate-long-prompts")
+        self._log = LogFile(self._limits.request_log, self._metrics.lost_log_line)
+        self._queue = FairQueue("draftgate-long-prompts")
         # Release 0.1.0 wrote no such parameter, and its ensemble does not show `speculator` the tools.
         self._hides_tools = "dialect" not in json.loads(args["model_config"])["parameters"]
         self._knows_calls = (
             dialect_of(template_source(target.tokenizer), options.dialect) is not UNKNOWN
         )
-        self._controlled = Controlled(self._reread)
+        self._staged: PolicyAndKeys | None = None
+        self._control = ControlServer({StageReload: self._stage, FinishReload: self._finish})
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
@@ -65,45 +68,45 @@ class Preprocess:
                 self._refuse(responder, entry, error)
 
     def finalize(self) -> None:
-        self._controlled.close()
-        self._lane.close()
+        self._control.close()
+        self._queue.close()
         self._log.close()
         self._metrics.close()
 
     def _accept(self, request: Any, responder: Any, entry: Entry) -> None:
         entry.caller, parameters = wire.read_parameters(request)
-        inputs, policy_and_keys = wire.read_inputs(request), self._rulebook
+        inputs, policy_and_keys = wire.read_inputs(request), self._policy_and_keys
         if inputs.get("health"):
             _send(responder, _NO_PROMPT)
             return
-        entry.key = access.key_of(entry.caller, policy_and_keys)
+        entry.key = entry.caller.authenticate(policy_and_keys.keys)
         request_id = str(parameters.get("id", request.request_id()))
-        policy, waiting = policy_and_keys.policy_of(entry.key), self._lane.ids_of(entry.key)
+        policy, waiting = policy_and_keys.policy_of(entry.key), self._queue.ids_of(entry.key)
         if inputs.get("stop"):
-            # It must not overtake the request that it stops.
+            # A stop must not overtake the request that it stops.
             job, is_long = partial(list[int], _NO_PROMPT), request_id in waiting
         else:
             prompt = {name: inputs.get(name) for name in PROMPT_INPUTS}
             if self._hides_tools and prompt["tools"] not in (None, "", "[]"):
                 self._refuse_if_tools_matter(str(prompt["tools"]), parameters)
-            usual = policy.template_variables(parameters.get("preset"))
-            job = partial(self._encoder.encode, **prompt, usual_variables=usual)
-            is_long, most = _is_long(prompt), policy.max_requests
-            if is_long and most and len(waiting) >= most:
-                raise OverloadedError(f"{most} requests are allowed at once; retry later")
+            defaults = policy.template_variables(parameters.get("preset"))
+            job = partial(self._encoder.encode, **prompt, usual_variables=defaults)
+            is_long, limit = _is_long(prompt), policy.max_requests
+            if is_long and limit and len(waiting) >= limit:
+                raise OverloadedError(f"{limit} requests are allowed at once; retry later")
         if not is_long:
             _send(responder, job())
-        elif len(waiting) >= _MOST_LONG_PROMPTS:
-            raise OverloadedError(f"{_MOST_LONG_PROMPTS} long prompts are waiting; retry later")
+        elif len(waiting) >= _MAX_LONG_PROMPTS:
+            raise OverloadedError(f"{_MAX_LONG_PROMPTS} long prompts are waiting; retry later")
         else:
-            self._lane.submit(entry.key, request_id, partial(self._run, job, responder, entry))
+            self._queue.submit(entry.key, request_id, partial(self._run, job, responder, entry))
 
     def _refuse_if_tools_matter(self, tools: str, parameters: dict[str, Any]) -> None:
-        """Tools that only the chat template reads are fine. The rest would be ignored in silence."""
+        """Refuse tools that `speculator` would have to enforce or parse, since it cannot see them."""
         choice, parallel = parameters.get("tool_choice"), parameters.get("parallel_tool_calls")
         guide = GuidedDecodingParams(None, "", tools, choice or "auto", parallel in (None, True))
-        needs_telling = parameters.get("return_events") or not self._knows_calls
-        if guide.may_constrain or (needs_telling and not parameters.get("has_tools")):
+        needs_parser = parameters.get("return_events") or not self._knows_calls
+        if guide.may_constrain or (needs_parser and not parameters.get("has_tools")):
             raise RequestError(
                 "tools",
                 "cannot be enforced, because an older draftgate wrote this server's model "
@@ -120,12 +123,17 @@ class Preprocess:
         self._metrics.refused(error)
         self._metrics.flush()
         entry.fail(error)
-        self._log.write(entry)
+        self._log.write(entry.line())
         responder.send(wire.error_response(error), wire.FINAL)
 
-    def _reread(self) -> tuple[str | None, Apply]:
-        policy_and_keys = PolicyAndKeys.of(self._limits)
-        return policy_and_keys.policy.name, partial(setattr, self, "_rulebook", policy_and_keys)
+    def _stage(self, _: StageReload) -> str | None:
+        self._staged = PolicyAndKeys.of(self._limits)
+        return self._staged.policy.name
+
+    def _finish(self, message: FinishReload) -> None:
+        if message.apply and self._staged:
+            self._policy_and_keys = self._staged
+        self._staged = None
 
 
 def _is_long(prompt: dict[str, str | None]) -> bool:

@@ -1,7 +1,7 @@
-"""JSON for replies and receipts, which can be large and are written on threads that others wait for.
+"""Fast JSON for replies and receipts, which can be large and are written while others wait.
 
-A receipt repeats some of a client's text. That may hold a lone surrogate, which msgspec refuses and the
-standard library escapes.
+A receipt repeats some of a client's text. That text may hold a lone surrogate, which msgspec refuses
+and the standard library escapes.
 """
 
 import json

@@ -8,10 +8,18 @@ from typing import Any
 from draftgate.base.errors import SetupError
 from draftgate.base.files import write_files
 from draftgate.base.options import Deployment, Limits, ModelOptions, split_options
-from draftgate.serving.signature import GENERATION_INPUTS, INPUT_IDS, OUTPUTS, PROMPT_INPUTS, Spec
+from draftgate.serving.signature import (
+    GENERATION_INPUTS,
+    INPUT_IDS,
+    OUTPUTS,
+    PROMPT_INPUTS,
+    TensorSpec,
+)
+
+Tensors = dict[str, TensorSpec]
 
 _BANNER = "# Written by `draftgate repository`.\n"
-# Triton would refuse a larger client batch obscurely. This lets us refuse it by name.
+# We take one row in a request. Triton passes on up to this many, so that we can refuse them clearly.
 _MAX_CLIENT_ROWS = 1024
 _PREPROCESS_OPTIONS = (
     *("target", "revision", "engines", "device", "dialect", "max_model_len"),
@@ -20,7 +28,7 @@ _PREPROCESS_OPTIONS = (
 
 
 def render(options: ModelOptions, limits: Limits, deployment: Deployment) -> dict[str, str]:
-    """Each file's text, by its path in the repository."""
+    """Return each file's text, by its path in the repository."""
     values = options.model_dump(mode="json") | limits.model_dump(mode="json")
     client_inputs = PROMPT_INPUTS | GENERATION_INPUTS
     texts = PROMPT_INPUTS if limits.log_text else {"tools": PROMPT_INPUTS["tools"]}
@@ -62,7 +70,7 @@ def write_repository(
 
 
 def read_parameters(model_config: str) -> tuple[ModelOptions, Limits]:
-    """model_config: the JSON that Triton hands to `initialize`. An empty value is the default."""
+    """Read the JSON config that Triton hands to `initialize`. An empty value means the default."""
     parameters = json.loads(model_config).get("parameters", {})
     values = {
         key: entry["string_value"] for key, entry in parameters.items() if entry["string_value"]
@@ -78,8 +86,8 @@ def _model_py(module: str, name: str) -> str:
     )
 
 
-def _config(name: str, kind: str, inputs: dict[str, Spec], outputs: dict[str, Spec]) -> str:
-    def tensor(key: str, spec: Spec) -> str:
+def _config(name: str, kind: str, inputs: Tensors, outputs: Tensors) -> str:
+    def tensor(key: str, spec: TensorSpec) -> str:
         return f'name: "{key}" data_type: TYPE_{spec.datatype} dims: {list(spec.dims)}'
 
     lines = [f'name: "{name}"', kind, f"max_batch_size: {_MAX_CLIENT_ROWS}"]
@@ -89,11 +97,7 @@ def _config(name: str, kind: str, inputs: dict[str, Spec], outputs: dict[str, Sp
 
 
 def _python_config(
-    name: str,
-    inputs: dict[str, Spec],
-    outputs: dict[str, Spec],
-    parameters: dict[str, Any],
-    instances: int = 1,
+    name: str, inputs: Tensors, outputs: Tensors, parameters: dict[str, Any], instances: int = 1
 ) -> str:
     # KIND_CPU only says where Triton keeps the tensors. The engine chooses its own device.
     lines = [f"instance_group {{ count: {instances} kind: KIND_CPU }}"] + [
@@ -111,7 +115,7 @@ def _escaped(value: Any) -> str:
     )
 
 
-def _step(model: str, inputs: dict[str, Spec], outputs: dict[str, Spec]) -> str:
+def _step(model: str, inputs: Tensors, outputs: Tensors) -> str:
     lines = [f'model_name: "{model}"', "model_version: -1"]
     for side, names in (("input", inputs), ("output", outputs)):
         lines += [f'{side}_map {{ key: "{name}" value: "{name}" }}' for name in names]

@@ -1,21 +1,19 @@
-"""The request log: a JSON line for each request, when it ends."""
+"""Builds the request log's line for one request."""
 
 import time
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from draftgate.admission.settings import Settings
 from draftgate.base.errors import DraftgateError, RequestError
 from draftgate.engine.update import Update
 from draftgate.serving.caller import Caller
-from draftgate.serving.log_file import LogFile, opening_fields
+from draftgate.serving.log_file import opening_fields
 from draftgate.serving.signature import INPUTS
 from draftgate.verify.rules import RULES
 
-# Any other name in a refusal is a client's own text.
+# A refusal's field is logged only if it is one of these. Any other name is a client's own text.
 _OUR_FIELDS = {
     *("api_key", "body", "model", "parameters", "preset", "prompt", "route", "verifier"),
     *INPUTS,
@@ -26,19 +24,19 @@ _OUR_FIELDS = {
 
 @dataclass(eq=False)
 class Entry:
-    """One request's line, while it is being filled in."""
+    """One request's line, which is filled in as the request runs."""
 
-    caller: Caller = field(default_factory=lambda: Caller.take({}, ""))
+    caller: Caller = field(default_factory=lambda: Caller.from_parameters({}, ""))
     key: str | None = None
-    settings: dict[str, Any] | None = None  # once it is admitted
-    prompt: dict[str, str] | None = None  # its text inputs, if the operator wants text
+    settings: dict[str, Any] | None = None  # set once the request is admitted
+    prompt: dict[str, str] | None = None  # the text inputs, set only under --log-text
     _began: float = field(default_factory=time.monotonic)
     _answer: list[str] = field(default_factory=list)
     _counts: Counter[str] = field(default_factory=Counter)
     _ending: dict[str, Any] = field(default_factory=dict)
     _waits: dict[str, float] = field(default_factory=dict)
 
-    def take(self, update: Update) -> None:
+    def record(self, update: Update) -> None:
         if self.prompt is not None and update.index == 0:
             self._answer.append(update.text)
         self._counts["prompt_tokens"] = update.prompt_tokens or self._counts["prompt_tokens"]
@@ -46,7 +44,7 @@ class Entry:
         if update.error:
             self.fail(update.error)
         elif summary := update.summary:
-            receipt, times = summary.receipt, summary.times
+            receipt = summary.receipt
             self._ending = {"ending": summary.finish_reason}
             self._counts.update(
                 {
@@ -58,10 +56,8 @@ class Entry:
                 accepted_tokens=summary.accepted,
             )
             for name, moment in (("queue", "first_scheduled"), ("first_token", "first_token")):
-                if then := times.get(f"{moment}_time_ns"):
-                    self._waits.setdefault(
-                        f"{name}_seconds", (then - times["arrival_time_ns"]) / 1e9
-                    )
+                if (seconds := summary.seconds_between("arrival", moment)) is not None:
+                    self._waits.setdefault(f"{name}_seconds", seconds)
 
     def fail(self, error: Exception) -> None:
         refused = isinstance(error, RequestError) or self.settings is None
@@ -87,22 +83,3 @@ class Entry:
         if self.prompt is None or self._ending["ending"] == "refused":
             return {}
         return self.prompt | {"answer": "".join(self._answer)}
-
-
-class RequestLog:
-    """It does nothing if the operator has named no file."""
-
-    def __init__(self, path: Path | None, on_loss: Callable[[], None]) -> None:
-        self._file = LogFile(path, on_loss) if path else None
-
-    @property
-    def unwritten(self) -> int:
-        return self._file.unwritten if self._file else 0
-
-    def write(self, entry: Entry) -> None:
-        if self._file:
-            self._file.write(entry.line())
-
-    def close(self) -> None:
-        if self._file:
-            self._file.close()

@@ -1,4 +1,4 @@
-"""Request settings as people type them on a command line."""
+"""Parses request settings as people type them on a command line."""
 
 import json
 import re
@@ -7,11 +7,11 @@ from typing import Any
 from draftgate.base.errors import RequestError, SetupError, quoted
 from draftgate.serving.signature import SETTING_INPUTS, typed
 
-_COMMA = re.compile(r",(?=\s*[\w-]+\s*=)")  # but not those in a JSON list
+_COMMA = re.compile(r",(?=\s*[\w-]+\s*=)")  # skips the commas in a JSON list
 
 
 def parse_assignments(text: str) -> dict[str, Any]:
-    """NAME=VALUE,NAME=VALUE."""
+    """Parse a list of the form NAME=VALUE,NAME=VALUE."""
     return dict(map(parse_assignment, _COMMA.split(text)))
 
 

@@ -15,18 +15,18 @@ from draftgate.base.errors import RequestError, quoted
 T = TypeVar("T")
 
 
-class Spec(NamedTuple):
+class TensorSpec(NamedTuple):
     datatype: str
     dims: tuple[int, ...] = (1,)
 
 
 STRING, BOOL, INT32, INT64, UINT64, FP32 = map(
-    Spec, ("STRING", "BOOL", "INT32", "INT64", "UINT64", "FP32")
+    TensorSpec, ("STRING", "BOOL", "INT32", "INT64", "UINT64", "FP32")
 )
-_STRINGS = Spec("STRING", (-1,))
+_STRINGS = TensorSpec("STRING", (-1,))
 
 PROMPT_INPUTS = dict.fromkeys(["text_input", "messages", "tools", "chat_template_kwargs"], STRING)
-INPUT_IDS = {"input_ids": Spec("INT32", (-1,))}
+INPUT_IDS = {"input_ids": TensorSpec("INT32", (-1,))}
 
 SETTING_INPUTS = {
     **dict.fromkeys(
@@ -62,21 +62,21 @@ IGNORED_INPUTS = {
     "return_num_output_tokens": BOOL,
 }
 
-# Features that we lack, each with the values that ask for nothing.
-UNSUPPORTED_INPUTS: dict[str, tuple[Spec, tuple[Any, ...]]] = {
+# The inputs of features that we lack, each with the values that leave the feature off.
+UNSUPPORTED_INPUTS: dict[str, tuple[TensorSpec, tuple[Any, ...]]] = {
     "beam_width": (INT32, (1,)),
     "length_penalty": (FP32, (1, 0)),
     "decoder_text_input": (STRING, ("",)),
     "return_context_logits": (BOOL, (False,)),
     "return_generation_logits": (BOOL, (False,)),
-    "prompt_embedding_table": (Spec("FP16", (-1, -1)), ()),
+    "prompt_embedding_table": (TensorSpec("FP16", (-1, -1)), ()),
     "prompt_table_extra_id": (UINT64, (0,)),
     "prompt_vocab_size": (INT32, (0,)),
     "embedding_bias_words": (_STRINGS, ("",)),
-    "embedding_bias_weights": (Spec("FP32", (-1,)), (0,)),
+    "embedding_bias_weights": (TensorSpec("FP32", (-1,)), (0,)),
     "lora_task_id": (UINT64, ()),
-    "lora_weights": (Spec("FP16", (-1, -1)), ()),
-    "lora_config": (Spec("INT32", (-1, 3)), ()),
+    "lora_weights": (TensorSpec("FP16", (-1, -1)), ()),
+    "lora_config": (TensorSpec("INT32", (-1, 3)), ()),
 }
 
 GENERATION_INPUTS = {
@@ -85,11 +85,10 @@ GENERATION_INPUTS = {
     **{name: spec for name, (spec, _) in UNSUPPORTED_INPUTS.items()},
 }
 INPUTS = PROMPT_INPUTS | INPUT_IDS | GENERATION_INPUTS
-_Items = Annotated[list[T], FailFast()]  # or pydantic would describe the fault of each
+_Items = Annotated[list[T], FailFast()]  # stop at the first wrong item
 _ITEMS: dict[str, TypeAdapter[list[Any]]] = {
-    "STRING": TypeAdapter(
-        _Items[Annotated[str, Field(min_length=0)]]
-    ),  # bounded, it must be Unicode
+    # The bound on its length makes pydantic check that a string is valid Unicode.
+    "STRING": TypeAdapter(_Items[Annotated[str, Field(min_length=0)]]),
     "BOOL": TypeAdapter(_Items[bool]),
     "INT32": TypeAdapter(_Items[Annotated[int, Field(ge=-(2**31), lt=2**31)]]),
     "UINT64": TypeAdapter(_Items[Annotated[int, Field(ge=0, lt=2**64)]]),
@@ -108,13 +107,13 @@ PERF_OUTPUTS = {
 }
 OUTPUTS = {
     "text_output": _STRINGS,
-    "output_ids": Spec("INT32", (-1,)),
+    "output_ids": TensorSpec("INT32", (-1,)),
     "num_input_tokens": INT32,
     "num_output_tokens": INT32,
     "batch_index": INT32,
     "sequence_index": INT32,
-    "output_log_probs": Spec("FP32", (-1, -1)),
-    "cum_log_probs": Spec("FP32", (-1,)),
+    "output_log_probs": TensorSpec("FP32", (-1, -1)),
+    "cum_log_probs": TensorSpec("FP32", (-1,)),
     "finish_reason": STRING,
     "acceptance_rate": FP32,
     "total_draft_tokens": INT32,
@@ -122,10 +121,10 @@ OUTPUTS = {
     "receipt": STRING,
     **PERF_OUTPUTS,
     # Never sent: logits stay on the device.
-    "context_logits": Spec("FP32", (-1, -1)),
-    "generation_logits": Spec("FP32", (-1, -1, -1)),
+    "context_logits": TensorSpec("FP32", (-1, -1)),
+    "generation_logits": TensorSpec("FP32", (-1, -1, -1)),
 }
-LIST_OUTPUTS = ("output_ids", "output_log_probs")  # those with a value for each token
+LIST_OUTPUTS = ("output_ids", "output_log_probs")  # these have a value for each token
 RECEIPT_LISTS = ("events", "logprobs", "prompt_logprobs")  # a stream sends these in parts
 
 
@@ -139,13 +138,13 @@ def model_for(request: Mapping[str, Any]) -> str:
 
 
 def answers_to(request: Mapping[str, Any]) -> int:
-    """How many responses will have a `finish_reason`, unless it is refused."""
+    """Return how many responses will have a `finish_reason`, unless the request is refused."""
     count = request.get("num_return_sequences")
     return count if isinstance(count, int) else 1
 
 
 def engine_settings(given: Iterable[tuple[str, Any]]) -> dict[str, Any]:
-    """A request's inputs and parameters, but for its prompt, under the names that the engine takes."""
+    """Rename a request's inputs and parameters for the engine, and refuse unsupported ones."""
     settings: dict[str, Any] = {}
     for name, value in given:
         if name in UNSUPPORTED_INPUTS:
@@ -160,14 +159,14 @@ def engine_settings(given: Iterable[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def require_neutral(name: str, values: list[Any], neutral: tuple[Any, ...]) -> None:
-    """For a feature that we lack, on any port."""
+    """Refuse an unsupported feature, unless every value is one that leaves the feature off."""
     if any(value not in neutral for value in values):
         instead = f", or send {json.dumps(neutral[0])}" if neutral else ""
         raise RequestError(name, f"is not supported; leave it out{instead}")
 
 
 def typed(name: str, value: Any, from_text: bool = False) -> list[Any]:
-    """An input's items, in its tensor's type. Only text is converted, and only if `from_text`."""
+    """Return an input's items in its tensor's type. Text is converted only if `from_text`."""
     is_list = isinstance(value, list) and INPUTS[name].dims == (-1,)
     return typed_items(name, value if is_list else [value], from_text)
 

@@ -1,4 +1,4 @@
-"""Counts that are checked on every port before any item is looked at."""
+"""Limits on a request's counts, which every port checks before it looks at any item."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -29,7 +29,7 @@ def check_item_count(name: str, count: int) -> None:
 
 
 def check_echoed_count(prompt_tokens: int, answers: int) -> None:
-    """Each answer repeats the prompt, which takes no time to generate."""
+    """Limit echoed prompts, which could make a huge reply in no time."""
     if prompt_tokens * answers > MAX_IDS:
         raise RequestError(
             "num_return_sequences",
@@ -39,7 +39,7 @@ def check_echoed_count(prompt_tokens: int, answers: int) -> None:
 
 
 def check_counts(request: Mapping[str, Any]) -> None:
-    """For a flat request."""
+    """Check the number of a flat request's fields, and of the items in each."""
     check_field_count(len(request))
     for name, value in request.items():
         if isinstance(value, list | dict):

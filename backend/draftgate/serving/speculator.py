@@ -1,7 +1,8 @@
-"""The `speculator` model. It only hands requests on: the engine and the sender have their own threads."""
+"""The `speculator` model. It admits requests; the engine and the sender run on other threads."""
 
 import gc
 import json
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -21,21 +22,20 @@ from draftgate.base.errors import DraftgateError, RequestError, UnauthorizedErro
 from draftgate.base.options import NO_DRAFT
 from draftgate.engine.core import check_cancellable
 from draftgate.engine.thread import EngineThread
-from draftgate.serving import access, wire
-from draftgate.serving.caller import GATE_ASKS, GATE_REFUSAL, Caller
-from draftgate.serving.control import Apply, Controlled
-from draftgate.serving.log_file import check_writable
+from draftgate.serving import messages, wire
+from draftgate.serving.caller import Caller, environment_key
+from draftgate.serving.control import ControlServer, send
+from draftgate.serving.log_file import LogFile, check_writable
 from draftgate.serving.metrics import Metrics
-from draftgate.serving.peers import Peers
 from draftgate.serving.repository import read_parameters
-from draftgate.serving.request_log import Entry, RequestLog
-from draftgate.serving.sender import Sender, Stream
+from draftgate.serving.request_log import Entry
+from draftgate.serving.sender import ResponseStream, Sender
 from draftgate.serving.signature import PROMPT_INPUTS, answers_to
 from draftgate.serving.sizes import check_echoed_count, largest_body
 
-_FOR_LOG_ALONE = set(PROMPT_INPUTS) - {"tools"}
+_ONLY_LOGGED = set(PROMPT_INPUTS) - {"tools"}
 _STOPPING = "the server is stopping"
-_OPENAIS_TEMPERATURE = 1.0
+_OPENAI_TEMPERATURE = 1.0
 _CLOSE_SECONDS = 8  # a stalled engine must not hold up an unload
 
 
@@ -61,36 +61,49 @@ class Speculator:
         self._draining = False
         self._engine, self._worker = engine, EngineThread(engine, limits.stall_seconds)
         self._metrics = Metrics(name, engine)
-        self._log = RequestLog(limits.request_log, self._metrics.lost_log_line)
+        self._log = LogFile(limits.request_log, self._metrics.lost_log_line)
         self._logs_text = limits.log_text
         self._sender = Sender(self._metrics, self._log, lambda: self._worker.outage)
-        self._peers = Peers(args["model_name"], index, group["count"], self._answer)
-        self._controlled = Controlled(self._reread, self._metrics.reloaded, self._drain)
-        # A full collection would walk all that torch and transformers made, and stall every stream.
+        self._staged: AdmissionConfig | None = None
+        self._handlers: messages.Handlers = {
+            messages.CheckHealth: lambda _: self._problem(),
+            messages.Cancel: lambda message: engine.cancel(message.request_id, message.key),
+            messages.Abandon: lambda message: self._sender.abandon(message.call_id),
+            messages.StageReload: self._stage_reload,
+            messages.FinishReload: self._finish_reload,
+            messages.Drain: self._drain,
+        }
+        # Instances do not know each other's process ids, so each also listens under its index.
+        names = [f"{os.getppid()}-{args['model_name']}-{each}" for each in range(group["count"])]
+        own_name, self._peers = names.pop(index), names
+        self._control = [ControlServer(self._handlers)]
+        if self._peers:
+            self._control.append(ControlServer(self._handlers, own_name))
+        # A full garbage collection would walk every object of torch's, and stall all streams.
         gc.collect()
         gc.freeze()
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
-            stream = Stream(request.get_response_sender(), Entry())
+            stream = ResponseStream(responder=request.get_response_sender(), entry=Entry())
             try:
                 self._accept(request, stream)
             except Exception as error:  # raising would fail every request in this call
                 stream.responder.send(wire.error_response(error), wire.FINAL)
 
     def is_ready(self) -> bool:
-        """Newer Tritons ask this for their own readiness routes."""
-        return not (self._draining or self._worker.problem)
+        """Newer versions of Triton call this for their own readiness routes."""
+        return not self._problem()
 
     def finalize(self) -> None:
-        self._controlled.close()
-        self._peers.close()
+        for server in self._control:
+            server.close()
         self._worker.close(_CLOSE_SECONDS)
         self._sender.close()
         self._log.close()
         self._metrics.close()
 
-    def _accept(self, request: Any, stream: Stream) -> None:
+    def _accept(self, request: Any, stream: ResponseStream) -> None:
         entry = stream.entry
         with self._recording_refusal(entry):
             entry.caller, parameters = wire.read_parameters(request)
@@ -99,19 +112,17 @@ class Speculator:
             inputs = wire.read_inputs(request)
             if self._logs_text:
                 entry.prompt = {name: inputs[name] for name in PROMPT_INPUTS if name in inputs}
-                inputs = {name: each for name, each in inputs.items() if name not in _FOR_LOG_ALONE}
+                inputs = {name: each for name, each in inputs.items() if name not in _ONLY_LOGGED}
             settings = wire.settings_of(inputs, parameters, request.request_id())
             stop, health = settings.pop("stop", False), settings.pop("health", False)
             if not isinstance(stop, bool):
                 raise RequestError(
                     "stop", "must be true or false; text to stop at goes in stop_words"
                 )
-            if health and settings.get(GATE_ASKS) == "refuse":
-                raise DraftgateError.from_wire(str(settings.get(GATE_REFUSAL)))
             if not (stop or health):
                 self._start(settings, stream)
                 return
-        outputs = self._stop(settings["id"], entry) if stop else self._probe(settings, entry)
+        outputs = self._stop(settings["id"], entry.caller) if stop else self._answer(entry)
         stream.responder.send(wire.tensors_response(outputs), wire.FINAL)
 
     @contextmanager
@@ -121,11 +132,11 @@ class Speculator:
         except Exception as error:
             self._metrics.refused(error)
             entry.fail(error)
-            self._log.write(entry)
+            self._log.write(entry.line())
             raise
 
-    def _start(self, settings: dict[str, Any], stream: Stream) -> None:
-        admission = self._terms_of(stream.entry.caller)
+    def _start(self, settings: dict[str, Any], stream: ResponseStream) -> None:
+        admission = self._admission_for(stream.entry.caller)
         if outage := _STOPPING if self._draining else self._worker.outage:
             raise UnhealthyError(outage)
         prompt = settings.pop("input_ids", None)
@@ -142,67 +153,87 @@ class Speculator:
         generation = self._worker.enqueue(request, partial(self._sender.deliver, stream))
         self._sender.watch(stream, generation.cancel)
 
-    def _terms_of(self, caller: Caller) -> AdmissionConfig:
-        """Raises UnauthorizedError."""
+    def _admission_for(self, caller: Caller) -> AdmissionConfig:
+        """Return the policy and limits for the caller's key. Raises UnauthorizedError."""
         admission = self._engine.admission
-        if key := access.key_of(caller, admission.policy_and_keys):
+        if key := caller.authenticate(admission.policy_and_keys.keys):
             admission = admission.for_key(key)
-        if caller.port != "openai":
+        if caller.envelope.port != "openai":
             return admission
-        # OpenAI's clients expect sampling when they send no temperature, and Triton's expect none.
-        usual = self._engine.pair.sampling_defaults.get("temperature", _OPENAIS_TEMPERATURE)
+        # With no temperature, OpenAI's clients expect sampling and Triton's expect greedy decoding.
+        default = self._engine.pair.sampling_defaults.get("temperature", _OPENAI_TEMPERATURE)
         allowed = admission.policy.range_of("temperature")
-        usual = max(allowed.min or 0, usual if allowed.max is None else min(usual, allowed.max))
+        default = max(
+            allowed.min or 0, default if allowed.max is None else min(default, allowed.max)
+        )
         return replace(
-            admission, policy=admission.policy.with_fallback_defaults({"temperature": usual})
+            admission, policy=admission.policy.with_fallback_defaults({"temperature": default})
         )
 
-    def _stop(self, request_id: str, entry: Entry) -> dict[str, str]:
-        key = access.key_of(entry.caller, self._engine.admission.policy_and_keys)
+    def _stop(self, request_id: str, caller: Caller) -> dict[str, Any]:
+        key = caller.authenticate(self._engine.admission.policy_and_keys.keys)
         check_cancellable(request_id)
-        if not any(self._peers.ask_all({"cancel": request_id, "key": key}, if_silent=False)):
+        if True not in self._broadcast(messages.Cancel(request_id=request_id, key=key)):
             raise RequestError("id", "no request with this id is in flight")
         return {"text_output": "", "finish_reason": "cancelled"}
 
-    def _probe(self, settings: dict[str, Any], entry: Entry) -> dict[str, Any]:
-        """A health probe, or a question of the gate's. Only one who has a key learns what is served."""
-        admission, asks = self._engine.admission, settings.get(GATE_ASKS)
-        if asks == "abandon" and entry.caller.ticket:
-            self._peers.ask_all({"abandon": entry.caller.ticket}, if_silent=None)
-        if not asks:
-            for problem in self._peers.ask_all({}, if_silent="an instance does not answer"):
-                if problem:
-                    raise UnhealthyError(problem)
-        limits, keyed = admission.limits, access.needs_key(admission.policy_and_keys)
-        served: dict[str, Any] = {
+    def _answer(self, entry: Entry) -> dict[str, Any]:
+        """Answer the message in a `health` request's envelope. With none, the request is a probe."""
+
+        def record_refusal(message: messages.RecordRefusal) -> None:
+            with self._recording_refusal(entry):
+                raise DraftgateError.from_wire(message.error)
+
+        handlers: messages.Handlers = {
+            messages.CheckHealth: lambda _: self._probe(entry.caller),
+            messages.Describe: lambda _: self._describe(entry.caller),
+            messages.Abandon: lambda message: {"instances": len(self._broadcast(message))},
+            messages.RecordRefusal: record_refusal,
+        }
+        reply = messages.dispatch(handlers, entry.caller.envelope.message or messages.CheckHealth())
+        return {"text_output": "ok", "finish_reason": "stop", "receipt": reply}
+
+    def _broadcast(self, message: messages.ControlMessage[Any]) -> list[Any]:
+        """Return every instance's reply. Triton gives each request to an arbitrary instance."""
+        own_reply = messages.dispatch(self._handlers, message)
+        return [own_reply, *(send(name, message) for name in self._peers)]
+
+    def _probe(self, caller: Caller) -> dict[str, Any]:
+        """A probe needs no key, so on a server with keys the reply does not name the models."""
+        for problem in filter(None, self._broadcast(messages.CheckHealth())):
+            raise UnhealthyError(str(problem))
+        limits = self._public_limits()
+        return limits if limits["keyed"] else self._describe(caller)
+
+    def _public_limits(self) -> dict[str, Any]:
+        limits, keys = self._engine.admission.limits, self._engine.admission.policy_and_keys.keys
+        return {
             "streams": self._streams,
-            "keyed": keyed,
+            "keyed": keys is not None or bool(environment_key()),
             "max_prompt_bytes": limits.max_prompt_bytes,
             "max_body_bytes": largest_body(limits.max_prompt_bytes, limits.max_guide_bytes),
         }
-        if asks == "describe" or not keyed:
-            own = self._terms_of(entry.caller)
-            served |= self._models | {
-                "key": own.key,
-                "presets": own.presets,
-                "max_requests": own.policy.max_requests,
-            }
-        return {"text_output": "ok", "finish_reason": "stop", "receipt": served}
 
-    def _answer(self, question: dict[str, Any]) -> Any:
-        match question:
-            case {"cancel": request_id, "key": key}:
-                return self._engine.cancel(request_id, key)
-            case {"abandon": ticket}:
-                self._sender.abandon(ticket)
+    def _describe(self, caller: Caller) -> dict[str, Any]:
+        own = self._admission_for(caller)
+        for_key = {"key": own.key, "presets": own.presets, "max_requests": own.policy.max_requests}
+        return self._public_limits() | self._models | for_key
+
+    def _problem(self) -> str | None:
         return _STOPPING if self._draining else self._worker.problem
 
-    def _reread(self) -> tuple[str | None, Apply]:
-        admission = self._engine.reread_admission()
-        return admission.policy.name, partial(setattr, self._engine, "admission", admission)
+    def _stage_reload(self, _: messages.StageReload) -> str | None:
+        self._staged = self._engine.reread_admission()
+        return self._staged.policy.name
 
-    def _drain(self, cancel: bool) -> int:
+    def _finish_reload(self, message: messages.FinishReload) -> None:
+        if message.apply and self._staged:
+            self._engine.admission = self._staged
+        self._staged = None
+        self._metrics.reloaded(message.apply)
+
+    def _drain(self, message: messages.Drain) -> int:
         self._draining = True
-        if cancel:
+        if message.cancel:
             self._engine.cancel_all()
         return self._sender.open_streams + self._log.unwritten

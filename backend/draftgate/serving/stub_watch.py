@@ -1,4 +1,4 @@
-"""Watches Triton and its Python processes, the stubs, so that a death can be given its real cause."""
+"""Watches Triton's Python processes, which it calls stubs, to report why one of them died."""
 
 import re
 import signal
@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 
 _RECENT_SECONDS = 10
-_GAVE_UP = "interprocess::lock_exception"  # what Triton aborts with, after a stub was silent
+_TIMEOUT_MARK = "interprocess::lock_exception"  # Triton aborts with this when a stub is silent
 _MODEL_FILE = re.compile(r"/(\w+)/\d+/model\.py")
 
 
@@ -22,11 +22,11 @@ class StubWatch:
                 model = _MODEL_FILE.search(" ".join(stub.cmdline()))
                 self._names[stub] = f"the process of {model[1]}" if model else "a stub"
         self._memory_kills = _memory_kills()
-        self._pause: tuple[str, float] | None = None  # whose, and when it was last seen
-        self._death: tuple[str, int | None] | None = None  # whose, and its status if that is known
+        self._pause: tuple[str, float] | None = None  # the stub last seen paused, and when
+        self._death: tuple[str, int | None] | None = None  # the first dead stub, and its status
 
     def all_alive(self) -> bool:
-        """To be called several times a second."""
+        """Call this several times a second, so that it also notices a pause."""
         for stub, name in self._names.items():
             try:
                 status = stub.status()
@@ -39,14 +39,14 @@ class StubWatch:
         return self._death is None
 
     def cause(self, tritons_status: int | None, log: Iterable[str]) -> str:
-        """`tritons_status` is None if Triton itself still runs."""
+        """Say what died, and why. `tritons_status` is None if Triton itself still runs."""
         name, status = self._death or ("Triton", tritons_status)
         if status is None and tritons_status is not None:
             name, status = "Triton", tritons_status
         if status != -signal.SIGKILL:
             if self._pause and time.monotonic() - self._pause[1] < _RECENT_SECONDS:
                 return f"{self._pause[0]} was paused, and Triton waits only a second for it"
-            if name == "Triton" and any(_GAVE_UP in line for line in log):
+            if name == "Triton" and any(_TIMEOUT_MARK in line for line in log):
                 return "a stub was frozen or swapped out, and Triton waits only a second for it"
         if status is None:
             return f"{name} ended"
@@ -58,13 +58,13 @@ class StubWatch:
 
 
 def _zombies_status(pid: int) -> int:
-    """As `subprocess` gives one. Only its parent could wait for it."""
+    """Read a dead process's status, in `subprocess`'s form. Only its parent could wait for it."""
     status = int(Path(f"/proc/{pid}/stat").read_text().split()[-1])
     return -(status & 0x7F) or status >> 8
 
 
 def _memory_kills() -> int:
-    """How many processes the kernel has killed for lack of memory."""
+    """Return how many processes the kernel has killed for lack of memory."""
     with suppress(OSError):
         if found := re.search(r"^oom_kill (\d+)", Path("/proc/vmstat").read_text(), re.MULTILINE):
             return int(found[1])

@@ -1,4 +1,4 @@
-"""Keeps a Triton running. It cannot recover by itself from the loss of a Python process."""
+"""Restarts Triton, which cannot recover by itself from the loss of a Python process."""
 
 import time
 from collections import deque
@@ -7,20 +7,20 @@ from contextlib import AbstractContextManager, ExitStack
 from typing import NoReturn, Self
 
 from draftgate.base.errors import SetupError
-from draftgate.serving.launcher import Server, TritonDiedError
+from draftgate.serving.launcher import TritonDiedError, TritonProcess
 
-MOST_RESTARTS, WINDOW_MINUTES = 3, 10
+MAX_RESTARTS, WINDOW_MINUTES = 3, 10
 
 
 class Supervisor:
     """Entering the `with` starts Triton, and leaving it stops whichever one is running by then."""
 
     def __init__(
-        self, start: Callable[[], AbstractContextManager[Server]], say: Callable[[str], None]
+        self, start: Callable[[], AbstractContextManager[TritonProcess]], log: Callable[[str], None]
     ) -> None:
-        self._start, self._say = start, say
+        self._start, self._log = start, log
         self._running = ExitStack()
-        self._restarts: deque[float] = deque(maxlen=MOST_RESTARTS)
+        self._restarts: deque[float] = deque(maxlen=MAX_RESTARTS)
 
     def __enter__(self) -> Self:
         self.server = self._running.enter_context(self._start())
@@ -30,7 +30,7 @@ class Supervisor:
         self._running.close()
 
     def run(self, meanwhile: Callable[[], None]) -> NoReturn:
-        """Calls `meanwhile` now and then. Raises SetupError when Triton cannot be kept running."""
+        """Call `meanwhile` five times a second. Raises SetupError if Triton keeps dying."""
         while True:
             try:
                 self.server.supervise(meanwhile)
@@ -39,12 +39,12 @@ class Supervisor:
 
     def _restart(self, death: TritonDiedError) -> None:
         now = time.monotonic()
-        if len(self._restarts) == MOST_RESTARTS and now - self._restarts[0] < WINDOW_MINUTES * 60:
+        if len(self._restarts) == MAX_RESTARTS and now - self._restarts[0] < WINDOW_MINUTES * 60:
             raise SetupError(
-                f"giving up after {MOST_RESTARTS} restarts in {WINDOW_MINUTES} minutes. {death}"
+                f"giving up after {MAX_RESTARTS} restarts in {WINDOW_MINUTES} minutes. {death}"
             )
         self._restarts.append(now)
-        self._say(f"{death.headline}. Starting Triton again.")
+        self._log(f"{death.headline}. Starting Triton again.")
         self._running.close()
         self.server = self._running.enter_context(self._start())
-        self._say("Triton is ready again.")
+        self._log("Triton is ready again.")

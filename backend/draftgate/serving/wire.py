@@ -1,4 +1,4 @@
-"""Triton's requests to plain values, and the engine's updates to Triton's responses."""
+"""Converts Triton's requests to plain values, and the engine's updates to Triton's responses."""
 
 import logging
 from typing import Any
@@ -7,12 +7,7 @@ import numpy as np
 import triton_python_backend_utils as pb
 from numpy.typing import NDArray
 
-from draftgate.base.errors import (
-    DraftgateError,
-    OverloadedError,
-    RequestError,
-    UnhealthyError,
-)
+from draftgate.base.errors import DraftgateError, OverloadedError, RequestError, UnhealthyError
 from draftgate.base.strict_json import parse_object
 from draftgate.engine.update import Update
 from draftgate.serving import quick_json
@@ -39,15 +34,15 @@ def read_inputs(request: Any) -> dict[str, Any]:
 
 
 def read_parameters(request: Any) -> tuple[Caller, dict[str, Any]]:
-    """Who sent it, and its other parameters."""
+    """Return the request's caller, and its other parameters."""
     parameters = parse_object("parameters", request.parameters() or "{}")
-    return Caller.take(parameters, request.request_id()), parameters
+    return Caller.from_parameters(parameters, request.request_id()), parameters
 
 
 def settings_of(
     inputs: dict[str, Any], parameters: dict[str, Any], triton_id: str
 ) -> dict[str, Any]:
-    """Tensors and request parameters, as the one flat mapping that the engine takes."""
+    """Merge the tensors and the request parameters into the flat mapping that the engine takes."""
     check_field_count(len(parameters))
     if misplaced := sorted(parameters.keys() & PROMPT_INPUTS.keys() - {"tools"}):
         raise RequestError(misplaced[0], "is an input of the ensemble, and not a parameter")
@@ -62,7 +57,7 @@ def _value(name: str, array: NDArray[Any]) -> Any:
     check_item_count(name, array.size)
     items = array.reshape(-1).tolist()
     if array.dtype == np.float32:
-        items = [float(str(item)) for item in array.flat]  # 0.9, and not 0.8999999761581421
+        items = [float(str(item)) for item in array.flat]  # gives 0.9, not 0.8999999761581421
     elif array.dtype.kind in "OS":
         try:
             items = [item.decode() for item in items]
@@ -106,6 +101,4 @@ def error_response(error: Exception) -> Any:
     elif not isinstance(error, DraftgateError):
         _log.error("a request failed unexpectedly", exc_info=error)
         error = DraftgateError(str(error))
-    message = error.to_wire().encode(errors="backslashreplace").decode()
-    message = message.replace("\0", "\\x00")  # Triton would end it there, before its code
-    return pb.InferenceResponse(error=pb.TritonError(message, code))
+    return pb.InferenceResponse(error=pb.TritonError(error.to_wire(), code))

@@ -1,4 +1,4 @@
-"""One thread for slow jobs, on which keys take turns."""
+"""One thread for slow jobs, shared round-robin among API keys."""
 
 import threading
 from collections import deque
@@ -8,17 +8,17 @@ from concurrent.futures import ThreadPoolExecutor
 Job = Callable[[], None]
 
 
-class FairLane:
-    """A key's own jobs run in the order that they came."""
+class FairQueue:
+    """Keys take turns, and each key's jobs run in the order in which they came."""
 
     def __init__(self, name: str) -> None:
         self._thread = ThreadPoolExecutor(1, name)
         self._lock = threading.Lock()
-        # By key, the next to be served first. A job stays, with its request's id, until it has run.
+        # Each key's request ids and jobs, next key first. A job stays here until it has run.
         self._queues: dict[str | None, deque[tuple[str, Job]]] = {}
 
     def ids_of(self, key: str | None) -> list[str]:
-        """Those of its jobs that have not finished."""
+        """Return the request ids of the key's unfinished jobs."""
         with self._lock:
             return [request_id for request_id, _ in self._queues.get(key, ())]
 
@@ -28,7 +28,7 @@ class FairLane:
         self._thread.submit(self._run_next)
 
     def close(self) -> None:
-        """Returns when every job has run."""
+        """Return when every job has run."""
         self._thread.shutdown()
 
     def _run_next(self) -> None:
