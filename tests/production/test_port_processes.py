@@ -1,12 +1,15 @@
 """`serve` with two port processes and the environment's key, and the benchmark of its ports."""
 
+import itertools
 import os
 import urllib.error
 import urllib.request
 
+import grpc
 import httpx
 import psutil
 import pytest
+from tritonclient.grpc.service_pb2 import ModelInferRequest
 
 from draftgate.base.errors import ServerError
 from draftgate.bench.ports import measure_ports
@@ -78,9 +81,21 @@ def test_the_environments_key_guards_every_port_that_generates(server, secret):
         assert http.get(f"{server.url}/v2/health/ready").status_code == 200
 
 
-def test_a_grpc_stream_that_shows_no_key_is_closed(server):
-    with server.grpc() as stream:
-        assert stream.receive().status() == "StatusCode.UNAUTHENTICATED"
+def test_a_grpc_stream_that_shows_no_key_is_closed_even_if_it_floods(server):
+    prompt = {"name": "text_input", "datatype": "BYTES", "shape": [1, 1]}
+    message = ModelInferRequest(
+        model_name="ensemble", inputs=[prompt], raw_input_contents=[b"\1\0\0\0a"]
+    )
+    target = server.address.authority(server.address.grpc_port)
+    with (
+        server.grpc() as silent,
+        grpc.insecure_channel(target, [("grpc.enable_http_proxy", 0)]) as channel,
+    ):
+        call = channel.stream_stream("/inference.GRPCInferenceService/ModelStreamInfer")
+        flood = call(itertools.repeat(message.SerializeToString()), timeout=PATIENCE)
+        with pytest.raises(grpc.RpcError, match="UNAUTHENTICATED"):
+            list(flood)
+        assert silent.receive().status() == "StatusCode.UNAUTHENTICATED"
 
 
 @pytest.mark.parametrize(

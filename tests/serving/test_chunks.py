@@ -2,7 +2,9 @@
 
 import asyncio
 import json
+import queue
 import socket
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -12,6 +14,8 @@ import pytest
 from tritonclient.grpc import InferRequestedOutput
 from tritonclient.grpc.service_pb2 import ModelInferRequest
 
+from draftgate.gate.grpc_stream import InferStream
+from draftgate.gate.upstream import MAX_AHEAD, Upstream
 from draftgate.serving import client
 from draftgate.serving.chunks import Chunk, ChunkReader, ChunkWriter
 from draftgate.serving.grpc_messages import read_result
@@ -174,3 +178,21 @@ def test_a_grpc_connection_that_never_speaks_is_closed_but_an_idle_stream_stays(
             pass
         stream.send({"text_input": "w4", "max_tokens": 1})
         assert len(stream.until_finished()) == 1
+
+
+def test_a_grpc_stream_puts_only_a_few_requests_in_tritons_queues_at_a_time(gate, monkeypatch):
+    async def blocked(upstream):
+        await asyncio.to_thread(released.wait, PATIENCE)
+
+    released, probe = threading.Event(), {"health": True}
+    monkeypatch.setattr(Upstream, "wait_for_queues", blocked)
+    monkeypatch.setattr(InferStream, "_track", lambda *_: None)  # so all count as unanswered
+    with gate.grpc() as stream:
+        for _ in range(MAX_AHEAD + 1):
+            stream.send(probe)
+        for _ in range(MAX_AHEAD):
+            stream.receive()
+        with pytest.raises(queue.Empty):
+            stream.receive(seconds=0.2)
+        released.set()
+        stream.receive()

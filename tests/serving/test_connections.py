@@ -19,9 +19,14 @@ from tests.support.gate import gate_before
 from tests.support.triton import PATIENCE, eventually
 
 GET = b"GET / HTTP/1.1\r\nhost: test\r\n\r\n"
+HEAD = b"POST / HTTP/1.1\r\nhost: test\r\ncontent-length: 9\r\n\r\n"
+HELD, RELEASED = threading.Event(), threading.Event()
 
 
 async def app(scope, receive, send):
+    if scope["path"] == "/held":
+        HELD.set()
+        await asyncio.to_thread(RELEASED.wait, PATIENCE)
     try:
         size = 0 if scope["path"] == "/refused" else len(await Request(scope, receive).body())
     except ClientDisconnect:
@@ -56,7 +61,9 @@ def reply_on(connection):
     return reply.status, reply.read()
 
 
-@pytest.mark.parametrize("said", [b"", b"GET / HTTP/1.1\r\nhost: te", GET + b"GET /"])
+@pytest.mark.parametrize(
+    "said", [b"", b"GET / HTTP/1.1\r\nhost: te", GET + b"GET /", HEAD, GET + HEAD]
+)
 def test_a_connection_that_owes_a_request_is_closed(said):
     with port(client_timeout_seconds=0.2) as connect:
         connection = connect()
@@ -75,17 +82,16 @@ def test_past_the_limit_a_connection_is_refused_unless_a_silent_one_can_give_way
     monkeypatch.setattr(connections, "_GRACE_SECONDS", PATIENCE)
     with port(max_connections=2) as connect:
         busy, silent = connect(), connect()
-        busy.sendall(b"POST / HTTP/1.1\r\nhost: test\r\nexpect: 100-continue\r\n")
-        busy.sendall(b"content-length: 2\r\n\r\n")
-        assert b"100 Continue" in busy.recv(99)
+        busy.sendall(b"POST /held HTTP/1.1\r\nhost: test\r\ncontent-length: 2\r\n\r\nab")
+        assert HELD.wait(PATIENCE)
         status, body = reply_on(connect())
         assert (status, b"too many connections" in body) == (503, True)
 
         monkeypatch.setattr(connections, "_GRACE_SECONDS", 0)
         later = connect()
         later.sendall(GET)
-        busy.sendall(b"ab")
         assert (reply_on(later), silent.recv(1)) == ((200, b"<0>"), b"")
+        RELEASED.set()
         assert reply_on(busy) == (200, b"<2>")
 
 

@@ -20,7 +20,9 @@ ENDLESS = {"text_input": "a", "max_tokens": 40_000, "end_id": -1, "stream": True
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM])
 def test_serve_answers_its_own_example_drains_and_leaves_nothing_behind(ending, tmp_path):
-    with serve_command("--target=toy-target", "--drain-seconds=6", cwd=tmp_path) as triton:
+    flags = ["--target=toy-target", "--drain-seconds=6"]
+    flags += ["--verifiers=bild"] if ending == signal.SIGINT else []  # which excludes `bounded`
+    with serve_command(*flags, cwd=tmp_path) as triton:
         launcher = triton.process
         assert (
             json.loads(triton.generate(triton.example)["receipt"])["synthetic_acceptance"] is True

@@ -133,3 +133,8 @@ def test_a_responses_items_become_the_turns_that_they_were():
         {"role": "assistant", "reasoning_content": "hm", "tool_calls": [CALL]},
         {"role": "tool", "tool_call_id": "c", "content": "9"},
     ]
+
+
+def test_a_list_of_prompts_is_counted_before_any_is_looked_at():
+    with pytest.raises(RequestError, match="at most 256"):
+        read_call({"prompt": [None] * 257}, chat=False)

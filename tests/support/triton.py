@@ -135,9 +135,9 @@ class GrpcStream:
             inputs[-1].set_data_from_numpy(array)
         self.client.async_stream_infer(model, inputs, **options)
 
-    def receive(self):
+    def receive(self, seconds=PATIENCE):
         """A result, or an exception."""
-        return self._inbox.get(timeout=PATIENCE)
+        return self._inbox.get(timeout=seconds)
 
     def until_finished(self):
         results = []

@@ -194,7 +194,7 @@ def _print_ready(
     models: ModelOptions, limits: Limits, address: Address, openai: OpenAIPort | None
 ) -> None:
     request: dict[str, Any] = {"text_input": "The capital of France is", "max_tokens": 32}
-    if not limits.policy:  # a policy might refuse the verifier
+    if not (limits.policy or limits.verifiers):  # either might refuse this verifier
         request |= {"temperature": 0.8, "parameters": {"verifier": "bounded"}}
     urls = [
         f"HTTP {address.url}",

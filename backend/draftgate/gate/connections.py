@@ -126,7 +126,7 @@ class LimitedProtocol(HttpToolsProtocol):
         super().__init__(port.config, port.state, app_state={})
         self._port, self._socket = port, client
         self._head_bytes = 0  # received since the last byte of a body
-        self._keeps_alive = True
+        self._keeps_alive, self._reading_body = True, False
         self._unanswered: deque[RequestResponseCycle] = deque()
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -149,7 +149,7 @@ class LimitedProtocol(HttpToolsProtocol):
 
     def on_headers_complete(self) -> None:
         if not self.parser.should_upgrade():
-            self._port.stop_timer(self._socket)
+            self._reading_body = True
             super().on_headers_complete()
             self._unanswered.append(self.cycle)
             # Closing while the client still sends would reset the connection, and lose the reply.
@@ -157,11 +157,13 @@ class LimitedProtocol(HttpToolsProtocol):
 
     def on_body(self, body: bytes) -> None:
         self._head_bytes = 0
+        self._reset_timer()
         super().on_body(body)
 
     def on_message_complete(self) -> None:
         if not self.parser.should_upgrade():
-            self._head_bytes = 0
+            self._head_bytes, self._reading_body = 0, False
+            self._reset_timer()
             super().on_message_complete()
             self.cycle.keep_alive &= self._keeps_alive
             if self.cycle.response_complete and not self._keeps_alive:
@@ -169,9 +171,15 @@ class LimitedProtocol(HttpToolsProtocol):
 
     def on_response_complete(self) -> None:
         self._unanswered.popleft()
-        if not self._unanswered:
-            self._port.start_timer(self._socket)
+        self._reset_timer()
         super().on_response_complete()
+
+    def _reset_timer(self) -> None:
+        """A connection counts as idle unless a whole request of its client's awaits a response."""
+        if len(self._unanswered) > int(self._reading_body):
+            self._port.stop_timer(self._socket)
+        else:
+            self._port.start_timer(self._socket)
 
     def _parse(self, data: bytes) -> None:
         """Parse a request again without its Upgrade header, which Java's client always sends."""

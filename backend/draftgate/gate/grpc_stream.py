@@ -14,7 +14,7 @@ from draftgate.base import errors
 from draftgate.gate import screening
 from draftgate.gate.chunk_forms import ChunkTag, as_message
 from draftgate.gate.relay import Relay
-from draftgate.gate.upstream import Upstream
+from draftgate.gate.upstream import MAX_AHEAD, Upstream
 from draftgate.serving.caller import Caller
 from draftgate.serving.chunks import Chunk
 from draftgate.serving.messages import RecordRefusal
@@ -47,6 +47,7 @@ class InferStream:
         self._unanswered: dict[str, deque[Caller]] = {}  # by Triton's request id
         self._writing_since: float | None = None
         self._over = False
+        self._keyless: tuple[Any, str] | None = None  # the status, once a key is overdue
 
     async def run(self, channel: Any, requests: AsyncIterator[bytes]) -> None:
         call = channel.stream_stream(f"/{SERVICE}/ModelStreamInfer")(self._admitted(requests))
@@ -83,7 +84,7 @@ class InferStream:
                 for caller in callers:
                     self._upstream.log.record(caller, "failed", outage)
             return error.code(), outage.to_wire()
-        return None
+        return self._keyless
 
     async def _watch(self) -> tuple[Any, str]:
         """Return a status once the client has stopped reading, or has not shown a key in time."""
@@ -95,20 +96,27 @@ class InferStream:
                 problem = f"the client read nothing for {self._timeout:g} s"
                 return grpc.StatusCode.DEADLINE_EXCEEDED, problem
             if key_due and now > key_due:
-                key_due = None
                 try:
                     await self._upstream.describe(self._last_caller)
+                    key_due = self._keyless = None
                 except errors.UnauthorizedError as error:
+                    self._keyless = grpc.StatusCode.UNAUTHENTICATED, error.to_wire()
                     if not self._unanswered:
-                        return grpc.StatusCode.UNAUTHENTICATED, error.to_wire()
-                    key_due = now
-                except errors.DraftgateError:
-                    key_due = now
+                        return self._keyless
+                except errors.DraftgateError:  # Triton is down, so the next check tries again
+                    pass
 
     async def _admitted(self, requests: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+        sent = 0
         with suppress(Exception):  # raising would cancel the call to Triton
             async for request in requests:
                 yield self._screened(request).SerializeToString()
+                sent += 1
+                if self._keyless:  # one more request with no valid key ends the stream
+                    await self._upstream.describe(self._last_caller)
+                    self._keyless = None
+                if sent % MAX_AHEAD == 0 and sum(map(len, self._unanswered.values())) >= MAX_AHEAD:
+                    await self._upstream.wait_for_queues()
                 while self._relay.is_backed_up and not self._over:  # the client is not reading
                     await asyncio.sleep(_POLL_SECONDS)
 
@@ -123,10 +131,8 @@ class InferStream:
             channel = self._upstream.chunks.name
             screening.screen_message(message, caller.parameters(channel=channel, tag=tag))
         except errors.RequestError as error:
-            message = ModelInferRequest(
-                model_name="speculator", id=message.id[: screening.MAX_ID_LENGTH]
-            )
-            message.inputs.append(_HEALTH_INPUT)
+            own_id = message.id[: screening.MAX_ID_LENGTH]
+            message = ModelInferRequest(model_name="speculator", id=own_id, inputs=[_HEALTH_INPUT])
             refusal = RecordRefusal(error.to_wire())
             screening.stamp_message(message, caller.parameters(message=refusal))
         self._last_caller = caller

@@ -103,8 +103,7 @@ def read_call(body: Json, chat: bool) -> TranslatedCall:
 def _check_batch(prompts: list[Json], request: Json, top_count: int | None) -> None:
     """The engine limits each prompt's request alone, so a list of prompts is limited here."""
     answers = max(1, answers_to(request))
-    if len(prompts) * answers > MAX_ANSWERS:
-        raise RequestError("prompt", f"the prompts times n must be at most {MAX_ANSWERS}")
+    _check_answer_count(len(prompts) * answers)
     if len(prompts) * len(json.dumps(request)) > _MAX_COPIED_BYTES:
         raise RequestError("prompt", "with settings so large, send fewer prompts at once")
     echoed = (
@@ -125,6 +124,11 @@ def _check_batch(prompts: list[Json], request: Json, top_count: int | None) -> N
             f"a reply holds at most {MAX_LOG_PROBS} log-probabilities, over all its prompts, "
             "answers, tokens and alternatives. Ask for fewer of one of them",
         )
+
+
+def _check_answer_count(count: int) -> None:
+    if count > MAX_ANSWERS:
+        raise RequestError("prompt", f"the prompts times n must be at most {MAX_ANSWERS}")
 
 
 def _max_prompt_tokens(prompt: Json) -> int:
@@ -208,6 +212,7 @@ def _plain_prompts(fields: Json, own: _Translated, top_count: int | None) -> lis
     if echo and (top_count is not None or fields.get("max_tokens") == 0):
         common["prompt_logprobs"] = True
     prompts = given if given and isinstance(given, list) and not _is_ids(given) else [given]
+    _check_answer_count(len(prompts))
     for each in prompts:
         if not (isinstance(each, str) or _is_ids(each)):
             problem = (

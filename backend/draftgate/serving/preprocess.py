@@ -23,7 +23,7 @@ from draftgate.serving.log_file import LogFile
 from draftgate.serving.messages import FinishReload, StageReload
 from draftgate.serving.metrics import Metrics
 from draftgate.serving.repository import read_parameters
-from draftgate.serving.request_log import Entry
+from draftgate.serving.request_log import LogEntry
 from draftgate.serving.signature import PROMPT_INPUTS
 from draftgate.text.dialects import UNKNOWN, dialect_of, template_source
 from draftgate.text.guides import GuidedDecodingParams
@@ -61,7 +61,7 @@ class Preprocess:
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
-            responder, entry = request.get_response_sender(), Entry()
+            responder, entry = request.get_response_sender(), LogEntry()
             try:
                 self._accept(request, responder, entry)
             except Exception as error:  # raising would fail every request in this call
@@ -73,7 +73,7 @@ class Preprocess:
         self._log.close()
         self._metrics.close()
 
-    def _accept(self, request: Any, responder: Any, entry: Entry) -> None:
+    def _accept(self, request: Any, responder: Any, entry: LogEntry) -> None:
         entry.caller, parameters = wire.read_parameters(request)
         inputs, policy_and_keys = wire.read_inputs(request), self._policy_and_keys
         if inputs.get("health"):
@@ -113,13 +113,13 @@ class Preprocess:
                 "repository. The operator can rewrite it with `draftgate repository DIR --force`",
             )
 
-    def _run(self, job: Callable[[], list[int]], responder: Any, entry: Entry) -> None:
+    def _run(self, job: Callable[[], list[int]], responder: Any, entry: LogEntry) -> None:
         try:
             _send(responder, job())
         except Exception as error:
             self._refuse(responder, entry, error)
 
-    def _refuse(self, responder: Any, entry: Entry, error: Exception) -> None:
+    def _refuse(self, responder: Any, entry: LogEntry, error: Exception) -> None:
         self._metrics.refused(error)
         self._metrics.flush()
         entry.fail(error)

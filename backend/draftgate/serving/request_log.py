@@ -23,7 +23,7 @@ _OUR_FIELDS = {
 
 
 @dataclass(eq=False)
-class Entry:
+class LogEntry:
     """One request's line, which is filled in as the request runs."""
 
     caller: Caller = field(default_factory=lambda: Caller.from_parameters({}, ""))

@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from draftgate.serving import wire
 from draftgate.serving.chunks import Chunk, ChunkWriter
 from draftgate.serving.log_file import LogFile
 from draftgate.serving.metrics import Metrics
-from draftgate.serving.request_log import Entry
+from draftgate.serving.request_log import LogEntry
 
 _POLL_SECONDS = 0.1
 _REMEMBERED_CALLS = 4096
@@ -28,7 +28,7 @@ class ResponseStream:
     # Triton's response sender. It is dropped after the last response, because Triton cannot unload
     # a model while one is alive.
     responder: Any
-    entry: Entry
+    entry: LogEntry
     answered: int = 0
     started: bool = False  # the first update chooses the route, which then never changes
     writer: ChunkWriter | None = None  # set if the chunks go straight to the gate
@@ -44,6 +44,7 @@ class Sender:
         self._abandoned: dict[str, None] = {}  # call ids, oldest first
         self._closing = False
         self._writers: dict[str, ChunkWriter] = {}  # by channel
+        self._endings: dict[str | None, deque[tuple[ResponseStream, Update]]] = defaultdict(deque)
         self._thread = threading.Thread(target=self._run, name="draftgate-sender", daemon=True)
         self._thread.start()
 
@@ -85,9 +86,11 @@ class Sender:
         closing, next_poll = False, 0.0
         while not closing:
             with self._changed:
-                self._changed.wait_for(lambda: self._waiting or self._closing, _POLL_SECONDS)
+                if not self._endings:
+                    self._changed.wait_for(lambda: self._waiting or self._closing, _POLL_SECONDS)
                 waiting, self._waiting, closing = self._waiting, {}, self._closing
             self._send_all(waiting)
+            closing = closing and not self._endings
             if closing or time.monotonic() >= next_poll:
                 self._poll("the model was unloaded" if closing else self._outage())
                 next_poll = time.monotonic() + _POLL_SECONDS
@@ -100,10 +103,17 @@ class Sender:
             if not stream.started:
                 stream.started = True
                 stream.writer = self._writer_to(stream.entry.caller.envelope.channel)
-            if stream.writer and stream.responder is not None and not update.final:
+            if update.final:
+                self._endings[stream.entry.key].append((stream, update))
+            elif stream.writer and stream.responder is not None:
                 chunks[stream.writer].append((stream, update))
             else:
                 responses.append((stream, update))
+        # An answer's last response can be huge, so each key sends only one in each pass.
+        for key, endings in list(self._endings.items()):
+            responses.append(endings.popleft())
+            if not endings:
+                del self._endings[key]
         for writer, updates in chunks.items():
             self._write(writer, updates)
         for stream, update in responses:

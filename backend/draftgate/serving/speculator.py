@@ -28,7 +28,7 @@ from draftgate.serving.control import ControlServer, send
 from draftgate.serving.log_file import LogFile, check_writable
 from draftgate.serving.metrics import Metrics
 from draftgate.serving.repository import read_parameters
-from draftgate.serving.request_log import Entry
+from draftgate.serving.request_log import LogEntry
 from draftgate.serving.sender import ResponseStream, Sender
 from draftgate.serving.signature import PROMPT_INPUTS, answers_to
 from draftgate.serving.sizes import check_echoed_count, largest_body
@@ -85,7 +85,7 @@ class Speculator:
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
-            stream = ResponseStream(responder=request.get_response_sender(), entry=Entry())
+            stream = ResponseStream(responder=request.get_response_sender(), entry=LogEntry())
             try:
                 self._accept(request, stream)
             except Exception as error:  # raising would fail every request in this call
@@ -126,7 +126,7 @@ class Speculator:
         stream.responder.send(wire.tensors_response(outputs), wire.FINAL)
 
     @contextmanager
-    def _recording_refusal(self, entry: Entry) -> Iterator[None]:
+    def _recording_refusal(self, entry: LogEntry) -> Iterator[None]:
         try:
             yield
         except Exception as error:
@@ -177,7 +177,7 @@ class Speculator:
             raise RequestError("id", "no request with this id is in flight")
         return {"text_output": "", "finish_reason": "cancelled"}
 
-    def _answer(self, entry: Entry) -> dict[str, Any]:
+    def _answer(self, entry: LogEntry) -> dict[str, Any]:
         """Answer the message in a `health` request's envelope. With none, the request is a probe."""
 
         def record_refusal(message: messages.RecordRefusal) -> None:
