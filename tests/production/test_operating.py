@@ -229,7 +229,7 @@ def test_lines_that_the_log_cannot_take_are_counted(server):
 
 def test_a_lone_surrogate_that_a_reply_repeats_comes_back_escaped(server):
     reply = server.post(CHATS, {"messages": CHAT, "max_tokens": 1, "rearm_on": '["\\ud800"]'})
-    assert reply.status_code == 400 or reply.json()["receipt"]["rearm_on"][-1] == "\ud800"
+    assert reply.json()["receipt"]["rearm_on"][-1] == "\ud800"
     body = {"input": "w4", "max_output_tokens": 1, "metadata": {"a": "\ud800"}}
     assert server.post("/v1/responses", body).json()["metadata"] == body["metadata"]
 

@@ -32,12 +32,13 @@ def test_stop_reaches_running_and_queued_requests(triton):
 
 def test_a_grpc_cancel_reaches_the_speculator(triton):
     request = {"input_ids": np.array([[4, 5]], np.int32), **ENDLESS}
+    before = triton.metric("requests_total", "cancelled")
     with triton.grpc() as grpc:
         for _ in range(3):
             grpc.send(request | {"stream": True}, model="speculator")
         eventually(lambda: all(triton.gauges().values()))
         grpc.client.stop_stream(cancel_requests=True)
-    eventually(triton.idle)
+    eventually(lambda: triton.metric("requests_total", "cancelled") == before + 3)
 
 
 def test_a_closed_http_stream_ends_at_its_deadline(triton):
@@ -49,11 +50,12 @@ def test_a_closed_http_stream_ends_at_its_deadline(triton):
 
 
 def test_our_client_stops_what_it_walks_away_from(triton):
+    before = triton.metric("requests_total", "cancelled")
     events = client.stream(triton.url, LONG)
     next(events)
     eventually(lambda: not triton.idle())
     events.close()
-    eventually(triton.idle)
+    eventually(lambda: triton.metric("requests_total", "cancelled") == before + 1)
 
 
 def test_two_places_and_a_queue_of_three_refuse_five_of_ten(triton):

@@ -19,10 +19,10 @@ def test_a_message_reaches_its_handler_and_a_reply_or_an_error_comes_back():
     handlers = {messages.Cancel: lambda each: each.request_id == "\ud800"}
     with closing(ControlServer(handlers | {messages.StageReload: refuse}, name)):
         assert send(name, messages.Cancel(request_id="\ud800", key=None)) is True
-        assert send(name, messages.Ping()) is None
+        assert send(name, messages.CheckHealth()) is None
         error = send(name, messages.StageReload())
         assert (type(error), str(error)) == (errors.SetupError, "the policy is wrong")
-    assert "does not answer" in str(send(name, messages.Ping()))
+    assert "does not answer" in str(send(name, messages.CheckHealth()))
 
 
 def test_a_caller_and_its_message_survive_the_way_through_triton():

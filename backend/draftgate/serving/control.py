@@ -125,7 +125,8 @@ class ControlClient:
                 return
 
     def all_answer(self) -> bool:
-        return all(send(name, messages.Ping()) is None for name in self._names)
+        replies = (send(name, messages.CheckHealth()) for name in self._names)
+        return not any(isinstance(each, DraftgateError) for each in replies)
 
     def _drain_once(self, cancel: bool) -> int:
         replies = self._broadcast(messages.Drain(cancel=cancel))

@@ -19,10 +19,6 @@ class ControlMessage(msgspec.Struct, Generic[R], tag=True):
     """`R` is the type of the reply. A process with no handler for the message replies None."""
 
 
-class Ping(ControlMessage[None]):
-    """Any reply shows that the process is not paused."""
-
-
 class CheckHealth(ControlMessage[str | None]):
     """The reply says why the engine is unhealthy, or is None."""
 
