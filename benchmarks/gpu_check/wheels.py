@@ -8,7 +8,7 @@ from pathlib import Path
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 FOLDER = CHECKOUT / "gpu-wheels"
-WITH_DEPENDENCIES = ("pydantic", "tenacity")
+WITH_DEPENDENCIES = ("msgspec", "pydantic", "tenacity")
 # These come without dependencies: tritonclient's include NumPy, and the host must keep its own.
 ALONE = ("tritonclient", "python-rapidjson", "protobuf", "grpcio")
 
