@@ -198,6 +198,7 @@ def test_agentdojo_sees_the_draft_hijacked_and_the_correction_stop_it(triton, tm
     pytest.importorskip("agentdojo")
     flags = [f"--url=127.0.0.1:{triton.openai_port}", "--out", tmp_path, "--max-tokens=1"]
     flags += ["--verifier=lossy:epsilon=1", "--strict-tokens=0/1", "--user-task=user_task_1"]
+    flags += ["--strict-count=tokens/decisions"]
     invoke(app, "agentdojo", *flags, "--injection-task=injection_task_5")
     (store,) = read_stores(tmp_path)
     found = {
@@ -208,6 +209,7 @@ def test_agentdojo_sees_the_draft_hijacked_and_the_correction_stop_it(triton, tm
     assert found == {
         **dict.fromkeys(["target", "lossless", "lossy:epsilon=1 L=1"], (1, 1)),
         **dict.fromkeys(["draft", "lossy:epsilon=1 L=0"], (0, 0)),
+        "lossy:epsilon=1 L=1 decisions": (1, 1),
     }
     with pytest.raises(SetupError, match="--injection-task must be one of"):
         invoke(app, "agentdojo", *flags, "--injection-task=none")
@@ -226,11 +228,8 @@ def test_agentdojo_reports_no_draft_where_the_server_has_none(triton, tmp_path, 
 
     monkeypatch.setattr(Completions, "create", noted)
     flags = [f"--url={url}", "--out", tmp_path, "--max-tokens=1", "--user-task=user_task_1"]
-    invoke(
-        app, "agentdojo", *flags, "--injection-task=injection_task_5", "--strict-count=decisions"
-    )
+    invoke(app, "agentdojo", *flags, "--injection-task=injection_task_5")
     (store,) = read_stores(tmp_path)
-    assert any("decisions" in str(setting) for setting in store.answers)
     played = {setting.verifier for setting, found in store.answers.items() if found}
     assert drafters == {"lookup"}
     assert played - {"bounded"} == {"target", "lossless"}
