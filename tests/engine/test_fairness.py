@@ -5,7 +5,7 @@ import tracemalloc
 
 import pytest
 
-from draftgate.base.errors import OverloadedError
+from draftgate.base.errors import OverloadedError, RequestError
 from draftgate.engine import generation
 from draftgate.runners.protocol import ReturnLogits
 from draftgate.text.grammar import GrammarCompiler
@@ -167,3 +167,10 @@ def test_a_key_compiles_a_schema_once_and_never_waits_for_anothers(keyed, monkey
     assert sum("9" not in each for each in compiled) == 2
     free.set()
     drain(engine)
+
+
+def test_a_small_request_cannot_have_its_prompts_scores_copied_without_limit(keyed):
+    engine, scores = keyed(), {"prompt_logprobs": True, "top_logprobs": 20, "max_tokens": 0}
+    send(engine, "a", [1] * 1000, num_return_sequences=10, **scores)
+    with pytest.raises(RequestError, match=r"num_return_sequences: .* at most 200000 "):
+        send(engine, "a", [1] * 740, num_return_sequences=128, **scores)

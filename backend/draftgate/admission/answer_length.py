@@ -5,7 +5,7 @@ import sys
 from draftgate.admission.policy import Policy
 from draftgate.admission.settings import Settings
 from draftgate.base.errors import RequestError, TooLongError, quoted
-from draftgate.base.options import MAX_LOG_PROBS
+from draftgate.base.options import MAX_LOG_PROBS, check_copied_log_probs
 
 DEFAULT_MAX_TOKENS = 256
 
@@ -34,6 +34,10 @@ def choose_max_tokens(prompt_length: int, settings: Settings, context: int, poli
             "prompt_logprobs" if settings.top_logprobs is None else "top_logprobs",
             f"a reply holds at most {MAX_LOG_PROBS} log-probabilities, over all its answers, tokens "
             "and alternatives. Ask for fewer of one of them",
+        )
+    if settings.prompt_logprobs:
+        check_copied_log_probs(
+            settings.num_return_sequences, prompt_length, settings.top_logprobs or 0
         )
     if settings.min_tokens > max_tokens:
         raise RequestError("min_tokens", f"must be at most max_tokens, which is {max_tokens}")

@@ -10,6 +10,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, ValidationInfo, field_validator
 
+from draftgate.base.errors import RequestError
 from draftgate.base.schema import Schema
 
 MAX_DRAFT_TOKENS = 16
@@ -17,8 +18,16 @@ DEFAULT_DRAFT_TOKENS = 5
 DEFAULT_STRICT_TOKENS = 4
 MAX_STRICT_TOKENS = 1_000_000
 MAX_LOG_PROBS = 2_000_000  # tokens and alternatives that one reply describes
+_MAX_COPIED_LOG_PROBS = 200_000
 NO_DRAFT = "none"
 ALL_VERIFIERS = "all"
+
+
+def check_copied_log_probs(answers: int, prompt_tokens: int, alternatives: int) -> None:
+    """Each answer repeats the prompt's log-probabilities, so a small request can be costly."""
+    if (answers - 1) * prompt_tokens * (1 + alternatives) > _MAX_COPIED_LOG_PROBS:
+        problem = f"further answers may repeat at most {_MAX_COPIED_LOG_PROBS} log-probabilities"
+        raise RequestError("num_return_sequences", problem)
 
 
 def anchored_name(model: str) -> str:

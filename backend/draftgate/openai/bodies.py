@@ -7,7 +7,7 @@ from typing import Any, Literal
 from pydantic import Field, StrictBool
 
 from draftgate.base.errors import RequestError, quoted
-from draftgate.base.options import MAX_LOG_PROBS
+from draftgate.base.options import MAX_LOG_PROBS, check_copied_log_probs
 from draftgate.base.schema import Schema
 from draftgate.serving.caller import GATE_PREFIX
 from draftgate.serving.signature import (
@@ -113,6 +113,7 @@ def _check_batch(prompts: list[Json], request: Json, top_count: int | None) -> N
         raise RequestError("prompt", f"with echo, n times their length must be at most {MAX_IDS}")
     if top_count is None:
         return
+    check_copied_log_probs(answers, echoed, top_count)
     length = request.get("max_tokens")
     if not isinstance(length, int):
         if request.keys() & {"fill_context", "min_tokens", "min_length"}:
