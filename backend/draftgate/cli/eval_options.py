@@ -118,10 +118,8 @@ def open_runners(
                 target=endpoint.target,
                 conditions=conditions,
             )
-            client, store = (
-                TaskClient(endpoint, task, conditions),
-                ResultStore.resume(folder, heading),
-            )
+            client = TaskClient(endpoint, task, conditions)
+            store = ResultStore.resume(folder, heading)
             prompts = len(task.examples) if name in run_whole else run.prompts
             runners.append(TaskRunner(client, store, prompts, run.concurrency, report))
         yield runners, settings

@@ -23,9 +23,8 @@ class Certificate:
     def _loaded_into(self, context: ssl.SSLContext) -> ssl.SSLContext:
         files = " and ".join(str(each) for each in (self._chain, self._key) if each)
         try:
-            context.load_cert_chain(
-                self._chain, self._key, password=lambda: ""
-            )  # never ask for one
+            # The empty passphrase keeps OpenSSL from prompting for one.
+            context.load_cert_chain(self._chain, self._key, password=lambda: "")
         except ssl.SSLError as error:
             problem = "must be a PEM certificate and its own key, with no passphrase"
             raise SetupError(

@@ -78,10 +78,8 @@ class TorchRunner:
     def forward(self, batch: Batch, want: ReturnLogits) -> Output:
         if self.capturable and want is not ReturnLogits.NONE:
             return self.finish(self.body(batch, want), batch, want)
-        rows, layout = (
-            len(batch.tokens),
-            self._lay_out(whole := _with_prefill_rows(batch), padded=False),
-        )
+        rows = len(batch.tokens)
+        layout = self._lay_out(whole := _with_prefill_rows(batch), padded=False)
         wanted: Tensor | slice = slice(0)
         if want is ReturnLogits.LAST:
             wanted = _last_tokens(layout)[-rows:]

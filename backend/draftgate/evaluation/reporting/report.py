@@ -29,9 +29,8 @@ class ReportSection(NamedTuple):
     task: TaskSummary
     trade_offs: dict[str, bytes]  # a PNG for each measure
     diagnostics: bytes
-    samples: list[
-        list[AnswerRecord]
-    ]  # each inner list is one prompt's answers, under several settings
+    # Each inner list is one prompt's answers, under several settings.
+    samples: list[list[AnswerRecord]]
 
 
 def write_report(folder: Path) -> EvalSummary:
