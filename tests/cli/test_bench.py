@@ -76,8 +76,7 @@ def test_arrivals_and_the_profile(draft, target):
         assert each.requests <= each.tokens <= 6 * each.requests
         assert 0 < each.first_token_milliseconds[0] <= each.first_token_milliseconds[1]
     (profile,) = results.profiles
-    assert profile.verification_share > 0
-    assert 0 <= profile.host_share < 1  # it compares two runs, so a busy machine can make it 0
+    assert profile.verification_share > 0 < profile.host_share < 1
     with out.capture() as shown:
         show(results)
     assert "Poisson arrivals" in shown.get()

@@ -56,7 +56,12 @@ def profile_round(
     def started(settings: Sequence[dict[str, Any]], on: Engine = engine) -> _Rounds:
         return _Rounds(on, settings, rows, context)
 
-    whole, busy = started(mixed).seconds(), started(mixed).device_seconds()
+    if engine.pair.target.device.type == "cuda":
+        # Tracing the kernels slows the host, so the whole round is timed in a run of its own.
+        whole, busy = started(mixed).seconds(), started(mixed).device_seconds()
+        idle_share = max(0, 1 - busy / whole)
+    else:
+        whole, idle_share = started(mixed).seconds_and_idle_share()
     stubbed = Engine(_without_models(engine.pair, rows, k), options, Limits.for_own_use())
     verifying = started(mixed, on=stubbed).device_seconds()
     # At epsilon 0 the correction changes no token, so both runs do the same work otherwise.
@@ -66,7 +71,7 @@ def profile_round(
         batch_size=rows,
         round_milliseconds=whole * 1e3,
         verification_share=verifying / whole,
-        host_share=max(0, 1 - busy / whole),
+        host_share=idle_share,
         correction_cost=started([corrected]).seconds() / started([bare]).seconds() - 1,
     )
 
@@ -109,6 +114,14 @@ class _Rounds:
 
     def seconds(self) -> float:
         return statistics.median(self._steps() or [self._first])
+
+    def seconds_and_idle_share(self) -> tuple[float, float]:
+        """On a CPU: a round's seconds, and the share of those same rounds spent outside the program."""
+        self._engine.stopwatch.reset()
+        if not (steps := self._steps()):
+            return self._first, 0
+        idle_share = 1 - self._engine.stopwatch.device_seconds / sum(steps)
+        return statistics.median(steps), max(0, idle_share)
 
     def device_seconds(self) -> float:
         """The device's seconds a round: in kernels on a GPU, or in the round's program on a CPU."""
