@@ -56,8 +56,9 @@ class EngineThread:
         until_rejection: bool = False,
         admission: AdmissionConfig | None = None,
     ) -> Generation:
-        request = Request.admit(prompt, settings, admission or self.engine.admission)
-        return self.enqueue(request, listener, until_rejection)
+        generation = self.engine.submit(prompt, settings, listener, until_rejection, admission)
+        self._wake.set()
+        return generation
 
     def enqueue(
         self, request: Request, listener: Listener, until_rejection: bool = False
